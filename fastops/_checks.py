@@ -1,0 +1,133 @@
+"""Turns what users pass into clean arrays and numbers, or into errors that say what was expected."""
+
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from math import inf, isfinite
+from typing import Any
+
+import numpy as np
+
+from fastops._plan.buffer import Shape, check_size
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+LARGEST_SETTING = 2**31 - 1  # of a count, kernel, stride, padding or dilation
+Check = Callable[[str, Any], Any]  # takes an argument's name and value; returns the clean value or raises
+
+
+@contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """Puts the name of a function or layer in front of errors about its arguments."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{culprit}: {error}") from None
+
+
+def real_array(name: str, value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not an array: {error}") from None
+    if array.dtype.kind not in "fiub":
+        given = f"dtype {array.dtype}" if array.ndim or isinstance(value, np.ndarray) else repr(value)
+        raise TypeError(f"{name} must be an array of real numbers, got {given}")
+    return array
+
+
+def plain(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Aligned and of this native dtype, in the same memory order; a copy only if need be."""
+    if array.dtype == dtype and array.flags.aligned:
+        return array
+    check_size(array.shape, dtype.itemsize)
+    with np.errstate(over="ignore", under="ignore"):
+        return array.astype(dtype)
+
+
+def shaped_array(name: str, value: Any, shape: Shape, dtype: np.dtype) -> np.ndarray:
+    array = real_array(name, value)
+    same_shape(name, array.shape, shape)
+    return plain(array, dtype)
+
+
+def same_shape(name: str, shape: Shape, wanted: Shape, like: str = "") -> None:
+    if shape != wanted:
+        raise ValueError(f"{name} must have {f'the shape of {like},' if like else 'shape'} {wanted}, got {shape}")
+
+
+def compute_dtype(*values: Any) -> np.dtype:
+    """float32 if there are float ndarrays and none is wider than that; else float64."""
+    widths = [value.itemsize for value in values if isinstance(value, np.ndarray) and value.dtype.kind == "f"]
+    return FLOAT32 if widths and max(widths) <= 4 else FLOAT64
+
+
+def float_dtype(name: str, value: Any) -> np.dtype:
+    try:
+        dtype = np.dtype(value)
+    except TypeError:
+        dtype = np.dtype(object)
+    if dtype not in (FLOAT32, FLOAT64):
+        raise TypeError(f"{name} must be float32 or float64, got {value!r}")
+    return FLOAT32 if dtype == FLOAT32 else FLOAT64
+
+
+def integer(name: str, value: Any, least: int = -(2**63), most: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not least <= value <= most:
+        raise ValueError(f"{name} must be {f'at least {least}' if value < least else f'at most {most}'}, got {value}")
+    return operator.index(value)
+
+
+def count(name: str, value: Any) -> int:
+    return integer(name, value, 1, LARGEST_SETTING)
+
+
+def pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
+    values = tuple(value) if isinstance(value, (tuple, list)) or np.ndim(value) else (value, value)
+    if len(values) != 2:
+        raise ValueError(f"{name} must be an integer or a pair of integers, got {value!r}")
+    return integer(name, values[0], least, LARGEST_SETTING), integer(name, values[1], least, LARGEST_SETTING)
+
+
+def padding(name: str, value: Any) -> tuple[int, int]:
+    return pair(name, value, 0)
+
+
+def number(name: str, value: Any, least: float = -inf, most: float = inf, finite: bool = True) -> float:
+    if type(value) is not float and (np.ndim(value) or np.asarray(value).dtype.kind not in "fiu"):
+        raise TypeError(f"{name} must be a real number, got {value!r}")
+    if not least <= value <= most or (finite and not isfinite(value)):
+        bounds = f" from {least} to {most}" if most < inf else f" of at least {least}" if least > -inf else ""
+        raise ValueError(f"{name} must be a {'finite ' * finite}number{bounds}, got {value}")
+    return float(value)
+
+
+def non_negative(name: str, value: Any) -> float:
+    return number(name, value, 0)
+
+
+def fraction(name: str, value: Any) -> float:
+    return number(name, value, 0, 1)
+
+
+def non_zero(name: str, value: Any) -> float:
+    if number(name, value) == 0:
+        raise ValueError(f"{name} must be a finite number other than 0, got {value}")
+    return float(value)
+
+
+def threshold(name: str, value: Any) -> float | None:
+    return None if value is None else number(name, value, finite=False)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, (bool, np.bool_, int)):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def choice(name: str, value: Any, options: tuple[str | None, ...]) -> Any:
+    if not (value is None or isinstance(value, str)) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
+    return value

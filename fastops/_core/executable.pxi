@@ -1,0 +1,125 @@
+# A pipeline in the form that C runs.
+
+from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
+
+import numpy as np
+
+cdef extern from "fastops/stream.h":
+    enum:
+        FO_MAX_WORDS
+        FO_MAX_THREADS
+    ctypedef struct fo_primitive:
+        fo_task_fn run
+        int64_t tasks, scratch_stride, words
+        int64_t word[FO_MAX_WORDS]
+        int32_t slot[FO_MAX_WORDS]
+    void fo_run(const fo_primitive *, int64_t count, const int64_t *slots, int threads, double *seconds) nogil
+
+MAX_THREADS = FO_MAX_THREADS
+
+cdef object observer = None
+
+
+def observe(callback):
+    global observer
+    previous, observer = observer, callback
+    return previous
+
+
+cdef class Workspace:
+    cdef list blocks
+    cdef int64_t largest_kept
+
+    def __init__(self, int64_t largest_kept=2**62):
+        self.blocks, self.largest_kept = [], largest_kept
+
+    cpdef cnp.ndarray take(self, int64_t nbytes):
+        if self.blocks:
+            block = self.blocks.pop()
+            if cnp.PyArray_DIM(<cnp.ndarray>block, 0) >= nbytes:
+                return block
+            del block  # before its replacement is made
+        return Layout((nbytes,), (1,), np.dtype(np.uint8)).allocate()
+
+    cpdef give(self, cnp.ndarray block):
+        if cnp.PyArray_DIM(block, 0) <= self.largest_kept:
+            self.blocks.append(block)
+
+
+cdef class Executable:
+    cdef fo_primitive *pipeline
+    cdef int64_t count
+    cdef readonly int64_t transient_bytes
+    cdef readonly int threads
+    cdef Py_ssize_t input_count
+    cdef tuple layouts
+
+    def __init__(self, list primitives, int threads, Py_ssize_t input_count, tuple layouts, int64_t transient_bytes):
+        cdef fo_primitive *p
+        self.pipeline = <fo_primitive *>PyMem_Calloc(len(primitives) + 1, sizeof(fo_primitive))
+        if self.pipeline == NULL:
+            raise MemoryError
+        for address, tasks, scratch_stride, words, slots in primitives:
+            assert len(words) <= FO_MAX_WORDS
+            p = &self.pipeline[self.count]
+            p.run, p.tasks, p.scratch_stride, p.words = <fo_task_fn><size_t>address, tasks, scratch_stride, len(words)
+            for i in range(p.words):
+                p.word[i], p.slot[i] = words[i], slots[i]
+            self.count += 1
+        self.threads, self.input_count, self.layouts = threads, input_count, layouts
+        self.transient_bytes = transient_bytes
+
+    def __dealloc__(self):
+        PyMem_Free(self.pipeline)
+
+    cpdef tuple run(self, tuple inputs, Workspace workspace, cnp.ndarray out=None):
+        cdef Py_ssize_t at = 2
+        cdef cnp.ndarray block = None, times = None
+        cdef double *seconds = NULL
+        assert len(inputs) == self.input_count
+        if out is None:
+            outputs = tuple([None if layout is None
+                             else (<Layout>layout).allocate((<Layout>layout).nbytes >= SMALLEST_ALIGNED)
+                             for layout in self.layouts])
+        else:
+            outputs = (out,)
+        if self.transient_bytes:
+            block = workspace.take(self.transient_bytes)
+        report = observer
+        if report is not None:
+            times = np.zeros(self.count)
+            seconds = <double *>cnp.PyArray_DATA(times)
+
+        cdef int64_t *slots = <int64_t *>PyMem_Malloc(8 * (2 + len(inputs) + len(outputs)))
+        if slots == NULL:
+            raise MemoryError
+        slots[0], slots[1] = 0, address_of(block)
+        for array in inputs:
+            slots[at] = address_of(array)
+            at += 1
+        for array in outputs:
+            slots[at] = address_of(array)
+            at += 1
+        with nogil:
+            fo_run(self.pipeline, self.count, slots, self.threads, seconds)
+        PyMem_Free(slots)
+
+        if block is not None:
+            workspace.give(block)
+        if report is not None:
+            report(self, times)
+        return outputs
+
+    cpdef bint can_write(self, object out, tuple inputs, bint in_place):
+        cdef Layout layout = self.layouts[0]
+        if not (is_plain(out) and cnp.PyArray_ISWRITEABLE(<cnp.ndarray>out) and layout.describes(out)):
+            return False
+        for array in inputs:
+            if array is not None and may_overlap(array, out):
+                if not (in_place and address_of(array) == address_of(out) and layout.describes(array)):
+                    return False
+        return True
+
+
+cdef inline int64_t address_of(object array):
+    return 0 if array is None else <int64_t>cnp.PyArray_DATA(<cnp.ndarray>array)

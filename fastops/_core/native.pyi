@@ -1,0 +1,77 @@
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+MAX_THREADS: int
+
+def built_isas() -> list[tuple[str, bool]]:
+    """Each instruction set's name, best first, and whether this machine runs it."""
+
+def choose_isa(index: int) -> None: ...
+def current_isa() -> int: ...
+def read_table(isa: int, itemsize: int) -> tuple[int, list[int], dict[str, tuple[str, int, int]]]:
+    """The lanes, the rows of each tile width, and each kernel's C fields, their size and its address."""
+
+def openmp_version() -> int: ...
+def init_team(requested: int, quota: int) -> None: ...
+def set_team_size(threads: int) -> None: ...
+def team_size() -> int: ...
+def signature(arrays: tuple[Any, ...]) -> bytes | None:
+    """What a plan depends on: the instruction set, the thread count, and each array's dtype, shape and strides.
+
+    None unless every item is None or an aligned, native-order `ndarray`.
+    """
+
+def observe(callback: Callable[[Any, np.ndarray], None] | None) -> Callable[[Any, np.ndarray], None] | None:
+    """Calls `callback(executable, seconds of each primitive)` after every run. Returns the previous callback."""
+
+class Layout:
+    """A dense array to be made; strides count elements."""
+
+    def __init__(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype) -> None: ...
+    def allocate(self, aligned: bool = True) -> np.ndarray: ...
+
+class Workspace:
+    """Blocks of bytes that runs borrow; runs at the same time get one each."""
+
+    def __init__(self, largest_kept: int = ...) -> None: ...
+    def take(self, nbytes: int) -> np.ndarray: ...
+    def give(self, block: np.ndarray) -> None: ...
+
+class Executable:
+    """Primitives as (address, tasks, scratch stride, words, slots); see include/fastops/stream.h.
+
+    Slot 0 is zero, slot 1 the transient arena; then come the inputs, and then the outputs.
+    """
+
+    threads: int
+    transient_bytes: int
+    def __init__(
+        self,
+        primitives: list[tuple[int, int, int, list[int], list[int]]],
+        threads: int,
+        input_count: int,
+        layouts: tuple[Layout | None, ...],
+        transient_bytes: int,
+    ) -> None: ...
+    def run(self, inputs: tuple[Any, ...], workspace: Workspace, out: np.ndarray | None = None) -> tuple[Any, ...]:
+        """Returns the outputs. The inputs must have the signature that was planned for, and `out` pass `can_write`."""
+
+    def can_write(self, out: Any, inputs: tuple[Any, ...], in_place: bool) -> bool: ...
+
+class Dispatcher:
+    """Runs `programs[options, signature(arrays)]`, or else calls the subclass's `prepare_and_run`."""
+
+    programs: dict[Any, Any]
+    workspace: Workspace
+    in_place: bool
+    def __init__(self, workspace: Workspace, in_place: bool) -> None: ...
+    def run(self, options: tuple[Any, ...], arrays: tuple[Any, ...], out: Any = None) -> tuple[Any, ...]: ...
+
+class Gate:
+    """A context that raises RuntimeError when it is entered twice at once."""
+
+    def __init__(self, name: str) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, kind: object, error: object, traceback: object) -> None: ...

@@ -1,0 +1,13 @@
+# cython: language_level=3, boundscheck=False, wraparound=False, auto_pickle=False
+"""The one extension module. native.pyi documents what it exports."""
+
+cimport numpy as cnp
+from libc.stdint cimport int32_t, int64_t
+
+cnp.import_array()
+
+include "registry.pxi"
+include "arrays.pxi"
+include "executable.pxi"
+include "dispatch.pxi"
+include "gate.pxi"

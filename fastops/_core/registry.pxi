@@ -1,0 +1,67 @@
+# The kernel tables, the chosen instruction set and the thread count.
+
+cdef extern from "fastops/table.h":
+    ctypedef void (*fo_task_fn)(const void *, int64_t, void *) noexcept nogil
+    ctypedef struct fo_kernel:
+        const char *name
+        const char *fields
+        size_t size
+        fo_task_fn run
+    ctypedef struct fo_table:
+        int lanes, tile_vectors, kernel_count
+        int tile_rows[4]
+        const fo_kernel *kernels
+    ctypedef struct fo_isa:
+        const char *name
+        int (*supported)() noexcept
+        const fo_table *float32
+        const fo_table *float64
+    const fo_isa *fo_isas
+    int fo_isa_count
+
+cdef extern from "fastops/team.h":
+    int fo_openmp_version()
+    void fo_team_init(int requested, int quota)
+    void fo_team_set_size(int threads)
+    int fo_team_size(int fresh)
+
+cdef int chosen_isa = fo_isa_count - 1
+
+
+def built_isas():
+    return [(fo_isas[i].name.decode(), bool(fo_isas[i].supported())) for i in range(fo_isa_count)]
+
+
+def choose_isa(int index):
+    global chosen_isa
+    chosen_isa = index
+
+
+def current_isa():
+    return chosen_isa
+
+
+def read_table(int isa, int itemsize):
+    cdef const fo_table *table = fo_isas[isa].float32 if itemsize == 4 else fo_isas[isa].float64
+    cdef const fo_kernel *kernel
+    kernels = {}
+    for i in range(table.kernel_count):
+        kernel = &table.kernels[i]
+        kernels[kernel.name.decode()] = (kernel.fields.decode(), kernel.size, <size_t>kernel.run)
+    return table.lanes, [table.tile_rows[i] for i in range(table.tile_vectors)], kernels
+
+
+def openmp_version():
+    return fo_openmp_version()
+
+
+def init_team(int requested, int quota):
+    fo_team_init(requested, quota)
+
+
+def set_team_size(int threads):
+    fo_team_set_size(threads)
+
+
+def team_size():
+    return fo_team_size(1)

@@ -1,0 +1,1 @@
+"""Turns operations into pipelines of primitives. docs/architecture.md walks through it."""

@@ -1,0 +1,132 @@
+"""Arrays whose addresses are not known yet."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from fastops._core import native
+
+Shape = tuple[int, ...]
+CHANNELS_LAST = (0, 2, 3, 1)
+LARGEST_BYTES = 2**56  # sums and small multiples of such sizes still fit the kernels' 64-bit indices
+
+# Slots as native.Executable numbers them. In a model's programs the first input is the saved arena.
+FIXED, TRANSIENT, FIRST_INPUT = 0, 1, 2
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+def even_block(total: int, largest: int, multiple: int = 1) -> int:
+    """The size of the fewest nearly equal blocks, of about `largest` at most, that cover `total`."""
+    total = max(total, 1)
+    return round_up(ceil_div(total, ceil_div(total, max(largest, 1))), multiple)
+
+
+def check_size(shape: Shape, itemsize: int) -> None:
+    if prod(max(size, 1) for size in shape) * itemsize > LARGEST_BYTES:
+        raise ValueError(f"an array of shape {shape} is too large to index: the limit is 2**56 bytes")
+
+
+def dense_strides(shape: Shape, order: Shape | None = None) -> Shape:
+    """Strides without gaps; `order` lists the axes from slowest to fastest."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order or range(len(shape))):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    check_size(shape, dtype.itemsize)
+    return native.Layout(shape, dense_strides(shape), dtype).allocate()
+
+
+def aligned_copy(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    copy = aligned_empty(array.shape, dtype)
+    copy[...] = array
+    return copy
+
+
+class Storage:
+    """A block of memory. Until its program is assembled a temporary has no slot."""
+
+    __slots__ = ("array", "nbytes", "offset", "saved", "slot")
+
+    def __init__(self, nbytes: int = 0, slot: int | None = None) -> None:
+        self.nbytes, self.slot, self.offset = nbytes, slot, 0
+        self.array: np.ndarray | None = None
+        self.saved = False  # backward will read it
+
+    def fix(self, array: np.ndarray) -> None:
+        self.slot, self.offset, self.array = FIXED, array.__array_interface__["data"][0], array
+
+
+class Buffer(NamedTuple):
+    """A strided view of a storage. Strides and offset count elements."""
+
+    storage: Storage
+    shape: Shape
+    strides: Shape
+    dtype: np.dtype
+    offset: int = 0
+
+    @classmethod
+    def of(cls, array: np.ndarray, storage: Storage) -> Buffer:
+        check_size(array.shape, array.itemsize)
+        return cls(storage, array.shape, tuple(stride // array.itemsize for stride in array.strides), array.dtype)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def order(self) -> Shape:
+        """The axes from slowest to fastest. Axes of one element, and broadcast ones, keep their places."""
+        moving = [axis for axis, size in enumerate(self.shape) if size > 1 and self.strides[axis]]
+        by_stride = iter(sorted(moving, key=lambda axis: -abs(self.strides[axis])))
+        return tuple(next(by_stride) if axis in moving else axis for axis in range(len(self.shape)))
+
+    def is_dense(self, order: Shape | None = None) -> bool:
+        """Whether the elements lie without gaps in this order, by default C's."""
+        wanted = dense_strides(self.shape, order)
+        return self.size == 0 or all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, wanted))
+
+    def transpose(self, *axes: int) -> Buffer:
+        return self._replace(shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
+
+    def slice(self, axis: int, start: int, count: int, step: int = 1) -> Buffer:
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = count, strides[axis] * step
+        return Buffer(self.storage, tuple(shape), tuple(strides), self.dtype, self.offset + start * self.strides[axis])
+
+    def try_reshape(self, shape: Shape) -> Buffer | None:
+        """The same elements in the same logical order, if strides can express that."""
+        if self.is_dense():
+            return self._replace(shape=shape, strides=dense_strides(shape))
+        runs: list[tuple[int, int]] = []  # (elements, stride) of each stretch of axes that merge, slowest first
+        for size, stride in zip(self.shape, self.strides):
+            if size > 1:
+                runs.append((runs.pop()[0] * size if runs and runs[-1][1] == size * stride else size, stride))
+        strides, left, step = [], 1, 1
+        for size in reversed(shape):
+            if size > 1 and left == 1:
+                left, step = runs.pop()
+            if left % size:
+                return None
+            strides.append(step)
+            left, step = left // size, step * size
+        return self._replace(shape=shape, strides=tuple(reversed(strides)))
+
+    def reshape(self, *shape: int) -> Buffer:
+        view = self.try_reshape(shape)
+        assert view is not None
+        return view

@@ -1,0 +1,207 @@
+"""Collects primitives and assembles them into a program."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastops._core import native
+from fastops._plan import arena, registry
+from fastops._plan.buffer import (
+    FIRST_INPUT,
+    FIXED,
+    TRANSIENT,
+    Buffer,
+    Shape,
+    Storage,
+    aligned_empty,
+    ceil_div,
+    check_size,
+    dense_strides,
+    even_block,
+    round_up,
+)
+from fastops._plan.pipeline import Pipeline, Primitive
+
+# Work is counted in rough cycles of one core.
+SMALLEST_TASK = 3_000  # handing a task to another core costs about a third of this
+SMALLEST_REGION = 14_000  # shareable work below which a pipeline stays on the calling thread
+TASKS_PER_THREAD = 4  # so that a slow thread's work can be taken over
+SMALLEST_SLAB = 12_000
+MOST_SLABS = 64
+SLAB_BYTES = 1 << 20  # for all partial sums of one reduction
+
+Constants = dict[Hashable, np.ndarray]
+
+
+class Program(native.Executable):
+    """A runnable pipeline. It keeps alive the arrays whose addresses it holds."""
+
+    primitives: Pipeline
+    arrays: list[np.ndarray]
+    saved_bytes: int
+    results: Sequence[Buffer | None]
+
+
+class _Call(NamedTuple):
+    primitive: Primitive
+    kernel: registry.Kernel
+    arguments: dict[str, Any]
+    scratch: Storage | None
+    cycles: float
+
+
+class Builder:
+    """One program in the making. With `constants` it is for a frozen model, whose weights never change."""
+
+    def __init__(self, constants: Constants | None = None) -> None:
+        self.isa, self.threads = native.current_isa(), native.team_size()
+        self.constants = constants
+        self.layers: tuple[str, ...] = ()  # credited with the primitives that follow
+        self.input_count = 0
+        self._calls: list[_Call] = []
+        self._saved: list[Storage] = []
+
+    def table(self, dtype: np.dtype) -> registry.Table:
+        return registry.table(self.isa, dtype.itemsize)
+
+    def input(self, array: np.ndarray | None) -> Any:
+        """The buffer of the program's next input, or None for None."""
+        self.input_count += 1
+        return None if array is None else Buffer.of(array, Storage(slot=FIRST_INPUT + self.input_count - 1))
+
+    def fixed(self, array: np.ndarray) -> Buffer:
+        storage = Storage()
+        storage.fix(array)
+        return Buffer.of(array, storage)
+
+    def indices(self, values: Any) -> Buffer:
+        return self.fixed(np.array(values, np.int64, order="C"))
+
+    def temp(self, shape: Shape, dtype: np.dtype, order: Shape | None = None) -> Buffer:
+        check_size(shape, dtype.itemsize)
+        buffer = Buffer(Storage(), shape, dense_strides(shape, order), dtype)
+        buffer.storage.nbytes = buffer.size * dtype.itemsize
+        return buffer
+
+    def temp_like(self, other: Buffer) -> Buffer:
+        return self.temp(other.shape, other.dtype, other.order)
+
+    def save(self, buffer: Buffer) -> Buffer:
+        """Keeps a buffer for backward."""
+        if self.constants is None and buffer.storage.slot is None and not buffer.storage.saved:
+            buffer.storage.saved = True
+            self._saved.append(buffer.storage)
+        return buffer
+
+    def prepared(self, key: Hashable, shape: Shape, dtype: np.dtype, fill: Callable[[Builder, Buffer], None]) -> Buffer:
+        """A buffer that is made from weights alone: in every run, or once for a frozen model."""
+        if self.constants is None:
+            buffer = self.temp(shape, dtype)
+            fill(self, buffer)
+            return buffer
+        key = (key, shape, self.isa)
+        if key not in self.constants:
+            array, once = aligned_empty(shape, dtype), Builder()
+            fill(once, once.fixed(array))
+            once.assemble([]).run((), native.Workspace())
+            self.constants.setdefault(key, array)
+        return self.fixed(self.constants[key])
+
+    def task_goal(self, cycles: float) -> int:
+        """How many tasks so much work is worth. This follows the thread count, so it must not shape a sum."""
+        if self.threads == 1:
+            return 1
+        tasks = max(1, min(int(cycles // SMALLEST_TASK), self.threads))
+        if tasks < self.threads:
+            return tasks
+        return tasks * max(1, min(int(cycles // (8 * SMALLEST_TASK * tasks)), TASKS_PER_THREAD))
+
+    def block(self, items: int, cycles: float, multiple: int = 1) -> int:
+        """The items of one task, when all of them take `cycles`."""
+        return even_block(items, ceil_div(items, self.task_goal(cycles)), multiple)
+
+    @staticmethod
+    def slab(items: int, cycles: float, partial_bytes: int, multiple: int = 1) -> int:
+        """The items of one part of a long sum. It follows the shape alone, so any thread count gives the same bits."""
+        most = max(1, min(MOST_SLABS, int(cycles // SMALLEST_SLAB), SLAB_BYTES // max(partial_bytes, 1)))
+        return even_block(items, ceil_div(items, 1 << most.bit_length() - 1), multiple)
+
+    def emit(
+        self,
+        kernel: str,
+        dtype: np.dtype,
+        tasks: int = 1,
+        cycles: float = 0,
+        *,
+        detail: str = "",
+        flops: int = 0,
+        scratch: Sequence[int] = (),
+        **arguments: Any,
+    ) -> None:
+        """Appends a primitive. `scratch` lists the bytes that a task carves from its thread's scratch."""
+        if tasks == 0:
+            return
+        stride = sum(round_up(part, arena.LINE) for part in scratch)
+        check_size((stride, self.threads), 1)
+        fused = [name for name in ("bias", "addend", "gate") if arguments.get(name) is not None]
+        if arguments.get("activation"):
+            fused.append(arguments["activation"].name.lower())
+        primitive = Primitive(kernel, " +".join([detail, *fused]).strip(), tasks, self.layers, flops)
+        storage = Storage(stride * self.threads) if stride else None
+        self._calls.append(_Call(primitive, self.table(dtype).kernel(kernel), arguments, storage, cycles))
+
+    def emit_flat(self, kernel: str, like: Buffer, vector_cycles: float, **arguments: Any) -> None:
+        """Appends a primitive that walks dense arrays of one layout element by element."""
+        cycles = like.size / self.table(like.dtype).lanes * vector_cycles
+        block = self.block(like.size, cycles, 256)
+        arguments.setdefault("detail", str(like.size))
+        self.emit(kernel, like.dtype, ceil_div(like.size, block), cycles, size=like.size, block=block, **arguments)
+
+    def assemble(self, outputs: Sequence[Buffer | None]) -> Program:
+        """Places all temporaries. Each output must be a whole temporary of its own; see `moves.deliver`."""
+        for index, output in enumerate(outputs):
+            if output is not None:
+                output.storage.slot = FIRST_INPUT + self.input_count + index
+        saved_bytes = arena.place(dict.fromkeys(self._saved, (0, 0)), FIRST_INPUT)
+        lifetimes: dict[Storage, tuple[int, int]] = {}
+        arrays = []
+        for step, call in enumerate(self._calls):
+            used = [value.storage for value in call.arguments.values() if isinstance(value, Buffer)]
+            for storage in used + [call.scratch] if call.scratch else used:
+                assert storage.slot != TRANSIENT, f"{call.primitive} reads what forward did not save"
+                if storage.slot is None:
+                    lifetimes[storage] = (lifetimes.get(storage, (step, step))[0], step)
+                elif storage.array is not None:
+                    arrays.append(storage.array)
+        transient_bytes = arena.place(lifetimes, TRANSIENT)
+        check_size((saved_bytes + transient_bytes,), 1)
+
+        shared = sum(call.cycles for call in self._calls if call.primitive.tasks > 1)
+        layouts = tuple(None if out is None else native.Layout(out.shape, out.strides, out.dtype) for out in outputs)
+        threads = self.threads if shared >= SMALLEST_REGION else 1
+        program = Program([*map(self._encode, self._calls)], threads, self.input_count, layouts, transient_bytes)
+        program.primitives = Pipeline(call.primitive for call in self._calls)
+        program.arrays, program.saved_bytes, program.results = arrays, saved_bytes, outputs
+        return program
+
+    def _encode(self, call: _Call) -> tuple[int, int, int, list[int], list[int]]:
+        count = len(call.kernel.fields) + 1  # the last word is the scratch
+        words, slots = [0] * count, [FIXED] * count
+        for name, value in call.arguments.items():
+            index = call.kernel.fields[name]
+            if isinstance(value, Buffer):
+                assert value.storage.slot is not None
+                words[index] = value.storage.offset + value.offset * value.dtype.itemsize
+                slots[index] = value.storage.slot
+            elif name in call.kernel.floats:
+                (words[index],) = struct.unpack("q", struct.pack("d", value))
+            elif value is not None:
+                words[index] = int(value)
+        stride = 0
+        if call.scratch is not None and call.scratch.slot is not None:
+            words[-1], slots[-1], stride = call.scratch.offset, call.scratch.slot, call.scratch.nbytes // self.threads
+        return call.kernel.address, call.primitive.tasks, stride, words, slots

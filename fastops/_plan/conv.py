@@ -1,0 +1,189 @@
+"""Lowers direct convolutions. Images are channels-last and filters (groups, taps_y, taps_x, channels, columns)."""
+
+from collections.abc import Callable, Hashable, Iterator
+from math import gcd, prod
+from typing import Any, NamedTuple
+
+from fastops._plan import gemm, moves
+from fastops._plan.buffer import Buffer, ceil_div, even_block, round_up
+from fastops._plan.builder import Builder
+
+Pair = tuple[int, int]
+
+STAGE_BYTES = 192 << 10  # the input under a block of pixels stays in L2
+DEPTHWISE_STAGE_BYTES = 32 << 10  # it is used only once a tap, so it should stay in L1
+PANEL_BYTES = 256 << 10  # so does the part of a filter panel that a block passes over
+BLOCK_PIXELS = 1024
+GRAD_BLOCK_PIXELS = 256  # the length of one chain of the filter's gradient
+
+
+class Geometry(NamedTuple):
+    taps: Pair
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+    groups: int
+
+    def reach(self, axis: int, outputs: int) -> int:
+        """The inputs that so many neighbouring outputs span."""
+        return (outputs - 1) * self.stride[axis] + max(self.taps[axis] - 1, 0) * self.dilation[axis] + 1
+
+    def is_depthwise(self, channels: int, outputs: int) -> bool:
+        return self.groups == channels == outputs and channels > 1
+
+
+def as_filter(weight: Buffer, groups: int) -> Buffer:
+    """(outputs, channels of a group, taps_y, taps_x) in the filter's axis order."""
+    return weight.reshape(groups, weight.shape[0] // groups, *weight.shape[1:]).transpose(0, 3, 4, 2, 1)
+
+
+class _Blocks(NamedTuple):
+    count: int
+    pixels: int  # at most, in one block
+    scratch: list[int]
+    arguments: dict[str, Any]  # the kernels' `window`
+
+
+def _cut_pixels(x: Buffer, y: Buffer, g: Geometry, most_pixels: int, most_bytes: int) -> _Blocks:
+    """Cuts y into blocks of whole images, or of whole rows, or of parts of a row."""
+    (images, channels, height, width), (out_height, out_width), size = x.shape, y.shape[2:], x.dtype.itemsize
+    staged = any(g.padding[a] or g.reach(a, y.shape[2 + a]) > x.shape[2 + a] for a in (0, 1))
+    # Pixels a multiple of 1 KiB apart would fall into very few sets of the cache.
+    pixel = channels + (64 // size if staged and channels * size % 1024 == 0 else 0)
+    block = [1, 1, 1]
+
+    def stage_bytes() -> int:
+        return block[0] * g.reach(0, block[1]) * g.reach(1, block[2]) * pixel * size
+
+    for axis, total in (2, out_width), (1, out_height), (0, images):
+        first = stage_bytes()
+        block[axis] = 2
+        fitting = 1 + (most_bytes - first) // (stage_bytes() - first)
+        block[axis] = 1
+        # Enough pixels to fill some tiles, whatever they take.
+        block[axis] = even_block(total, min(max(fitting, ceil_div(24, prod(block))), most_pixels // prod(block)))
+        if block[axis] < total:
+            break
+    count = prod(ceil_div(total, part) for total, part in zip((images, out_height, out_width), block))
+    depth = prod(g.taps) * channels // g.groups
+    arguments = dict(
+        x=x, images=images, height=height, width=width, channels=channels, groups=g.groups,
+        out_height=out_height, out_width=out_width,
+        out_image=y.strides[0], out_row=y.strides[2], out_pixel=y.strides[3],
+        block_images=block[0], block_height=block[1], block_width=block[2], staged_pixel=pixel * staged,
+        detail=f"{images}x{channels}x{height}x{width} to {y.shape[1]}, {g.taps[0]}x{g.taps[1]}",
+        flops=2 * y.size * depth,
+    )  # fmt: skip
+    for name, pair in ("taps", g.taps), ("stride", g.stride), ("dilation", g.dilation), ("pad", g.padding):
+        arguments[f"{name}_y"], arguments[f"{name}_x"] = pair
+    return _Blocks(count, prod(block), [8 * prod(block), 8 * prod(block), 8 * depth, stage_bytes() * staged], arguments)
+
+
+def forward(
+    b: Builder, x: Buffer, y: Buffer, g: Geometry, key: Hashable, make_filter: Callable[[Builder], Buffer], **post: Any
+) -> None:
+    """y = the epilogue of the convolution. y's pixels may have gaps between them, and the padding may be negative."""
+    if y.size == 0:
+        return
+    table, channels, outputs = b.table(x.dtype), x.shape[1], y.shape[1]
+    pixels, depth = y.size // outputs, prod(g.taps) * channels // g.groups
+    if g.is_depthwise(channels, outputs):
+        like = x._replace(shape=(1, *g.taps, 1, channels))
+        row = round_up(channels, table.lanes)
+        packed = gemm.pack_filter(b, key, like, lambda b: make_filter(b).transpose(4, 1, 2, 3, 0), row)
+        cycles = pixels * row / table.lanes * (depth + 4)
+        blocks = _cut_pixels(x, y, g, min(BLOCK_PIXELS, b.block(pixels, cycles)), DEPTHWISE_STAGE_BYTES)
+        arguments = dict(blocks.arguments, filter=packed, y=y, **post)
+        b.emit("depthwise", x.dtype, blocks.count, cycles, scratch=blocks.scratch, **arguments)
+        return
+
+    columns = outputs // g.groups
+    panel = table.panel(columns)
+    packed = gemm.pack_filter(
+        b, key, x._replace(shape=(g.groups, *g.taps, channels // g.groups, columns)), make_filter, panel
+    )
+    panels = packed.shape[0]
+    cycles = pixels * g.groups * ceil_div(columns, table.lanes) * (depth / 2 + 4)
+    goal = b.task_goal(cycles)
+    # Tasks split the larger of the input and the filter, so that each reads only its part of that one.
+    panel_parts = min(panels, goal) if packed.size > x.size else 1
+    most_pixels = min(BLOCK_PIXELS, max(ceil_div(pixels * panel_parts, goal), 24))
+    blocks = _cut_pixels(x, y, g, most_pixels, STAGE_BYTES)
+    panel_block = even_block(panels, ceil_div(panels, ceil_div(goal, blocks.count)))
+    b.emit(
+        "conv", x.dtype, blocks.count * ceil_div(panels, panel_block), cycles, scratch=blocks.scratch,
+        filter=packed, y=y, columns=columns, panel=panel, panel_block=panel_block,
+        k_block=even_block(depth, PANEL_BYTES // (panel * table.itemsize)), **blocks.arguments, **post,
+    )  # fmt: skip
+
+
+class _Phase(NamedTuple):
+    """Along one axis, the inputs `first + i * stride` and the taps that reach them, last tap first."""
+
+    first: int
+    count: int
+    last_tap: int
+    taps: int
+    tap_step: int
+    padding: int
+    dilation: int
+
+
+def _phases(g: Geometry, axis: int, size: int) -> Iterator[_Phase]:
+    stride, padding, dilation = g.stride[axis], g.padding[axis], g.dilation[axis]
+    common = gcd(stride, dilation)
+    for first in range(min(stride, size)):
+        taps = [tap for tap in range(g.taps[axis]) if (first + padding - tap * dilation) % stride == 0]
+        last = taps[-1] if taps else 0
+        before = (last * dilation - first - padding) // stride if taps else 0
+        yield _Phase(
+            first, ceil_div(size - first, stride), last, len(taps), stride // common, before, dilation // common
+        )
+
+
+def input_grad(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **post: Any) -> None:
+    """Each of the stride's phases of dx is a convolution of dy, at stride 1, with some of the taps flipped."""
+    flipped = as_filter(weight, g.groups).transpose(0, 1, 2, 4, 3)
+    for down in _phases(g, 0, dx.shape[2]):
+        for across in _phases(g, 1, dx.shape[3]):
+            taps, part = flipped, dict(post, y=dx)
+            for axis, phase in enumerate((down, across)):
+                taps = taps.slice(1 + axis, phase.last_tap, phase.taps, -phase.tap_step)
+                for name, whole in part.items():
+                    if isinstance(whole, Buffer):
+                        part[name] = whole.slice(2 + axis, phase.first, phase.count, g.stride[axis])
+            padding, dilation = (down.padding, across.padding), (down.dilation, across.dilation)
+            geometry = Geometry((down.taps, across.taps), (1, 1), padding, dilation, g.groups)
+            forward(b, dy, part.pop("y"), geometry, None, lambda _, taps=taps: taps, **part)  # type: ignore[misc]
+
+
+def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> None:
+    table, channels, outputs = b.table(x.dtype), x.shape[1], dy.shape[1]
+    depthwise, columns = g.is_depthwise(channels, outputs), outputs // g.groups
+    depth, panel = prod(g.taps) * channels // g.groups, table.panel(columns)
+    vectors = ceil_div(outputs, table.lanes) if depthwise else g.groups * ceil_div(columns, table.lanes)
+    cycles = dy.size / outputs * vectors * (depth * (1 if depthwise else 0.5) + 4)
+    blocks = _cut_pixels(x, dy, g, GRAD_BLOCK_PIXELS, DEPTHWISE_STAGE_BYTES if depthwise else STAGE_BYTES)
+    slab = b.slab(blocks.count, cycles, dw.size * table.itemsize)
+    slabs = ceil_div(blocks.count, slab)
+    partials = b.temp((slabs, dw.size), x.dtype)
+    arguments = dict(blocks.arguments, dy=dy, partials=partials, slab_blocks=slab)
+    if depthwise:
+        b.emit("depthwise_filter_grad", x.dtype, slabs, cycles, scratch=blocks.scratch, **arguments)
+    elif slabs:
+        panels, parts = g.groups * ceil_div(columns, panel), ceil_div(min(b.task_goal(cycles), 2 * b.threads), slabs)
+        # One panel of a large gradient stays in L2 while a slab's blocks are added to it.
+        parts = max(parts, ceil_div(dw.size * table.itemsize, 2 * PANEL_BYTES))
+        panel_block = even_block(panels, ceil_div(panels, parts))
+        step_block = even_block(depth, max(ceil_div(depth, ceil_div(parts, ceil_div(panels, panel_block))), 24))
+        pack = columns % table.lanes != 0 or outputs * table.itemsize > 512
+        b.emit(
+            "conv_filter_grad", x.dtype, slabs * ceil_div(panels, panel_block) * ceil_div(depth, step_block), cycles,
+            scratch=[*blocks.scratch, 8 * step_block, blocks.pixels * panel * table.itemsize * pack],
+            columns=columns, panel=panel, panel_block=panel_block, step_block=step_block, pack_dy=pack, **arguments,
+        )  # fmt: skip
+    total = partials
+    if slabs != 1:
+        total = b.temp((dw.size,), x.dtype)
+        moves.sum_rows(b, partials, total)
+    moves.copy(b, total.reshape(*g.taps, channels // g.groups, outputs).transpose(3, 2, 0, 1), dw)

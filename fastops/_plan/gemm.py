@@ -1,0 +1,161 @@
+"""Lowers matrix products: picks the form, the packing and the blocks."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from fastops._plan import moves
+from fastops._plan.buffer import Buffer, ceil_div, even_block, round_up
+from fastops._plan.builder import SMALLEST_TASK, Builder
+from fastops._plan.registry import Table
+
+K_BLOCK_BYTES = 2048  # of one row of A; a strip of such rows stays in L1
+DOT_K_BLOCK_BYTES = 8192  # four such columns of B stay in L1
+PACKED_B_BYTES = 384 << 10  # a packed block of B stays in L2
+STRIP_BLOCK = 48  # rows of A; a multiple of most tile heights and of every vector length
+FEW_ROWS = 12  # up to here each element of B is used too seldom to repay packing
+
+
+class Packed(NamedTuple):
+    """A (k, n) matrix as (panels, k, panel)."""
+
+    panels: Buffer
+    columns: int
+
+
+def pack_filter(b: Builder, key: Hashable, like: Buffer, make: Callable[[Builder], Buffer], panel: int) -> Buffer:
+    """Weights of shape (groups, taps_y, taps_x, channels, columns) as (groups * panels, depth, panel).
+
+    `make` gives the weights, and is not called when a frozen model has packed them already.
+    """
+    groups, taps_y, taps_x, channels, columns = like.shape
+    panels = groups * ceil_div(columns, panel)
+
+    def fill(b: Builder, packed: Buffer) -> None:
+        w = make(b)
+        cycles = w.size * (0.4 if 1 in w.strides[3:] else 1.5)
+        block = min(b.block(channels, cycles / max(panels, 1), 16), 16 if taps_y * taps_x > 1 else 1024)
+        b.emit(
+            "pack_filter", w.dtype, panels * ceil_div(channels, block) if w.size else 0, cycles,
+            detail=f"{taps_y * taps_x * channels}x{groups * columns}", w=w, packed=packed,
+            taps_y=taps_y, taps_x=taps_x, channels=channels, columns=columns, panel=panel, channel_block=block,
+            **dict(zip(("w_group", "w_y", "w_x", "w_channel", "w_column"), w.strides)),
+        )  # fmt: skip
+
+    return b.prepared(key, (panels, taps_y * taps_x * channels, panel), like.dtype, fill)
+
+
+def _batched(matrix: Buffer) -> Buffer:
+    """With a batch axis, and with stride 1 along any axis of a single element."""
+    shape, strides = (1, *matrix.shape)[-3:], (0, *matrix.strides)[-3:]
+    return matrix._replace(shape=shape, strides=tuple(s if size > 1 else 1 for size, s in zip(shape, strides)))
+
+
+def _tile_cycles(table: Table, m: int, n: int, k: int) -> float:
+    vectors = ceil_div(n, table.lanes)
+    return max(m, 2) * vectors * (k * (0.6 if vectors == 1 else 0.5) + 3)
+
+
+def _pack_cycles(table: Table, n: int, k: int, transposed: bool) -> float:
+    return ceil_div(n, table.lanes) * k * (5 if transposed else 2.5)
+
+
+def _dot_cycles(table: Table, m: int, n: int, k: int) -> float:
+    return max(m, 2) * round_up(n, 4) * (ceil_div(k, table.lanes) * 0.56 + 2.2)
+
+
+def _cut(b: Builder, outer: int, m: int, n: int, unit: int, widest: int, cycles: Callable[[int, int], float]) -> Any:
+    """The rows and columns of a task that get `outer` products done soonest. Columns go by multiples of `unit`."""
+    fewest = ceil_div(n, max(widest // unit, 1) * unit)
+    goal = b.task_goal(outer * cycles(m, n))
+    if outer * fewest >= 4 * goal or goal == 1:
+        return m, even_block(n, ceil_div(n, fewest), unit)
+
+    def finish_time(block: tuple[int, int]) -> float:
+        tasks = outer * ceil_div(m, block[0]) * ceil_div(n, block[1])
+        # The fraction stands for the last task of a thread that fell behind.
+        return (ceil_div(tasks, b.threads) + 0.15) * (cycles(*block) + SMALLEST_TASK / 6)
+
+    parts = sorted({1, 2, 3, 4, b.threads, 2 * b.threads, 4 * b.threads} | {max(1, b.threads >> s) for s in (1, 2, 3)})
+    widths = {even_block(n, ceil_div(n, max(count, fewest)), unit) for count in [*parts, fewest + 1, 2 * fewest]}
+    return min(((ceil_div(m, count), width) for count in parts for width in sorted(widths)), key=finish_time)
+
+
+def matmul(b: Builder, left: Buffer, right: Buffer | Packed, result: Buffer, scale: float = 1, **epilogue: Any) -> None:
+    """result = the epilogue of scale * left @ right, for matrices or stacks of them.
+
+    The operands have any strides. The result is dense; if it has a bias, its rows are contiguous.
+    """
+    if result.size == 0:
+        return
+    left, result = _batched(left), _batched(result)
+    if isinstance(right, Buffer):
+        right = _batched(right)
+        if result.strides[2] != 1:
+            left, right, result = right.transpose(0, 2, 1), left.transpose(0, 2, 1), result.transpose(0, 2, 1)
+    (batch, m, k), n, table = left.shape, result.shape[2], b.table(result.dtype)
+
+    dot = False
+    if isinstance(right, Buffer) and left.strides[2] == right.strides[1] == 1 and k > 1:
+        dot = _dot_cycles(table, m, n, k) < _tile_cycles(table, m, n, k) + _pack_cycles(table, n, k, True)
+    cycles = batch * (_dot_cycles if dot else _tile_cycles)(table, m, n, k)
+
+    # A small result gives few tasks however long its sums are, so those are cut into slabs.
+    k_slab, slabs, target = max(k, 1), 1, result
+    if result.size <= 16384 and batch < 8 and k >= 2048 and result.is_dense() and epilogue.keys() <= {"addend"}:
+        k_slab = max(b.slab(k, cycles, result.size * table.itemsize, table.lanes), 1024)
+        slabs = ceil_div(k, k_slab)
+        target = b.temp((slabs, *result.shape), result.dtype) if slabs > 1 else result
+
+    arguments = dict(
+        a=left, a_batch=left.strides[0], a_row=left.strides[1], a_step=left.strides[2], m=m, n=n, k=k, k_slab=k_slab,
+        c=target, c_batch=result.strides[0], c_row=result.strides[1], c_slab=result.size, scale=scale,
+        detail=f"{f'{batch} of ' * (batch > 1)}{m}x{k}x{n}", flops=2 * batch * m * n * k,
+        **(epilogue if slabs == 1 else {}),
+    )  # fmt: skip
+    if isinstance(right, Buffer):
+        arguments.update(b=right, b_batch=right.strides[0], b_step=right.strides[1], b_column=right.strides[2])
+    arguments.update((_dot_form if dot else _tile_form)(b, table, left, right, batch * slabs, min(k, k_slab)))
+    tasks = batch * slabs * ceil_div(m, arguments["m_block"]) * ceil_div(n, arguments["n_block"])
+    b.emit("gemm_dot" if dot else "gemm", result.dtype, tasks, cycles, **arguments)
+    if slabs > 1:
+        moves.sum_rows(b, target.reshape(slabs, result.size), result, **epilogue)
+
+
+def _dot_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k: int) -> dict[str, Any]:
+    m, n = left.shape[1], right.shape[2]
+
+    def cycles(rows: int, columns: int) -> float:
+        return _dot_cycles(table, rows, columns, k) + (rows + columns) * k / table.lanes * 2
+
+    m_block, n_block = _cut(b, outer, m, n, 16, round_up(n, 16), cycles)
+    k_block = even_block(k, DOT_K_BLOCK_BYTES // table.itemsize, table.lanes)
+    return dict(m_block=m_block, n_block=n_block, k_block=k_block)
+
+
+def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k: int) -> dict[str, Any]:
+    m, size = left.shape[1], table.itemsize
+    k_block = even_block(k, K_BLOCK_BYTES // size, 16)
+    if isinstance(right, Packed):
+        n, panel, in_place, transposed = right.columns, right.panels.shape[2], True, False
+        form = dict(b=right.panels, b_step=panel, b_column=1, b_panel=right.panels.strides[0], b_padded=True)
+    else:
+        n, transposed = right.shape[2], right.strides[2] != 1
+        panel, row_bytes = table.panel(n), abs(right.strides[1]) * size
+        in_place = not transposed and (m <= FEW_ROWS or row_bytes <= 512 or row_bytes * k <= 128 << 10)
+        form = dict(b_panel=panel * in_place)
+        if in_place and row_bytes * k > 512 << 10 and row_bytes > 512:
+            k_block = 16  # a few rows at a time from end to end, which the prefetcher can follow
+
+    def cycles(rows: int, columns: int) -> float:
+        packing = 0 if in_place else _pack_cycles(table, columns, k, transposed)
+        return _tile_cycles(table, rows, columns, k) + packing + (rows + columns) * k / table.lanes
+
+    m_block, n_block = _cut(b, outer, m, n, panel, PACKED_B_BYTES // (k_block * size), cycles)
+    # Read in place, a transposed A would take a new cache line, or even a new page, for every step.
+    pack_a = abs(left.strides[2]) * size * k_block > 64 << 10 and m > FEW_ROWS
+    strip_block = STRIP_BLOCK if m_block > 2 * STRIP_BLOCK else m_block
+    packed_a = round_up(strip_block, table.lanes) * k_block * pack_a
+    packed_b = k_block * (panel if in_place else n_block)
+    scratch = [8 * k_block, 8 * strip_block, 8 * strip_block, packed_a * size, packed_b * size]
+    blocks = dict(m_block=m_block, n_block=n_block, k_block=k_block, strip_block=strip_block)
+    return dict(form, panel=panel, pack_a=pack_a, scratch=scratch, **blocks)

@@ -1,0 +1,122 @@
+"""Lowers copies, changes of layout and dtype, and plain sums."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from fastops._plan.buffer import Buffer, Shape, ceil_div, even_block
+from fastops._plan.builder import Builder
+
+FLOAT64 = np.dtype(np.float64)
+PASS_CYCLES = 3  # for one vector of a pass that only moves memory
+
+
+def copy(b: Builder, x: Buffer, y: Buffer) -> None:
+    """y = x, for any strides of x."""
+    if x.size == 0:
+        return
+    axes: list[tuple[int, int, int]] = []  # (size, stride in x, stride in y), y's fastest first, merged where possible
+    for size, x_stride, y_stride in sorted(zip(x.shape, x.strides, y.strides), key=lambda axis: axis[2]):
+        if size == 1:
+            continue
+        if axes and (x_stride, y_stride) == (axes[-1][0] * axes[-1][1], axes[-1][0] * axes[-1][2]):
+            axes[-1] = (axes[-1][0] * size, *axes[-1][1:])
+        else:
+            axes.append((size, x_stride, y_stride))
+    columns, x_column, _ = axes.pop(0) if axes and axes[0][2] == 1 else (1, 1, 1)
+    # As rows, take the axis along which x is contiguous: the kernel then transposes whole vectors.
+    row_axis = next((index for index, axis in enumerate(axes) if axis[1] == 1), 0)
+    rows, x_row, y_row = axes.pop(row_axis) if axes else (1, 0, 0)
+    matrices, lanes = prod(axis[0] for axis in axes), b.table(x.dtype).lanes
+    cycles = x.size / min(lanes, columns) * PASS_CYCLES * (1 if x_column == 1 else 2 if x_row == 1 else 5)
+
+    goal = b.task_goal(cycles)
+    transposing = x_column != 1 and x_row == 1
+    matrix_block = ceil_div(matrices, goal)
+    row_parts = ceil_div(goal, matrices)
+    row_block = even_block(rows, min(ceil_div(rows, row_parts), 256 if transposing else rows), lanes)
+    column_block = even_block(columns, ceil_div(columns, ceil_div(row_parts, ceil_div(rows, row_block))), 64)
+    tasks = ceil_div(matrices, matrix_block) * ceil_div(rows, row_block) * ceil_div(columns, column_block)
+    b.emit(
+        "copy", x.dtype, tasks, cycles, detail=f"{matrices}x{rows}x{columns}{' transposed' * transposing}",
+        x=x, y=y, outer=b.indices(axes) if axes else None, outer_axes=len(axes),
+        matrices=matrices, rows=rows, columns=columns, x_row=x_row, x_column=x_column, y_row=y_row,
+        matrix_block=matrix_block, row_block=row_block, column_block=column_block,
+    )  # fmt: skip
+
+
+def dense(b: Builder, x: Buffer, order: Shape | None = None) -> Buffer:
+    """x without gaps in this axis order, by default C's. It is copied only if need be."""
+    if x.is_dense(order):
+        return x
+    y = b.temp(x.shape, x.dtype, order)
+    copy(b, x, y)
+    return y
+
+
+def cast(b: Builder, x: Buffer, dtype: np.dtype) -> Buffer:
+    if x.dtype == dtype:
+        return x
+    y = b.temp(x.shape, dtype, x.order)
+    b.emit_flat("convert", y, 2 * PASS_CYCLES, x=dense(b, x, x.order), y=y)
+    return y
+
+
+def conform(b: Builder, x: Buffer, like: Buffer) -> Buffer:
+    """x with the dtype and layout of the dense buffer `like`."""
+    return dense(b, cast(b, x, like.dtype), like.order)
+
+
+def reshape(b: Builder, x: Buffer, *shape: int) -> Buffer:
+    return x.try_reshape(shape) or dense(b, x).reshape(*shape)
+
+
+def zero(b: Builder, y: Buffer) -> None:
+    b.emit_flat("zero", y, 1, y=y)
+
+
+def combine(b: Builder, x: Buffer, y: Buffer, **epilogue: Any) -> None:
+    """y = the epilogue of x; all have one dense layout."""
+    b.emit_flat("combine", y, 3 * PASS_CYCLES, x=x, y=y, **epilogue)
+
+
+def sum_rows(b: Builder, x: Buffer, y: Buffer, **epilogue: Any) -> None:
+    """y = the epilogue of the sum of the rows of the matrix x."""
+    (rows, columns), lanes = x.shape, b.table(x.dtype).lanes
+    if x.strides[1] != 1:
+        x = dense(b, x)
+    cycles = rows * ceil_div(columns, lanes) * PASS_CYCLES
+    slab = max(b.slab(rows, cycles, columns * x.dtype.itemsize), 64)
+    slabs = max(1, ceil_div(rows, slab))
+    result = y if slabs == 1 else b.temp((slabs, columns), x.dtype)
+    block = b.block(columns, cycles, 4 * lanes) if slabs < b.threads else max(columns, 1)
+    b.emit(
+        "sum_rows", x.dtype, slabs * ceil_div(columns, block), cycles, detail=f"{rows}x{columns}",
+        x=x, y=result, rows=rows, columns=columns, x_row=x.strides[0], row_slab=slab, column_block=block,
+        **(epilogue if slabs == 1 else {}),
+    )  # fmt: skip
+    if slabs > 1:
+        sum_rows(b, result, y, **epilogue)
+
+
+def sum_partials(b: Builder, partials: Buffer, scale: float = 1.0) -> Buffer:
+    total = b.temp((), FLOAT64)
+    b.emit("sum_partials", FLOAT64, partials=partials, total=total, count=partials.size, scale=scale)
+    return total
+
+
+def deliver(b: Builder, results: Sequence[Buffer | None]) -> list[Buffer | None]:
+    """Makes results fit to hand out: each is copied unless it is a whole temporary that nothing else keeps."""
+    taken, outputs = set(), []
+    for result in results:
+        if result is not None:
+            storage = result.storage
+            whole = result.size * result.dtype.itemsize == storage.nbytes and result.is_dense(result.order)
+            if storage.slot is not None or storage.saved or storage in taken or not whole:
+                source, result = result, b.temp_like(result)
+                copy(b, source, result)
+            taken.add(result.storage)
+        outputs.append(result)
+    return outputs

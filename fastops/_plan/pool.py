@@ -1,0 +1,79 @@
+"""Lowers pooling of channels-last images."""
+
+from bisect import bisect_right
+from typing import Any, NamedTuple
+
+from fastops._plan.buffer import CHANNELS_LAST, Buffer, ceil_div
+from fastops._plan.builder import Builder
+
+Axis = list[tuple[int, int, int]]  # for each output: its first input, the input after its last, an average's divisor
+LARGEST_WINDOW = 1 << 24  # a place in a window is stored as a float
+
+
+def sliding(size: int, kernel: int, stride: int, padding: int, ceil_mode: bool, count_padding: bool) -> Axis:
+    """Empty if the kernel does not fit."""
+    count = (size + 2 * padding - kernel + (stride - 1 if ceil_mode else 0)) // stride + 1
+    if (count - 1) * stride >= size + padding:  # a last window that would start in the padding
+        count -= 1
+    axis = []
+    for start in range(-padding, count * stride - padding, stride):
+        first, end = max(start, 0), min(start + kernel, size)
+        axis.append((first, end, min(start + kernel, size + padding) - start if count_padding else end - first))
+    return axis
+
+
+def adaptive(size: int, count: int) -> Axis:
+    bounds = [(i * size // count, ceil_div((i + 1) * size, count)) for i in range(count)]
+    return [(first, end, end - first) for first, end in bounds]
+
+
+def _holders(axis: Axis, size: int) -> list[tuple[int, int]]:
+    """For each input, the range of outputs whose windows hold it."""
+    starts, ends = [window[0] for window in axis], [window[1] for window in axis]
+    return [(bisect_right(ends, i), bisect_right(starts, i)) for i in range(size)]
+
+
+class Windows(NamedTuple):
+    down: Axis
+    across: Axis
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        tallest, widest = (max((end - first for first, end, _ in axis), default=0) for axis in self)
+        return tallest, widest
+
+    def _emit(self, b: Builder, kernel: str, big: Buffer, written: Buffer, **arguments: Any) -> None:
+        (images, channels, height, width), (tallest, widest) = big.shape, self.extent
+        visits = images * len(self.down) * len(self.across) * tallest * widest
+        cycles = 5 * visits * ceil_div(channels, b.table(big.dtype).lanes)
+        rows = images * written.shape[2]
+        block = b.block(rows, cycles)
+        b.emit(
+            kernel, big.dtype, ceil_div(rows, block), cycles, detail=f"{images}x{channels}x{height}x{width}",
+            down=b.indices(self.down), across=b.indices(self.across), images=images, height=height, width=width,
+            channels=channels, out_height=len(self.down), out_width=len(self.across), row_block=block, widest=widest,
+            **arguments,
+        )  # fmt: skip
+
+    def _output(self, b: Builder, x: Buffer) -> Buffer:
+        return b.temp((*x.shape[:2], len(self.down), len(self.across)), x.dtype, CHANNELS_LAST)
+
+    def average(self, b: Builder, x: Buffer) -> Buffer:
+        y = self._output(b, x)
+        self._emit(b, "average_pool", x, y, x=x, y=y)
+        return y
+
+    def maximum(self, b: Builder, x: Buffer, with_places: bool) -> tuple[Buffer, Buffer | None]:
+        tallest, widest = self.extent
+        if tallest * widest > LARGEST_WINDOW:
+            raise ValueError(f"a max-pool window holds at most 2**24 pixels, got {tallest}x{widest}")
+        y = self._output(b, x)
+        places = self._output(b, x) if with_places else None
+        self._emit(b, "max_pool", x, y, x=x, y=y, places=places)
+        return y, places
+
+    def grad(self, b: Builder, dy: Buffer, places: Buffer | None, dx: Buffer, **epilogue: Any) -> None:
+        rows, columns = b.indices(_holders(self.down, dx.shape[2])), b.indices(_holders(self.across, dx.shape[3]))
+        self._emit(
+            b, "pool_grad", dx, dx, rows_over=rows, columns_over=columns, dy=dy, places=places, dx=dx, **epilogue
+        )

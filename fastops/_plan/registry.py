@@ -1,0 +1,55 @@
+"""The kernel tables as the planner sees them."""
+
+import re
+from functools import cache
+from typing import NamedTuple
+
+from fastops._core import native
+
+
+class Kernel(NamedTuple):
+    address: int
+    fields: dict[str, int]  # name -> word
+    floats: frozenset[str]
+
+
+class Table:
+    """The kernels and register tiles of one instruction set and dtype."""
+
+    def __init__(self, isa: int, itemsize: int) -> None:
+        self.lanes, self.tile_rows, self._entries = native.read_table(isa, itemsize)
+        self.itemsize = itemsize
+        self._kernels: dict[str, Kernel] = {}
+
+    def kernel_names(self) -> list[str]:
+        return [name for name, (_, _, address) in self._entries.items() if address]
+
+    def kernel(self, name: str) -> Kernel:
+        if name not in self._kernels:
+            declaration, size, address = self._entries[name]
+            fields = self._parse(declaration)
+            words = {field: word for word, (field, _) in enumerate(fields)}
+            assert 8 * len(words) == size, f"{name}'s fields must be 8 bytes wide and have distinct names"
+            self._kernels[name] = Kernel(address, words, frozenset(f for f, kind in fields if kind == "double"))
+        return self._kernels[name]
+
+    def _parse(self, declaration: str) -> list[tuple[str, str]]:
+        """The (name, type) of each field of a C struct, with embedded records spelled out."""
+        fields = []
+        for kind, names in re.findall(r"(\w+) ([\w\s,*]+);", declaration.replace("const ", "")):
+            if kind in self._entries:
+                fields += self._parse(self._entries[kind][0])
+            else:
+                fields += [(name.strip("* "), "pointer" if "*" in name else kind) for name in names.split(",")]
+        return fields
+
+    def panel(self, columns: int) -> int:
+        """The width of the panels, as equal as can be, that a matrix with these columns is cut into."""
+        vectors = max(1, -(-columns // self.lanes))
+        panels = -(-vectors // len(self.tile_rows))
+        return -(-vectors // panels) * self.lanes
+
+
+@cache
+def table(isa: int, itemsize: int) -> Table:
+    return Table(isa, itemsize)

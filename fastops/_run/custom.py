@@ -1,0 +1,97 @@
+"""Gives users' own `forward` and `backward` the bookkeeping that built-in layers get from their runner."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fastops._core import native
+from fastops._plan.pipeline import Pipeline, Primitive
+from fastops._run.runner import NO_FORWARD
+
+if TYPE_CHECKING:
+    from fastops.layers.base import Layer
+
+Method = Callable[..., Any]
+
+
+class CustomRecord:
+    """The last forward of a custom layer. It answers the questions that a runner does."""
+
+    def __init__(self, name: str) -> None:
+        self.gate, self._name = native.Gate(name), name
+        self.why_not: str | None = NO_FORWARD
+        self.last_shapes: Any = None
+        self.ran_backward = False
+        self.runs = 0
+
+    def dismiss(self, reason: str) -> None:
+        self.why_not = self.why_not or reason
+        self.runs += 1
+
+    def shapes(self, path: str) -> Any:
+        return self.last_shapes
+
+    def need_reset_bwd(self) -> bool:
+        return not self.ran_backward
+
+    def pipeline(self, path: str, direction: str) -> Pipeline:
+        ran = self.ran_backward if direction == "pipeline_bwd" else self.last_shapes is not None
+        return Pipeline([Primitive("numpy", self._name, 1, ("",))] * ran)
+
+
+def _outermost(around: Callable[..., Any], method: Method, name: str) -> Method:
+    """Only the layer's own class does the bookkeeping, not a base class that it reaches through super()."""
+
+    @functools.wraps(method)
+    def wrapper(layer: Layer, *args: Any, **kwargs: Any) -> Any:
+        if getattr(type(layer), name) is not wrapper:
+            return method(layer, *args, **kwargs)
+        if layer._record is None:
+            layer._record = CustomRecord(layer.name)
+        with layer._record.gate:
+            return around(layer, layer._record, lambda: method(layer, *args, **kwargs), args, kwargs)
+
+    return wrapper
+
+
+def _forward(layer: Layer, record: CustomRecord, call: Method, args: Any, kwargs: Any) -> Any:
+    result = call()
+    x = args[0] if args else kwargs.get("x")
+    shapes = [np.shape(value[0] if isinstance(value, tuple) and value else value) for value in (x, result)]
+    record.why_not, record.runs = None, record.runs + 1
+    if shapes != record.last_shapes:
+        record.last_shapes, record.ran_backward = shapes, False
+        logging.getLogger("fastops").debug("%s", layer.size_info())
+    return result
+
+
+def _backward(layer: Layer, record: CustomRecord, call: Method, args: Any, kwargs: Any) -> Any:
+    if record.why_not:
+        raise RuntimeError(f"{layer.name}: cannot run backward: {record.why_not}")
+    accumulate, before = kwargs.get("accumulate"), {p: p._grad for p in layer.parameters()}
+    # The user's code need not know about frozen or unreached parameters.
+    frozen = {
+        p: grad.copy() if accumulate and grad is not None else None for p, grad in before.items() if not p.requires_grad
+    }
+    if not accumulate:
+        layer.zero_grad()
+    try:
+        result = call()
+    except Exception:
+        for parameter, grad in before.items():
+            parameter._grad = grad
+        raise
+    for parameter, grad in frozen.items():
+        parameter.grad = grad
+    record.why_not, record.runs, record.ran_backward = NO_FORWARD, record.runs + 1, True
+    return result
+
+
+def track(kind: type[Layer]) -> None:
+    for name, around in ("forward", _forward), ("backward", _backward):
+        setattr(kind, name, _outermost(around, getattr(kind, name), name))

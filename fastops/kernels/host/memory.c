@@ -1,0 +1,73 @@
+#include "fastops/memory.h"
+
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#define LINE 64
+#define HUGE_PAGE ((uintptr_t)2 << 20)
+
+// malloc hands large blocks back to the system, and the next step would fault their pages in again.
+#ifdef FO_SANITIZE
+#define CACHED_BYTES 0 // a cached block would hide its use after free
+#else
+#define CACHED_BYTES ((size_t)64 << 20)
+#endif
+#define CACHED_BLOCKS 16
+#define SMALLEST_CACHED ((size_t)64 << 10)
+
+// Stands just before each block.
+typedef struct {
+    void *origin;
+    size_t bytes;
+} header;
+
+static header *cache[CACHED_BLOCKS]; // oldest first
+static size_t cached_blocks, cached_bytes;
+
+static header *uncache(size_t index) {
+    header *h = cache[index];
+    memmove(cache + index, cache + index + 1, (--cached_blocks - index) * sizeof *cache);
+    cached_bytes -= h->bytes;
+    return h;
+}
+
+void *fo_allocate(size_t bytes) {
+    for (size_t i = cached_blocks; bytes >= SMALLEST_CACHED && i-- > 0;) {
+        if (cache[i]->bytes == bytes) return uncache(i) + 1;
+    }
+    char *origin = bytes < PTRDIFF_MAX / 2 ? malloc(bytes + sizeof(header) + LINE) : NULL;
+    if (!origin) return NULL;
+    char *block = origin + sizeof(header);
+    block += -(uintptr_t)block % LINE;
+    ((header *)block)[-1] = (header){origin, bytes};
+#ifdef MADV_HUGEPAGE
+    if (bytes >= 2 * HUGE_PAGE) {
+        const size_t skipped = -(uintptr_t)block % HUGE_PAGE;
+        madvise(block + skipped, (bytes - skipped) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+    }
+#endif
+    return block;
+}
+
+void fo_release(void *block) {
+    if (!block) return;
+    header *h = (header *)block - 1;
+    if (h->bytes < SMALLEST_CACHED || h->bytes > CACHED_BYTES) {
+        free(h->origin);
+        return;
+    }
+    while (cached_blocks == CACHED_BLOCKS || cached_bytes + h->bytes > CACHED_BYTES) free(uncache(0)->origin);
+    cache[cached_blocks++] = h, cached_bytes += h->bytes;
+}
+
+void *fo_reallocate(void *block, size_t bytes) {
+    void *moved = fo_allocate(bytes);
+    if (moved && block) {
+        const size_t old = ((header *)block)[-1].bytes;
+        memcpy(moved, block, old < bytes ? old : bytes);
+        fo_release(block);
+    }
+    return moved;
+}

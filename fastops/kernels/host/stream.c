@@ -1,0 +1,123 @@
+// Runs a pipeline in one OpenMP region.
+//
+// Each thread works through its home range of a primitive's tasks, which keeps its data in its cache, and
+// then takes from the others' ranges. A primitive is done when its tasks are: there is no barrier that a late
+// thread could hold up, and a team of any size completes.
+#include "fastops/simd/control.h"
+#include "fastops/stream.h"
+#include "fastops/team.h"
+
+#include <sched.h>
+#include <stdatomic.h>
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#define TASK_BITS 40
+#define SPINS_BEFORE_YIELD 2000
+
+// On a cache line of its own, with a spare one against the adjacent-line prefetcher.
+typedef struct {
+    _Alignas(128) _Atomic int64_t value;
+} counter;
+
+typedef struct {
+    const fo_primitive *pipeline;
+    int64_t count;
+    const int64_t *slots;
+    double *seconds;
+    int threads;
+    counter *cursors;  // for each home range: (primitive << TASK_BITS) + the tasks taken from it
+    counter *finished; // tasks finished since the pipeline began
+} stream;
+
+// Fills in the arguments and returns this thread's scratch.
+static void *bind(const fo_primitive *p, const int64_t *slots, int thread, int64_t *arguments) {
+    for (int64_t i = 0; i < p->words; i++) arguments[i] = p->word[i] + slots[p->slot[i]];
+    return (void *)(intptr_t)(arguments[p->words - 1] + thread * p->scratch_stride);
+}
+
+// The next of a home range's `size` tasks, or -1.
+static int64_t take(counter *cursor, int64_t primitive, int64_t size) {
+    const int64_t base = primitive << TASK_BITS;
+    int64_t seen = atomic_load_explicit(&cursor->value, memory_order_relaxed);
+    for (;;) {
+        const int64_t taken = seen < base ? 0 : seen - base;
+        if (taken >= size) return -1;
+        if (atomic_compare_exchange_weak(&cursor->value, &seen, base + taken + 1)) return taken;
+    }
+}
+
+// Runs what this thread can get of a primitive's tasks, and waits until `goal` tasks are finished.
+static void share(const stream *s, int64_t index, int thread, int64_t goal, double *waited) {
+    const fo_primitive *p = s->pipeline + index;
+    int64_t arguments[FO_MAX_WORDS];
+    void *scratch = bind(p, s->slots, thread, arguments);
+    for (int turn = 0; turn < s->threads && p->tasks > 1; turn++) {
+        const int home = (thread + turn) % s->threads;
+        const int64_t first = p->tasks * home / s->threads, size = p->tasks * (home + 1) / s->threads - first;
+        int64_t done = 0;
+        for (int64_t task; done < size && (task = take(s->cursors + home, index, size)) >= 0; done++)
+            p->run(arguments, first + task, scratch);
+        if (done && atomic_fetch_add(&s->finished->value, done) + done >= goal) return;
+    }
+    if (p->tasks == 1 && thread == 0) { // the caller's cache is the likeliest to hold a small step's data
+        p->run(arguments, 0, scratch);
+        atomic_store_explicit(&s->finished->value, goal, memory_order_release);
+    }
+    double since = 0;
+    for (int spins = 0; atomic_load_explicit(&s->finished->value, memory_order_acquire) < goal;) {
+        if (spins < SPINS_BEFORE_YIELD) {
+            spin_pause(), spins++;
+        } else {
+            if (since == 0) since = fo_now();
+            sched_yield();
+        }
+    }
+    if (since != 0) *waited += fo_now() - since;
+}
+
+// Returns the time that this thread spent in long waits for others.
+static double work(const stream *s, int thread) {
+    const uint64_t mode = get_float_mode();
+    set_float_mode(KERNEL_FLOAT_MODE);
+    double *seconds = thread == 0 ? s->seconds : NULL, waited = 0;
+    for (int64_t index = 0, goal = 0; index < s->count; index++) {
+        const fo_primitive *p = s->pipeline + index;
+        if (seconds) seconds[index] -= fo_now();
+        if (s->threads > 1) {
+            share(s, index, thread, goal += p->tasks, &waited);
+        } else {
+            int64_t arguments[FO_MAX_WORDS];
+            void *scratch = bind(p, s->slots, 0, arguments);
+            for (int64_t task = 0; task < p->tasks; task++) p->run(arguments, task, scratch);
+        }
+        if (seconds) seconds[index] += fo_now();
+    }
+    set_float_mode(mode);
+    return waited;
+}
+
+void fo_run(const fo_primitive *pipeline, int64_t count, const int64_t *slots, int threads, double *seconds) {
+    stream s = {pipeline, count, slots, seconds, 1, NULL, NULL};
+#ifdef _OPENMP
+    const double start = threads > 1 ? fo_now() : 0;
+    if (threads > 1 && !fo_team_resting(start)) {
+        counter counters[threads + 1];
+        for (int i = 0; i <= threads; i++) atomic_init(&counters[i].value, 0);
+        s.threads = threads, s.cursors = counters, s.finished = counters + threads;
+        double worked = 0;
+#pragma omp parallel num_threads(threads)
+        {
+            const int thread = omp_get_thread_num();
+            const double begin = thread == 0 ? fo_now() : 0, waited = work(&s, thread);
+            if (thread == 0) worked = fo_now() - begin - waited;
+        }
+        // Alone, the caller would have needed at most `threads` times its own share.
+        const double end = fo_now();
+        fo_team_report(end, worked * threads - (end - start));
+        return;
+    }
+#endif
+    work(&s, 0);
+}

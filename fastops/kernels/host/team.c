@@ -1,0 +1,79 @@
+#include "fastops/team.h"
+#include "fastops/stream.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <time.h>
+
+double fo_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+// The team banks what its regions gain over one thread. When losses empty the account it rests for several
+// times the debt, so that trying again costs little. Races between callers only blur this estimate.
+#define MOST_CREDIT 0.005 // seconds
+#define REST_PER_DEBT 16
+#define LONGEST_REST 0.25
+
+static _Atomic double credit = MOST_CREDIT, resting_until;
+
+int fo_team_resting(double now) { return now < atomic_load_explicit(&resting_until, memory_order_relaxed); }
+
+void fo_team_report(double now, double gain) {
+    double balance = atomic_load_explicit(&credit, memory_order_relaxed) + gain;
+    if (balance < -MOST_CREDIT / 8) {
+        const double rest = -balance * REST_PER_DEBT;
+        resting_until = now + (rest < LONGEST_REST ? rest : LONGEST_REST);
+        balance = 0;
+    }
+    atomic_store_explicit(&credit, balance < MOST_CREDIT ? balance : MOST_CREDIT, memory_order_relaxed);
+}
+
+#ifdef _OPENMP
+#include <omp.h>
+
+#define CALLS_BETWEEN_AFFINITY_CHECKS 256
+
+// The GIL guards these.
+static int chosen, quota_cores, cores, calls;
+static int openmp_default;                // a thread's OpenMP limit while nobody has changed it
+static _Thread_local int overruled_limit; // this thread's limit when it last chose a size
+
+// libgomp's threads do not exist in a forked child, which would wait for them for ever. Ending the pool
+// first makes parent and child each start a new one. LLVM's runtime has fork handlers of its own.
+static void before_fork(void) {
+#ifndef KMP_VERSION_MAJOR
+    omp_pause_resource_all(omp_pause_soft);
+#endif
+    calls = 0;
+}
+
+int fo_openmp_version(void) { return _OPENMP; }
+
+void fo_team_init(int requested, int quota) {
+    chosen = requested, quota_cores = quota;
+    openmp_default = requested ? requested : omp_get_num_procs();
+    pthread_atfork(before_fork, NULL, NULL);
+}
+
+void fo_team_set_size(int threads) { chosen = threads, overruled_limit = omp_get_max_threads(); }
+
+int fo_team_size(int fresh) {
+    int size = chosen;
+    if (!size) {
+        if (fresh || calls == 0) cores = omp_get_num_procs();
+        calls = (calls + 1) % CALLS_BETWEEN_AFFINITY_CHECKS;
+        size = quota_cores && quota_cores < cores ? quota_cores : cores;
+    }
+    const int limit = omp_get_max_threads(); // threadpoolctl lowers this, for the calling thread only
+    if (limit < size && limit != openmp_default && limit != overruled_limit) size = limit;
+    return size < FO_MAX_THREADS ? size : FO_MAX_THREADS;
+}
+#else
+int fo_openmp_version(void) { return 0; }
+void fo_team_init(int requested, int quota) {}
+void fo_team_set_size(int threads) {}
+int fo_team_size(int fresh) { return 1; }
+#endif

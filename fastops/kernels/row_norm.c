@@ -1,0 +1,111 @@
+// Normalisations within a row: LayerNorm over a sample's features, LRN over a pixel's channels.
+#include "pack.h"
+
+#define ROW_RUN (64 * LANES) // elements that are summed in `real` before they are added in double
+
+// The mean over a row of x - origin, or of its square.
+INLINE real row_mean(const int SQUARE, const real *x, dim columns, real origin) {
+    double total = 0;
+    for (dim start = 0; start < columns; start += ROW_RUN) {
+        vec sum = vzero();
+        FOR_VECTORS (j, n, start, min_dim(start + ROW_RUN, columns)) {
+            vec gap = vfirst(vload_n(x + j, n) - vset(origin), n, 0);
+            sum += SQUARE ? gap * gap : gap;
+        }
+        total += vsum(sum);
+    }
+    return (real)(total / (double)columns);
+}
+
+KERNEL(layer_norm, {
+    const real *x, *weight, *bias;
+    real *y, *moments; // (rows, 2): the mean and 1 / the standard deviation
+    dim rows, columns, block;
+    double eps;
+}) {
+    const layer_norm_args q = *p;
+    span rows = block_of(task, q.block, q.rows);
+    for (dim i = rows.start; i < rows.end; i++) {
+        const real *x = q.x + i * q.columns;
+        const real mean = x[0] + row_mean(0, x, q.columns, x[0]),
+                   inverse = (real)(1 / sqrt(row_mean(1, x, q.columns, mean) + q.eps));
+        q.moments[2 * i] = mean, q.moments[2 * i + 1] = inverse;
+        FOR_VECTORS (j, n, 0, q.columns) {
+            vec normal = (vload_n(x + j, n) - vset(mean)) * vset(inverse);
+            vstore_n(q.y + i * q.columns + j, vfma(normal, vload_n(q.weight + j, n), vload_n(q.bias + j, n)),
+                     n);
+        }
+    }
+}
+
+// dx, and partials[task] = (2, columns): its rows' parts of the bias's and the weight's gradient. Either may
+// be absent.
+KERNEL(layer_norm_grad, {
+    const real *x, *dy, *weight, *moments;
+    real *dx, *partials;
+    dim rows, columns, block;
+}) {
+    const layer_norm_grad_args q = *p;
+    real *sums = q.partials ? q.partials + 2 * task * q.columns : NULL;
+    if (sums) zero_run(sums, 2 * q.columns);
+    span rows = block_of(task, q.block, q.rows);
+    for (dim i = rows.start; i < rows.end; i++) {
+        const real *x = q.x + i * q.columns, *dy = q.dy + i * q.columns;
+        const vec mean = vset(q.moments[2 * i]), inverse = vset(q.moments[2 * i + 1]);
+        vec plain = vzero(), along = vzero();
+        FOR_VECTORS (j, n, 0, q.columns) {
+            vec normal = vfirst((vload_n(x + j, n) - mean) * inverse, n, 0), d = vload_n(dy + j, n),
+                g = d * vload_n(q.weight + j, n);
+            plain += g, along = vfma(g, normal, along);
+            if (!sums) continue;
+            vstore_n(sums + j, vload_n(sums + j, n) + d, n);
+            vstore_n(sums + q.columns + j, vfma(d, normal, vload_n(sums + q.columns + j, n)), n);
+        }
+        if (!q.dx) continue;
+        plain = vset(vsum(plain) / (real)q.columns), along = vset(vsum(along) / (real)q.columns);
+        FOR_VECTORS (j, n, 0, q.columns) {
+            vec g = vload_n(dy + j, n) * vload_n(q.weight + j, n),
+                normal = (vload_n(x + j, n) - mean) * inverse;
+            vstore_n(q.dx + i * q.columns + j, (g - vfma(normal, along, plain)) * inverse, n);
+        }
+    }
+}
+
+INLINE vec window_sum(const real *first, dim size) {
+    vec sum = vzero();
+    for (dim i = 0; i < size; i++) sum += vload(first + i);
+    return sum;
+}
+
+// y = x * (k + gain * the sum of x^2 over channels [c - before, c + after])^-beta. With dy, y is the gradient
+// for x.
+KERNEL(lrn, {
+    const real *x, *dy;
+    real *y;
+    dim rows, columns, block, before, after;
+    double gain, beta, k;
+}) {
+    const lrn_args q = *p;
+    const dim size = q.before + q.after + 1, padded = round_up(q.columns, LANES) + size;
+    real *squares = carve(&scratch, padded, sizeof(real)), *pulls = scratch; // each between zeros
+    zero_run(squares, padded), zero_run(pulls, padded);
+    span rows = block_of(task, q.block, q.rows);
+    for (dim row = rows.start * q.columns; row < rows.end * q.columns; row += q.columns) {
+        const real *x = q.x + row;
+        real *y = q.y + row;
+        FOR_VECTORS (c, n, 0, q.columns)
+            vstore(squares + q.before + c, vload_n(x + c, n) * vload_n(x + c, n));
+        FOR_VECTORS (c, n, 0, q.columns) {
+            const vec base = vfma(window_sum(squares + c, size), vset((real)q.gain), vset((real)q.k));
+            const vec factor = q.beta == 0 ? vset(1) : vpow(base, (real)-q.beta);
+            const vec direct = vload_n(q.dy ? q.dy + row + c : x + c, n) * factor;
+            vstore_n(y + c, direct, n);
+            if (q.dy) vstore(pulls + q.after + c, vfirst(direct * vload_n(x + c, n) / base, n, 0));
+        }
+        if (!q.dy) continue;
+        FOR_VECTORS (c, n, 0, q.columns) {
+            const vec pull = window_sum(pulls + c, size) * vset((real)(-2 * q.gain * q.beta));
+            vstore_n(y + c, vfma(vload_n(x + c, n), pull, vload_n(y + c, n)), n);
+        }
+    }
+}

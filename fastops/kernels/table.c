@@ -1,0 +1,78 @@
+// All kernels as one unit. The build compiles it once for each instruction set and dtype, with FO_ISA_HEADER,
+// FO_REAL_BITS and FO_TABLE set, and the table is all that it exports.
+#include "batch_norm.c"
+#include "conv.c"
+#include "copy.c"
+#include "dropout.c"
+#include "eltwise.c"
+#include "gemm.c"
+#include "loss.c"
+#include "optim.c"
+#include "peak.c"
+#include "pool.c"
+#include "reduce.c"
+#include "row_norm.c"
+#include "softmax.c"
+#include "winograd.c"
+
+#define RECORD_ENTRY(name) {#name, name##_fields, sizeof(name), NULL}
+#define ENTRY(name) {#name, name##_args_fields, sizeof(name##_args), name##_task}
+
+static const fo_kernel KERNELS[] = {
+    RECORD_ENTRY(activation_pass),
+    RECORD_ENTRY(epilogue),
+    RECORD_ENTRY(loss_pass),
+    RECORD_ENTRY(matrices),
+    RECORD_ENTRY(norm_slabs),
+    RECORD_ENTRY(pooling),
+    RECORD_ENTRY(window),
+    RECORD_ENTRY(winograd_problem),
+    ENTRY(activate),
+    ENTRY(activate_grad),
+    ENTRY(adam),
+    ENTRY(adam_advance),
+    ENTRY(average_pool),
+    ENTRY(batch_norm),
+    ENTRY(batch_norm_grad),
+    ENTRY(batch_norm_grad_sums),
+    ENTRY(batch_norm_moments),
+    ENTRY(batch_norm_sums),
+    ENTRY(bce_loss),
+    ENTRY(clip),
+    ENTRY(combine),
+    ENTRY(conv),
+    ENTRY(conv_filter_grad),
+    ENTRY(convert),
+    ENTRY(copy),
+    ENTRY(cross_entropy),
+    ENTRY(depthwise),
+    ENTRY(depthwise_filter_grad),
+    ENTRY(dropout),
+    ENTRY(dropout_key),
+    ENTRY(fma_peak),
+    ENTRY(gemm),
+    ENTRY(gemm_dot),
+    ENTRY(kd_loss),
+    ENTRY(layer_norm),
+    ENTRY(layer_norm_grad),
+    ENTRY(lrn),
+    ENTRY(max_pool),
+    ENTRY(mse_loss),
+    ENTRY(pack_filter),
+    ENTRY(pool_grad),
+    ENTRY(sgd),
+    ENTRY(softmax),
+    ENTRY(softmax_grad),
+    ENTRY(sum_partials),
+    ENTRY(sum_rows),
+    ENTRY(sum_squares),
+    ENTRY(weigh_labels),
+    ENTRY(winograd),
+    ENTRY(zero),
+};
+
+const fo_table FO_TABLE = {LANES,
+                           TILE_VECTORS,
+                           {TILE_ROWS_1, TILE_ROWS_2, TILE_ROWS_3, TILE_ROWS_4},
+                           sizeof KERNELS / sizeof *KERNELS,
+                           KERNELS};

@@ -1,0 +1,1 @@
+"""Layer and its subclasses, one family a file."""

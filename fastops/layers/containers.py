@@ -1,0 +1,151 @@
+"""Layers that wire other layers together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from fastops import _checks
+from fastops._plan.buffer import Shape
+from fastops._plan.graph import Graph, Value
+from fastops._plan.nodes.elementwise import Sum
+from fastops._plan.nodes.shaping import Join
+from fastops._run.wiring import Wiring, child_path
+from fastops.layers.base import Layer
+from fastops.layers.tree import check_key
+
+
+class Container(Layer):
+    """Its children are named "0", "1", ..., or by the keys of one dict."""
+
+    _items: dict[str, Layer] = {}
+
+    def __init__(
+        self, *layers: Layer | Mapping[str, Layer], name: str | None = None, dtype: DTypeLike | None = None
+    ) -> None:
+        super().__init__(name=name)
+        named = len(layers) == 1 and isinstance(layers[0], Mapping)
+        items: Any = layers[0] if named else {str(index): layer for index, layer in enumerate(layers)}
+        self._adopt(dict(items))
+        if dtype is not None:
+            self.dtype = dtype
+
+    def _adopt(self, items: dict[str, Layer]) -> None:
+        with _checks.blaming(self.name):
+            for key, layer in items.items():
+                check_key(key)
+                if not isinstance(layer, Layer):
+                    hint = "; unpack a list with *" if isinstance(layer, (list, tuple)) else ""
+                    raise TypeError(f"child {key!r} must be a Layer, got {layer!r}{hint}")
+        self._items = items
+        self.parameters()  # raises for a layer or Parameter that occurs twice
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[Layer]:
+        return iter(self._items.values())
+
+    def __getitem__(self, key: int | str) -> Any:
+        """The child at a position, or the layer at a dotted key."""
+        parent, name = self._locate(key)
+        return parent._children()[name]
+
+    def __setitem__(self, key: int | str, layer: Layer) -> None:
+        """Replaces the child at a position, or the layer at a dotted key."""
+        parent, name = self._locate(key)
+        if not isinstance(parent, Container):
+            raise TypeError(f"{self.name}: {key!r} is an attribute of a custom layer; assign it there")
+        before = parent._items
+        try:
+            parent._adopt({**before, name: layer})
+            self.parameters()
+        except ValueError:
+            parent._items = before
+            raise
+        if parent._dtype is not None:
+            layer.dtype = parent._dtype
+        parent._changed()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Layer):
+            raise TypeError(
+                f"{self.name}: a layer assigned to the attribute {name!r} would never run; use model[{name!r}] = layer"
+            )
+        super().__setattr__(name, value)
+
+    def _locate(self, key: int | str) -> tuple[Layer, str]:
+        if not isinstance(key, str):
+            with _checks.blaming(self.name):
+                index = _checks.integer("an index that is not a dotted key", key)
+            if not -len(self) <= index < len(self):
+                raise IndexError(f"{self.name}: index {index} is out of range for {len(self)} children")
+            return self, list(self._items)[index]
+        child: Layer = self
+        for name in key.split("."):
+            parent, children = child, child._children()
+            if name not in children:
+                raise KeyError(f"{self.name} has no layer {key!r}: {name!r} is not among {list(children)}")
+            child = children[name]
+        return parent, name
+
+    def _children(self) -> dict[str, Any]:
+        return self._items
+
+
+class Sequential(Container):
+    """Feeds each child's output to the next. A slice shares its layers with the whole."""
+
+    def __getitem__(self, key: int | str | slice) -> Any:
+        if isinstance(key, slice):
+            return Sequential(dict(list(self._items.items())[key]))
+        return super().__getitem__(key)
+
+    def _wire(self, wiring: Wiring, path: str, inputs: tuple[int, ...]) -> int:
+        if not self._items:
+            return wiring.step(self, path, inputs)
+        port = inputs[0]
+        for key, child in self._items.items():
+            port = wiring.connect(child, child_path(path, key), port)
+        return port
+
+    def _describe(self, graph: Graph, x: Value) -> Value:
+        return x  # only an empty one is a step
+
+
+class _Branches(Container):
+    def _adopt(self, items: dict[str, Layer]) -> None:
+        if not items:
+            raise ValueError(f"{self.name}: expected at least one branch, got none")
+        super()._adopt(items)
+
+    def _wire(self, wiring: Wiring, path: str, inputs: tuple[int, ...]) -> int:
+        ports = tuple(wiring.connect(child, child_path(path, key), inputs[0]) for key, child in self._items.items())
+        return wiring.step(self, path, ports)
+
+    def _check_agreement(self, outputs: tuple[Value, ...], what_counts: list[Shape], rule: str) -> None:
+        if len(set(what_counts)) > 1:
+            shapes = ", ".join(f"{key!r} gives {output.shape}" for key, output in zip(self._items, outputs))
+            raise ValueError(f"the branches' outputs must {rule}, but {shapes}")
+
+
+class Add(_Branches):
+    """Gives one input to every branch and sums their outputs: `Add(body, Identity())` is a residual block."""
+
+    def _describe(self, graph: Graph, *outputs: Value) -> Value:  # type: ignore[override]
+        self._check_agreement(outputs, [output.shape for output in outputs], "have one shape")
+        return reduce(lambda total, term: graph.add(Sum(total, term)), outputs)
+
+
+class Concat(_Branches):
+    """Gives one input to every branch and joins their outputs along axis 1."""
+
+    def _describe(self, graph: Graph, *outputs: Value) -> Value:  # type: ignore[override]
+        if any(len(output.shape) < 2 for output in outputs):
+            raise ValueError(f"the branches' outputs must have an axis 1, got shapes {[o.shape for o in outputs]}")
+        others = [(output.shape[0], *output.shape[2:]) for output in outputs]
+        self._check_agreement(outputs, others, "agree on every axis but axis 1")
+        return graph.add(Join(outputs))

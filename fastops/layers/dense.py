@@ -1,0 +1,95 @@
+"""FC, FSP, and the layers that only reshape."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from fastops import _checks
+from fastops._plan.buffer import Shape
+from fastops._plan.graph import Graph, Value
+from fastops._plan.nodes.shaping import Reshape
+from fastops._plan.nodes.spatial import Flow
+from fastops._plan.nodes.weighted import Linear
+from fastops._run import compiled
+from fastops.layers.base import Layer
+from fastops.parameter import Parameter
+
+
+def _row_axes(name: str, value: Any) -> int:
+    if _checks.integer(name, value) < 1 and value != -1:
+        raise ValueError(f"{name} must be -1 or at least 1, got {value}")
+    return int(value)
+
+
+class FC(Layer):
+    """Fully connected: `x @ weight.T + bias`, with weight (out, in).
+
+    The first `in_num_col_dims` axes of x make the rows and the rest are flattened; -1 means all but the last.
+    """
+
+    _settings = {"in_features": _checks.count, "out_features": _checks.count, "in_num_col_dims": _row_axes}
+    _optional_parameters = ("bias",)
+    weight: Parameter
+    bias: Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        in_num_col_dims: int = 1,
+        name: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(name=name, dtype=dtype)
+        self.in_features, self.out_features, self.in_num_col_dims = in_features, out_features, in_num_col_dims
+        self._create_weight_and_bias(bias)
+
+    def _parameter_shapes(self) -> dict[str, Shape]:
+        return {"weight": (self.out_features, self.in_features), "bias": (self.out_features,)}
+
+    def _describe(self, graph: Graph, x: Value) -> Value:
+        return graph.add(Linear(x, self.weight, self.bias, self.in_num_col_dims))
+
+    def _in_paddle(self, name: str, array: np.ndarray) -> tuple[str, np.ndarray]:
+        return name, array.T if name == "weight" else array
+
+
+class FSP(Layer):
+    """The flow-of-solution-procedure matrix of two feature maps; see `fastops.fsp`."""
+
+    _input_count = 2
+    _gradient_names = ("dout",)
+
+    def forward(self, x: ArrayLike, y: ArrayLike) -> np.ndarray:  # type: ignore[override]
+        """(N, Cx, H, W) and (N, Cy, H, W) give (N, Cx, Cy)."""
+        return self._new_runner().forward(self, (x, y), None)
+
+    def backward(self, dout: ArrayLike, *, need_dx: bool = True, need_dy: bool = True) -> Any:  # type: ignore[override]
+        """Returns (dx, dy)."""
+        return self._new_runner().backward(self, dout, (bool(need_dx), bool(need_dy)), False, None)
+
+    def _describe(self, graph: Graph, *maps: Value) -> Value:  # type: ignore[override]
+        return graph.add(Flow(*maps))
+
+    def _sizes_for(self, x: Shape, y: Shape) -> dict[str, int]:
+        return compiled.sizes(x, (*y, 1))
+
+
+class Flatten(Layer):
+    """(N, ...) to (N, everything else), in logical order."""
+
+    def _describe(self, graph: Graph, x: Value) -> Value:
+        if not x.shape:
+            raise ValueError("x must have a batch axis, got shape ()")
+        return graph.add(Reshape(x, (x.shape[0], prod(x.shape[1:]))))
+
+
+class Identity(Layer):
+    """Passes its input on; in a container it costs nothing."""
+
+    def _describe(self, graph: Graph, x: Value) -> Value:
+        return x

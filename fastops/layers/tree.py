@@ -1,0 +1,216 @@
+"""What a layer is made of: settings, parameters, buffers and children."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from fastops import _checks
+from fastops._plan.buffer import aligned_copy
+from fastops._run import clock
+from fastops._run.wiring import child_path
+from fastops.parameter import Parameter
+
+Self = TypeVar("Self", bound="Tree")
+
+
+class Tree:
+    """Every change that a plan depends on passes through here, and ends in `_changed`."""
+
+    # The check of each attribute that a built-in layer's plans depend on; it runs at every assignment.
+    _settings: ClassVar[dict[str, _checks.Check]] = {}
+    _buffers: tuple[str, ...] = ()  # names
+    _built_in_state: tuple[str, ...] = ()  # the parameters and buffers that kernels read; their shapes are fixed
+    _name: str | None = None
+    _dtype: np.dtype | None = None  # only if it was asked for
+    _training = True
+    _version = 0
+
+    def __init__(self, *, name: str | None = None, dtype: DTypeLike | None = None) -> None:
+        if name is not None:
+            self.name = name
+        if dtype is not None:
+            self.dtype = dtype
+        self._changed()
+
+    @property
+    def name(self) -> str:
+        """For messages and `size_info`; by default the class's name."""
+        return type(self).__name__ if self._name is None else self._name
+
+    @name.setter
+    def name(self, value: str) -> None:
+        if not isinstance(value, str):
+            raise TypeError(f"{self.name}: name must be a str, got {value!r}")
+        self._name, self._version = value, clock.tick()
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the parameters. Assigning one converts this layer and all inside it."""
+        if self._dtype is not None:
+            return self._dtype
+        return next((p.data.dtype for p in self.parameters()), _checks.FLOAT32)
+
+    @dtype.setter
+    def dtype(self, value: DTypeLike) -> None:
+        with _checks.blaming(self.name):
+            dtype = _checks.float_dtype("dtype", value)
+        for _, layer in self._walk():
+            layer._dtype = dtype
+            for parameter in layer._own_parameters().values():
+                parameter._convert(dtype)
+            for name, array in layer._own_buffers().items():
+                if array.dtype.kind == "f" and array.dtype != dtype:
+                    vars(layer)[name] = aligned_copy(array, dtype)
+            layer._changed()
+
+    @property
+    def training(self) -> bool:
+        """This layer's own mode; `train` and `eval` set that of its children too."""
+        return self._training
+
+    @training.setter
+    def training(self, value: bool) -> None:
+        if bool(value) != self._training:
+            self._training = bool(value)
+            clock.tick()
+            self._dismiss("the mode has changed since the forward")
+
+    def train(self: Self, mode: bool = True) -> Self:
+        """Switches this layer and all inside it to training mode."""
+        with _checks.blaming(self.name):
+            self.training = _checks.flag("mode", mode)
+        for child in self._children().values():
+            child.train() if mode else child.eval()
+        return self
+
+    def eval(self: Self) -> Self:
+        """Switches to eval mode: batch norm uses its running statistics, and dropout does nothing."""
+        return self.train(False)
+
+    def parameters(self) -> list[Parameter]:
+        """The parameters of this layer and of all inside it."""
+        return [parameter for _, parameter in self.named_parameters()]
+
+    def named_parameters(self) -> list[tuple[str, Parameter]]:
+        """The parameters with their dotted names."""
+        return [
+            (child_path(path, name), p) for path, layer in self._walk() for name, p in layer._own_parameters().items()
+        ]
+
+    def zero_grad(self) -> None:
+        """Sets every `grad` to None. Only `accumulate=True` needs it: otherwise backward overwrites."""
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def register_buffer(self, name: str, array: ArrayLike) -> None:
+        """Keeps a copy of `array` as the attribute `name`: part of the state dict, but not learned."""
+        with _checks.blaming(f"{self.name}.register_buffer"):
+            check_key(name)
+            if hasattr(self, name) and name not in self._buffers:
+                raise ValueError(f"name must be new, but {name!r} is an attribute already")
+            copy = np.array(_checks.real_array("array", array), order="C")
+        if name in self._buffers:
+            setattr(self, name, copy)
+        else:
+            vars(self)[name] = copy
+            self._buffers += (name,)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        old = vars(self).get(name)
+        if name in self._settings or name in self._built_in_state or name in self._buffers:
+            with _checks.blaming(self.name):
+                if name in self._settings:
+                    value = self._settings[name](name, value)
+                elif name not in self._buffers:
+                    value = self._fitting_parameter(name, value)
+                elif name in self._built_in_state and old is not None:
+                    old[...] = _checks.shaped_array(name, value, old.shape, old.dtype)
+                    return
+                else:
+                    vars(self)[name] = np.array(_checks.real_array(name, value), order="C")
+                    return
+        elif isinstance(old, Parameter) and not (value is None or isinstance(value, Parameter)):
+            raise TypeError(f"{self.name}: {name} must stay a Parameter; to change its values, assign to {name}.data")
+        elif not isinstance(value, (Parameter, Tree)) and not isinstance(old, (Parameter, Tree)):
+            object.__setattr__(self, name, value)
+            return
+        if self._dtype is not None and isinstance(value, Parameter):
+            value._convert(self._dtype)
+        elif self._dtype is not None and isinstance(value, Tree):
+            value.dtype = self._dtype
+        object.__setattr__(self, name, value)
+        self._changed()
+
+    def __delattr__(self, name: str) -> None:
+        if name in self._settings or name in self._built_in_state:
+            raise AttributeError(f"{self.name}: {name} cannot be deleted")
+        object.__delattr__(self, name)
+        self._buffers = tuple(other for other in self._buffers if other != name)
+        self._changed()
+
+    def _fitting_parameter(self, name: str, value: Any) -> Parameter | None:
+        shape = self._parameter_shapes()[name]
+        if value is None and name in self._optional_parameters:
+            return None
+        if not isinstance(value, Parameter):
+            raise TypeError(
+                f"{name} must be a Parameter, got {type(value).__name__}; to set values, assign to {name}.data"
+            )
+        _checks.same_shape(name, value.data.shape, shape)
+        value._convert(self.dtype)
+        return value
+
+    _optional_parameters: ClassVar[tuple[str, ...]] = ()
+
+    def _parameter_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shapes that a built-in layer's settings ask of its parameters."""
+        return {}
+
+    def _changed(self) -> None:
+        self._version = clock.tick()
+        self._dismiss("the model has been changed since the forward")
+
+    def _dismiss(self, reason: str) -> None:
+        """Called when a backward for the last forward would no longer be right."""
+
+    def _own_parameters(self) -> dict[str, Parameter]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Parameter)}
+
+    def _own_buffers(self) -> dict[str, np.ndarray]:
+        return {name: vars(self)[name] for name in self._buffers}
+
+    def _children(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tree)}
+
+    def _walk(self) -> Iterator[tuple[str, Any]]:
+        """This layer and all inside it, parents first, with their dotted keys."""
+        seen: dict[int, str] = {}
+
+        def once(thing: Any, path: str) -> None:
+            if id(thing) in seen:
+                kind = "Parameter" if isinstance(thing, Parameter) else "layer"
+                raise ValueError(
+                    f"{self.name}: one {kind} occurs twice, as {seen[id(thing)]!r} and {path!r}; "
+                    f"each place needs a {kind} of its own"
+                )
+            seen[id(thing)] = path
+
+        stack: list[tuple[str, Tree]] = [("", self)]
+        while stack:
+            path, layer = stack.pop()
+            once(layer, path)
+            for name, parameter in layer._own_parameters().items():
+                once(parameter, child_path(path, name))
+            yield path, layer
+            stack += [(child_path(path, key), child) for key, child in reversed(layer._children().items())]
+
+
+def check_key(key: Any) -> None:
+    if not isinstance(key, str):
+        raise TypeError(f"a name must be a str, got {key!r}")
+    if not key or "." in key:
+        raise ValueError(f"a name must not be empty or hold a dot, which separates the levels of a key; got {key!r}")

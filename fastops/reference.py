@@ -1,0 +1,409 @@
+"""The plain NumPy definition of each operation: slow, readable, and the oracle of the tests.
+
+Everything is computed in float64, and nothing is checked. `name_grad(dy, ...)` is the gradient of `name`.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+Array = np.ndarray
+
+
+def _f64(x: Any) -> Array:
+    return np.asarray(x, np.float64)
+
+
+def _pair(value: Any) -> tuple[int, int]:
+    return tuple(value) if np.ndim(value) else (value, value)
+
+
+# FC, softplus and FSP
+
+
+def _matrices(x: Array, w: Array, k: int, weight_format: str) -> tuple[Array, Array]:
+    """x as (rows, in) and w as (in, out)."""
+    rows, features = math.prod(x.shape[:k]), math.prod(x.shape[k:])
+    w = w.reshape(features, w.shape[-1]) if weight_format == "io" else w.reshape(len(w), features).T
+    return x.reshape(rows, features), w
+
+
+def fc(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    in_num_col_dims: int = 1,
+    weight_format: str = "oi",
+    activation: str | None = None,
+) -> Array:
+    rows, matrix = _matrices(_f64(x), _f64(w), in_num_col_dims, weight_format)
+    y = rows @ matrix + (0 if bias is None else _f64(bias))
+    y = relu(y) if activation == "relu" else softplus(y) if activation == "softplus" else y
+    return y.reshape(*np.shape(x)[:in_num_col_dims], matrix.shape[1])
+
+
+def fc_grad(
+    dy: Any,
+    x: Any,
+    w: Any,
+    *,
+    in_num_col_dims: int = 1,
+    weight_format: str = "oi",
+    activation: str | None = None,
+    y: Any = None,
+    need_dx: bool = True,
+    need_dw: bool = True,
+    need_db: bool = True,
+) -> tuple[Any, Any, Any]:
+    rows, matrix = _matrices(_f64(x), _f64(w), in_num_col_dims, weight_format)
+    dy = relu_grad(dy, y) if activation == "relu" else _f64(dy) * -np.expm1(-_f64(y)) if activation else _f64(dy)
+    dy = dy.reshape(len(rows), matrix.shape[1])
+    dx, dw = (
+        (dy @ matrix.T).reshape(np.shape(x)),
+        (rows.T @ dy if weight_format == "io" else dy.T @ rows).reshape(np.shape(w)),
+    )
+    return dx if need_dx else None, dw if need_dw else None, dy.sum(0) if need_db else None
+
+
+def softplus(x: Any, beta: float = 1.0, threshold: float | None = None) -> Array:
+    z = beta * _f64(x)
+    y = (np.maximum(z, 0) + np.log1p(np.exp(-np.abs(z)))) / beta
+    return y if threshold is None else np.where(z > threshold, _f64(x), y)
+
+
+def softplus_grad(dy: Any, x: Any, beta: float = 1.0, threshold: float | None = None) -> Array:
+    z = beta * _f64(x)
+    return _f64(dy) * (sigmoid(z) if threshold is None else np.where(z > threshold, 1, sigmoid(z)))
+
+
+def fsp(x: Any, y: Any) -> Array:
+    return np.einsum("nchw,ndhw->ncd", _f64(x), _f64(y)) / math.prod(np.shape(x)[2:])
+
+
+def fsp_grad(dout: Any, x: Any, y: Any, *, need_dx: bool = True, need_dy: bool = True) -> tuple[Any, Any]:
+    dout = _f64(dout) / math.prod(np.shape(x)[2:])
+    dx, dy = np.einsum("ncd,ndhw->nchw", dout, _f64(y)), np.einsum("ncd,nchw->ndhw", dout, _f64(x))
+    return dx if need_dx else None, dy if need_dy else None
+
+
+# Activations
+
+
+def relu(x: Any) -> Array:
+    return np.maximum(_f64(x), 0)
+
+
+def relu_grad(dy: Any, x: Any) -> Array:
+    return np.where(_f64(x) <= 0, 0, _f64(dy))
+
+
+def sigmoid(x: Any) -> Array:
+    decay = np.exp(-np.abs(_f64(x)))
+    return np.where(_f64(x) < 0, decay, 1) / (1 + decay)
+
+
+def sigmoid_grad(dy: Any, x: Any) -> Array:
+    return dy * sigmoid(x) * sigmoid(-_f64(x))
+
+
+def tanh(x: Any) -> Array:
+    return np.tanh(_f64(x))
+
+
+def tanh_grad(dy: Any, x: Any) -> Array:
+    return 4 * sigmoid_grad(dy, 2 * _f64(x))
+
+
+def elu(x: Any, alpha: float = 1.0) -> Array:
+    return np.where(_f64(x) > 0, x, alpha * np.expm1(np.minimum(_f64(x), 0)))
+
+
+def elu_grad(dy: Any, x: Any, alpha: float = 1.0) -> Array:
+    return dy * np.where(_f64(x) > 0, 1, alpha * np.exp(np.minimum(_f64(x), 0)))
+
+
+def _normal_cdf(x: Array) -> Array:
+    return np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)) / 2
+
+
+def gelu(x: Any) -> Array:
+    return _f64(x) * _normal_cdf(_f64(x))
+
+
+def gelu_grad(dy: Any, x: Any) -> Array:
+    x = _f64(x)
+    return dy * (_normal_cdf(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi))
+
+
+def log_softmax(x: Any, axis: int = -1) -> Array:
+    shifted = _f64(x) - _f64(x).max(axis, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+def softmax(x: Any, axis: int = -1) -> Array:
+    return np.exp(log_softmax(x, axis))
+
+
+def softmax_grad(dy: Any, x: Any, axis: int = -1) -> Array:
+    y = softmax(x, axis)
+    return y * (dy - (dy * y).sum(axis, keepdims=True))
+
+
+def dropout(x: Any, kept: Any, p: float = 0.5) -> Array:
+    """`kept` is the mask. This is its own gradient."""
+    return _f64(x) * kept * (1 / (1 - p) if p < 1 else 0)
+
+
+# Convolution and pooling
+
+
+def _taps(x: Array, w: Array, stride: Any, padding: Any, dilation: Any) -> Iterator[tuple[int, int, Any]]:
+    """Each tap, and the pixels of the padded x that it meets."""
+    (sy, sx), (py, px), (dy, dx), (ky, kx) = _pair(stride), _pair(padding), _pair(dilation), w.shape[2:]
+    height, width = x.shape[2] + 2 * py - (ky - 1) * dy, x.shape[3] + 2 * px - (kx - 1) * dx
+    for i, j in np.ndindex(ky, kx):
+        yield i, j, np.s_[..., i * dy : i * dy + height : sy, j * dx : j * dx + width : sx]
+
+
+def _grouped(x: Array, groups: int, padding: Any = 0) -> Array:
+    """(N, groups, C / groups, H, W), padded."""
+    x = np.pad(x, [(0, 0), (0, 0), *((p, p) for p in _pair(padding))])
+    return x.reshape(len(x), groups, x.shape[1] // groups, *x.shape[2:])
+
+
+def conv2d(
+    x: Any, w: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+) -> Array:
+    x, w = _f64(x), _f64(w)
+    padded, filters = _grouped(x, groups, padding), w.reshape(groups, -1, *w.shape[1:])
+    y: Any = sum(
+        np.einsum("ngchw,goc->ngohw", padded[at], filters[..., i, j], optimize=True)
+        for i, j, at in _taps(x, w, stride, padding, dilation)
+    )
+    return y.reshape(len(x), len(w), *y.shape[3:]) + (0 if bias is None else _f64(bias)[:, None, None])
+
+
+def conv2d_grad(
+    dy: Any, x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+) -> tuple[Array, Array, Array]:
+    """(dx, dw, db)."""
+    dy, x, w, (py, px) = _f64(dy), _f64(x), _f64(w), _pair(padding)
+    padded, filters, grouped = _grouped(x, groups, padding), w.reshape(groups, -1, *w.shape[1:]), _grouped(dy, groups)
+    dx, dw = np.zeros_like(padded), np.zeros_like(filters)
+    for i, j, at in _taps(x, w, stride, padding, dilation):
+        dx[at] += np.einsum("ngohw,goc->ngchw", grouped, filters[..., i, j], optimize=True)
+        dw[..., i, j] = np.einsum("ngohw,ngchw->goc", grouped, padded[at], optimize=True)
+    return dx[..., py : py + x.shape[2], px : px + x.shape[3]].reshape(x.shape), dw.reshape(w.shape), dy.sum((0, 2, 3))
+
+
+Windows = list[list[tuple[slice, int]]]  # for both axes: each window's pixels, and its size with the padding
+
+
+def sliding_windows(
+    shape: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, ceil_mode: bool = False
+) -> Windows:
+    axes = []
+    for size, k, s, p in zip(
+        shape[2:], _pair(kernel_size), _pair(kernel_size if stride is None else stride), _pair(padding)
+    ):
+        starts = range(-p, min(size, size + p - k + (s if ceil_mode else 1)), s)
+        axes.append([(slice(max(start, 0), start + k), min(k, size + p - start)) for start in starts])
+    return axes
+
+
+def adaptive_windows(shape: Any, output_size: Any) -> Windows:
+    cuts = [
+        [slice(i * size // n, -(-(i + 1) * size // n)) for i in range(n)]
+        for size, n in zip(shape[2:], _pair(output_size))
+    ]
+    return [[(cut, cut.stop - cut.start) for cut in axis] for axis in cuts]
+
+
+def _each_window(windows: Windows) -> Iterator[tuple[Any, Any, int]]:
+    for (i, (rows, height)), (j, (columns, width)) in (
+        (a, b) for a in enumerate(windows[0]) for b in enumerate(windows[1])
+    ):
+        yield np.s_[:, :, i, j], np.s_[:, :, rows, columns], height * width
+
+
+def max_pool2d(x: Any, windows: Windows) -> Array:
+    y = np.empty((*np.shape(x)[:2], *map(len, windows)))
+    for output, window, _ in _each_window(windows):
+        y[output] = _f64(x)[window].max((2, 3))
+    return y
+
+
+def max_pool2d_grad(dy: Any, x: Any, windows: Windows) -> Array:
+    dx = np.zeros(np.shape(x))
+    for output, window, _ in _each_window(windows):
+        *batch, height, width = dx[window].shape
+        first = _f64(x)[window].reshape(*batch, height * width).argmax(2)
+        chosen = np.arange(height * width).reshape(height, width) == first[..., None, None]
+        dx[window] += np.where(chosen, dy[output][..., None, None], 0)
+    return dx
+
+
+def avg_pool2d(x: Any, windows: Windows, count_include_pad: bool = True) -> Array:
+    y = np.empty((*np.shape(x)[:2], *map(len, windows)))
+    for output, window, size in _each_window(windows):
+        pixels = _f64(x)[window]
+        y[output] = pixels.sum((2, 3)) / (size if count_include_pad else math.prod(pixels.shape[2:]))
+    return y
+
+
+def avg_pool2d_grad(dy: Any, x: Any, windows: Windows, count_include_pad: bool = True) -> Array:
+    dx = np.zeros(np.shape(x))
+    for output, window, size in _each_window(windows):
+        dx[window] += _f64(dy)[output][..., None, None] / (
+            size if count_include_pad else math.prod(dx[window].shape[2:])
+        )
+    return dx
+
+
+# Normalisation
+
+
+def _standardise(x: Any, axes: tuple[int, ...], eps: float) -> tuple[Array, Array]:
+    x = _f64(x)
+    deviation = np.sqrt(x.var(axes, keepdims=True) + eps)
+    return (x - x.mean(axes, keepdims=True)) / deviation, deviation
+
+
+def _standardise_grad(dy: Array, x: Any, axes: tuple[int, ...], eps: float) -> Array:
+    normal, deviation = _standardise(x, axes, eps)
+    return (dy - dy.mean(axes, keepdims=True) - normal * (dy * normal).mean(axes, keepdims=True)) / deviation
+
+
+def _per_channel(values: Any, x: Any) -> Array:
+    return _f64(values).reshape(-1, *[1] * (np.ndim(x) - 2))
+
+
+def _batch_normal(x: Any, statistics: Any, eps: float) -> tuple[Array, Array]:
+    if statistics is None:
+        return _standardise(x, (0, *range(2, np.ndim(x))), eps)
+    deviation = np.sqrt(_per_channel(statistics[1], x) + eps)
+    return (x - _per_channel(statistics[0], x)) / deviation, deviation
+
+
+def batch_norm(x: Any, weight: Any, bias: Any, statistics: Any = None, eps: float = 1e-5) -> Array:
+    """`statistics` is (running mean, running variance) in eval mode, and None in training."""
+    return _batch_normal(x, statistics, eps)[0] * _per_channel(weight, x) + _per_channel(bias, x)
+
+
+def batch_norm_grad(
+    dy: Any, x: Any, weight: Any, statistics: Any = None, eps: float = 1e-5
+) -> tuple[Array, Array, Array]:
+    """(dx, dweight, dbias)."""
+    (normal, deviation), axes, scaled = (
+        _batch_normal(x, statistics, eps),
+        (0, *range(2, np.ndim(x))),
+        dy * _per_channel(weight, x),
+    )
+    dx = _standardise_grad(scaled, x, axes, eps) if statistics is None else scaled / deviation
+    return dx, (dy * normal).sum(axes), _f64(dy).sum(axes)
+
+
+def layer_norm(x: Any, weight: Any, bias: Any, eps: float = 1e-5) -> Array:
+    return _standardise(x, tuple(range(-np.ndim(weight), 0)), eps)[0] * weight + bias
+
+
+def layer_norm_grad(dy: Any, x: Any, weight: Any, eps: float = 1e-5) -> tuple[Array, Array, Array]:
+    """(dx, dweight, dbias)."""
+    features, samples = tuple(range(-np.ndim(weight), 0)), tuple(range(np.ndim(x) - np.ndim(weight)))
+    dx = _standardise_grad(_f64(dy) * weight, x, features, eps)
+    return dx, (dy * _standardise(x, features, eps)[0]).sum(samples), _f64(dy).sum(samples)
+
+
+def _channel_sums(x: Array, before: int, after: int) -> Array:
+    return np.stack([x[:, max(c - before, 0) : c + after + 1].sum(1) for c in range(x.shape[1])], 1)
+
+
+def lrn(x: Any, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Array:
+    return x * (k + alpha / size * _channel_sums(_f64(x) ** 2, size // 2, (size - 1) // 2)) ** -beta
+
+
+def lrn_grad(dy: Any, x: Any, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Array:
+    x = _f64(x)
+    base = k + alpha / size * _channel_sums(x**2, size // 2, (size - 1) // 2)
+    pull = _channel_sums(dy * x * base ** (-beta - 1), (size - 1) // 2, size // 2)
+    return dy * base**-beta - 2 * alpha * beta / size * x * pull
+
+
+# Losses: (value, gradient)
+
+
+def cross_entropy(
+    logits: Any, labels: Any, *, weight: Any = None, ignore_index: int = -100, label_smoothing: float = 0.0
+) -> tuple[float, Array]:
+    log_p, labels = log_softmax(logits), np.asarray(labels)[:, None]
+    classes = np.arange(log_p.shape[1])
+    weights = (np.ones(len(classes)) if weight is None else _f64(weight)) * (labels != ignore_index)
+    target = weights * ((1 - label_smoothing) * (labels == classes) + label_smoothing / len(classes))
+    target /= (weights * (labels == classes)).sum()
+    return float(-(target * np.where(target == 0, 0, log_p)).sum()), np.exp(log_p) * target.sum(
+        1, keepdims=True
+    ) - target
+
+
+def bce_with_logits(logits: Any, targets: Any, *, pos_weight: Any = None) -> tuple[float, Array]:
+    x, on, off = _f64(logits), _f64(targets) * (1 if pos_weight is None else _f64(pos_weight)), 1 - _f64(targets)
+    return float((on * softplus(-x) + off * softplus(x)).mean()), (off * sigmoid(x) - on * sigmoid(-x)) / x.size
+
+
+def mse_loss(prediction: Any, target: Any) -> tuple[float, Array]:
+    gap = _f64(prediction) - _f64(target)
+    return float((gap**2).mean()), 2 * gap / gap.size
+
+
+def kd_loss(student_logits: Any, teacher_logits: Any, *, temperature: float = 4.0) -> tuple[float, Array]:
+    student, teacher = log_softmax(_f64(student_logits) / temperature), log_softmax(_f64(teacher_logits) / temperature)
+    divergence = (np.exp(teacher) * (teacher - student)).sum(1).mean()
+    return float(temperature**2 * divergence), temperature * (np.exp(student) - np.exp(teacher)) / len(student)
+
+
+def fsp_loss(student_pair: Any, teacher_pair: Any) -> tuple[float, tuple[Array, ...]]:
+    def windows(pair: Any) -> list[Windows]:
+        return [adaptive_windows(np.shape(m), np.minimum(*(np.shape(n)[2:] for n in pair))) for m in pair]
+
+    student, teacher = (list(map(max_pool2d, pair, windows(pair))) for pair in (student_pair, teacher_pair))
+    value, dout = mse_loss(fsp(*student), fsp(*teacher))
+    return value, tuple(map(max_pool2d_grad, fsp_grad(dout, *student), student_pair, windows(student_pair)))
+
+
+# Updates
+
+
+def sgd(
+    w: Any,
+    grad: Any,
+    velocity: Any,
+    lr: float,
+    momentum: float = 0.0,
+    weight_decay: float = 0.0,
+    nesterov: bool = False,
+) -> tuple[Array, Array]:
+    """The next (w, velocity); the velocity starts at 0."""
+    grad = _f64(grad) + weight_decay * _f64(w)
+    velocity = momentum * velocity + grad
+    return w - lr * (grad + momentum * velocity if nesterov else velocity), velocity
+
+
+def adam(
+    w: Any,
+    grad: Any,
+    mean: Any,
+    square: Any,
+    step: int,
+    lr: float = 1e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    decoupled: bool = False,
+) -> tuple[Array, Array, Array]:
+    """The next (w, mean, square); the moments start at 0 and `step` at 1. `decoupled` makes it AdamW."""
+    w, grad = (_f64(w) * (1 - lr * weight_decay), _f64(grad)) if decoupled else (_f64(w), grad + weight_decay * _f64(w))
+    mean, square = betas[0] * mean + (1 - betas[0]) * grad, betas[1] * square + (1 - betas[1]) * grad**2
+    return w - lr * mean / (1 - betas[0] ** step) / (np.sqrt(square / (1 - betas[1] ** step)) + eps), mean, square

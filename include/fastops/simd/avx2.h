@@ -1,0 +1,84 @@
+// AVX2 with FMA: 16 registers of 32 bytes. vec.h lists the operations.
+#include <immintrin.h>
+
+#define VECTOR_BYTES 32
+#define TILE_VECTORS 2
+#define TILE_ROWS_1 10
+#define TILE_ROWS_2 6
+#define TILE_ROWS_3 0
+#define TILE_ROWS_4 0
+#define DOT_ROWS 3
+
+typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
+typedef vec vmask;
+#define OP(name) BY_DTYPE(_mm256_##name##_ps, _mm256_##name##_pd)
+
+INLINE __m256i first_lanes(dim n) {
+    return _mm256_cmpgt_epi32(_mm256_set1_epi32((int)n * BY_DTYPE(1, 2)),
+                              _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+
+INLINE vec vset(real x) { return OP(set1)(x); }
+INLINE vec vload(const real *p) { return OP(loadu)(p); }
+INLINE void vstore(real *p, vec x) { OP(storeu)(p, x); }
+INLINE vec vload_part(const real *p, dim n) { return OP(maskload)(p, first_lanes(n)); }
+
+// In pieces, because a masked store takes some 40 micro-operations on AMD cores.
+INLINE void vstore_part(real *p, vec x, dim n) {
+    char *to = (char *)p;
+    dim bytes = n * (dim)sizeof(real);
+    __m128 piece = _mm256_castps256_ps128((__m256)x);
+    if (bytes & 16) memcpy(to, &piece, 16), to += 16, piece = _mm256_extractf128_ps((__m256)x, 1);
+    if (bytes & 8) memcpy(to, &piece, 8), to += 8, piece = _mm_movehl_ps(piece, piece);
+    if (bytes & 4) memcpy(to, &piece, 4);
+}
+
+INLINE void vstream(real *p, vec x) { OP(stream)(p, x); }
+INLINE void vstream_done(void) { _mm_sfence(); }
+INLINE vec vfma(vec a, vec b, vec c) { return OP(fmadd)(a, b, c); }
+INLINE vec vsqrt(vec x) { return OP(sqrt)(x); }
+INLINE vec vmax(vec a, vec b) { return OP(max)(a, b); }
+INLINE vec vmin(vec a, vec b) { return OP(min)(a, b); }
+INLINE vmask vless(vec a, vec b) { return OP(cmp)(a, b, _CMP_LT_OQ); }
+INLINE vmask vless_equal(vec a, vec b) { return OP(cmp)(a, b, _CMP_LE_OQ); }
+INLINE vec vselect(vmask m, vec yes, vec no) { return OP(blendv)(no, yes, m); }
+
+INLINE vec low_halves(vec a, vec b) { return OP(permute2f128)(a, b, 0x20); }
+INLINE vec high_halves(vec a, vec b) { return OP(permute2f128)(a, b, 0x31); }
+INLINE vec low_pairs(vec a, vec b) { return (vec)_mm256_unpacklo_pd((__m256d)a, (__m256d)b); }
+INLINE vec high_pairs(vec a, vec b) { return (vec)_mm256_unpackhi_pd((__m256d)a, (__m256d)b); }
+
+INLINE real vsum(vec x) {
+    x += high_halves(x, x);
+    x += high_pairs(x, x);
+    return BY_DTYPE(x[0] + x[1], x[0]);
+}
+
+INLINE void vsum4(real *sums, vec a, vec b, vec c, vec d) {
+    vec ab = OP(unpacklo)(a, b) + OP(unpackhi)(a, b), cd = OP(unpacklo)(c, d) + OP(unpackhi)(c, d);
+#if FO_REAL_BITS == 32
+    vec all = low_pairs(ab, cd) + high_pairs(ab, cd);
+    _mm_storeu_ps(sums, _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1));
+#else
+    vstore(sums, low_halves(ab, cd) + high_halves(ab, cd));
+#endif
+}
+
+INLINE void vtranspose(vec *r) {
+    vec t[LANES];
+    FOR_UNROLLED (i, LANES / 2) {
+        t[2 * i] = OP(unpacklo)(r[2 * i], r[2 * i + 1]);
+        t[2 * i + 1] = OP(unpackhi)(r[2 * i], r[2 * i + 1]);
+    }
+#if FO_REAL_BITS == 32
+    FOR_UNROLLED (i, 2) {
+        vec a = t[4 * i], b = t[4 * i + 1], c = t[4 * i + 2], d = t[4 * i + 3];
+        t[4 * i] = low_pairs(a, c), t[4 * i + 1] = high_pairs(a, c);
+        t[4 * i + 2] = low_pairs(b, d), t[4 * i + 3] = high_pairs(b, d);
+    }
+#endif
+    FOR_UNROLLED (i, LANES / 2) {
+        r[i] = low_halves(t[i], t[i + LANES / 2]);
+        r[i + LANES / 2] = high_halves(t[i], t[i + LANES / 2]);
+    }
+}

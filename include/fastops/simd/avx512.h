@@ -1,0 +1,72 @@
+// AVX-512 (F, DQ, BW and VL): 32 registers of 64 bytes. vec.h lists the operations.
+#include <immintrin.h>
+
+#define VECTOR_BYTES 64
+#define TILE_VECTORS 4
+#define TILE_ROWS_1 10 // each row's address takes a general register, and x86-64 has no more to spare
+#define TILE_ROWS_2 10
+#define TILE_ROWS_3 8
+#define TILE_ROWS_4 6
+#define DOT_ROWS 6
+
+typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
+typedef BY_DTYPE(__mmask16, __mmask8) vmask;
+#define OP(name) BY_DTYPE(_mm512_##name##_ps, _mm512_##name##_pd)
+#define COMPARE BY_DTYPE(_mm512_cmp_ps_mask, _mm512_cmp_pd_mask)
+
+INLINE vec vset(real x) { return OP(set1)(x); }
+INLINE vec vload(const real *p) { return OP(loadu)(p); }
+INLINE void vstore(real *p, vec x) { OP(storeu)(p, x); }
+INLINE vec vload_part(const real *p, dim n) { return OP(maskz_loadu)((vmask)((1u << n) - 1), p); }
+INLINE void vstore_part(real *p, vec x, dim n) { OP(mask_storeu)(p, (vmask)((1u << n) - 1), x); }
+INLINE void vstream(real *p, vec x) { OP(stream)(p, x); }
+INLINE void vstream_done(void) { _mm_sfence(); }
+INLINE vec vfma(vec a, vec b, vec c) { return OP(fmadd)(a, b, c); }
+INLINE vec vsqrt(vec x) { return OP(sqrt)(x); }
+INLINE vec vmax(vec a, vec b) { return OP(max)(a, b); }
+INLINE vec vmin(vec a, vec b) { return OP(min)(a, b); }
+INLINE vmask vless(vec a, vec b) { return COMPARE(a, b, _CMP_LT_OQ); }
+INLINE vmask vless_equal(vec a, vec b) { return COMPARE(a, b, _CMP_LE_OQ); }
+INLINE vec vselect(vmask m, vec yes, vec no) { return OP(mask_blend)(m, no, yes); }
+INLINE real vsum(vec x) { return OP(reduce_add)(x); }
+
+// The even, or the odd, 16-byte quarters of a and then of b.
+INLINE vec even_quarters(vec a, vec b) { return (vec)_mm512_shuffle_f32x4((__m512)a, (__m512)b, 0x88); }
+INLINE vec odd_quarters(vec a, vec b) { return (vec)_mm512_shuffle_f32x4((__m512)a, (__m512)b, 0xdd); }
+INLINE vec low_pairs(vec a, vec b) { return (vec)_mm512_unpacklo_pd((__m512d)a, (__m512d)b); }
+INLINE vec high_pairs(vec a, vec b) { return (vec)_mm512_unpackhi_pd((__m512d)a, (__m512d)b); }
+
+INLINE void vsum4(real *sums, vec a, vec b, vec c, vec d) {
+    vec ab = OP(unpacklo)(a, b) + OP(unpackhi)(a, b), cd = OP(unpacklo)(c, d) + OP(unpackhi)(c, d);
+#if FO_REAL_BITS == 32
+    vec all = low_pairs(ab, cd) + high_pairs(ab, cd);
+    __m256 half = _mm512_castps512_ps256(all) + _mm512_extractf32x8_ps(all, 1);
+    _mm_storeu_ps(sums, _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1));
+#else
+    vec all = even_quarters(ab, cd) + odd_quarters(ab, cd);
+    _mm256_storeu_pd(sums, _mm512_castpd512_pd256(even_quarters(all, all) + odd_quarters(all, all)));
+#endif
+}
+
+INLINE void vtranspose(vec *r) {
+    enum { QUARTER = LANES / 4 };
+    vec t[LANES];
+    FOR_UNROLLED (i, LANES / 2) {
+        t[2 * i] = OP(unpacklo)(r[2 * i], r[2 * i + 1]);
+        t[2 * i + 1] = OP(unpackhi)(r[2 * i], r[2 * i + 1]);
+    }
+#if FO_REAL_BITS == 32
+    FOR_UNROLLED (i, 4) {
+        vec a = t[4 * i], b = t[4 * i + 1], c = t[4 * i + 2], d = t[4 * i + 3];
+        t[4 * i] = low_pairs(a, c), t[4 * i + 1] = high_pairs(a, c);
+        t[4 * i + 2] = low_pairs(b, d), t[4 * i + 3] = high_pairs(b, d);
+    }
+#endif
+    FOR_UNROLLED (i, QUARTER) {
+        vec a = t[i], b = t[i + QUARTER], c = t[i + 2 * QUARTER], d = t[i + 3 * QUARTER];
+        vec ab0 = even_quarters(a, b), ab1 = odd_quarters(a, b), cd0 = even_quarters(c, d),
+            cd1 = odd_quarters(c, d);
+        r[i] = even_quarters(ab0, cd0), r[i + QUARTER] = even_quarters(ab1, cd1);
+        r[i + 2 * QUARTER] = odd_quarters(ab0, cd0), r[i + 3 * QUARTER] = odd_quarters(ab1, cd1);
+    }
+}

@@ -1,0 +1,116 @@
+// Vector exp, log and their relatives. NaN in gives NaN out. tests/test_accuracy.py holds the error bounds.
+#ifndef FASTOPS_MATH_H
+#define FASTOPS_MATH_H
+
+// From tools/fit_polynomials.py, highest power first.
+#if FO_REAL_BITS == 64
+static const real EXP_TAIL[] = {2.0914685161418068e-9,
+                                2.5105214474751414e-8,
+                                2.755727364745109e-7,
+                                2.7557255406285044e-6,
+                                2.4801587325544319e-5,
+                                0.00019841269874815833,
+                                0.0013888888888883749,
+                                0.0083333333333261365,
+                                0.04166666666666667,
+                                0.16666666666666671,
+                                0.5};
+static const real LOG1P_TAIL[] = {-2.2938856818471438e-5, 0.00026529597054253104, -0.0014569248473329174,
+                                  0.0050810904785489942,  -0.012732150528247673,  0.024682950191684934,
+                                  -0.039125051152339442,  0.053223522460321214,   -0.065040103660368558,
+                                  0.074448170199422268,   -0.082561854162782504,  0.090718352925342604,
+                                  -0.099963243475501368,  0.11110571142855806,    -0.12499941281507687,
+                                  0.14285709745445545,    -0.1666666643097834,    0.1999999999247163,
+                                  -0.2499999999987205,    0.33333333333332466,    -0.49999999999999999};
+static const real NORMAL_TAIL[] = {
+    1.8027949615639527e-10,  -6.2660230817650621e-10, -4.7926164292484009e-10, 4.8931585909074041e-9,
+    -3.3131920873975071e-9,  -2.1337771912191389e-8,  3.8727588758867349e-8,   6.7942209860565685e-8,
+    -2.5537631266674189e-7,  -1.5742140741165042e-7,  1.4800370531897178e-6,   1.7916642330594819e-7,
+    -8.786169533969892e-6,   -4.7706477741305077e-7,  5.7773733408321891e-5,   3.3336078153621917e-5,
+    -0.00040770461435295755, -0.00086992309185516115, 0.0018850472416789274,   0.015099143722734541,
+    0.046630464489914391,    0.096784350185553627,    0.15197416049297303,     0.18882128260393787};
+#else
+static const real EXP_TAIL[] = {0.00139261818, 0.00836317763, 0.0416665546, 0.16666577, 0.5};
+static const real LOG1P_TAIL[] = {-0.0044662116, 0.0252240543, -0.0667577251, 0.115618454, -0.158475657,
+                                  0.198541062,   -0.249865262, 0.333328419,   -0.49999997};
+static const real NORMAL_TAIL[] = {4.02213785e-5, 3.18925108e-5, -0.000392715219, -0.000868289992,
+                                   0.00187921089, 0.0150984333,  0.0466314023,    0.0967844536,
+                                   0.151974119,   0.18882128};
+#endif
+
+#define MANTISSA_BITS BY_DTYPE(23, 52)
+#define EXPONENT_BIAS BY_DTYPE(127, 1023)
+#define LN2 0.69314718055994531
+#define POLYNOMIAL(table, x) vpolynomial(table, sizeof table / sizeof(real), x)
+
+INLINE vec vpolynomial(const real *coefficients, int count, vec x) {
+    vec sum = vset(coefficients[0]);
+    FOR_UNROLLED (i, count - 1) sum = vfma(sum, x, vset(coefficients[i + 1]));
+    return sum;
+}
+
+// e^x = power * (1 + r * slope), where power is 2^n and |r| <= ln(2) / 2.
+typedef struct {
+    vec power, r, slope;
+} exp_parts;
+
+INLINE exp_parts vexp_parts(vec x) {
+    // Adding this rounds to an integer and leaves n + bias in the low bits.
+    const vec shifter = vset((real)(3ull << (MANTISSA_BITS - 1)) + EXPONENT_BIAS);
+    const real ln2_high = BY_DTYPE(0.693359375, 0.693147180369123816490); // n * ln2_high is exact
+    const real ln2_low = BY_DTYPE(-2.12194440e-4, 1.90821492927058770002e-10);
+    x = vmax(vset(-EXPONENT_BIAS * LN2), x); // from here down, power is 0
+    vec shifted = vfma(x, vset(1 / LN2), shifter), n = shifted - shifter;
+    vec r = vfma(n, vset(-ln2_low), vfma(n, vset(-ln2_high), x));
+    return (exp_parts){(vec)((vbits)shifted << MANTISSA_BITS), r, vfma(POLYNOMIAL(EXP_TAIL, r), r, vset(1))};
+}
+
+// For x <= 0, and on up to half the largest number.
+INLINE vec vexp(vec x) {
+    exp_parts e = vexp_parts(x);
+    return e.power * vfma(e.r, e.slope, vset(1));
+}
+
+// For x <= 0.
+INLINE vec vexpm1(vec x) {
+    exp_parts e = vexp_parts(x);
+    return vfma(e.power, e.r * e.slope, e.power - vset(1));
+}
+
+// For t in [0, 1].
+INLINE vec vlog1p(vec t) { return t * vfma(POLYNOMIAL(LOG1P_TAIL, t), t, vset(1)); }
+
+// x^y for x >= 0 and y != 0, to about |y log x| + 2 ULP.
+INLINE vec vpow(vec x, real y) {
+    const vec shifter = vset((real)(1ull << MANTISSA_BITS)), infinity = vset(INFINITY);
+    vec exponent = (vec)((vbits)x >> MANTISSA_BITS | (vbits)shifter) - (shifter + vset(EXPONENT_BIAS));
+    vec mantissa = (vec)(((vbits)x & (((real_bits)1 << MANTISSA_BITS) - 1)) | (vbits)vset(1));
+    vec logarithm = vfma(exponent, vset(LN2), vlog1p(mantissa - vset(1)));
+    logarithm = vselect(vless(x, infinity), logarithm, x);
+    logarithm = vselect(vless_equal(x, vzero()), vselect(vless(x, vzero()), vset(NAN), -infinity), logarithm);
+    return vexp(vmin(vset((EXPONENT_BIAS + 1) * LN2), logarithm * vset(y)));
+}
+
+// log(1 + e^x), within 4 ULP wherever the result is normal.
+INLINE vec vsoftplus(vec x) { return vmax(vzero(), x) + vlog1p(vexp(vnegative_abs(x))); }
+
+// 1 / (1 + e^-x) given decay = e^-|x|, within 4 ULP wherever the result is normal.
+INLINE vec vsigmoid_of(vec x, vec decay) {
+    return vselect(vless(x, vzero()), decay, vset(1)) / (vset(1) + decay);
+}
+INLINE vec vsigmoid(vec x) { return vsigmoid_of(x, vexp(vnegative_abs(x))); }
+
+// Within 4 ULP wherever the result is normal.
+INLINE vec vtanh(vec x) {
+    vec m = vexpm1(vnegative_abs(x + x));
+    return vcopysign(m / (m + vset(2)), x);
+}
+
+// The standard normal distribution function given bell = e^(-x^2 / 2), to about x^2 / 2 + 6 ULP.
+INLINE vec vnormal_cdf(vec x, vec bell) {
+    vec t = vset(4) / (vset(4) + vabs(x));
+    vec tail = POLYNOMIAL(NORMAL_TAIL, vfma(t, vset(2), vset(-1))) * t * bell;
+    return vselect(vless(x, vzero()), tail, vset(1) - tail);
+}
+
+#endif

@@ -1,0 +1,22 @@
+// How many threads to use, and when to do without them.
+#ifndef FASTOPS_TEAM_H
+#define FASTOPS_TEAM_H
+
+// The OpenMP version as yyyymm, or 0 in a build without it.
+int fo_openmp_version(void);
+
+// Call once. `requested` is OMP_NUM_THREADS and `quota` the cgroup's cores; 0 stands for none.
+void fo_team_init(int requested, int quota);
+void fo_team_set_size(int threads);
+
+// The threads that a call from this thread may use. `fresh` reads the affinity mask now, not once in a while.
+int fo_team_size(int fresh);
+
+double fo_now(void);
+
+// A region whose threads have to queue for a core is slower than one thread. The stream reports what
+// each region gained or lost, and asks before the next one whether the team is resting.
+int fo_team_resting(double now);
+void fo_team_report(double now, double gain);
+
+#endif

@@ -1,0 +1,99 @@
+"""Builds the one extension: the Cython wrappers, the host code, and the kernels once for each target.
+
+FASTOPS_NO_OPENMP=1   build for one thread, where the compiler has no OpenMP
+FASTOPS_WERROR=1      treat the C compiler's warnings as errors
+FASTOPS_SANITIZE=1    build with AddressSanitizer and UndefinedBehaviorSanitizer
+"""
+
+import os
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from glob import glob
+from pathlib import Path
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, LinkError
+
+# Instruction set: (the macro of the architecture that has it, its flags). fastops/kernels/host/cpu.c lists them too.
+AVX2 = ["-mavx2", "-mfma"]
+INSTRUCTION_SETS = {
+    "avx512": ("__x86_64__", [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]),
+    "avx2": ("__x86_64__", AVX2),
+    "neon": ("__aarch64__", []),
+    "generic": ("__STDC__", []),
+}
+# No contraction: a result must not depend on which of two equal code paths the compiler chose to fuse.
+C_FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
+WARNINGS = ["-Wall", "-Wextra", "-Wno-unused-parameter"]
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+OPENMP_PROBE = "#include <omp.h>\nint main(void) { return omp_pause_resource_all(omp_pause_soft); }\n"
+NO_OPENMP = """fastops needs a C compiler with OpenMP 5.0, and this one cannot build a program with -fopenmp.
+  Debian, Ubuntu:  apt-get install gcc   (or, for Clang: apt-get install libomp-dev)
+  Fedora, RHEL:    dnf install gcc
+  macOS:           brew install gcc, and set CC to it
+To build for one thread only, set FASTOPS_NO_OPENMP=1."""
+
+
+def wanted(option: str) -> bool:
+    return os.environ.get(f"FASTOPS_{option}", "0") not in ("", "0")
+
+
+class BuildKernels(build_ext):
+    """setuptools has no per-file flags, so the C sources are compiled here and handed to it as objects."""
+
+    def can_build(self, source: str, flags: list[str]) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "probe.c")
+            path.write_text(source)
+            try:
+                objects = self.compiler.compile([str(path)], output_dir=folder, extra_postargs=flags)
+                self.compiler.link_executable(objects, "probe", output_dir=folder, extra_postargs=flags)
+            except (CompileError, LinkError):
+                return False
+        return True
+
+    def targets(self, macro: str) -> bool:
+        """Asks the compiler, not the machine, so that cross builds work."""
+        source = f"#ifdef {macro}\nint main(void) {{ return 0; }}\n#else\n#error not this architecture\n#endif\n"
+        return self.can_build(source, [])
+
+    def build_extension(self, extension: Extension) -> None:
+        openmp = [] if wanted("NO_OPENMP") else ["-fopenmp"]
+        if openmp and not self.can_build(OPENMP_PROBE, openmp):
+            sys.exit(NO_OPENMP)
+        sanitize = [*SANITIZERS, "-O1", "-g1", "-DFO_SANITIZE"] if wanted("SANITIZE") else []
+        flags = C_FLAGS + WARNINGS + sanitize + ["-Werror"] * wanted("WERROR")
+
+        jobs = []
+        for isa, (macro, isa_flags) in INSTRUCTION_SETS.items():
+            for bits in (32, 64) if self.targets(macro) else ():
+                defines = [f'-DFO_ISA_HEADER="fastops/simd/{isa}.h"', f"-DFO_REAL_BITS={bits}"]
+                defines.append(f"-DFO_TABLE=fo_{isa}_{bits}")
+                jobs.append((f"{isa}_{bits}", ["fastops/kernels/table.c"], flags + isa_flags + defines))
+        jobs.append(("host", sorted(glob("fastops/kernels/host/*.c")), flags + openmp))
+
+        def compile_job(job: tuple[str, list[str], list[str]]) -> list[str]:
+            name, sources, job_flags = job
+            folder = os.path.join(self.build_temp, name)
+            return self.compiler.compile(sources, folder, include_dirs=["include"], extra_postargs=job_flags)
+
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+            extension.extra_objects = [path for objects in pool.map(compile_job, jobs) for path in objects]
+        extension.extra_compile_args = ["-O2", "-g0", *sanitize]
+        extension.extra_link_args = openmp + SANITIZERS * bool(sanitize)
+        self.force = True  # a binary left in build/ may be from other headers, options or another compiler
+        super().build_extension(extension)
+
+
+native = Extension(
+    "fastops._core.native",
+    ["fastops/_core/native.pyx"],
+    include_dirs=["include", numpy.get_include()],
+    libraries=["m"],
+    define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_23_API_VERSION"), ("NPY_TARGET_VERSION", "NPY_1_23_API_VERSION")],
+)
+setup(ext_modules=cythonize([native], build_dir="build/cython"), cmdclass={"build_ext": BuildKernels})
