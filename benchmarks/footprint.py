@@ -1,0 +1,89 @@
+"""Peak memory, time to the first prediction, and installed size. Run as a script, it is the process that is measured."""
+
+import importlib
+import importlib.metadata
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from cases import SUITES
+
+DISTRIBUTIONS = {"fastops": "fastops", "torch": "torch", "onnxruntime": "onnxruntime"}
+
+
+def memory(field: str) -> float:
+    """VmRSS (now) or VmHWM (the peak) of this process, in MB."""
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1.024e-3
+
+
+def _fresh_process(*arguments: Any) -> list[float]:
+    """Seconds to the first result, MB after the import, and peak MB."""
+    begin = time.time()
+    output = subprocess.check_output([sys.executable, "-W", "ignore", __file__, *map(str, arguments)], text=True)
+    finished, *megabytes = map(float, output.split())
+    return [finished - begin, *megabytes]
+
+
+def _installed_megabytes(name: str) -> float:
+    """With all that it needs at run time, NumPy too."""
+    pending, paths = [name, "numpy"], set()
+    seen = set(pending)
+    while pending:
+        try:
+            distribution = importlib.metadata.distribution(pending.pop())
+        except importlib.metadata.PackageNotFoundError:  # needed on other platforms only
+            continue
+        paths |= {Path(str(file.locate())) for file in distribution.files or ()}
+        needed = {re.split(r"[^\w.-]", line)[0] for line in distribution.requires or () if "extra" not in line} - seen
+        pending, seen = pending + list(needed), seen | needed
+    return sum(path.stat().st_size for path in paths if path.is_file()) / 1e6
+
+
+def tables(workers: dict[str, Any], threads: int) -> str:
+    from report import NAMES, duration, markdown
+
+    libraries, training, serving = [name for name in DISTRIBUTIONS if name in workers], [], []
+    trainers = [name for name in libraries if name != "onnxruntime"]
+    for index in 0, 1, 2, 6:
+        measured = [_fresh_process(name, threads, "cnn", index) for name in trainers]
+        training.append(
+            [SUITES["cnn"][index].name, *(f"{peak:.0f} MB ({peak - base:.0f})" for _, base, peak in measured)]
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        for index, case in enumerate(SUITES["serve"][:4]):
+            row = [case.name]
+            for name in libraries:
+                path = str(Path(folder, name))
+                workers[name]("export", case, path)
+                runs = [_fresh_process(name, threads, "serve", index, path) for _ in range(3)]
+                seconds, _, peak = map(statistics.median, zip(*runs))
+                row.append(f"{duration(seconds)}, {peak:.0f} MB")
+            serving.append(row)
+    serving.append(
+        ["Installed, with dependencies", *(f"{_installed_megabytes(DISTRIBUTIONS[name]):.0f} MB" for name in libraries)]
+    )
+    return "\n".join([
+        markdown("Peak memory in training", ["Case", *map(NAMES.__getitem__, trainers)], training, "In brackets: the part that came after the import. PyTorch is eager."),
+        markdown("Process start to first prediction, and peak memory", ["Case", *map(NAMES.__getitem__, libraries)], serving, "Each loads a file of its own format. PyTorch is eager."),
+    ])  # fmt: skip
+
+
+def _be_measured(library: str, threads: str, suite: str, index: str, *path: str) -> None:
+    module, case = importlib.import_module(f"libraries.use_{library}"), SUITES[suite][int(index)]
+    module.start(int(threads))
+    base = memory("VmRSS")
+    _, step, _ = next(getattr(module, case.kind)(case, *path))
+    step()
+    finished = time.time()
+    for _ in range(5):
+        step()
+    print(finished, base, memory("VmHWM"))
+
+
+if __name__ == "__main__":
+    _be_measured(*sys.argv[1:])

@@ -1,0 +1,113 @@
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from cases import Case, Network
+
+import fastops as fo
+from libraries import Modes
+
+
+def start(threads: int) -> str:
+    fo.set_num_threads(threads)
+    return f"{fo.__version__} ({fo.get_isa()})"
+
+
+def build(network: Network, dtype: str) -> fo.Sequential:
+    makers: dict[str, Any] = {
+        "fc": fo.FC, "bn": fo.BatchNorm, "relu": fo.ReLU, "softplus": fo.Softplus, "maxpool": fo.MaxPool2d,
+        "mean": fo.GlobalAvgPool2d, "flatten": fo.Flatten,
+        "conv": lambda i, o, k, stride, groups: fo.Conv2d(i, o, k, stride, k // 2, groups=groups, bias=False),
+        "add": lambda *branches: fo.Add(*(build(branch, dtype) for branch in branches)),
+    }  # fmt: skip
+    return fo.Sequential(*(makers[kind](*sizes) for kind, *sizes in network), dtype=dtype)
+
+
+def model_of(case: Case) -> fo.Sequential:
+    model = build(case.sizes[0], case.dtype)
+    keys = [key for key in model.state_dict() if not key.endswith("tracked")]
+    model.load_state_dict(dict(zip(keys, case.weights())))
+    return model
+
+
+def fc(case: Case) -> Modes:
+    m, k, n = case.sizes
+    x, w, bias = case.arrays((m, k), (n, k), (n,))
+    yield "", lambda: fo.fc(x, w, bias), lambda: [fo.fc(x, w, bias)]
+
+
+def fc_with_grad(case: Case) -> Modes:
+    m, k, n = case.sizes
+    x, w, bias, dy = case.arrays((m, k), (n, k), (n,), (m, n))
+
+    def step() -> list[Any]:
+        return [fo.fc(x, w, bias), *fo.fc_grad(dy, x, w)]
+
+    yield "", step, step
+
+
+def softplus(case: Case) -> Modes:
+    x, out = case.arrays(case.sizes, case.sizes)
+    yield "", lambda: fo.softplus(x, out=out), lambda: [fo.softplus(x, out=out)]
+
+
+def softplus_grad(case: Case) -> Modes:
+    x, out, dy = case.arrays(case.sizes, case.sizes, case.sizes)
+    yield "", lambda: fo.softplus_grad(dy, x, out=out), lambda: [fo.softplus_grad(dy, x, out=out)]
+
+
+def fsp(case: Case) -> Modes:
+    n, cx, cy, side = case.sizes
+    x, y, dout = case.arrays((n, cx, side, side), (n, cy, side, side), (n, cx, cy))
+
+    def step() -> list[Any]:
+        return [fo.fsp(x, y), *fo.fsp_grad(dout, x, y)]
+
+    yield "", step, step
+
+
+def convolution(case: Case) -> Modes:
+    """A backward needs a forward, so the step returns the seconds of its own part."""
+    batch, side, spec, part = case.sizes
+    layer, out_side = build([spec], case.dtype)[0], -(-side // spec[4])
+    x, dy, w = case.arrays((batch, side, side, spec[1]), (batch, out_side, out_side, spec[2]), layer.weight.data.shape)
+    x, dy, layer.weight.data = np.moveaxis(x, 3, 1), np.moveaxis(dy, 3, 1), w
+    layer.weight.requires_grad = part == "dw"
+
+    def results() -> list[Any]:
+        y, dx = layer(x), layer.backward(dy)
+        return [{"forward": y, "dx": dx, "dw": layer.weight.grad}[part]]
+
+    def backward() -> dict[str, float]:
+        layer(x)
+        begin = perf_counter()
+        layer.backward(dy, need_dx=part == "dx")
+        return {"seconds": perf_counter() - begin}
+
+    yield "", (lambda: layer(x)) if part == "forward" else backward, results
+
+
+def train(case: Case) -> Modes:
+    model, (x, labels) = model_of(case), case.batch()
+    optimizer = fo.Adam(model.parameters())
+
+    def step() -> float:
+        loss, grad = fo.cross_entropy(model(x), labels)
+        model.backward(grad, need_dx=False)
+        optimizer.step()
+        return loss
+
+    yield "", step, lambda: [[step(), step()]]
+
+
+def export(case: Case, path: str) -> None:
+    fo.save(path, model_of(case))
+
+
+def serve(case: Case, path: str | None = None) -> Modes:
+    model, x = build(case.sizes[0], case.dtype) if path else model_of(case), case.batch()[0]
+    if path:
+        fo.load(path, model)
+    predict = fo.freeze(model)
+    del model
+    yield "", lambda: predict(x), lambda: [predict(x)]

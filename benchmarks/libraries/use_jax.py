@@ -1,0 +1,102 @@
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from cases import Case
+
+from libraries import Modes
+
+
+def start(threads: int) -> str:
+    return jax.__version__  # XLA takes its threads from the affinity mask
+
+
+def _arrays(case: Case, *shapes: tuple[int, ...]) -> list[Any]:
+    jax.config.update("jax_enable_x64", case.dtype == "float64")
+    return [jnp.array(array) for array in case.arrays(*shapes)]
+
+
+def _donating(function: Any, *operands: Any) -> Any:
+    """A jitted step that writes its results over those of the step before."""
+    compiled = jax.jit(lambda spent, *arrays: function(*arrays), donate_argnums=0, keep_unused=True)
+    results = list(map(jnp.copy, function(*operands)))
+
+    def step() -> list[Any]:
+        results[:] = compiled(results, *operands)
+        results[-1].block_until_ready()
+        return results
+
+    return step
+
+
+def fc(case: Case) -> Modes:
+    m, k, n = case.sizes
+    x, w, bias = _arrays(case, (m, k), (n, k), (n,))
+    step = _donating(lambda x, w, bias: [x @ w + bias], x, w.T, bias)
+    yield "(in, out)", step, step
+    step = _donating(lambda x, w, bias: [x @ w.T + bias], x, w, bias)
+    yield "(out, in)", step, step
+
+
+def fc_with_grad(case: Case) -> Modes:
+    m, k, n = case.sizes
+    x, w, bias, dy = _arrays(case, (m, k), (n, k), (n,), (m, n))
+    step = _donating(lambda x, w, bias, dy: [x @ w + bias, dy @ w.T, x.T @ dy, dy.sum(0)], x, w.T, bias, dy)
+    yield (
+        "(in, out)",
+        step,
+        lambda step=step: [result.T if index == 2 else result for index, result in enumerate(step())],
+    )
+    step = _donating(lambda x, w, bias, dy: [x @ w.T + bias, dy @ w, dy.T @ x, dy.sum(0)], x, w, bias, dy)
+    yield "(out, in)", step, step
+
+
+def softplus(case: Case) -> Modes:
+    step = _donating(lambda x: [jax.nn.softplus(x)], *_arrays(case, case.sizes))
+    yield "", step, step
+
+
+def softplus_grad(case: Case) -> Modes:
+    x, _, dy = _arrays(case, case.sizes, case.sizes, case.sizes)
+    step = _donating(lambda dy, x: [dy * jax.nn.sigmoid(x)], dy, x)
+    yield "", step, step
+
+
+def fsp(case: Case) -> Modes:
+    n, cx, cy, side = case.sizes
+
+    def with_gradients(x: Any, y: Any, dout: Any) -> list[Any]:
+        a, b, d = x.reshape(n, cx, -1), y.reshape(n, cy, -1), dout / side**2
+        return [a @ b.mT / side**2, (d @ b).reshape(x.shape), (d.mT @ a).reshape(y.shape)]
+
+    step = _donating(with_gradients, *_arrays(case, (n, cx, side, side), (n, cy, side, side), (n, cx, cy)))
+    yield "", step, step
+
+
+def train(case: Case) -> Modes:
+    if len(case.sizes[1]) != 2:  # MLPs only
+        return
+    (x,), labels = _arrays(case, case.sizes[1]), jnp.array(case.batch()[1])
+
+    def loss_of(weights: list[Any], x: Any, labels: Any) -> Any:
+        for index in range(0, len(weights), 2):
+            x = (jax.nn.softplus(x) if index else x) @ weights[index] + weights[index + 1]
+        return -jnp.take_along_axis(jax.nn.log_softmax(x), labels[:, None], 1).mean()
+
+    def update(state: Any, x: Any, labels: Any) -> Any:
+        weights, means, squares, t = state
+        loss, grads = jax.value_and_grad(loss_of)(weights, x, labels)
+        means = [0.9 * m + 0.1 * g for m, g in zip(means, grads)]
+        squares = [0.999 * v + 0.001 * g * g for v, g in zip(squares, grads)]
+        rate, correction = 1e-3 / (1 - 0.9**t), 1 / (1 - 0.999**t)
+        weights = [w - rate * m / (jnp.sqrt(v * correction) + 1e-8) for w, m, v in zip(weights, means, squares)]
+        return loss, [weights, means, squares, t + 1]
+
+    compiled, weights = jax.jit(update, donate_argnums=0), [jnp.array(w.T) for w in case.weights()]
+    state = [weights, [*map(jnp.zeros_like, weights)], [*map(jnp.zeros_like, weights)], jnp.ones((), case.dtype)]
+
+    def step() -> Any:
+        loss, state[:] = compiled(state, x, labels)
+        return loss.block_until_ready()
+
+    yield "", step, lambda: [[step(), step()]]

@@ -1,0 +1,149 @@
+from functools import partial
+from typing import Any
+
+import torch
+from cases import Case, Network
+from torch import nn
+from torch.nn import functional as F
+
+from libraries import Modes
+
+
+def start(threads: int) -> str:
+    torch.set_num_threads(threads)
+    torch.set_flush_denormal(True)  # as fastops does; Adam's moments decay when a batch is repeated
+    return torch.__version__
+
+
+class Add(nn.ModuleList):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self[0](x) + self[1](x)
+
+
+def build(network: Network) -> nn.Module:
+    makers: dict[str, Any] = {
+        "fc": nn.Linear, "bn": nn.BatchNorm2d, "relu": lambda: nn.ReLU(inplace=True), "softplus": nn.Softplus,
+        "maxpool": nn.MaxPool2d, "mean": lambda: nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()), "flatten": nn.Flatten,
+        "conv": lambda i, o, k, stride, groups: nn.Conv2d(i, o, k, stride, k // 2, groups=groups, bias=False),
+        "add": lambda *branches: Add(map(build, branches)),
+    }  # fmt: skip
+    return nn.Sequential(*(makers[kind](*sizes) for kind, *sizes in network))
+
+
+def model_of(case: Case) -> nn.Module:
+    model = build(case.sizes[0]).to(getattr(torch, case.dtype))
+    keys = [key for key in model.state_dict() if not key.endswith("tracked")]
+    model.load_state_dict(dict(zip(keys, map(torch.from_numpy, case.weights()))), strict=False)
+    return model
+
+
+def _tensors(case: Case, *shapes: tuple[int, ...]) -> list[torch.Tensor]:
+    return [torch.from_numpy(array).clone() for array in case.arrays(*shapes)]  # in PyTorch's own aligned memory
+
+
+def fc(case: Case) -> Modes:
+    m, k, n = case.sizes
+    x, w, bias = _tensors(case, (m, k), (n, k), (n,))
+    yield "", lambda: F.linear(x, w, bias), lambda: [F.linear(x, w, bias)]
+
+
+def fc_with_grad(case: Case) -> Modes:
+    m, k, n = case.sizes
+    x, w, bias, dy = _tensors(case, (m, k), (n, k), (n,), (m, n))
+
+    def step() -> list[Any]:
+        return [F.linear(x, w, bias), dy @ w, dy.T @ x, dy.sum(0)]
+
+    yield "no autograd", step, step
+
+
+def softplus(case: Case) -> Modes:
+    x, out = _tensors(case, case.sizes, case.sizes)
+    yield "", lambda: F.softplus(x, out=out), lambda: [F.softplus(x, out=out)]
+
+
+def softplus_grad(case: Case) -> Modes:
+    x, out, dy = _tensors(case, case.sizes, case.sizes, case.sizes)
+    step = partial(torch.ops.aten.softplus_backward.grad_input, dy, x, 1, 20, grad_input=out)
+    yield "aten", step, lambda: [step()]
+    yield "sigmoid", lambda: torch.sigmoid(x, out=out).mul_(dy), lambda: [torch.sigmoid(x, out=out).mul_(dy)]
+
+
+def fsp(case: Case) -> Modes:
+    n, cx, cy, side = case.sizes
+    x, y, dout = _tensors(case, (n, cx, side, side), (n, cy, side, side), (n, cx, cy))
+
+    def step() -> list[Any]:
+        a, b, d = x.flatten(2), y.flatten(2), dout / side**2
+        return [torch.bmm(a, b.mT).div_(side**2), torch.bmm(d, b).view_as(x), torch.bmm(d.mT, a).view_as(y)]
+
+    yield "", step, step
+
+
+def convolution(case: Case) -> Modes:
+    batch, side, (_, inputs, outputs, k, stride, groups), part = case.sizes
+    out_side, geometry = -(-side // stride), ([stride] * 2, [k // 2] * 2, [1, 1], False, [0, 0], groups)
+    x, dy, w = _tensors(
+        case, (batch, side, side, inputs), (batch, out_side, out_side, outputs), (outputs, inputs // groups, k, k)
+    )
+
+    def step(x: torch.Tensor, dy: torch.Tensor, w: torch.Tensor) -> list[Any]:
+        if part == "forward":
+            return [torch.convolution(x, w, None, *geometry)]
+        return [
+            torch.ops.aten.convolution_backward(dy, x, w, None, *geometry, [part == "dx", part == "dw", False])[
+                part == "dw"
+            ]
+        ]
+
+    for name, layout in ("channels-last", torch.channels_last), ("NCHW", torch.contiguous_format):
+        operands = [t.clone(memory_format=layout) for t in (x.permute(0, 3, 1, 2), dy.permute(0, 3, 1, 2), w)]
+        yield name, partial(step, *operands), partial(step, *operands)
+
+
+def _in_layout(case: Case, model: nn.Module) -> tuple[nn.Module, torch.Tensor]:
+    x = torch.from_numpy(case.batch()[0]).clone()
+    if x.ndim == 2:
+        return model, x
+    return model.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)
+
+
+def train(case: Case) -> Modes:
+    labels = torch.from_numpy(case.batch()[1])
+
+    def step(loss_of: Any, optimizer: Any) -> float:
+        optimizer.zero_grad()
+        loss = loss_of()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    for name, prepare in ("eager", lambda f: f), ("compiled", torch.compile):
+        model, x = _in_layout(case, model_of(case))
+        loss_of = prepare(lambda model=model, x=x: F.cross_entropy(model(x), labels))
+        run = partial(step, loss_of, torch.optim.Adam(model.parameters(), fused=True))
+        yield name, run, lambda run=run: [[run(), run()]]
+    torch.compiler.reset()
+
+
+def export(case: Case, path: str) -> None:
+    torch.save(model_of(case).state_dict(), path)
+
+
+def serve(case: Case, path: str | None = None) -> Modes:
+    model = build(case.sizes[0]) if path else model_of(case)
+    if path:
+        model.load_state_dict(torch.load(path))
+    model, x = _in_layout(case, model.eval())
+
+    def step(network: Any) -> list[Any]:
+        with torch.no_grad():
+            return [network(x)]
+
+    yield "eager", partial(step, model), partial(step, model)
+    with torch.no_grad():
+        frozen = torch.jit.optimize_for_inference(torch.jit.trace(model, x))
+    yield "jit, frozen", partial(step, frozen), partial(step, frozen)
+    torch.compiler.reset()
+    compiled = torch.compile(model, options={"freezing": True})
+    yield "compiled, frozen", partial(step, compiled), partial(step, compiled)

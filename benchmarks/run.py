@@ -1,0 +1,91 @@
+"""Times fastops beside its peers, and writes a table and a chart. docs/performance.md gives the method."""
+
+import argparse
+import dataclasses
+import os
+import platform
+import re
+from contextlib import ExitStack
+from pathlib import Path
+
+EXTRA_SUITES = ["threads", "footprint", "guest", "mpi"]
+SPEED_SUITES = ["fc", "shapes", "softplus", "fsp", "mlp", "conv", "cnn", "serve"]
+PEERS = ["numpy", "torch", "jax", "onnxruntime"]
+
+
+def parse_arguments() -> argparse.Namespace:
+    suites, cores = SPEED_SUITES + EXTRA_SUITES, len(os.sched_getaffinity(0))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(suites)}; by default all")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--threads", type=int, choices=range(1, cores + 1), default=cores)
+    parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
+    parser.add_argument("--match", default="", help="only the cases whose name matches this regular expression")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=0.1, help="of one library's turn in a round")
+    parser.add_argument("--output", type=Path, default=Path("results"), help="a folder for the table and the chart")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(suites):
+        parser.error(f"unknown suites {sorted(unknown)}; choose from {suites}")
+    arguments.suites = arguments.suites or suites
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    # Before any library loads; the workers inherit all of it. These two would hold OpenBLAS to older kernels.
+    os.environ.pop("OPENBLAS_CORETYPE", None)
+    os.environ.pop("OPENBLAS_L2_SIZE", None)
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: arguments.threads])
+
+    import cases
+    import compare
+    import footprint
+    import guest
+    import peaks
+    import ranks
+    import report
+    from tqdm import tqdm
+    from worker import Worker
+
+    chosen = [
+        dataclasses.replace(case, dtype=arguments.dtype)
+        for suite in arguments.suites
+        for case in cases.SUITES.get(suite, [])
+        if re.search(arguments.match, case.name)
+    ]
+    limits = peaks.measure(arguments.dtype)
+    with ExitStack() as stack:
+        workers = {}
+        for library in ["fastops", *arguments.peers]:
+            workers[library] = Worker(library, arguments.threads)
+            stack.callback(workers[library].close)
+        results = [
+            compare.measure(case, workers, arguments.rounds, arguments.seconds) for case in tqdm(chosen, unit="case")
+        ]
+        limits = peaks.Peaks(*map(max, limits, peaks.measure(arguments.dtype)))
+
+        model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        machine = f"{model[1] if model else platform.machine()}, {arguments.threads} threads, {arguments.dtype}"
+        versions = ", ".join(f"{report.NAMES[name]} {worker.version}" for name, worker in workers.items())
+        sections = [
+            f"{machine}. {versions}.\nMeasured peaks: {limits.flops / 1e9:.0f} GFLOP/s and {limits.bytes / 1e9:.0f} GB/s.\n"
+        ]
+        sections += [report.speed_table(title, members, *limits) for title, members in report.by_table(results).items()]
+        extras = {
+            "threads": lambda: guest.scaling_table(arguments.threads),
+            "footprint": lambda: footprint.tables(workers, arguments.threads),
+            "guest": guest.table,
+            "mpi": ranks.table,
+        }
+        sections += [extras[suite]() for suite in tqdm([s for s in arguments.suites if s in extras], unit="suite")]
+
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    (arguments.output / "benchmarks.md").write_text("\n".join(sections), encoding="utf-8")
+    if any(result.rival for result in results):
+        report.chart(results, machine, arguments.output / "benchmarks.png")
+    print("\n".join(sections))
+
+
+if __name__ == "__main__":
+    main()

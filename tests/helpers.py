@@ -1,0 +1,148 @@
+"""Comparisons, awkward arrays, small models and subprocesses that the tests share."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fastops as fo
+
+ROOT = Path(__file__).resolve().parents[1]
+SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
+
+
+def needs(module):
+    """Imports a package that only some tests use. CI installs them all, so there a missing one is a failure."""
+    return __import__(module) if os.environ.get("FASTOPS_TEST_ALL") else pytest.importorskip(module)
+
+
+def assert_close(actual, expected, dtype=None, slack=1.0, scale=0.0):
+    """Within rounding of the largest expected value, or of `scale` where terms that large have cancelled."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.shape == expected.shape
+    tolerance = slack * (1e-12 if (dtype or actual.dtype) == np.float64 else 1e-5)
+    largest = max(np.abs(expected[np.isfinite(expected)]).max(initial=0), scale)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * largest)
+
+
+def assert_same_state(first, second):
+    assert list(first) == list(second)
+    for key in first:
+        np.testing.assert_array_equal(first[key], second[key], err_msg=key, strict=True)
+
+
+def small_integers(rng, shape, dtype):
+    """Sums of their products are exact, so results can be compared exactly."""
+    return rng.integers(-3, 4, shape).astype(dtype)
+
+
+def channels_last(x):
+    return np.moveaxis(np.ascontiguousarray(np.moveaxis(x, 1, -1)), -1, 1) if x.ndim > 2 else x.copy()
+
+
+def _gapped(x):
+    wide = np.full([2 * size + 1 for size in x.shape], 77, x.dtype)
+    view = wide[(*(slice(1, None, 2) for _ in x.shape), ...)]
+    view[...] = x
+    return view
+
+
+def _unaligned(x):
+    view = np.zeros(x.nbytes + 1, np.uint8)[1:].view(x.dtype).reshape(x.shape)
+    view[...] = x
+    return view
+
+
+def _read_only(x):
+    x = x.copy()
+    x.flags.writeable = False
+    return x
+
+
+# Each makes an array that equals its argument.
+LAYOUTS = {
+    "plain": np.copy,
+    "fortran": lambda x: x.copy(order="F"),
+    "channels_last": channels_last,
+    "reversed": lambda x: np.flip(np.flip(x).copy()),
+    "gapped": _gapped,
+    "unaligned": _unaligned,
+    "swapped": lambda x: x.astype(x.dtype.newbyteorder()),
+    "read_only": _read_only,
+}
+
+
+def randomise(model, rng):
+    """Moves the normalisations' parameters and statistics off their initial ones and zeros, which hide mistakes."""
+    state = model.state_dict()
+    for key, array in state.items():
+        if array.dtype.kind == "f" and np.isin(array, (0, 1)).all():
+            state[key] = rng.uniform(0.5, 1.5, array.shape) if array.any() else rng.normal(0, 0.5, array.shape)
+    model.load_state_dict(state)
+    return model
+
+
+def small_cnn(dtype=None, dropout=0.25, width=12):
+    """For (N, 3, 12, 12) images and 5 classes."""
+
+    def unit(inputs, outputs, **options):
+        return fo.Sequential(fo.Conv2d(inputs, outputs, 3, padding=1, bias=False, **options), fo.BatchNorm(outputs))
+
+    layers = {
+        "stem": fo.Sequential(unit(3, width), fo.ReLU()),
+        "block": fo.Add(fo.Sequential(unit(width, width), fo.ReLU(), unit(width, width, groups=width)), fo.Identity()),
+        "relu": fo.ReLU(),
+        "pool": fo.MaxPool2d(2),
+        "head": fo.Sequential(fo.Flatten(), fo.Dropout(dropout), fo.FC(width * 36, 20), fo.LayerNorm(20), fo.FC(20, 5)),
+    }
+    return fo.Sequential(layers, dtype=dtype)
+
+
+def batches(count, rows=8, seed=1):
+    rng = np.random.default_rng(seed)
+    return [(rng.normal(size=(rows, 3, 12, 12)), rng.integers(0, 5, rows)) for _ in range(count)]
+
+
+def train(model, optimizer, data):
+    losses = []
+    for x, labels in data:
+        loss, grad = fo.cross_entropy(model(x), labels)
+        model.backward(grad, need_dx=False)
+        optimizer.step()
+        losses.append(loss)
+    return losses
+
+
+def run_python(code, *, env=None, launcher=(), check=True, timeout=180):
+    """Runs code in a new interpreter that can import this module. A value of None in `env` removes the variable."""
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **(env or {})}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "script.py").write_text(textwrap.dedent(code))
+        result = subprocess.run(
+            [*launcher, sys.executable, "script.py"], cwd=folder, capture_output=True, text=True, timeout=timeout,
+            env={name: value for name, value in environment.items() if value is not None},
+        )  # fmt: skip
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+class Scale(fo.Layer):
+    """A user's layer: one learned factor for each of axis 1's entries."""
+
+    def __init__(self, channels, **keywords):
+        super().__init__(**keywords)
+        self.factor = fo.Parameter(np.linspace(0.5, 1.5, channels, dtype=self.dtype))
+
+    def forward(self, x):
+        self.x = x
+        return x * self.factor.data.reshape(-1, *[1] * (x.ndim - 2))
+
+    def backward(self, dy, *, need_dx=True, accumulate=False):
+        grad = (dy * self.x).sum((0, *range(2, dy.ndim)))
+        self.factor.grad = grad + self.factor.grad if accumulate and self.factor.grad is not None else grad
+        return dy * self.factor.data.reshape(-1, *[1] * (dy.ndim - 2)) if need_dx else None

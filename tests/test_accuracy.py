@@ -1,0 +1,99 @@
+"""The error bounds that include/fastops/simd/math.h states, and the special values."""
+
+import numpy as np
+import pytest
+from helpers import LAYOUTS, assert_close
+
+import fastops as fo
+from fastops import reference as ref
+
+WIDE = np.longdouble
+
+
+def samples(dtype):
+    limit = 100 if dtype == np.float32 else 740
+    tiny = np.geomspace(1e-30, 1, 5000)
+    return np.concatenate([np.linspace(-limit, limit, 60001), np.linspace(-4, 4, 60001), tiny, -tiny]).astype(dtype)
+
+
+def worst_ulps(actual, exact):
+    normal = np.abs(exact) >= np.finfo(actual.dtype).tiny
+    return (np.abs(actual - exact)[normal] / np.spacing(np.abs(exact[normal]).astype(actual.dtype))).max()
+
+
+def test_softplus_and_its_gradient_are_within_4_ulp(isa, dtype):
+    x = samples(dtype)
+    assert worst_ulps(fo.softplus(x), np.log1p(np.exp(x.astype(WIDE)))) <= 4
+    assert worst_ulps(fo.softplus_grad(np.ones_like(x), x), 1 / (1 + np.exp(-x.astype(WIDE)))) <= 4
+    assert worst_ulps(fo.softplus(x, threshold=np.inf), np.log1p(np.exp(x.astype(WIDE)))) <= 4
+
+
+def test_tanh_and_sigmoid_are_within_4_ulp(isa, dtype):
+    x = samples(dtype)
+    assert worst_ulps(fo.Tanh()(x), np.tanh(x.astype(WIDE))) <= 4
+    assert worst_ulps(fo.Sigmoid()(x), 1 / (1 + np.exp(-x.astype(WIDE)))) <= 4
+
+
+def test_gelu_keeps_its_precision_in_the_tail(isa, dtype):
+    x = np.linspace(-12, 12, 4801).astype(dtype)
+    x = x[x != 0]
+    error = np.abs(fo.GELU()(x) / ref.gelu(x) - 1) / np.finfo(dtype).eps
+    assert (
+        error <= (x * x / 2 + 6) * (1 if dtype == np.float32 else 3)
+    ).all()  # the float64 oracle rounds as much again
+
+
+@pytest.mark.parametrize("beta", [0.3, 3.0, -7.0])
+def test_any_beta_keeps_the_tail(isa, dtype, beta):
+    x = (np.linspace(-80, 80, 2001) / beta).astype(dtype)
+    exact = np.log1p(np.exp(x.astype(WIDE) * beta)) / beta
+    assert worst_ulps(fo.softplus(x, beta), exact) <= (72 if isa == "generic" else 6)  # generic has no exact product
+
+
+@pytest.mark.parametrize("beta", [1e-45, 1e-20, 1e25, -1e60])
+def test_extreme_beta(isa, beta):
+    x = np.array([-3e38, -1, 0, 1e-30, 1, 3e38], np.float32)
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(
+            fo.softplus(x, beta), ref.softplus(x, beta).astype(np.float32), rtol=1e-6, atol=1e-37
+        )
+    np.testing.assert_allclose(fo.softplus_grad(np.ones_like(x), x, beta), ref.softplus_grad(1, x, beta), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("layer", "name", "options"),
+    [(fo.ReLU, "relu", ()), (fo.Tanh, "tanh", ()), (fo.Sigmoid, "sigmoid", ()), (fo.ELU, "elu", (2.0,)), (fo.GELU, "gelu", ()),
+     (fo.Softplus, "softplus", ()), (fo.Softplus, "softplus", (2.0, 5.0)), (fo.Softplus, "softplus", (-2.0,))],
+)  # fmt: skip
+def test_special_values_in_body_and_tail(isa, dtype, layer, name, options):
+    layer = layer(*options)
+    for value in np.nan, np.inf, -np.inf, 0.0, 1e30, -1e30:
+        x = np.full(67, value, dtype)
+        with np.errstate(all="ignore"):
+            y, dx = getattr(ref, name)(x, *options), getattr(ref, f"{name}_grad")(np.ones(67), x, *options)
+        np.testing.assert_allclose(layer(x), y, rtol=1e-6)
+        np.testing.assert_allclose(layer.backward(np.ones(67)), dx, rtol=1e-6)
+
+
+def test_every_length_and_alignment(isa, dtype, rng):
+    x = rng.normal(size=80).astype(dtype)
+    whole = fo.softplus(x)
+    for start in range(17):
+        for end in range(start, 80, 3):
+            out = np.full(80, -1, dtype)
+            fo.softplus(x[start:end], out=out[start:end])
+            assert np.array_equal(out[start:end], whole[start:end]) and (out < 0).sum() == 80 - (end - start)
+
+
+def test_arrays_beyond_the_cache(isa, dtype):
+    x = np.resize(np.linspace(-9, 9, 1001, dtype=dtype), (20 << 20) // dtype.itemsize)[1:]
+    assert np.array_equal(fo.softplus(x), np.resize(fo.softplus(x[:1001]), len(x)))
+    assert np.array_equal(fo.softplus_grad(x, x), np.resize(fo.softplus_grad(x[:1001], x[:1001]), len(x)))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_strides(isa, dtype, rng, layout):
+    x, dy = rng.normal(size=(2, 3, 19, 5, 18)).astype(dtype)
+    assert_close(fo.softplus(LAYOUTS[layout](x), 2, 1), ref.softplus(x, 2, 1))
+    for other in LAYOUTS.values():
+        assert_close(fo.softplus_grad(other(dy), LAYOUTS[layout](x)), ref.softplus_grad(dy, x))

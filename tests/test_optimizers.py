@@ -1,0 +1,100 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from helpers import assert_close, assert_same_state, batches, small_cnn, train
+
+import fastops as fo
+from fastops import reference as ref
+
+SIZES = [1, 37, 70001]
+
+
+def parameters(rng, dtype):
+    return [fo.Parameter(rng.normal(size=size).astype(dtype)) for size in SIZES]
+
+
+@pytest.mark.parametrize("options", [{}, dict(momentum=0.9, weight_decay=0.1), dict(momentum=0.8, nesterov=True)])
+def test_sgd(isa, dtype, rng, options):
+    params = parameters(rng, dtype)
+    optimizer, expected = fo.SGD(params, 0.1, **options), [(p.data.copy(), 0) for p in params]
+    for step in range(4):
+        optimizer.lr = 0.1 / (step + 1)
+        for index, p in enumerate(params):
+            p.grad = rng.normal(size=p.data.shape)
+            expected[index] = ref.sgd(expected[index][0], p.grad, expected[index][1], optimizer.lr, **options)
+        optimizer.step()
+    for p, (w, _) in zip(params, expected):
+        assert_close(p.data, w)
+
+
+@pytest.mark.parametrize(("kind", "decay"), [(fo.Adam, 0), (fo.Adam, 0.1), (fo.AdamW, 0.1)])
+def test_adam_counts_each_parameters_own_steps(isa, dtype, rng, kind, decay):
+    params, options = parameters(rng, dtype), dict(lr=0.1, betas=(0.8, 0.95), eps=1e-3, weight_decay=decay)
+    optimizer, expected, steps = kind(params, **options), [(p.data.copy(), 0, 0) for p in params], [0, 0, 0]
+    for step in range(6):
+        for index, p in enumerate(params):
+            p.grad = None if step % 4 == index else rng.normal(size=p.data.shape)
+            if p.grad is not None:
+                steps[index] += 1
+                w, *moments = expected[index]
+                expected[index] = ref.adam(w, p.grad, *moments, steps[index], **options, decoupled=kind is fo.AdamW)
+        optimizer.step()
+    for p, (w, _, _) in zip(params, expected):
+        assert_close(p.data, w)
+
+
+def test_decayed_moments_reach_zero_without_lingering_as_subnormals():
+    p = fo.Parameter(np.ones(40, np.float32))
+    optimizer, p.grad = fo.Adam([p]), np.ones(40)
+    optimizer.step()
+    p.grad = np.zeros(40)
+    for _ in range(850):
+        optimizer.step()
+    mean = optimizer.state_dict()["state"][0]["exp_avg"]
+    assert ((mean == 0) | (mean >= np.finfo(np.float32).tiny)).all() and mean.max() < 1e-36
+
+
+def test_clip_grad_norm(isa, dtype, rng):
+    params = [*parameters(rng, dtype), fo.Parameter(np.ones(3, np.float32)), fo.Parameter([1.0])]
+    for p in params[:-1]:
+        p.grad = rng.normal(size=p.data.shape) * 1e25
+    before = [p.grad.astype(np.float64) for p in params[:-1]]
+    norm = np.sqrt(sum((grad**2).sum() for grad in before))
+    assert fo.clip_grad_norm(params, np.inf) == pytest.approx(norm, rel=1e-12)
+    assert all(np.array_equal(p.grad, grad) for p, grad in zip(params, before))
+    assert fo.clip_grad_norm(iter(params), 2) == pytest.approx(norm, rel=1e-12)
+    for p, grad in zip(params, before):
+        assert_close(p.grad, grad * 2 / norm)
+    assert fo.clip_grad_norm(params[-1:], 1) == 0
+
+
+@pytest.mark.parametrize("make", [lambda p: fo.SGD(p, 0.01, 0.9), fo.Adam])
+def test_state_dicts_and_copies_continue_alike(make):
+    model = small_cnn()
+    optimizer = make(model.parameters())
+    train(model, optimizer, batches(2))
+    optimizer.lr = 0.003
+    restored = copy.deepcopy(model)
+    twins = [
+        copy.deepcopy((model, optimizer)),
+        pickle.loads(pickle.dumps((model, optimizer))),
+        (restored, make(restored.parameters())),
+    ]
+    twins[-1][1].load_state_dict(optimizer.state_dict())
+    train(model, optimizer, batches(2))
+    for twin, its_optimizer in twins:
+        train(twin, its_optimizer, batches(2))
+        assert_same_state(twin.state_dict(), model.state_dict())
+
+
+def test_follows_a_change_of_settings_and_dtype():
+    layer = fo.FC(1, 1, bias=False)
+    optimizer, layer.weight.data, layer.weight.grad = fo.SGD(layer.parameters(), 1), [[0]], [[1]]
+    optimizer.step()
+    optimizer.momentum = 0.5
+    optimizer.step()
+    layer.dtype = np.float64
+    optimizer.step()
+    assert layer.weight.data.tolist() == [[-3.5]] and layer.weight.data.dtype == np.float64
