@@ -1,6 +1,8 @@
 """Comparisons, awkward arrays, small models and subprocesses that the tests share."""
 
+import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,9 +18,24 @@ ROOT = Path(__file__).resolve().parents[1]
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
 
 
-def needs(module):
-    """Imports a package that only some tests use. CI installs them all, so there a missing one is a failure."""
-    return __import__(module) if os.environ.get("FASTOPS_TEST_ALL") else pytest.importorskip(module)
+def unavailable(reason):
+    """Skips a test for want of something optional. CI provides it all, and sets FASTOPS_TEST_ALL to fail instead."""
+    if os.environ.get("FASTOPS_TEST_ALL"):
+        pytest.fail(reason)
+    pytest.skip(reason, allow_module_level=True)
+
+
+def needs(module, in_this_process=True):
+    if importlib.util.find_spec(module) is None:
+        unavailable(f"needs {module}")
+    return importlib.import_module(module) if in_this_process else None
+
+
+def mpiexec(ranks):
+    """The launcher for so many ranks; the mpich wheel puts it beside Python."""
+    needs("mpi4py", in_this_process=False)
+    program = shutil.which("mpiexec", path=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]))
+    return [program or unavailable("needs mpiexec"), "-n", str(ranks)]
 
 
 def assert_close(actual, expected, dtype=None, slack=1.0, scale=0.0):

@@ -73,10 +73,6 @@ def reshape(b: Builder, x: Buffer, *shape: int) -> Buffer:
     return x.try_reshape(shape) or dense(b, x).reshape(*shape)
 
 
-def zero(b: Builder, y: Buffer) -> None:
-    b.emit_flat("zero", y, 1, y=y)
-
-
 def combine(b: Builder, x: Buffer, y: Buffer, **epilogue: Any) -> None:
     """y = the epilogue of x; all have one dense layout."""
     b.emit_flat("combine", y, 3 * PASS_CYCLES, x=x, y=y, **epilogue)

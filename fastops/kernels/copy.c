@@ -37,14 +37,6 @@ KERNEL(convert, {
     for (dim i = s.start; i < s.end; i++) p->y[i] = (real)p->x[i];
 }
 
-KERNEL(zero, {
-    real *y;
-    dim size, block;
-}) {
-    span s = block_of(task, p->block, p->size);
-    zero_run(p->y + s.start, s.end - s.start);
-}
-
 // Weights of shape (groups, taps_y, taps_x, channels, columns), with any strides, become
 // (groups, panels, taps_y, taps_x, channels, panel). A task packs a range of one panel's channels.
 KERNEL(pack_filter, {

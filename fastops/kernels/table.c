@@ -68,7 +68,6 @@ static const fo_kernel KERNELS[] = {
     ENTRY(sum_squares),
     ENTRY(weigh_labels),
     ENTRY(winograd),
-    ENTRY(zero),
 };
 
 const fo_table FO_TABLE = {LANES,

@@ -1,0 +1,159 @@
+"""The examples, and the code in the docs, run as a user would run them."""
+
+import gzip
+import hashlib
+import importlib
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from helpers import ROOT, assert_close, mpiexec, needs, run_python, unavailable
+
+import fastops as fo
+
+
+@pytest.fixture
+def run_example(tmp_path):
+    for module in "sklearn", "matplotlib", "tqdm":
+        needs(module, in_this_process=False)
+
+    def run(name, *arguments, launcher=(), status=0):
+        command = [*launcher, sys.executable, ROOT / "examples" / name, *arguments]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
+        assert result.returncode == status, result.stderr
+        return result.stdout + result.stderr
+
+    return run
+
+
+@pytest.fixture
+def example_module(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    return importlib.import_module
+
+
+@pytest.fixture
+def pretrained():
+    try:
+        return needs("huggingface_hub").hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    except OSError as error:
+        unavailable(f"cannot download ResNet-18: {error}")
+
+
+def test_digits(run_example, tmp_path):
+    assert float(re.search(r"held-out accuracy: ([\d.]+)%", run_example("digits.py"))[1]) >= 96
+    assert (tmp_path / "results/digits.png").stat().st_size > 10_000
+
+
+def test_custom_layer(run_example):
+    output = run_example("custom_layer.py")
+    assert float(re.search(r"step 300: loss ([\d.]+)", output)[1]) < 0.005
+    assert "prelu: bs: 256, ic: 32" in output and "numpy(prelu" in output
+
+
+def test_distill_quickly(run_example, example_module, tmp_path):
+    if not example_module("fashion_mnist").DEBIAN_FOLDER.is_dir():
+        unavailable("needs Debian's dataset-fashion-mnist")
+    rows = re.findall(
+        r"^(?:teacher|student).* 64 +[\d.]+ +([\d.]+)%$", run_example("distill.py", "--quick"), re.MULTILINE
+    )
+    assert len(rows) == 4 and min(map(float, rows)) > 45
+    assert sorted(path.name for path in (tmp_path / "results").iterdir()) == ["distill_curves.png", "distill_fsp.png"]
+
+
+def test_distill_says_how_to_get_its_data(run_example, tmp_path):
+    assert "apt-get install dataset-fashion-mnist" in run_example("distill.py", "--data", tmp_path, status=1)
+
+
+def test_idx_files_download_and_read(example_module, tmp_path, monkeypatch):
+    data, files = example_module("fashion_mnist"), {}
+    for name in data.FILES:
+        array = np.full((2, 3, 3) if "images" in name else 2, 163 if "images" in name else 7, np.uint8)
+        content = gzip.compress(bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.tobytes())
+        (tmp_path / f"{name}.gz").write_bytes(content)
+        files[name] = hashlib.md5(content).hexdigest()
+    monkeypatch.setattr(data, "PUBLISHER", tmp_path.as_uri() + "/")
+    with pytest.raises(ValueError, match="checksum"):
+        data.load(tmp_path / "copy", may_download=True)
+    monkeypatch.setattr(data, "FILES", files)
+    (images, labels), _ = data.load(tmp_path / "copy", may_download=True)
+    assert np.array_equal(images, np.ones((2, 1, 3, 3))) and labels.tolist() == [7, 7]
+    (tmp_path / "copy" / name).write_bytes(gzip.decompress(content)[:-1])
+    with pytest.raises(ValueError, match="not a whole IDX file"):
+        data.load(tmp_path / "copy")
+
+
+def test_distributed_resumes_to_the_same_bits(run_example, tmp_path):
+    run_example("distributed.py", "--epochs", "3", "--checkpoint", "whole", launcher=mpiexec(2))
+    run_example("distributed.py", "--epochs", "1", "--checkpoint", "broken", launcher=mpiexec(2))
+    output = run_example("distributed.py", "--epochs", "3", "--checkpoint", "broken", launcher=mpiexec(2))
+    assert "ranks: 2" in output and "resuming after epoch 1" in output
+    whole, broken = (safetensors.numpy.load_file(tmp_path / name) for name in ("whole", "broken"))
+    assert all(np.array_equal(whole[key], broken[key]) for key in whole)
+
+
+def test_classify_takes_colour_grey_and_alpha(run_example, pretrained, tmp_path):
+    from PIL import Image
+    from sklearn.datasets import load_sample_image
+
+    photo = Image.fromarray(load_sample_image("china.jpg"))
+    for name, mode in ("colour.jpg", "RGB"), ("grey.png", "L"), ("alpha.png", "RGBA"):
+        photo.convert(mode).save(tmp_path / name)
+    Image.fromarray(np.asarray(photo.convert("L")).astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    (tmp_path / "text.png").write_text("no photo")
+    output = run_example("classify.py", "colour.jpg", "alpha.png", "text.png", "grey.png", "deep.png", status=1)
+    answers = dict(re.findall(r"^(\S+)\n((?:  .*%.*\n){5})", output, re.MULTILINE))
+    assert len(answers) == 4 and "text.png: cannot read it" in output
+    assert answers["grey.png"] == answers["deep.png"] and all("palace" in answer for answer in answers.values())
+
+
+def test_resnet18_logits_match_pytorch(example_module, pretrained, rng):
+    torch = needs("torch")
+    from safetensors.torch import load_file
+
+    w, F, x = load_file(pretrained), torch.nn.functional, rng.normal(size=(2, 3, 224, 224)).astype(np.float32)
+
+    def unit(x, conv, norm, stride):
+        x = F.conv2d(x, w[f"{conv}.weight"], None, stride, w[f"{conv}.weight"].shape[2] // 2)
+        return F.batch_norm(x, *(w[f"{norm}.{name}"] for name in ("running_mean", "running_var", "weight", "bias")))
+
+    h = F.max_pool2d(unit(torch.tensor(x), "conv1", "bn1", 2).relu(), 3, 2, 1)
+    for at in [f"layer{stage}.{block}." for stage in (1, 2, 3, 4) for block in (0, 1)]:
+        halves = f"{at}downsample.0.weight" in w
+        body = unit(unit(h, at + "conv1", at + "bn1", 1 + halves).relu(), at + "conv2", at + "bn2", 1)
+        h = (body + (unit(h, at + "downsample.0", at + "downsample.1", 2) if halves else h)).relu()
+    expected, model = (
+        F.linear(h.mean((2, 3)), w["fc.weight"], w["fc.bias"]),
+        example_module("classify").pretrained_resnet18(),
+    )
+    assert_close(fo.freeze(model)(x), expected)
+    assert_close(model.eval()(x), expected)
+
+
+def snippets(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")] if snippets(page)],
+    ids=lambda page: page.name,
+)
+def test_the_code_in_the_docs_runs(page, request):
+    """A page's python blocks are one program."""
+    code = "\n".join(snippets(page))
+    for module in "torch", "huggingface_hub", "threadpoolctl":
+        if module in code:
+            needs(module, in_this_process=False)
+    if "hf_hub_download" in code:
+        request.getfixturevalue("pretrained")
+    run_python(code, env={"PYTHONPATH": str(ROOT / "examples")}, launcher=mpiexec(2) if "DataParallel" in code else ())
+
+
+def test_the_reference_page_and_docstrings_cover_every_name():
+    page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    for name in set(fo.__all__) - {"__version__"}:
+        assert re.search(rf"\b{name}\b", page) and getattr(fo, name).__doc__, name

@@ -1,0 +1,130 @@
+"""Every kernel, with each of its operands and its scratch against an inaccessible page."""
+
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+from helpers import batches, small_cnn, train
+from test_layers import LAYERS, build
+from test_losses import cases
+
+import fastops as fo
+from fastops import functions, losses, optimizers
+from fastops._core import native
+from fastops._plan import arena, builder, registry, winograd
+from fastops._plan.buffer import FIXED, Buffer
+
+LIBC = ctypes.CDLL(None)
+
+
+def guarded(nbytes, at_end):
+    """Bytes that end at, or begin after, a page that cannot be touched. They start out as NaN."""
+    size = -(-max(nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
+    block = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
+    block[:] = 255
+    for offset in 0, mmap.PAGESIZE + size:
+        assert LIBC.mprotect(ctypes.c_void_p(block.ctypes.data + offset), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    return block[mmap.PAGESIZE + (size - nbytes if at_end else 0) :][:nbytes]
+
+
+def guarded_like(array, at_end):
+    """A dense array, copied with its strides."""
+    copy = np.ndarray(array.shape, array.dtype, guarded(array.nbytes, at_end), strides=array.strides)
+    copy[...] = array
+    return copy
+
+
+@pytest.fixture(params=[True, False], ids=["end", "start"])
+def kernels_run(request, monkeypatch):
+    """Moves everything that a program touches beside guard pages, and collects the names of its kernels."""
+    at_end, seen = request.param, set()
+    assemble, run = builder.Builder.assemble, builder.Program.run
+
+    def place(lifetimes, slot):
+        for storage in lifetimes:
+            storage.fix(guarded(storage.nbytes, at_end))
+        return 0
+
+    def guarded_assemble(b, outputs):
+        moved = []  # weights and tables: (original, stand-in)
+        for call in b._calls:
+            for name, value in call.arguments.items():
+                if isinstance(value, Buffer) and value.storage.slot == FIXED and value.storage.array.flags.c_contiguous:
+                    original = value.storage.array
+                    if not any(original is known for known, _ in moved):
+                        moved.append((original, guarded_like(original, at_end)))
+                    stand_in = next(copy for known, copy in moved if known is original)
+                    call.arguments[name] = value._replace(storage=b.fixed(stand_in).storage)
+        program = assemble(b, outputs)
+        program.moved, program.calls = moved, b._calls  # these keep the guarded blocks mapped
+        return program
+
+    def guarded_run(program, inputs, workspace, out=None):
+        seen.update(primitive.kernel for primitive in program.primitives)
+        for original, stand_in in program.moved:
+            stand_in[...] = original
+        inputs = tuple(None if array is None else guarded_like(array, at_end) for array in inputs)
+        if out is None and len(program.results) == 1 and (result := program.results[0]) is not None:
+            out = guarded_like(native.Layout(result.shape, result.strides, result.dtype).allocate(), at_end)
+        outputs = run(program, inputs, workspace, out)
+        for original, stand_in in program.moved:
+            if original.flags.writeable:
+                original[...] = stand_in
+        return tuple(None if output is None else output.copy(order="K") for output in outputs)
+
+    operations = [
+        value
+        for module in (functions, losses, optimizers)
+        for value in vars(module).values()
+        if isinstance(value, native.Dispatcher)
+    ]
+    monkeypatch.setattr(arena, "place", place)
+    monkeypatch.setattr(builder.Builder, "assemble", guarded_assemble)
+    monkeypatch.setattr(builder.Program, "run", guarded_run)
+    for operation in operations:
+        operation.programs.clear()
+    yield seen
+    for operation in operations:
+        operation.programs.clear()
+
+
+def finite(*arrays):
+    assert all(np.isfinite(array).all() for array in arrays)  # a NaN would have come from unwritten memory
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_every_kernel_stays_within_its_operands(isa, dtype, rng, kernels_run, monkeypatch, threads):
+    fo.set_num_threads(threads)
+    for name in LAYERS:
+        layer, x = build(name, dtype, rng)
+        finite(layer.backward(layer(x)), *(p.grad for p in layer.parameters()), fo.freeze(layer)(x))
+    shapes = [*rng.integers(1, 70, (25, 3)), (1, 1, 1), (3, 700, 901), (130, 600, 301), (5001, 3, 5), (200, 301, 3)]
+    for m, k, n in shapes:
+        x, w, dy = (rng.normal(size=shape).astype(dtype) for shape in [(m, k), (n, k), (m, n)])
+        finite(fo.fc(x, w, dy[0], activation="relu"), fo.fc(x, w.T.copy(), weight_format="io"))
+        for need in range(3):
+            finite(fo.fc_grad(dy, x, w, need_dx=need == 0, need_dw=need == 1, need_db=need == 2)[need])
+    for channels, outputs, *geometry in [
+        (3, 5, 3, 2, 1),
+        (17, 33, 2),
+        (19, 19, 3, 1, 0, 1, 19),
+        (6, 4, 3, 3, 2, 2, 2),
+        (256, 130, 3, 1, 1),
+    ]:
+        layer = fo.Conv2d(channels, outputs, *geometry, dtype=dtype)
+        finite(layer.backward(layer(np.ones((3, 11, 7, channels), dtype).transpose(0, 3, 1, 2))), layer.weight.grad)
+    for side in 2, 4:
+        monkeypatch.setattr(winograd, "best_side", lambda *_, side=side: side)
+        for channels, outputs in (5, 19), (32, 70):
+            finite(fo.freeze(fo.Conv2d(channels, outputs, 3, padding=1, dtype=dtype))(np.ones((2, channels, 13, 7))))
+    monkeypatch.setattr(winograd, "best_side", lambda *_: 0)
+    for name, x, other, options in cases(rng, dtype, 7, 19):
+        finite(*getattr(fo, name)(x, other, **options))
+    model = small_cnn(dtype, width=5)
+    for optimizer in fo.Adam(model.parameters()), fo.SGD(model.parameters(), 0.1, 0.9):
+        finite(train(model, optimizer, batches(1)), fo.clip_grad_norm(model.parameters(), 1e-3))
+    finite(
+        fo.Sequential(fo.ReLU(), fo.Tanh(dtype=dtype))(np.ones(37, np.float64 if dtype == np.float32 else np.float32))
+    )
+    assert set(registry.table(native.current_isa(), dtype.itemsize).kernel_names()) - kernels_run == {"fma_peak"}

@@ -1,0 +1,46 @@
+"""Weights to and from real PaddlePaddle, in a process of its own: it and PyTorch do not share one well."""
+
+from helpers import needs, run_python
+
+
+def test_weights_convert_both_ways():
+    needs("paddle", in_this_process=False)
+    run_python("""
+        import numpy as np, paddle, pytest, fastops as fo
+        from paddle import nn
+        from helpers import assert_close, randomise
+
+        def networks():
+            ours = fo.Sequential(
+                fo.Conv2d(4, 6, (3, 2), groups=2), fo.BatchNorm(6), fo.ReLU(), fo.AvgPool2d(3, 2, 1, count_include_pad=False),
+                fo.LayerNorm((3, 4)), fo.Flatten(), fo.Sequential(fo.FC(72, 9), fo.Softplus(), fo.FC(9, 9)), fo.BatchNorm(9),
+                fo.LayerNorm(9), fo.FC(9, 9, bias=False),
+            )
+            theirs = nn.Sequential(
+                nn.Conv2D(4, 6, (3, 2), groups=2), nn.BatchNorm2D(6), nn.ReLU(), nn.AvgPool2D(3, 2, 1),
+                nn.LayerNorm([3, 4]), nn.Flatten(), nn.Sequential(nn.Linear(72, 9), nn.Softplus(), nn.Linear(9, 9)),
+                nn.BatchNorm1D(9), nn.LayerNorm(9), nn.Linear(9, 9, bias_attr=False),
+            )
+            return ours.eval(), theirs
+
+        paddle.seed(0)
+        rng = np.random.default_rng(0)
+        x = rng.normal(size=(5, 4, 8, 8)).astype(np.float32)
+
+        ours, theirs = networks()
+        optimizer = paddle.optimizer.SGD(0.1, parameters=theirs.parameters())
+        for _ in range(3):  # so that statistics and scales leave their initial values
+            theirs(paddle.to_tensor(x)).square().mean().backward()
+            optimizer.step()
+        theirs.eval()
+        paddle.save(theirs.state_dict(), "model.pdparams")
+        ours.convert_weights_from_paddle(paddle.load("model.pdparams", return_numpy=True, keep_name_table=True))
+        assert_close(ours(x), theirs(paddle.to_tensor(x)).numpy(), slack=3)
+        with pytest.raises(ValueError, match="never unpickles"):
+            fo.load("model.pdparams", ours)
+
+        ours, theirs = networks()
+        assert theirs.set_state_dict(randomise(ours, rng).convert_weights_to_paddle()) == ([], [])
+        theirs.eval()
+        assert_close(ours(x), theirs(paddle.to_tensor(x)).numpy(), slack=3)
+    """)
