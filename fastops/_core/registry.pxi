@@ -8,7 +8,7 @@ cdef extern from "fastops/table.h":
         size_t size
         fo_task_fn run
     ctypedef struct fo_table:
-        int lanes, tile_vectors, kernel_count
+        int lanes, wide_lanes, tile_vectors, kernel_count
         int tile_rows[4]
         const fo_kernel *kernels
     ctypedef struct fo_isa:
@@ -48,7 +48,7 @@ def read_table(int isa, int itemsize):
     for i in range(table.kernel_count):
         kernel = &table.kernels[i]
         kernels[kernel.name.decode()] = (kernel.fields.decode(), kernel.size, <size_t>kernel.run)
-    return table.lanes, [table.tile_rows[i] for i in range(table.tile_vectors)], kernels
+    return table.lanes, bool(table.wide_lanes), [table.tile_rows[i] for i in range(table.tile_vectors)], kernels
 
 
 def openmp_version():

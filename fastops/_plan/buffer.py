@@ -89,6 +89,10 @@ class Buffer(NamedTuple):
         return prod(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
     def order(self) -> Shape:
         """The axes from slowest to fastest. Axes of one element, and broadcast ones, keep their places."""
         moving = [axis for axis, size in enumerate(self.shape) if size > 1 and self.strides[axis]]

@@ -33,6 +33,7 @@ TASKS_PER_THREAD = 4  # so that a slow thread's work can be taken over
 SMALLEST_SLAB = 12_000
 MOST_SLABS = 64
 SLAB_BYTES = 1 << 20  # for all partial sums of one reduction
+RESIDENT_BYTES = 768 << 10  # an operand up to this size can be expected in L2; a larger one is fetched ahead
 
 Constants = dict[Hashable, np.ndarray]
 
@@ -84,7 +85,7 @@ class Builder:
     def temp(self, shape: Shape, dtype: np.dtype, order: Shape | None = None) -> Buffer:
         check_size(shape, dtype.itemsize)
         buffer = Buffer(Storage(), shape, dense_strides(shape, order), dtype)
-        buffer.storage.nbytes = buffer.size * dtype.itemsize
+        buffer.storage.nbytes = buffer.nbytes
         return buffer
 
     def temp_like(self, other: Buffer) -> Buffer:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from fastops._plan import gemm, moves
 from fastops._plan.buffer import Buffer, ceil_div, even_block, round_up
-from fastops._plan.builder import Builder
+from fastops._plan.builder import RESIDENT_BYTES, Builder
+from fastops._plan.registry import Table
 
 Pair = tuple[int, int]
 
@@ -79,6 +80,18 @@ def _cut_pixels(x: Buffer, y: Buffer, g: Geometry, most_pixels: int, most_bytes:
     return _Blocks(count, prod(block), [8 * prod(block), 8 * prod(block), 8 * depth, stage_bytes() * staged], arguments)
 
 
+def _choose_panels(table: Table, x: Buffer, y: Buffer, g: Geometry) -> tuple[int, bool, float]:
+    """A panel's lanes, whether input channels are read in pairs (fastops/kernels/tile.h), and the cycles of it all."""
+    channels, columns = x.shape[1] // g.groups, y.shape[1] // g.groups
+
+    def cycles(paired: bool) -> float:
+        vectors, steps = ceil_div(columns << paired, table.lanes), prod(g.taps) * channels >> paired
+        return y.size / columns * vectors * (steps * (0.7 if vectors == 1 else 0.5) + 4)
+
+    paired = table.wide_lanes and channels % 2 == 0 and cycles(True) < 0.97 * cycles(False)
+    return table.panel(columns << paired), paired, cycles(paired)
+
+
 def forward(
     b: Builder, x: Buffer, y: Buffer, g: Geometry, key: Hashable, make_filter: Callable[[Builder], Buffer], **post: Any
 ) -> None:
@@ -98,13 +111,10 @@ def forward(
         return
 
     columns = outputs // g.groups
-    panel = table.panel(columns)
-    packed = gemm.pack_filter(
-        b, key, x._replace(shape=(g.groups, *g.taps, channels // g.groups, columns)), make_filter, panel
-    )
-    panels = packed.shape[0]
-    cycles = pixels * g.groups * ceil_div(columns, table.lanes) * (depth / 2 + 4)
-    goal = b.task_goal(cycles)
+    panel, paired, cycles = _choose_panels(table, x, y, g)
+    like = x._replace(shape=(g.groups, *g.taps, channels // g.groups, columns))
+    packed = gemm.pack_filter(b, key, like, make_filter, panel, paired)
+    panels, goal = packed.shape[0], b.task_goal(cycles)
     # Tasks split the larger of the input and the filter, so that each reads only its part of that one.
     panel_parts = min(panels, goal) if packed.size > x.size else 1
     most_pixels = min(BLOCK_PIXELS, max(ceil_div(pixels * panel_parts, goal), 24))
@@ -112,8 +122,9 @@ def forward(
     panel_block = even_block(panels, ceil_div(panels, ceil_div(goal, blocks.count)))
     b.emit(
         "conv", x.dtype, blocks.count * ceil_div(panels, panel_block), cycles, scratch=blocks.scratch,
-        filter=packed, y=y, columns=columns, panel=panel, panel_block=panel_block,
-        k_block=even_block(depth, PANEL_BYTES // (panel * table.itemsize)), **blocks.arguments, **post,
+        filter=packed, y=y, columns=columns, panel=panel, paired=paired, panel_block=panel_block,
+        k_block=even_block(packed.shape[1], PANEL_BYTES // (panel * table.itemsize)),
+        fetch_x=x.nbytes > RESIDENT_BYTES, fetch_filter=packed.nbytes > RESIDENT_BYTES // 2, **blocks.arguments, **post,
     )  # fmt: skip
 
 
@@ -160,30 +171,33 @@ def input_grad(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, 
 def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> None:
     table, channels, outputs = b.table(x.dtype), x.shape[1], dy.shape[1]
     depthwise, columns = g.is_depthwise(channels, outputs), outputs // g.groups
-    depth, panel = prod(g.taps) * channels // g.groups, table.panel(columns)
-    vectors = ceil_div(outputs, table.lanes) if depthwise else g.groups * ceil_div(columns, table.lanes)
-    cycles = dy.size / outputs * vectors * (depth * (1 if depthwise else 0.5) + 4)
+    panel, paired, cycles = _choose_panels(table, x, dy, g)
+    if depthwise:
+        cycles = dy.size / outputs * ceil_div(outputs, table.lanes) * (prod(g.taps) + 4)
     blocks = _cut_pixels(x, dy, g, GRAD_BLOCK_PIXELS, DEPTHWISE_STAGE_BYTES if depthwise else STAGE_BYTES)
-    slab = b.slab(blocks.count, cycles, dw.size * table.itemsize)
+    slab = b.slab(blocks.count, cycles, dw.nbytes)
     slabs = ceil_div(blocks.count, slab)
     partials = b.temp((slabs, dw.size), x.dtype)
     arguments = dict(blocks.arguments, dy=dy, partials=partials, slab_blocks=slab)
     if depthwise:
         b.emit("depthwise_filter_grad", x.dtype, slabs, cycles, scratch=blocks.scratch, **arguments)
     elif slabs:
-        panels, parts = g.groups * ceil_div(columns, panel), ceil_div(min(b.task_goal(cycles), 2 * b.threads), slabs)
-        # One panel of a large gradient stays in L2 while a slab's blocks are added to it.
-        parts = max(parts, ceil_div(dw.size * table.itemsize, 2 * PANEL_BYTES))
+        steps, panels = dw.size // outputs >> paired, g.groups * ceil_div(columns << paired, panel)
+        # Enough tasks for the threads, each with a part of the gradient that stays in L2 through its slab.
+        parts = max(ceil_div(min(b.task_goal(cycles), 2 * b.threads), slabs), ceil_div(dw.nbytes, 2 * PANEL_BYTES))
         panel_block = even_block(panels, ceil_div(panels, parts))
-        step_block = even_block(depth, max(ceil_div(depth, ceil_div(parts, ceil_div(panels, panel_block))), 24))
-        pack = columns % table.lanes != 0 or outputs * table.itemsize > 512
+        step_block = even_block(steps, max(ceil_div(steps, ceil_div(parts, ceil_div(panels, panel_block))), 24))
+        pack = paired or columns % table.lanes != 0 or outputs * table.itemsize > 512
         b.emit(
-            "conv_filter_grad", x.dtype, slabs * ceil_div(panels, panel_block) * ceil_div(depth, step_block), cycles,
+            "conv_filter_grad", x.dtype, slabs * ceil_div(panels, panel_block) * ceil_div(steps, step_block), cycles,
             scratch=[*blocks.scratch, 8 * step_block, blocks.pixels * panel * table.itemsize * pack],
-            columns=columns, panel=panel, panel_block=panel_block, step_block=step_block, pack_dy=pack, **arguments,
+            columns=columns, panel=panel, paired=paired, panel_block=panel_block, step_block=step_block, pack_dy=pack,
+            fetch_x=x.nbytes + dy.nbytes > RESIDENT_BYTES, **arguments,
         )  # fmt: skip
     total = partials
     if slabs != 1:
         total = b.temp((dw.size,), x.dtype)
         moves.sum_rows(b, partials, total)
-    moves.copy(b, total.reshape(*g.taps, channels // g.groups, outputs).transpose(3, 2, 0, 1), dw)
+    inputs = channels // g.groups >> paired, 1 << paired
+    total = total.reshape(*g.taps, inputs[0], outputs, inputs[1]).transpose(3, 2, 4, 0, 1)
+    moves.copy(b, total, dw.reshape(outputs, *inputs, *g.taps))

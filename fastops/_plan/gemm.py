@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fastops._plan import moves
 from fastops._plan.buffer import Buffer, ceil_div, even_block, round_up
-from fastops._plan.builder import SMALLEST_TASK, Builder
+from fastops._plan.builder import RESIDENT_BYTES, SMALLEST_TASK, Builder
 from fastops._plan.registry import Table
 
 K_BLOCK_BYTES = 2048  # of one row of A; a strip of such rows stays in L1
@@ -22,13 +22,15 @@ class Packed(NamedTuple):
     columns: int
 
 
-def pack_filter(b: Builder, key: Hashable, like: Buffer, make: Callable[[Builder], Buffer], panel: int) -> Buffer:
+def pack_filter(
+    b: Builder, key: Hashable, like: Buffer, make: Callable[[Builder], Buffer], panel: int, paired: bool = False
+) -> Buffer:
     """Weights of shape (groups, taps_y, taps_x, channels, columns) as (groups * panels, depth, panel).
 
     `make` gives the weights, and is not called when a frozen model has packed them already.
     """
     groups, taps_y, taps_x, channels, columns = like.shape
-    panels = groups * ceil_div(columns, panel)
+    panels = groups * ceil_div(columns << paired, panel)
 
     def fill(b: Builder, packed: Buffer) -> None:
         w = make(b)
@@ -37,11 +39,12 @@ def pack_filter(b: Builder, key: Hashable, like: Buffer, make: Callable[[Builder
         b.emit(
             "pack_filter", w.dtype, panels * ceil_div(channels, block) if w.size else 0, cycles,
             detail=f"{taps_y * taps_x * channels}x{groups * columns}", w=w, packed=packed,
-            taps_y=taps_y, taps_x=taps_x, channels=channels, columns=columns, panel=panel, channel_block=block,
+            taps_y=taps_y, taps_x=taps_x, channels=channels, columns=columns, panel=panel, paired=paired,
+            channel_block=block,
             **dict(zip(("w_group", "w_y", "w_x", "w_channel", "w_column"), w.strides)),
         )  # fmt: skip
 
-    return b.prepared(key, (panels, taps_y * taps_x * channels, panel), like.dtype, fill)
+    return b.prepared(key, (panels, taps_y * taps_x * channels >> paired, panel), like.dtype, fill)
 
 
 def _batched(matrix: Buffer) -> Buffer:
@@ -158,4 +161,8 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
     packed_b = k_block * (panel if in_place else n_block)
     scratch = [8 * k_block, 8 * strip_block, 8 * strip_block, packed_a * size, packed_b * size]
     blocks = dict(m_block=m_block, n_block=n_block, k_block=k_block, strip_block=strip_block)
-    return dict(form, panel=panel, pack_a=pack_a, scratch=scratch, **blocks)
+    busy = _tile_cycles(table, m_block, n_block, k_block) > 4 * SMALLEST_TASK and m > FEW_ROWS  # worth looking ahead
+    fetch = dict(
+        fetch_a=busy and left.nbytes > RESIDENT_BYTES, fetch_b=busy and form.get("b", right).nbytes > RESIDENT_BYTES
+    )
+    return dict(form, **fetch, panel=panel, pack_a=pack_a, scratch=scratch, **blocks)

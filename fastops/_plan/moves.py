@@ -109,7 +109,7 @@ def deliver(b: Builder, results: Sequence[Buffer | None]) -> list[Buffer | None]
     for result in results:
         if result is not None:
             storage = result.storage
-            whole = result.size * result.dtype.itemsize == storage.nbytes and result.is_dense(result.order)
+            whole = result.nbytes == storage.nbytes and result.is_dense(result.order)
             if storage.slot is not None or storage.saved or storage in taken or not whole:
                 source, result = result, b.temp_like(result)
                 copy(b, source, result)

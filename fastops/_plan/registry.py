@@ -17,7 +17,7 @@ class Table:
     """The kernels and register tiles of one instruction set and dtype."""
 
     def __init__(self, isa: int, itemsize: int) -> None:
-        self.lanes, self.tile_rows, self._entries = native.read_table(isa, itemsize)
+        self.lanes, self.wide_lanes, self.tile_rows, self._entries = native.read_table(isa, itemsize)
         self.itemsize = itemsize
         self._kernels: dict[str, Kernel] = {}
 

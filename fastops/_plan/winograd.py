@@ -8,7 +8,7 @@ import numpy as np
 
 from fastops._plan import gemm
 from fastops._plan.buffer import Buffer, ceil_div, even_block, round_up
-from fastops._plan.builder import Builder
+from fastops._plan.builder import RESIDENT_BYTES, Builder
 from fastops._plan.conv import Geometry
 
 # The finite points for each side of an output tile, as in fastops/kernels/winograd.c.
@@ -67,7 +67,7 @@ def forward(
     goal, strip = b.task_goal(cycles), table.tile_rows[panel // table.lanes - 1]
     in_tile = round_up(channels, table.lanes)
     # Each block reads the whole filter, so a large filter wants large blocks, and is split among the threads.
-    filter_bytes = transformed.size * table.itemsize
+    filter_bytes = transformed.nbytes
     budget = min(max(filter_bytes, 48 << 10), BLOCK_BYTES * (2 if filter_bytes > 4 * BLOCK_BYTES else 1))
     most_tiles = max(budget // (points * (in_tile + panel) * table.itemsize) // strip, 1) * strip
     panel_parts = min(panels, b.threads) if transformed.size > 2 * x.size else 1
@@ -80,5 +80,6 @@ def forward(
         scratch=[24 * tile_block, 8 * tile_block, 8 * tile_block, 8 * channels, *staged],
         x=x, filter=transformed, y=y, images=images, height=height, width=width, channels=channels,
         out_height=out_height, out_width=out_width, columns=outputs, pad_y=g.padding[0], pad_x=g.padding[1],
-        side=side, panel=panel, panel_block=panel_block, tile_block=tile_block, **post,
+        side=side, panel=panel, panel_block=panel_block, tile_block=tile_block,
+        fetch_filter=filter_bytes > RESIDENT_BYTES, **post,
     )  # fmt: skip

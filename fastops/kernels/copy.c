@@ -37,23 +37,40 @@ KERNEL(convert, {
     for (dim i = s.start; i < s.end; i++) p->y[i] = (real)p->x[i];
 }
 
+// As copy_matrix with padding, but each two rows of the source are interleaved into one.
+static void interleave_rows(real *to, dim to_row, const real *from, dim from_row, dim from_column, dim rows,
+                            dim columns) {
+    for (dim i = 0; i < rows; i += 2, to += to_row, from += 2 * from_row) {
+        vstore(to + (2 * columns - 1) / LANES * LANES, vzero());
+        for (dim j = 0; j < columns; j++)
+            to[2 * j] = from[j * from_column], to[2 * j + 1] = from[j * from_column + from_row];
+    }
+}
+
 // Weights of shape (groups, taps_y, taps_x, channels, columns), with any strides, become
-// (groups, panels, taps_y, taps_x, channels, panel). A task packs a range of one panel's channels.
+// (groups, panels, taps_y, taps_x, channels, panel). With `paired`, a row holds two channels as (column,
+// channel). A task packs a range of one panel's channels.
 KERNEL(pack_filter, {
     const real *w;
     real *packed;
     dim taps_y, taps_x, channels, columns;
     dim w_group, w_y, w_x, w_channel, w_column;
-    dim panel, channel_block;
+    dim panel, paired, channel_block;
 }) {
-    span channels = next_block(&task, p->channel_block, p->channels);
-    real *to = p->packed + (task * p->taps_y * p->taps_x * p->channels + channels.start) * p->panel;
-    span columns = next_block(&task, p->panel, p->columns);
-    const real *from = p->w + task * p->w_group + channels.start * p->w_channel + columns.start * p->w_column;
+    const span channels = next_block(&task, p->channel_block, p->channels);
+    real *to =
+        p->packed + ((task * p->taps_y * p->taps_x * p->channels + channels.start) >> p->paired) * p->panel;
+    const span columns = next_block(&task, p->panel >> p->paired, p->columns);
+    const dim height = channels.end - channels.start, width = columns.end - columns.start;
+    const real *corner =
+        p->w + task * p->w_group + channels.start * p->w_channel + columns.start * p->w_column;
     for (dim y = 0; y < p->taps_y; y++) {
-        for (dim x = 0; x < p->taps_x; x++, to += p->channels * p->panel) {
-            copy_matrix(to, p->panel, from + y * p->w_y + x * p->w_x, p->w_channel, p->w_column,
-                        channels.end - channels.start, columns.end - columns.start, 1);
+        for (dim x = 0; x < p->taps_x; x++, to += (p->channels >> p->paired) * p->panel) {
+            const real *from = corner + y * p->w_y + x * p->w_x;
+            if (p->paired)
+                interleave_rows(to, p->panel, from, p->w_channel, p->w_column, height, width);
+            else
+                copy_matrix(to, p->panel, from, p->w_channel, p->w_column, height, width, 1);
         }
     }
 }

@@ -3,6 +3,7 @@
 #include "batch_norm.c"
 #include "conv.c"
 #include "copy.c"
+#include "depthwise.c"
 #include "dropout.c"
 #include "eltwise.c"
 #include "gemm.c"
@@ -20,11 +21,13 @@
 
 static const fo_kernel KERNELS[] = {
     RECORD_ENTRY(activation_pass),
+    RECORD_ENTRY(conv_panels),
     RECORD_ENTRY(epilogue),
     RECORD_ENTRY(loss_pass),
     RECORD_ENTRY(matrices),
     RECORD_ENTRY(norm_slabs),
     RECORD_ENTRY(pooling),
+    RECORD_ENTRY(tile_form),
     RECORD_ENTRY(window),
     RECORD_ENTRY(winograd_problem),
     ENTRY(activate),
@@ -71,6 +74,7 @@ static const fo_kernel KERNELS[] = {
 };
 
 const fo_table FO_TABLE = {LANES,
+                           WIDE_LANES,
                            TILE_VECTORS,
                            {TILE_ROWS_1, TILE_ROWS_2, TILE_ROWS_3, TILE_ROWS_4},
                            sizeof KERNELS / sizeof *KERNELS,

@@ -3,6 +3,16 @@
 #define FASTOPS_TILE_H
 
 #include "epilogue.h"
+#include "lookahead.h"
+
+// Where a vector has many lanes, a narrow B wastes them and leaves each element of A a single use. Reading A
+// two neighbouring elements at a time doubles B's width.
+enum {
+    UNPAIRED,
+    PAIRED_STEPS, // the two are steps of one sum: B's lanes are (column, step), and each two are added at the
+                  // end
+    PAIRED_ROWS,  // the two are rows of C: B holds each column twice, and C's lanes are (column, row)
+};
 
 // C[i, column + j] = finish(scale * sum over k of A[i, k] * B[k, j]).
 //
@@ -17,9 +27,11 @@ typedef struct {
     dim b_step, b_panel, panel;
     real *c; // C[i, j] = c[c_rows[i] + j]
     const dim *c_rows;
-    dim rows, depth, column, columns;
+    dim rows, depth, column, columns; // `columns` counts B's lanes; with pairs there is only one panel
+    dim pairing;
     real scale;
     epilogue post;
+    lookahead ahead;
 } product;
 
 #define MAX_TILE_ROWS 12
@@ -31,27 +43,15 @@ static const int TILE_ROWS[] = {TILE_ROWS_1, TILE_ROWS_2, TILE_ROWS_3, TILE_ROWS
         FOR_UNROLLED (j, VECTORS) statement;                                                                 \
     }
 
-// ROWS x VECTORS sums in registers, starting at `row` and at column `column` of C.
-INLINE void tile(const int ROWS, const int VECTORS, const product *p, dim row, const real *b, dim column,
-                 dim columns) {
-    vec sum[MAX_TILE_ROWS][TILE_VECTORS];
-    const real *a[MAX_TILE_ROWS];
-    FOR_UNROLLED (i, ROWS) a[i] = p->a + p->a_rows[row + i];
-    FOR_TILE(sum[i][j] = vzero())
+// Vector j of a tile's row, of which the last may have only n lanes.
+#define TILE_LOAD(row)                                                                                       \
+    (WIDE_LANES && j == VECTORS - 1 ? vload_part((row) + j * LANES, n) : vload((row) + j * LANES))
 
-    const dim b_step = p->b_step;
-    for (const dim *step = p->a_steps, *end = step + p->depth; step != end; step++, b += b_step) {
-        vec across[TILE_VECTORS];
-        FOR_UNROLLED (j, VECTORS) across[j] = vload(b + j * LANES);
-        FOR_UNROLLED (i, ROWS) {
-            vec element = vset(a[i][*step]);
-            FOR_UNROLLED (j, VECTORS) sum[i][j] = vfma(element, across[j], sum[i][j]);
-        }
-    }
-
-    const dim *at = p->c_rows + row;
+INLINE void store_tile(const int ROWS, const int VECTORS, vec sum[][TILE_VECTORS], const product *p, dim row,
+                       dim column, dim columns) {
+    const dim *at = p->c_rows + row, n = columns - (VECTORS - 1) * LANES;
     const epilogue *e = &p->post;
-    if (columns < VECTORS * LANES || e->activation > RELU) {
+    if ((!WIDE_LANES && n < LANES) || e->activation > RELU) {
         real sums[MAX_TILE_ROWS * MAX_PANEL] __attribute__((aligned(64)));
         FOR_TILE(vstore(sums + (i * VECTORS + j) * LANES, sum[i][j]))
         finish_block(e, sums, VECTORS * LANES, p->scale, p->c, at, ROWS, column, columns);
@@ -59,37 +59,98 @@ INLINE void tile(const int ROWS, const int VECTORS, const product *p, dim row, c
     }
     // `finish`, with each test made once for the whole tile.
     if (p->scale != 1) FOR_TILE(sum[i][j] *= vset(p->scale))
-    if (e->bias) FOR_TILE(sum[i][j] += vload(e->bias + column + j * LANES))
-    if (e->addend) FOR_TILE(sum[i][j] += vload(e->addend + column + at[i] + j * LANES))
+    if (e->bias) FOR_TILE(sum[i][j] += TILE_LOAD(e->bias + column))
+    if (e->addend) FOR_TILE(sum[i][j] += TILE_LOAD(e->addend + column + at[i]))
     if (e->gate) {
-        FOR_TILE(sum[i][j] = relu_grad(sum[i][j], vload(e->gate + column + at[i] + j * LANES)))
+        FOR_TILE(sum[i][j] = relu_grad(sum[i][j], TILE_LOAD(e->gate + column + at[i])))
     } else if (e->activation) {
         FOR_TILE(sum[i][j] = relu(sum[i][j]))
     }
     real *c = p->c + column;
     FOR_UNROLLED (i, ROWS) {
         real *to = c + at[i];
-        FOR_UNROLLED (j, VECTORS) vstore(to + j * LANES, sum[i][j]);
+        FOR_UNROLLED (j, VECTORS)
+            vstore_n(to + j * LANES, sum[i][j], WIDE_LANES && j == VECTORS - 1 ? n : LANES);
+    }
+}
+
+INLINE void prefetch_tile(const int ROWS, const int VECTORS, const real *result, const dim *at) {
+    FOR_UNROLLED (i, ROWS) {
+        FOR_UNROLLED (line, (VECTORS * VECTOR_BYTES + LINE_BYTES - 1) / LINE_BYTES)
+            __builtin_prefetch((const char *)(result + at[i]) + line * LINE_BYTES);
+    }
+}
+
+// ROWS x VECTORS sums in registers, starting at `row` and at column `column` of C.
+INLINE void tile(const int ROWS, const int VECTORS, const int PAIRS, product *p, dim row, const real *b,
+                 dim column, dim columns) {
+    vec sum[MAX_TILE_ROWS][TILE_VECTORS];
+    const real *a[MAX_TILE_ROWS];
+    FOR_UNROLLED (i, ROWS) a[i] = p->a + p->a_rows[row + i];
+    FOR_TILE(sum[i][j] = vzero())
+    if (p->depth >= 16) { // long enough to hide the wait for what the epilogue touches
+        const epilogue *e = &p->post;
+        const real *touched[] = {p->c, e->gate, e->addend == p->c ? NULL : e->addend};
+        _Pragma("GCC unroll 1") for (int t = 0; t < 3; t++) {
+            if (touched[t]) prefetch_tile(ROWS, VECTORS, touched[t] + column, p->c_rows + row);
+        }
+    }
+
+    const dim b_step = p->b_step;
+    for (const dim *step = p->a_steps, *end = step + p->depth; step != end;) {
+        const dim *pause = end;
+        if (p->ahead.count) {
+            take_turn(&p->ahead);
+            pause = step + min_dim(end - step, LOOKAHEAD_STEPS);
+        }
+        do {
+            vec across[TILE_VECTORS];
+            FOR_UNROLLED (j, VECTORS) across[j] = vload(b + j * LANES);
+            FOR_UNROLLED (i, ROWS) {
+                vec element = PAIRS ? vload_pair(a[i] + *step) : vset(a[i][*step]);
+                FOR_UNROLLED (j, VECTORS) sum[i][j] = vfma(element, across[j], sum[i][j]);
+            }
+        } while (b += b_step, ++step != pause);
+    }
+
+    if (PAIRS && p->pairing == PAIRED_STEPS) {
+        FOR_UNROLLED (i, ROWS) {
+            FOR_UNROLLED (j, (VECTORS + 1) / 2)
+                sum[i][j] = vadd_pairs(sum[i][2 * j], sum[i][min_dim(2 * j + 1, VECTORS - 1)]);
+        }
+        store_tile(ROWS, (VECTORS + 1) / 2, sum, p, row, column, columns / 2);
+    } else {
+        store_tile(ROWS, VECTORS, sum, p, row, column, columns);
     }
 }
 
 // One function for each tile shape, so that each gets the registers to itself.
-typedef void (*tile_fn)(const product *p, dim row, const real *b, dim column, dim columns);
-#define DEFINE_TILE(ROWS, VECTORS)                                                                           \
-    static void tile_##ROWS##x##VECTORS(const product *p, dim row, const real *b, dim column, dim columns) { \
-        if (ROWS <= TILE_ROWS_##VECTORS) tile(ROWS, VECTORS, p, row, b, column, columns);                    \
+typedef void (*tile_fn)(product *p, dim row, const real *b, dim column, dim columns);
+#define DEFINE_TILE(ROWS, VECTORS, PAIRS)                                                                    \
+    static void tile_##ROWS##x##VECTORS##_##PAIRS(product *p, dim row, const real *b, dim column,            \
+                                                  dim columns) {                                             \
+        if (ROWS <= TILE_ROWS_##VECTORS && PAIRS <= WIDE_LANES)                                              \
+            tile(ROWS, VECTORS, PAIRS, p, row, b, column, columns);                                          \
     }
-#define NAME_TILE(ROWS, VECTORS) tile_##ROWS##x##VECTORS,
+#define NAME_TILE(ROWS, VECTORS, PAIRS) tile_##ROWS##x##VECTORS##_##PAIRS,
 // clang-format off
-#define EACH_HEIGHT(F, V) F(1, V) F(2, V) F(3, V) F(4, V) F(5, V) F(6, V) F(7, V) F(8, V) F(9, V) F(10, V) F(11, V) F(12, V)
-#define EACH_TILE(F) EACH_HEIGHT(F, 1) EACH_HEIGHT(F, 2) EACH_HEIGHT(F, 3) EACH_HEIGHT(F, 4)
-EACH_TILE(DEFINE_TILE)
-static const tile_fn TILES[] = {EACH_TILE(NAME_TILE)};
+#define EACH_HEIGHT(F, V, P) F(1, V, P) F(2, V, P) F(3, V, P) F(4, V, P) F(5, V, P) F(6, V, P) \
+                             F(7, V, P) F(8, V, P) F(9, V, P) F(10, V, P) F(11, V, P) F(12, V, P)
+#define EACH_TILE(F, P) EACH_HEIGHT(F, 1, P) EACH_HEIGHT(F, 2, P) EACH_HEIGHT(F, 3, P) EACH_HEIGHT(F, 4, P)
+EACH_TILE(DEFINE_TILE, 0)
+EACH_TILE(DEFINE_TILE, 1)
+static const tile_fn TILES[2][4 * MAX_TILE_ROWS] = {{EACH_TILE(NAME_TILE, 0)}, {EACH_TILE(NAME_TILE, 1)}};
 // clang-format on
 
+// About the steps that all tiles of such a product make together.
+INLINE dim tile_steps(dim rows, dim depth, dim columns, dim panel) {
+    return rows / TILE_ROWS[panel / LANES - 1] * ceil_div(columns, panel) * depth;
+}
+
 // A strip of A's rows stays in L1 while B's panels pass by from L2.
-static void multiply(const product *p) {
+static void multiply(product *p) {
     if (p->rows == 0 || p->columns == 0) return;
+    const tile_fn *tiles = TILES[p->pairing != UNPAIRED];
     const dim tallest = TILE_ROWS[ceil_div(min_dim(p->panel, p->columns), LANES) - 1];
     // Strips of nearly equal height: a last strip of one or two rows could not keep the FMA units busy.
     const dim strips = ceil_div(p->rows, tallest), height = p->rows / strips, taller = p->rows % strips;
@@ -98,7 +159,7 @@ static void multiply(const product *p) {
         const real *b = p->b;
         for (dim j = 0; j < p->columns; j += p->panel, b += p->b_panel) {
             const dim columns = min_dim(p->panel, p->columns - j);
-            TILES[(columns - 1) / LANES * MAX_TILE_ROWS + rows - 1](p, row, b, p->column + j, columns);
+            tiles[(columns - 1) / LANES * MAX_TILE_ROWS + rows - 1](p, row, b, p->column + j, columns);
         }
         row += rows;
     }

@@ -42,6 +42,7 @@ RECORD(winograd_problem, {
     real *y;
     dim images, height, width, channels, out_height, out_width, columns, pad_y, pad_x;
     dim side, panel, panel_block, tile_block;
+    dim fetch_filter; // it is too large to be waiting in L2
     epilogue post;
 });
 
@@ -155,6 +156,11 @@ INLINE void winograd_block(const int SIDE, const winograd_problem *p, dim task, 
         for (dim point = 0; point < points; point++) {
             block.a = inputs + point * in_point, block.c = outputs + point * out_point;
             block.b = p->filter + (panel * points + point) * p->channels * p->panel;
+            if (p->fetch_filter) {
+                block.ahead = (lookahead){.count = 0};
+                look_at(&block.ahead, block.b, p->channels * p->panel, p->channels, p->panel, p->panel, 1);
+                pace_lookahead(&block.ahead, tile_steps(count, p->channels, p->panel, p->panel));
+            }
             multiply(&block);
         }
         for (dim t = 0; t < count; t++) {

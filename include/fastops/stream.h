@@ -4,7 +4,7 @@
 
 #include "fastops/table.h"
 
-#define FO_MAX_WORDS 56
+#define FO_MAX_WORDS 48
 #define FO_MAX_THREADS 1024
 
 // A kernel with fixed arguments. Argument i is `word[i] + slots[slot[i]]`. Slot 0 holds zero, so

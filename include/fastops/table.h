@@ -18,6 +18,7 @@ typedef struct {
 
 typedef struct {
     int lanes;        // elements in a vector
+    int wide_lanes;   // whether the tile can read A in pairs
     int tile_vectors; // the widest register tile, in vectors
     int tile_rows[4]; // rows of a tile that is 1, 2, 3 and 4 vectors wide
     int kernel_count;

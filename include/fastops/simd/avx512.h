@@ -8,10 +8,17 @@
 #define TILE_ROWS_3 8
 #define TILE_ROWS_4 6
 #define DOT_ROWS 6
+#define WIDE_LANES 1
 
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
+typedef real_bits vbits __attribute__((vector_size(VECTOR_BYTES)));
 typedef BY_DTYPE(__mmask16, __mmask8) vmask;
 #define OP(name) BY_DTYPE(_mm512_##name##_ps, _mm512_##name##_pd)
+#if FO_REAL_BITS == 32
+#define LANE_INDICES ((vbits){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
+#else
+#define LANE_INDICES ((vbits){0, 1, 2, 3, 4, 5, 6, 7})
+#endif
 #define COMPARE BY_DTYPE(_mm512_cmp_ps_mask, _mm512_cmp_pd_mask)
 
 INLINE vec vset(real x) { return OP(set1)(x); }
@@ -29,6 +36,18 @@ INLINE vmask vless(vec a, vec b) { return COMPARE(a, b, _CMP_LT_OQ); }
 INLINE vmask vless_equal(vec a, vec b) { return COMPARE(a, b, _CMP_LE_OQ); }
 INLINE vec vselect(vmask m, vec yes, vec no) { return OP(mask_blend)(m, no, yes); }
 INLINE real vsum(vec x) { return OP(reduce_add)(x); }
+
+INLINE vec vload_pair(const real *p) {
+    return (vec)BY_DTYPE(_mm512_broadcastq_epi64(_mm_loadl_epi64((const __m128i *)p)),
+                         _mm512_broadcast_f64x2(_mm_loadu_pd(p)));
+}
+
+INLINE vec vadd_pairs(vec a, vec b) {
+    const vbits evens = LANE_INDICES * 2;
+    return OP(permutex2var)(a, (__m512i)evens, b) + OP(permutex2var)(a, (__m512i)(evens + 1), b);
+}
+
+INLINE vec vmake_pairs(vec x) { return OP(permutexvar)((__m512i)(LANE_INDICES / 2), x); }
 
 // The even, or the odd, 16-byte quarters of a and then of b.
 INLINE vec even_quarters(vec a, vec b) { return (vec)_mm512_shuffle_f32x4((__m512)a, (__m512)b, 0x88); }

@@ -11,6 +11,8 @@
 //   vmask, vless, vless_equal, vselect      comparisons are false for NaN
 //   vsum, vsum4                             sums across lanes
 //   vtranspose                              LANES vectors, in place
+//
+// A target with WIDE_LANES has partial accesses that cost no more than whole ones, and three more operations.
 #ifndef FASTOPS_VEC_H
 #define FASTOPS_VEC_H
 
@@ -45,6 +47,28 @@ typedef uint64_t real_bits;
 
 typedef real_bits vbits __attribute__((vector_size(VECTOR_BYTES)));
 #define SIGN_BIT ((real_bits)1 << (FO_REAL_BITS - 1))
+
+#ifndef WIDE_LANES
+#define WIDE_LANES 0
+// These say what the three do. Only a target with WIDE_LANES is planned to use them.
+INLINE vec vload_pair(const real *p) {
+    vec x = vset(0);
+    for (int i = 0; i < LANES; i++) x[i] = p[i % 2];
+    return x;
+}
+
+INLINE vec vadd_pairs(vec a, vec b) {
+    vec x = a;
+    for (int i = 0; i < LANES / 2; i++)
+        x[i] = a[2 * i] + a[2 * i + 1], x[LANES / 2 + i] = b[2 * i] + b[2 * i + 1];
+    return x;
+}
+
+INLINE vec vmake_pairs(vec x) {
+    for (int i = LANES - 1; i > 0; i--) x[i] = x[i / 2];
+    return x;
+}
+#endif
 
 INLINE vec vzero(void) { return vset(0); }
 INLINE vec vabs(vec x) { return (vec)((vbits)x & ~SIGN_BIT); }

@@ -1,0 +1,93 @@
+// Depthwise convolution: each channel has a filter of its own, so vectors run along the channels.
+#include "window.h"
+
+#define DEPTHWISE_CHAINS 8
+
+INLINE void depthwise_pixels(const int PIXELS, const pixel_block *b, dim first, dim taps, const real *filter,
+                             dim filter_row, real *y, const epilogue *post, dim channel, dim n) {
+    vec sum[DEPTHWISE_CHAINS];
+    const real *x[DEPTHWISE_CHAINS];
+    FOR_UNROLLED (i, PIXELS) sum[i] = vzero(), x[i] = b->x + b->pixels[first + i] + channel;
+    for (dim tap = 0; tap < taps; tap++) {
+        const vec weight = vload(filter + tap * filter_row + channel);
+        FOR_UNROLLED (i, PIXELS) sum[i] = vfma(vload_n(x[i] + b->steps[tap], n), weight, sum[i]);
+    }
+    if (n == LANES && !post->bias && !post->addend && !post->activation) {
+        FOR_UNROLLED (i, PIXELS) vstore(y + b->outputs[first + i] + channel, sum[i]);
+    } else {
+        real sums[DEPTHWISE_CHAINS * LANES];
+        FOR_UNROLLED (i, PIXELS) vstore(sums + i * LANES, sum[i]);
+        finish_block(post, sums, LANES, 1, y, b->outputs + first, PIXELS, channel, n);
+    }
+}
+
+KERNEL(depthwise, {
+    window g;
+    const real *filter; // (taps, channels rounded up to whole vectors)
+    real *y;
+    epilogue post;
+}) {
+    const dim taps = p->g.taps_y * p->g.taps_x, channels = p->g.channels,
+              filter_row = round_up(channels, LANES);
+    pixel_block b = prepare_blocks(&p->g, 1, &scratch);
+    open_block(&p->g, &b, task);
+    dim i = 0;
+    for (; i + DEPTHWISE_CHAINS <= b.count; i += DEPTHWISE_CHAINS) {
+        dim c = 0;
+        for (; c + LANES <= channels; c += LANES)
+            depthwise_pixels(DEPTHWISE_CHAINS, &b, i, taps, p->filter, filter_row, p->y, &p->post, c, LANES);
+        if (c < channels)
+            depthwise_pixels(DEPTHWISE_CHAINS, &b, i, taps, p->filter, filter_row, p->y, &p->post, c,
+                             channels % LANES);
+    }
+    for (; i < b.count; i++) {
+        FOR_VECTORS (c, n, 0, channels)
+            depthwise_pixels(1, &b, i, taps, p->filter, filter_row, p->y, &p->post, c, n);
+    }
+}
+
+#define DEPTHWISE_TAPS 9 // taps whose sums are in registers at once
+
+INLINE void depthwise_taps(const pixel_block *b, dim first, dim taps, const real *dy, real *partials,
+                           dim channels, int add, dim n) {
+    vec sum[DEPTHWISE_TAPS];
+    const real *x[DEPTHWISE_TAPS]; // past the last tap, it is summed again and dropped
+    FOR_UNROLLED (t, DEPTHWISE_TAPS) sum[t] = vzero(), x[t] = b->x + b->steps[min_dim(first + t, taps - 1)];
+    for (dim i = 0; i < b->count; i++) {
+        const vec gradient = vload_n(dy + i * channels, n);
+        FOR_UNROLLED (t, DEPTHWISE_TAPS) sum[t] = vfma(vload_n(x[t] + b->pixels[i], n), gradient, sum[t]);
+    }
+    FOR_UNROLLED (t, DEPTHWISE_TAPS) {
+        if (first + t >= taps) continue;
+        real *to = partials + (first + t) * channels;
+        vstore_n(to, add ? sum[t] + vload_n(to, n) : sum[t], n);
+    }
+}
+
+// partials[slab, tap, channel], as in conv_filter_grad.
+KERNEL(depthwise_filter_grad, {
+    window g;
+    const real *dy;
+    real *partials;
+    dim slab_blocks;
+}) {
+    const dim taps = p->g.taps_y * p->g.taps_x, channels = p->g.channels;
+    const span blocks = block_of(task, p->slab_blocks, block_count(&p->g));
+    pixel_block b = prepare_blocks(&p->g, 1, &scratch);
+    for (dim index = blocks.start; index < blocks.end; index++) {
+        open_block(&p->g, &b, index);
+        FOR_VECTORS (c, n, 0, channels) {
+            pixel_block lanes = b;
+            lanes.x += c;
+            const real *dy = p->dy + b.outputs[0] + c;
+            real *partials = p->partials + task * taps * channels + c;
+            for (dim tap = 0; tap < taps; tap += DEPTHWISE_TAPS) {
+                if (n == LANES)
+                    depthwise_taps(&lanes, tap, taps, dy, partials, channels, index != blocks.start, LANES);
+                else
+                    depthwise_taps(&lanes, tap, taps, dy, partials, channels, index != blocks.start,
+                                   n % LANES);
+            }
+        }
+    }
+}
