@@ -126,10 +126,14 @@ class Builder:
         return even_block(items, ceil_div(items, self.task_goal(cycles)), multiple)
 
     @staticmethod
-    def slab(items: int, cycles: float, partial_bytes: int, multiple: int = 1) -> int:
-        """The items of one part of a long sum. It follows the shape alone, so any thread count gives the same bits."""
-        most = max(1, min(MOST_SLABS, int(cycles // SMALLEST_SLAB), SLAB_BYTES // max(partial_bytes, 1)))
-        return even_block(items, ceil_div(items, 1 << most.bit_length() - 1), multiple)
+    def slab_count(items: int, cycles: float, partial_bytes: int) -> int:
+        """The parts of a long sum. They follow the shape alone, so any thread count gives the same bits."""
+        most = min(MOST_SLABS, items, max(1, min(int(cycles // SMALLEST_SLAB), SLAB_BYTES // max(partial_bytes, 1))))
+        return 1 << most.bit_length() >> 1  # a power of two divides evenly among most teams
+
+    def slab(self, items: int, cycles: float, partial_bytes: int, multiple: int = 1) -> int:
+        """The items of one such part."""
+        return round_up(ceil_div(items, self.slab_count(items, cycles, partial_bytes)), multiple) if items else multiple
 
     def emit(
         self,

@@ -12,10 +12,9 @@ from fastops._plan.registry import Table
 Pair = tuple[int, int]
 
 STAGE_BYTES = 192 << 10  # the input under a block of pixels stays in L2
-DEPTHWISE_STAGE_BYTES = 32 << 10  # it is used only once a tap, so it should stay in L1
 PANEL_BYTES = 256 << 10  # so does the part of a filter panel that a block passes over
 BLOCK_PIXELS = 1024
-GRAD_BLOCK_PIXELS = 256  # the length of one chain of the filter's gradient
+GRAD_BLOCK_PIXELS = 512  # the length of one chain of the filter's gradient
 
 
 class Geometry(NamedTuple):
@@ -45,7 +44,7 @@ class _Blocks(NamedTuple):
     arguments: dict[str, Any]  # the kernels' `window`
 
 
-def _cut_pixels(x: Buffer, y: Buffer, g: Geometry, most_pixels: int, most_bytes: int) -> _Blocks:
+def _cut_pixels(x: Buffer, y: Buffer, g: Geometry, most_pixels: int) -> _Blocks:
     """Cuts y into blocks of whole images, or of whole rows, or of parts of a row."""
     (images, channels, height, width), (out_height, out_width), size = x.shape, y.shape[2:], x.dtype.itemsize
     staged = any(g.padding[a] or g.reach(a, y.shape[2 + a]) > x.shape[2 + a] for a in (0, 1))
@@ -59,12 +58,14 @@ def _cut_pixels(x: Buffer, y: Buffer, g: Geometry, most_pixels: int, most_bytes:
     for axis, total in (2, out_width), (1, out_height), (0, images):
         first = stage_bytes()
         block[axis] = 2
-        fitting = 1 + (most_bytes - first) // (stage_bytes() - first)
+        fitting = 1 + (STAGE_BYTES - first) // (stage_bytes() - first)
         block[axis] = 1
         # Enough pixels to fill some tiles, whatever they take.
         block[axis] = even_block(total, min(max(fitting, ceil_div(24, prod(block))), most_pixels // prod(block)))
         if block[axis] < total:
             break
+    if 1 < block[0] < images:  # few blocks divide evenly among threads and slabs only if they are a power of two
+        block[0] = ceil_div(images, 1 << (ceil_div(images, block[0]) - 1).bit_length())
     count = prod(ceil_div(total, part) for total, part in zip((images, out_height, out_width), block))
     depth = prod(g.taps) * channels // g.groups
     arguments = dict(
@@ -105,7 +106,7 @@ def forward(
         row = round_up(channels, table.lanes)
         packed = gemm.pack_filter(b, key, like, lambda b: make_filter(b).transpose(4, 1, 2, 3, 0), row)
         cycles = pixels * row / table.lanes * (depth + 4)
-        blocks = _cut_pixels(x, y, g, min(BLOCK_PIXELS, b.block(pixels, cycles)), DEPTHWISE_STAGE_BYTES)
+        blocks = _cut_pixels(x, y, g, min(BLOCK_PIXELS, b.block(pixels, cycles)))
         arguments = dict(blocks.arguments, filter=packed, y=y, **post)
         b.emit("depthwise", x.dtype, blocks.count, cycles, scratch=blocks.scratch, **arguments)
         return
@@ -118,7 +119,7 @@ def forward(
     # Tasks split the larger of the input and the filter, so that each reads only its part of that one.
     panel_parts = min(panels, goal) if packed.size > x.size else 1
     most_pixels = min(BLOCK_PIXELS, max(ceil_div(pixels * panel_parts, goal), 24))
-    blocks = _cut_pixels(x, y, g, most_pixels, STAGE_BYTES)
+    blocks = _cut_pixels(x, y, g, most_pixels)
     panel_block = even_block(panels, ceil_div(panels, ceil_div(goal, blocks.count)))
     b.emit(
         "conv", x.dtype, blocks.count * ceil_div(panels, panel_block), cycles, scratch=blocks.scratch,
@@ -174,17 +175,16 @@ def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> N
     panel, paired, cycles = _choose_panels(table, x, dy, g)
     if depthwise:
         cycles = dy.size / outputs * ceil_div(outputs, table.lanes) * (prod(g.taps) + 4)
-    blocks = _cut_pixels(x, dy, g, GRAD_BLOCK_PIXELS, DEPTHWISE_STAGE_BYTES if depthwise else STAGE_BYTES)
-    slab = b.slab(blocks.count, cycles, dw.nbytes)
-    slabs = ceil_div(blocks.count, slab)
+    blocks = _cut_pixels(x, dy, g, GRAD_BLOCK_PIXELS)
+    slabs = b.slab_count(blocks.count, cycles, dw.nbytes)
     partials = b.temp((slabs, dw.size), x.dtype)
-    arguments = dict(blocks.arguments, dy=dy, partials=partials, slab_blocks=slab)
+    arguments = dict(blocks.arguments, dy=dy, partials=partials, slabs=slabs)
     if depthwise:
         b.emit("depthwise_filter_grad", x.dtype, slabs, cycles, scratch=blocks.scratch, **arguments)
     elif slabs:
         steps, panels = dw.size // outputs >> paired, g.groups * ceil_div(columns << paired, panel)
         # Enough tasks for the threads, each with a part of the gradient that stays in L2 through its slab.
-        parts = max(ceil_div(min(b.task_goal(cycles), 2 * b.threads), slabs), ceil_div(dw.nbytes, 2 * PANEL_BYTES))
+        parts = max(ceil_div(b.task_goal(cycles), slabs), ceil_div(dw.nbytes, 2 * PANEL_BYTES))
         panel_block = even_block(panels, ceil_div(panels, parts))
         step_block = even_block(steps, max(ceil_div(steps, ceil_div(parts, ceil_div(panels, panel_block))), 24))
         pack = paired or columns % table.lanes != 0 or outputs * table.itemsize > 512

@@ -11,7 +11,10 @@ from fastops._plan.registry import Table
 K_BLOCK_BYTES = 2048  # of one row of A; a strip of such rows stays in L1
 DOT_K_BLOCK_BYTES = 8192  # four such columns of B stay in L1
 PACKED_B_BYTES = 384 << 10  # a packed block of B stays in L2
+DOT_BLOCK = 64  # as in fastops/kernels/gemm_dot.c
 STRIP_BLOCK = 48  # rows of A; a multiple of most tile heights and of every vector length
+DOT_FETCH_BYTES = 3 << 20  # below this, or with next to no arithmetic, the hardware's prefetcher does better alone
+EDGE_CYCLES = 30  # for each row that two tasks write parts of: they share a cache line, and break the stream
 FEW_ROWS = 12  # up to here each element of B is used too seldom to repay packing
 
 
@@ -59,24 +62,25 @@ def _tile_cycles(table: Table, m: int, n: int, k: int) -> float:
 
 
 def _pack_cycles(table: Table, n: int, k: int, transposed: bool) -> float:
-    return ceil_div(n, table.lanes) * k * (5 if transposed else 2.5)
+    return ceil_div(n, table.lanes) * k * (7 if transposed else 2.5)
 
 
 def _dot_cycles(table: Table, m: int, n: int, k: int) -> float:
-    return max(m, 2) * round_up(n, 4) * (ceil_div(k, table.lanes) * 0.56 + 2.2)
+    return max(min(m, n), 2) * round_up(max(m, n), 4) * (ceil_div(k, table.lanes) * 0.57 + 2.5)
 
 
 def _cut(b: Builder, outer: int, m: int, n: int, unit: int, widest: int, cycles: Callable[[int, int], float]) -> Any:
     """The rows and columns of a task that get `outer` products done soonest. Columns go by multiples of `unit`."""
     fewest = ceil_div(n, max(widest // unit, 1) * unit)
     goal = b.task_goal(outer * cycles(m, n))
-    if outer * fewest >= 4 * goal or goal == 1:
+    if outer * fewest >= 8 * b.threads or goal == 1:
         return m, even_block(n, ceil_div(n, fewest), unit)
 
     def finish_time(block: tuple[int, int]) -> float:
         tasks = outer * ceil_div(m, block[0]) * ceil_div(n, block[1])
+        edges = block[0] * EDGE_CYCLES * (block[1] < n)
         # The fraction stands for the last task of a thread that fell behind.
-        return (ceil_div(tasks, b.threads) + 0.15) * (cycles(*block) + SMALLEST_TASK / 6)
+        return (ceil_div(tasks, b.threads) + 0.15) * (cycles(*block) + SMALLEST_TASK / 6 + edges)
 
     parts = sorted({1, 2, 3, 4, b.threads, 2 * b.threads, 4 * b.threads} | {max(1, b.threads >> s) for s in (1, 2, 3)})
     widths = {even_block(n, ceil_div(n, max(count, fewest)), unit) for count in [*parts, fewest + 1, 2 * fewest]}
@@ -93,7 +97,9 @@ def matmul(b: Builder, left: Buffer, right: Buffer | Packed, result: Buffer, sca
     left, result = _batched(left), _batched(result)
     if isinstance(right, Buffer):
         right = _batched(right)
-        if result.strides[2] != 1:
+        # Vectors run along the result's rows, so it is transposed if they are not contiguous, or hold one element.
+        column = result.shape[2] == 1 and left.strides[1] == 1 and "bias" not in epilogue
+        if result.strides[2] != 1 or column:
             left, right, result = right.transpose(0, 2, 1), left.transpose(0, 2, 1), result.transpose(0, 2, 1)
     (batch, m, k), n, table = left.shape, result.shape[2], b.table(result.dtype)
 
@@ -132,7 +138,10 @@ def _dot_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k:
 
     m_block, n_block = _cut(b, outer, m, n, 16, round_up(n, 16), cycles)
     k_block = even_block(k, DOT_K_BLOCK_BYTES // table.itemsize, table.lanes)
-    return dict(m_block=m_block, n_block=n_block, k_block=k_block)
+    swap = n < min(m, DOT_BLOCK)
+    fetch = (left if swap else right).nbytes > DOT_FETCH_BYTES and min(m, n) >= 4
+    scratch = [n * DOT_BLOCK * table.itemsize * swap]
+    return dict(m_block=m_block, n_block=n_block, k_block=k_block, swap=swap, fetch=fetch, scratch=scratch)
 
 
 def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k: int) -> dict[str, Any]:
@@ -154,10 +163,11 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
         return _tile_cycles(table, rows, columns, k) + packing + (rows + columns) * k / table.lanes
 
     m_block, n_block = _cut(b, outer, m, n, panel, PACKED_B_BYTES // (k_block * size), cycles)
-    # Read in place, a transposed A would take a new cache line, or even a new page, for every step.
-    pack_a = abs(left.strides[2]) * size * k_block > 64 << 10 and m > FEW_ROWS
+    # A transposed A has a cache line for every step, and such lines crowd each other out before they are used again.
+    step_bytes = abs(left.strides[2]) * size
+    pack_a = m > FEW_ROWS and step_bytes * k_block > 64 << 10 and (n_block >= 8 * panel or step_bytes >= 16 << 10)
     strip_block = STRIP_BLOCK if m_block > 2 * STRIP_BLOCK else m_block
-    packed_a = round_up(strip_block, table.lanes) * k_block * pack_a
+    packed_a = strip_block * (round_up(k_block, table.lanes) | table.lanes) * pack_a
     packed_b = k_block * (panel if in_place else n_block)
     scratch = [8 * k_block, 8 * strip_block, 8 * strip_block, packed_a * size, packed_b * size]
     blocks = dict(m_block=m_block, n_block=n_block, k_block=k_block, strip_block=strip_block)

@@ -14,7 +14,7 @@ from fastops._plan.conv import Geometry
 # The finite points for each side of an output tile, as in fastops/kernels/winograd.c.
 POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 0.625, -0.625, 1.5, -1.5)}
 BLOCK_BYTES = 256 << 10  # a block's transformed tiles stay in L2
-FILTER_BYTES_PER_CYCLE = 12  # the rate at which one core draws a filter from beyond L2
+CACHE_RATE, MEMORY_RATE = 12, 5  # bytes a cycle at which one core draws a small filter, and a large one
 
 
 def best_side(b: Builder, x: Buffer, y: Buffer, g: Geometry) -> int:
@@ -27,9 +27,11 @@ def best_side(b: Builder, x: Buffer, y: Buffer, g: Geometry) -> int:
     def cycles(side: int) -> float:
         points = (side + 2) ** 2 if side else 9
         tiles = images * ceil_div(height, side or 1) * ceil_div(width, side or 1)
-        fetch = points * channels * outputs * table.itemsize / FILTER_BYTES_PER_CYCLE
+        filter_bytes = points * channels * outputs * table.itemsize
+        fetch = filter_bytes / (MEMORY_RATE if filter_bytes > RESIDENT_BYTES else CACHE_RATE)
         transforms = (4 * vectors_in + 6 * vectors_out) if side else 0
-        return points * max(tiles, 2) * (channels * vectors_out / 2 + transforms) + fetch
+        compute = points * max(tiles, 2) * (channels * vectors_out / 2 + transforms)
+        return max(compute, fetch) + 0.2 * min(compute, fetch)  # the two mostly overlap
 
     return min((0, 2, 4), key=cycles)
 
@@ -70,6 +72,8 @@ def forward(
     filter_bytes = transformed.nbytes
     budget = min(max(filter_bytes, 48 << 10), BLOCK_BYTES * (2 if filter_bytes > 4 * BLOCK_BYTES else 1))
     most_tiles = max(budget // (points * (in_tile + panel) * table.itemsize) // strip, 1) * strip
+    if filter_bytes > RESIDENT_BYTES:
+        most_tiles = max(4 * strip, 4 * BLOCK_BYTES // (points * (in_tile + panel) * table.itemsize))
     panel_parts = min(panels, b.threads) if transformed.size > 2 * x.size else 1
     blocks = round_up(ceil_div(tiles, most_tiles), ceil_div(min(goal, b.threads), panel_parts))
     tile_block, panel_block = ceil_div(tiles, blocks), even_block(panels, ceil_div(panels, panel_parts))

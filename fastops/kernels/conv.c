@@ -69,7 +69,7 @@ KERNEL(conv_filter_grad, {
     conv_panels c;
     const real *dy; // a block's pixels are consecutive in it
     real *partials;
-    dim step_block, slab_blocks, pack_dy, fetch_x;
+    dim step_block, slabs, pack_dy, fetch_x;
 }) {
     const window *g = &p->g;
     const conv_panels *c = &p->c;
@@ -77,7 +77,7 @@ KERNEL(conv_filter_grad, {
     const dim outputs = g->groups * c->columns, c_row = outputs << c->paired;
     const span steps = next_block(&task, p->step_block, depth);
     const span panels = next_block(&task, c->panel_block, panel_count(g, c));
-    const span blocks = block_of(task, p->slab_blocks, block_count(g));
+    const span blocks = part_of(task, p->slabs, block_count(g));
     pixel_block b = prepare_blocks(g, 1 + c->paired, &scratch);
     dim *c_rows = carve(&scratch, p->step_block, sizeof(dim));
     product block = {

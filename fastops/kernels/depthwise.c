@@ -3,22 +3,17 @@
 
 #define DEPTHWISE_CHAINS 8
 
+// `to` says where the results go, and with what epilogue.
 INLINE void depthwise_pixels(const int PIXELS, const pixel_block *b, dim first, dim taps, const real *filter,
-                             dim filter_row, real *y, const epilogue *post, dim channel, dim n) {
-    vec sum[DEPTHWISE_CHAINS];
+                             dim filter_row, const product *to, dim channel, dim n) {
+    vec sum[DEPTHWISE_CHAINS][TILE_VECTORS];
     const real *x[DEPTHWISE_CHAINS];
-    FOR_UNROLLED (i, PIXELS) sum[i] = vzero(), x[i] = b->x + b->pixels[first + i] + channel;
+    FOR_UNROLLED (i, PIXELS) sum[i][0] = vzero(), x[i] = b->x + b->pixels[first + i] + channel;
     for (dim tap = 0; tap < taps; tap++) {
         const vec weight = vload(filter + tap * filter_row + channel);
-        FOR_UNROLLED (i, PIXELS) sum[i] = vfma(vload_n(x[i] + b->steps[tap], n), weight, sum[i]);
+        FOR_UNROLLED (i, PIXELS) sum[i][0] = vfma(vload_n(x[i] + b->steps[tap], n), weight, sum[i][0]);
     }
-    if (n == LANES && !post->bias && !post->addend && !post->activation) {
-        FOR_UNROLLED (i, PIXELS) vstore(y + b->outputs[first + i] + channel, sum[i]);
-    } else {
-        real sums[DEPTHWISE_CHAINS * LANES];
-        FOR_UNROLLED (i, PIXELS) vstore(sums + i * LANES, sum[i]);
-        finish_block(post, sums, LANES, 1, y, b->outputs + first, PIXELS, channel, n);
-    }
+    store_tile(PIXELS, 1, sum, to, first, channel, n);
 }
 
 KERNEL(depthwise, {
@@ -31,18 +26,17 @@ KERNEL(depthwise, {
               filter_row = round_up(channels, LANES);
     pixel_block b = prepare_blocks(&p->g, 1, &scratch);
     open_block(&p->g, &b, task);
+    const product to = {.c = p->y, .c_rows = b.outputs, .scale = 1, .post = p->post};
     dim i = 0;
     for (; i + DEPTHWISE_CHAINS <= b.count; i += DEPTHWISE_CHAINS) {
         dim c = 0;
         for (; c + LANES <= channels; c += LANES)
-            depthwise_pixels(DEPTHWISE_CHAINS, &b, i, taps, p->filter, filter_row, p->y, &p->post, c, LANES);
+            depthwise_pixels(DEPTHWISE_CHAINS, &b, i, taps, p->filter, filter_row, &to, c, LANES);
         if (c < channels)
-            depthwise_pixels(DEPTHWISE_CHAINS, &b, i, taps, p->filter, filter_row, p->y, &p->post, c,
-                             channels % LANES);
+            depthwise_pixels(DEPTHWISE_CHAINS, &b, i, taps, p->filter, filter_row, &to, c, channels % LANES);
     }
     for (; i < b.count; i++) {
-        FOR_VECTORS (c, n, 0, channels)
-            depthwise_pixels(1, &b, i, taps, p->filter, filter_row, p->y, &p->post, c, n);
+        FOR_VECTORS (c, n, 0, channels) depthwise_pixels(1, &b, i, taps, p->filter, filter_row, &to, c, n);
     }
 }
 
@@ -69,10 +63,10 @@ KERNEL(depthwise_filter_grad, {
     window g;
     const real *dy;
     real *partials;
-    dim slab_blocks;
+    dim slabs;
 }) {
     const dim taps = p->g.taps_y * p->g.taps_x, channels = p->g.channels;
-    const span blocks = block_of(task, p->slab_blocks, block_count(&p->g));
+    const span blocks = part_of(task, p->slabs, block_count(&p->g));
     pixel_block b = prepare_blocks(&p->g, 1, &scratch);
     for (dim index = blocks.start; index < blocks.end; index++) {
         open_block(&p->g, &b, index);

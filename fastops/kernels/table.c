@@ -7,6 +7,7 @@
 #include "dropout.c"
 #include "eltwise.c"
 #include "gemm.c"
+#include "gemm_dot.c"
 #include "loss.c"
 #include "optim.c"
 #include "peak.c"

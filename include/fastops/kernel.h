@@ -37,6 +37,11 @@ INLINE span block_of(dim index, dim block, dim total) {
     return (span){index * block, min_dim((index + 1) * block, total)};
 }
 
+// Part `index` of `parts` nearly equal parts of [0, total).
+INLINE span part_of(dim index, dim parts, dim total) {
+    return (span){total * index / parts, total * (index + 1) / parts};
+}
+
 // Takes the fastest-changing digit off a task number, and returns that block of [0, total).
 INLINE span next_block(dim *task, dim block, dim total) {
     if (block >= total) return (span){0, total};
