@@ -10,8 +10,9 @@ from fastops import _checks
 from fastops._core import native
 from fastops._plan import moves
 from fastops._plan.buffer import Buffer, aligned_copy, aligned_empty, ceil_div
-from fastops._plan.builder import Builder, Program
+from fastops._plan.builder import Builder
 from fastops._plan.plan import remember
+from fastops._plan.program import Program
 from fastops._run.operation import Operation
 from fastops.parameter import Parameter
 

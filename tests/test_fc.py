@@ -77,7 +77,7 @@ def test_rows_from_several_axes(rng, k):
         assert_close(actual, expected)
 
 
-@pytest.mark.parametrize("needs", itertools.product([False, True], repeat=3))
+@pytest.mark.parametrize("needs", list(itertools.product([False, True], repeat=3)))
 def test_only_needed_gradients_are_computed(needs):
     with fo.profile() as report:
         grads = fo.fc_grad(

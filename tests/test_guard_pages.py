@@ -14,6 +14,7 @@ from fastops import functions, losses, optimizers
 from fastops._core import native
 from fastops._plan import arena, builder, registry, winograd
 from fastops._plan.buffer import FIXED, Buffer
+from fastops._plan.program import Program
 
 LIBC = ctypes.CDLL(None)
 
@@ -39,7 +40,7 @@ def guarded_like(array, at_end):
 def kernels_run(request, monkeypatch):
     """Moves everything that a program touches beside guard pages, and collects the names of its kernels."""
     at_end, seen = request.param, set()
-    assemble, run = builder.Builder.assemble, builder.Program.run
+    assemble, run = builder.Builder.assemble, Program.run
 
     def place(lifetimes, slot):
         for storage in lifetimes:
@@ -57,7 +58,7 @@ def kernels_run(request, monkeypatch):
                     stand_in = next(copy for known, copy in moved if known is original)
                     call.arguments[name] = value._replace(storage=b.fixed(stand_in).storage)
         program = assemble(b, outputs)
-        program.moved, program.calls = moved, b._calls  # these keep the guarded blocks mapped
+        program.moved = moved
         return program
 
     def guarded_run(program, inputs, workspace, out=None):
@@ -81,7 +82,7 @@ def kernels_run(request, monkeypatch):
     ]
     monkeypatch.setattr(arena, "place", place)
     monkeypatch.setattr(builder.Builder, "assemble", guarded_assemble)
-    monkeypatch.setattr(builder.Program, "run", guarded_run)
+    monkeypatch.setattr(Program, "run", guarded_run)
     for operation in operations:
         operation.programs.clear()
     yield seen

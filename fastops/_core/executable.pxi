@@ -10,7 +10,7 @@ cdef extern from "fastops/stream.h":
         FO_MAX_THREADS
     ctypedef struct fo_primitive:
         fo_task_fn run
-        int64_t tasks, scratch_stride, words
+        int64_t tasks, scratch_stride, words, ends_wave
         int64_t word[FO_MAX_WORDS]
         int32_t slot[FO_MAX_WORDS]
     void fo_run(const fo_primitive *, int64_t count, const int64_t *slots, int threads, double *seconds) nogil
@@ -59,10 +59,11 @@ cdef class Executable:
         self.pipeline = <fo_primitive *>PyMem_Calloc(len(primitives) + 1, sizeof(fo_primitive))
         if self.pipeline == NULL:
             raise MemoryError
-        for address, tasks, scratch_stride, words, slots in primitives:
+        for address, tasks, scratch_stride, words, slots, ends_wave in primitives:
             assert len(words) <= FO_MAX_WORDS
             p = &self.pipeline[self.count]
             p.run, p.tasks, p.scratch_stride, p.words = <fo_task_fn><size_t>address, tasks, scratch_stride, len(words)
+            p.ends_wave = ends_wave
             for i in range(p.words):
                 p.word[i], p.slot[i] = words[i], slots[i]
             self.count += 1

@@ -40,7 +40,7 @@ class Workspace:
     def give(self, block: np.ndarray) -> None: ...
 
 class Executable:
-    """Primitives as (address, tasks, scratch stride, words, slots); see include/fastops/stream.h.
+    """Primitives as (address, tasks, scratch stride, words, slots, ends wave); see include/fastops/stream.h.
 
     Slot 0 is zero, slot 1 the transient arena; then come the inputs, and then the outputs.
     """
@@ -49,7 +49,7 @@ class Executable:
     transient_bytes: int
     def __init__(
         self,
-        primitives: list[tuple[int, int, int, list[int], list[int]]],
+        primitives: list[tuple[int, int, int, list[int], list[int], bool]],
         threads: int,
         input_count: int,
         layouts: tuple[Layout | None, ...],

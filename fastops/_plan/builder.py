@@ -1,10 +1,9 @@
-"""Collects primitives and assembles them into a program."""
+"""What lowerings write to: buffers, primitives, and the rules for cutting work into tasks."""
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +11,6 @@ from fastops._core import native
 from fastops._plan import arena, registry
 from fastops._plan.buffer import (
     FIRST_INPUT,
-    FIXED,
-    TRANSIENT,
     Buffer,
     Shape,
     Storage,
@@ -24,11 +21,11 @@ from fastops._plan.buffer import (
     even_block,
     round_up,
 )
-from fastops._plan.pipeline import Pipeline, Primitive
+from fastops._plan.pipeline import Primitive
+from fastops._plan.program import Call, Program
 
 # Work is counted in rough cycles of one core.
 SMALLEST_TASK = 3_000  # handing a task to another core costs about a third of this
-SMALLEST_REGION = 14_000  # shareable work below which a pipeline stays on the calling thread
 TASKS_PER_THREAD = 4  # so that a slow thread's work can be taken over
 SMALLEST_SLAB = 12_000
 MOST_SLABS = 64
@@ -36,23 +33,6 @@ SLAB_BYTES = 1 << 20  # for all partial sums of one reduction
 RESIDENT_BYTES = 768 << 10  # an operand up to this size can be expected in L2; a larger one is fetched ahead
 
 Constants = dict[Hashable, np.ndarray]
-
-
-class Program(native.Executable):
-    """A runnable pipeline. It keeps alive the arrays whose addresses it holds."""
-
-    primitives: Pipeline
-    arrays: list[np.ndarray]
-    saved_bytes: int
-    results: Sequence[Buffer | None]
-
-
-class _Call(NamedTuple):
-    primitive: Primitive
-    kernel: registry.Kernel
-    arguments: dict[str, Any]
-    scratch: Storage | None
-    cycles: float
 
 
 class Builder:
@@ -63,7 +43,7 @@ class Builder:
         self.constants = constants
         self.layers: tuple[str, ...] = ()  # credited with the primitives that follow
         self.input_count = 0
-        self._calls: list[_Call] = []
+        self._calls: list[Call] = []
         self._saved: list[Storage] = []
 
     def table(self, dtype: np.dtype) -> registry.Table:
@@ -157,7 +137,7 @@ class Builder:
             fused.append(arguments["activation"].name.lower())
         primitive = Primitive(kernel, " +".join([detail, *fused]).strip(), tasks, self.layers, flops)
         storage = Storage(stride * self.threads) if stride else None
-        self._calls.append(_Call(primitive, self.table(dtype).kernel(kernel), arguments, storage, cycles))
+        self._calls.append(Call(primitive, self.table(dtype).kernel(kernel), arguments, storage, stride, cycles))
 
     def emit_flat(self, kernel: str, like: Buffer, vector_cycles: float, **arguments: Any) -> None:
         """Appends a primitive that walks dense arrays of one layout element by element."""
@@ -167,46 +147,4 @@ class Builder:
         self.emit(kernel, like.dtype, ceil_div(like.size, block), cycles, size=like.size, block=block, **arguments)
 
     def assemble(self, outputs: Sequence[Buffer | None]) -> Program:
-        """Places all temporaries. Each output must be a whole temporary of its own; see `moves.deliver`."""
-        for index, output in enumerate(outputs):
-            if output is not None:
-                output.storage.slot = FIRST_INPUT + self.input_count + index
-        saved_bytes = arena.place(dict.fromkeys(self._saved, (0, 0)), FIRST_INPUT)
-        lifetimes: dict[Storage, tuple[int, int]] = {}
-        arrays = []
-        for step, call in enumerate(self._calls):
-            used = [value.storage for value in call.arguments.values() if isinstance(value, Buffer)]
-            for storage in used + [call.scratch] if call.scratch else used:
-                assert storage.slot != TRANSIENT, f"{call.primitive} reads what forward did not save"
-                if storage.slot is None:
-                    lifetimes[storage] = (lifetimes.get(storage, (step, step))[0], step)
-                elif storage.array is not None:
-                    arrays.append(storage.array)
-        transient_bytes = arena.place(lifetimes, TRANSIENT)
-        check_size((saved_bytes + transient_bytes,), 1)
-
-        shared = sum(call.cycles for call in self._calls if call.primitive.tasks > 1)
-        layouts = tuple(None if out is None else native.Layout(out.shape, out.strides, out.dtype) for out in outputs)
-        threads = self.threads if shared >= SMALLEST_REGION else 1
-        program = Program([*map(self._encode, self._calls)], threads, self.input_count, layouts, transient_bytes)
-        program.primitives = Pipeline(call.primitive for call in self._calls)
-        program.arrays, program.saved_bytes, program.results = arrays, saved_bytes, outputs
-        return program
-
-    def _encode(self, call: _Call) -> tuple[int, int, int, list[int], list[int]]:
-        count = len(call.kernel.fields) + 1  # the last word is the scratch
-        words, slots = [0] * count, [FIXED] * count
-        for name, value in call.arguments.items():
-            index = call.kernel.fields[name]
-            if isinstance(value, Buffer):
-                assert value.storage.slot is not None
-                words[index] = value.storage.offset + value.offset * value.dtype.itemsize
-                slots[index] = value.storage.slot
-            elif name in call.kernel.floats:
-                (words[index],) = struct.unpack("q", struct.pack("d", value))
-            elif value is not None:
-                words[index] = int(value)
-        stride = 0
-        if call.scratch is not None and call.scratch.slot is not None:
-            words[-1], slots[-1], stride = call.scratch.offset, call.scratch.slot, call.scratch.nbytes // self.threads
-        return call.kernel.address, call.primitive.tasks, stride, words, slots
+        return Program(self._calls, self._saved, self.input_count, outputs, self.threads)

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from fastops._plan import moves
-from fastops._plan.builder import Builder, Constants, Program
+from fastops._plan.builder import Builder, Constants
 from fastops._plan.gradients import Gradients
 from fastops._plan.graph import Graph, Value
+from fastops._plan.program import Program
 
 if TYPE_CHECKING:
     from fastops.parameter import Parameter

@@ -11,6 +11,7 @@ class Kernel(NamedTuple):
     address: int
     fields: dict[str, int]  # name -> word
     floats: frozenset[str]
+    written: frozenset[str]  # the pointers that are not const
 
 
 class Table:
@@ -30,17 +31,18 @@ class Table:
             fields = self._parse(declaration)
             words = {field: word for word, (field, _) in enumerate(fields)}
             assert 8 * len(words) == size, f"{name}'s fields must be 8 bytes wide and have distinct names"
-            self._kernels[name] = Kernel(address, words, frozenset(f for f, kind in fields if kind == "double"))
+            floats, written = (frozenset(f for f, kind in fields if kind == wanted) for wanted in ("double", "*"))
+            self._kernels[name] = Kernel(address, words, floats, written)
         return self._kernels[name]
 
     def _parse(self, declaration: str) -> list[tuple[str, str]]:
-        """The (name, type) of each field of a C struct, with embedded records spelled out."""
+        """The name and type of each field of a C struct, with records spelled out; a pointer is "*" or "const *"."""
         fields = []
-        for kind, names in re.findall(r"(\w+) ([\w\s,*]+);", declaration.replace("const ", "")):
+        for const, kind, names in re.findall(r"(const )?(\w+) ([\w\s,*]+);", declaration):
             if kind in self._entries:
                 fields += self._parse(self._entries[kind][0])
             else:
-                fields += [(name.strip("* "), "pointer" if "*" in name else kind) for name in names.split(",")]
+                fields += [(name.strip("* "), f"{const}*" if "*" in name else kind) for name in names.split(",")]
         return fields
 
     def panel(self, columns: int) -> int:

@@ -9,8 +9,9 @@ from fastops import _checks
 from fastops._core import native
 from fastops._plan import moves
 from fastops._plan.buffer import Buffer
-from fastops._plan.builder import Builder, Program
+from fastops._plan.builder import Builder
 from fastops._plan.plan import remember
+from fastops._plan.program import Program
 
 KEPT_PROGRAMS = 128  # of each function
 _WORKSPACE = native.Workspace(64 << 20)  # shared by all functions; a larger block is freed after its call

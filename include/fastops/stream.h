@@ -13,6 +13,7 @@
 typedef struct {
     fo_task_fn run;
     int64_t tasks, scratch_stride, words;
+    int64_t ends_wave; // the next primitive must wait until this one, and all before it, are done
     int64_t word[FO_MAX_WORDS];
     int32_t slot[FO_MAX_WORDS];
 } fo_primitive;

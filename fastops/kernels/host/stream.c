@@ -1,8 +1,9 @@
 // Runs a pipeline in one OpenMP region.
 //
 // Each thread works through its home range of a primitive's tasks, which keeps its data in its cache, and
-// then takes from the others' ranges. A primitive is done when its tasks are: there is no barrier that a late
-// thread could hold up, and a team of any size completes.
+// then takes from the others' ranges. Threads wait only at the end of a wave of independent primitives, and
+// then for tasks, not for each other: a late thread holds up nothing that it has not begun, and any team
+// completes.
 #include "fastops/simd/control.h"
 #include "fastops/stream.h"
 #include "fastops/team.h"
@@ -37,6 +38,12 @@ static void *bind(const fo_primitive *p, const int64_t *slots, int thread, int64
     return (void *)(intptr_t)(arguments[p->words - 1] + thread * p->scratch_stride);
 }
 
+static void run_alone(const fo_primitive *p, const int64_t *slots) {
+    int64_t arguments[FO_MAX_WORDS];
+    void *scratch = bind(p, slots, 0, arguments);
+    for (int64_t task = 0; task < p->tasks; task++) p->run(arguments, task, scratch);
+}
+
 // The next of a home range's `size` tasks, or -1.
 static int64_t take(counter *cursor, int64_t primitive, int64_t size) {
     const int64_t base = primitive << TASK_BITS;
@@ -48,23 +55,26 @@ static int64_t take(counter *cursor, int64_t primitive, int64_t size) {
     }
 }
 
-// Runs what this thread can get of a primitive's tasks, and waits until `goal` tasks are finished.
-static void share(const stream *s, int64_t index, int thread, int64_t goal, double *waited) {
+// Runs what this thread can get of a primitive's tasks.
+static void share(const stream *s, int64_t index, int thread) {
     const fo_primitive *p = s->pipeline + index;
-    int64_t arguments[FO_MAX_WORDS];
+    if (p->tasks == 1) { // the caller's cache is the likeliest to hold a small step's data
+        if (thread == 0) run_alone(p, s->slots), atomic_fetch_add(&s->finished->value, 1);
+        return;
+    }
+    int64_t arguments[FO_MAX_WORDS], done = 0;
     void *scratch = bind(p, s->slots, thread, arguments);
-    for (int turn = 0; turn < s->threads && p->tasks > 1; turn++) {
+    for (int turn = 0; turn < s->threads; turn++) {
         const int home = (thread + turn) % s->threads;
         const int64_t first = p->tasks * home / s->threads, size = p->tasks * (home + 1) / s->threads - first;
-        int64_t done = 0;
-        for (int64_t task; done < size && (task = take(s->cursors + home, index, size)) >= 0; done++)
+        for (int64_t task; (task = take(s->cursors + home, index, size)) >= 0; done++)
             p->run(arguments, first + task, scratch);
-        if (done && atomic_fetch_add(&s->finished->value, done) + done >= goal) return;
     }
-    if (p->tasks == 1 && thread == 0) { // the caller's cache is the likeliest to hold a small step's data
-        p->run(arguments, 0, scratch);
-        atomic_store_explicit(&s->finished->value, goal, memory_order_release);
-    }
+    if (done) atomic_fetch_add(&s->finished->value, done);
+}
+
+// Waits until `goal` tasks are finished. Returns the part of the wait that was too long to be spun through.
+static double wait_for(const stream *s, int64_t goal) {
     double since = 0;
     for (int spins = 0; atomic_load_explicit(&s->finished->value, memory_order_acquire) < goal;) {
         if (spins < SPINS_BEFORE_YIELD) {
@@ -74,7 +84,7 @@ static void share(const stream *s, int64_t index, int thread, int64_t goal, doub
             sched_yield();
         }
     }
-    if (since != 0) *waited += fo_now() - since;
+    return since == 0 ? 0 : fo_now() - since;
 }
 
 // Returns the time that this thread spent in long waits for others.
@@ -86,11 +96,11 @@ static double work(const stream *s, int thread) {
         const fo_primitive *p = s->pipeline + index;
         if (seconds) seconds[index] -= fo_now();
         if (s->threads > 1) {
-            share(s, index, thread, goal += p->tasks, &waited);
+            share(s, index, thread);
+            goal += p->tasks;
+            if (p->ends_wave || s->seconds) waited += wait_for(s, goal); // a timed primitive runs by itself
         } else {
-            int64_t arguments[FO_MAX_WORDS];
-            void *scratch = bind(p, s->slots, 0, arguments);
-            for (int64_t task = 0; task < p->tasks; task++) p->run(arguments, task, scratch);
+            run_alone(p, s->slots);
         }
         if (seconds) seconds[index] += fo_now();
     }
