@@ -171,7 +171,8 @@ SUITES: dict[str, list[Case]] = {
     "cnn": [
         cnn_step("two convolutions", two_convolutions(), 64, 1.8), cnn_step("ResNet-8", resnet(1), 64, 1.4),
         cnn_step("ResNet-20", resnet(3), 64, 1.2), cnn_step("ResNet-8 (24, 40, 72)", resnet(1, (24, 40, 72)), 50, 1.2),
-        cnn_step("ResNet-8", resnet(1), 8, 1.2), cnn_step("two convolutions (24, 40)", two_convolutions(24, 40), 200, 1.2),
+        cnn_step("ResNet-8", resnet(1), 8, 1.2),
+        cnn_step("two convolutions (24, 40)", two_convolutions(24, 40), 200, 1.2),
         cnn_step("depthwise network", depthwise_network(), 64, None),
     ],
     "serve": [

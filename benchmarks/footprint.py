@@ -1,4 +1,4 @@
-"""Peak memory, time to the first prediction, and installed size. Run as a script, it is the process that is measured."""
+"""Peak memory, time to the first prediction, and installed size. As a script, it is the process that is measured."""
 
 import importlib
 import importlib.metadata
@@ -67,10 +67,22 @@ def tables(workers: dict[str, Any], threads: int) -> str:
     serving.append(
         ["Installed, with dependencies", *(f"{_installed_megabytes(DISTRIBUTIONS[name]):.0f} MB" for name in libraries)]
     )
-    return "\n".join([
-        markdown("Peak memory in training", ["Case", *map(NAMES.__getitem__, trainers)], training, "In brackets: the part that came after the import. PyTorch is eager."),
-        markdown("Process start to first prediction, and peak memory", ["Case", *map(NAMES.__getitem__, libraries)], serving, "Each loads a file of its own format. PyTorch is eager."),
-    ])  # fmt: skip
+    return "\n".join(
+        [
+            markdown(
+                "Peak memory in training",
+                ["Case", *map(NAMES.__getitem__, trainers)],
+                training,
+                "In brackets: the part that came after the import. PyTorch is eager.",
+            ),
+            markdown(
+                "Process start to first prediction, and peak memory",
+                ["Case", *map(NAMES.__getitem__, libraries)],
+                serving,
+                "Each loads a file of its own format. PyTorch is eager.",
+            ),
+        ]
+    )
 
 
 def _be_measured(library: str, threads: str, suite: str, index: str, *path: str) -> None:

@@ -69,7 +69,8 @@ def main() -> None:
         machine = f"{model[1] if model else platform.machine()}, {arguments.threads} threads, {arguments.dtype}"
         versions = ", ".join(f"{report.NAMES[name]} {worker.version}" for name, worker in workers.items())
         sections = [
-            f"{machine}. {versions}.\nMeasured peaks: {limits.flops / 1e9:.0f} GFLOP/s and {limits.bytes / 1e9:.0f} GB/s.\n"
+            f"{machine}. {versions}.\n"
+            f"Measured peaks: {limits.flops / 1e9:.0f} GFLOP/s and {limits.bytes / 1e9:.0f} GB/s.\n"
         ]
         sections += [report.speed_table(title, members, *limits) for title, members in report.by_table(results).items()]
         extras = {

@@ -1,7 +1,7 @@
 """Turns what users pass into clean arrays and numbers, or into errors that say what was expected."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from math import inf, isfinite
 from typing import Any
@@ -55,10 +55,16 @@ def same_shape(name: str, shape: Shape, wanted: Shape, like: str = "") -> None:
         raise ValueError(f"{name} must have {f'the shape of {like},' if like else 'shape'} {wanted}, got {shape}")
 
 
-def compute_dtype(*values: Any) -> np.dtype:
-    """float32 if there are float ndarrays and none is wider than that; else float64."""
-    widths = [value.itemsize for value in values if isinstance(value, np.ndarray) and value.dtype.kind == "f"]
-    return FLOAT32 if widths and max(widths) <= 4 else FLOAT64
+def compute_dtype(given: Sequence[Any], converted: Sequence[Any] = ()) -> np.dtype:
+    """float32 if no float ndarray among the arguments is wider than that, else float64.
+
+    Where no argument is a float ndarray, the arrays that they were converted to decide; integers give float64.
+    """
+    for values in given, converted:
+        widths = [value.itemsize for value in values if isinstance(value, np.ndarray) and value.dtype.kind == "f"]
+        if widths:
+            return FLOAT32 if max(widths) <= 4 else FLOAT64
+    return FLOAT64
 
 
 def float_dtype(name: str, value: Any) -> np.dtype:

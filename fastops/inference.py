@@ -9,13 +9,14 @@ from numpy.typing import ArrayLike
 
 from fastops import _checks
 from fastops._core import native
+from fastops._plan.buffer import even_block
 from fastops._plan.plan import remember
 from fastops._run.chain import Chain, CustomStage, build_stage
 from fastops._run.compiled import Arrays, CompiledStage, Frozen
 from fastops._run.wiring import Wiring, tap_keys
 from fastops.layers.base import Layer
 
-ARENA_BYTES = 32 << 20  # a batch that needs more is run in parts
+LARGEST_VALUE = 16 << 20  # bytes; a batch that would have a larger array between two layers is run in parts
 KEPT_TAP_SETS = 8
 
 
@@ -40,7 +41,7 @@ class Predictor:
         self._model, self._frozen = snapshot, Frozen({}, winograd)
         self._wiring = Wiring(snapshot, as_custom=snapshot._is_custom)
         self._stages: dict[tuple[str, ...], Any] = {}
-        self._workspace = native.Workspace(8 * ARENA_BYTES)
+        self._workspace = native.Workspace(16 * LARGEST_VALUE)
         # A NumPy layer keeps state on itself, so each running call borrows a copy.
         self._idle_copies: dict[str, list[Layer]] = {step.path: [] for step in self._wiring.steps if step.custom}
 
@@ -52,7 +53,7 @@ class Predictor:
             stage = build_stage(self._wiring, keys, self._frozen)
             remember(self._stages, keys, stage, KEPT_TAP_SETS)
         if isinstance(stage, Chain):
-            outputs = stage.walk(*stage.prepare((x,))[1], self._run)[0]
+            outputs = stage.walk(stage.prepare((x,))[1][0], self._run)[0]
         else:
             outputs = self._run_compiled(stage, (x,))
         return outputs[0] if taps is None else (outputs[0], dict(zip(keys, outputs[1:])))
@@ -74,10 +75,12 @@ class Predictor:
 
     def _run_compiled(self, stage: CompiledStage, arrays: Arrays) -> Arrays:
         plan, arrays = stage.prepare(arrays)
-        if plan.program.transient_bytes <= ARENA_BYTES or not plan.treats_samples_apart or len(arrays[0]) == 1:
+        if plan.largest_value <= LARGEST_VALUE or not plan.treats_samples_apart or len(arrays[0]) == 1:
             return plan.program.run((None, *arrays), self._workspace)
         samples = len(arrays[0])
-        part = max(1, samples * ARENA_BYTES // plan.program.transient_bytes)
+        part = even_block(
+            samples, samples * LARGEST_VALUE // plan.largest_value
+        )  # by shape alone, as the bits depend on it
         outputs = [np.empty(shape, dtype) for shape, dtype in plan.results]
         for start in range(0, samples, part):
             plan, inputs = stage.prepare(tuple(array[start : start + part] for array in arrays))

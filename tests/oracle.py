@@ -12,7 +12,7 @@ class Oracle:
 
     def __init__(self, model, x):
         self.maps, self.grads, self._taps = {}, {}, {}
-        self.scales = {}  # the size that a gradient would have if its terms did not cancel, as they do before batch norm
+        self.scales = {}  # a gradient's size if its terms did not cancel, as they do before batch norm
         self.y, self._backward = self._run(model, "", np.asarray(x, np.float64))
 
     def backward(self, dy, taps=None):

@@ -62,8 +62,9 @@ def test_extreme_beta(isa, beta):
 
 @pytest.mark.parametrize(
     ("layer", "name", "options"),
-    [(fo.ReLU, "relu", ()), (fo.Tanh, "tanh", ()), (fo.Sigmoid, "sigmoid", ()), (fo.ELU, "elu", (2.0,)), (fo.GELU, "gelu", ()),
-     (fo.Softplus, "softplus", ()), (fo.Softplus, "softplus", (2.0, 5.0)), (fo.Softplus, "softplus", (-2.0,))],
+    [(fo.ReLU, "relu", ()), (fo.Tanh, "tanh", ()), (fo.Sigmoid, "sigmoid", ()), (fo.ELU, "elu", (2.0,)),
+     (fo.GELU, "gelu", ()), (fo.Softplus, "softplus", ()),
+     (fo.Softplus, "softplus", (2.0, 5.0)), (fo.Softplus, "softplus", (-2.0,))],
 )  # fmt: skip
 def test_special_values_in_body_and_tail(isa, dtype, layer, name, options):
     layer = layer(*options)

@@ -19,7 +19,8 @@ def on_ranks(count, code, **options):
 
 def test_uneven_and_empty_shards_follow_one_process():
     on_ranks(3, """
-        model = fo.Sequential(fo.Conv2d(1, 3, 2), fo.Softplus(), fo.Flatten(), fo.FC(27, 8), fo.Tanh(), fo.FC(8, 4), dtype="float64")
+        model = fo.Sequential(fo.Conv2d(1, 3, 2), fo.Softplus(), fo.Flatten(), fo.FC(27, 8), fo.Tanh(), fo.FC(8, 4))
+        model.dtype = "float64"
         model[0].bias.requires_grad = False
         group = DataParallel(model)
         assert (group.rank, group.size) == (rank, 3)
@@ -60,7 +61,8 @@ def test_buffers_dropout_mixed_dtypes_and_other_communicators():
 
 def test_disagreement_raises_on_every_rank():
     on_ranks(3, """
-        for model in fo.FC(2, 3 + (rank == 2)), fo.FC(2, 3, dtype="fd"[rank == 1]), fo.Sequential(*[fo.ReLU()] * (rank == 0)):
+        layers = [fo.ReLU()] * (rank == 0)
+        for model in fo.FC(2, 3 + (rank == 2)), fo.FC(2, 3, dtype="fd"[rank == 1]), fo.Sequential(*layers):
             with pytest.raises(ValueError, match="the models differ: rank 0 has"):
                 DataParallel(model)
         group = DataParallel(model := fo.FC(2, 3))

@@ -79,7 +79,7 @@ def test_any_size_from_many_threads(rng, custom):
 
 
 def test_a_large_batch_runs_in_parts(rng, monkeypatch):
-    monkeypatch.setattr(inference, "ARENA_BYTES", 400_000)
+    monkeypatch.setattr(inference, "LARGEST_VALUE", 200_000)
     model, x = randomise(any_size_model(), rng).eval(), rng.normal(size=(101, 3, 12, 12))
     with fo.profile() as report:
         y, maps = fo.freeze(model)(x, taps=["0"])

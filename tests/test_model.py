@@ -164,6 +164,21 @@ def test_indexing_slicing_and_assignment(rng):
         model.head = fo.FC(2, 2)
 
 
+def test_a_replaced_layer_is_no_longer_part_of_the_model():
+    model = mlp()
+    model(X)
+    old, model[0] = model[0], fo.FC(4, 5)
+    y = model(X)
+    old.eval()(X[:1])
+    assert model.backward(y).shape == X.shape and (old.bs, model[0].bs) == (1, 3)
+
+
+def test_fc_counts_its_rows_as_the_batch():
+    layer = fo.FC(4, 5, in_num_col_dims=-1)
+    layer(np.ones((2, 3, 4)))
+    assert (layer.bs, layer.ic, layer.oc) == (6, 4, 5)
+
+
 def test_nothing_occurs_twice():
     layer, model = fo.FC(4, 4), mlp()
     with pytest.raises(ValueError, match="'0' and '1.0'"):
@@ -200,10 +215,11 @@ def test_dtype_rules():
     half, ints = X.astype(np.float16), np.arange(12).reshape(3, 4)
     assert fo.fc(half, X, [1.0, 2.0, 3.0]).dtype == fo.fc(ints, X).dtype == fo.ReLU()(half).dtype == np.float32
     assert fo.fc(X, X.astype(np.float64)).dtype == fo.softplus(ints).dtype == fo.softplus(1.0).dtype == np.float64
+    assert fo.softplus(np.float32(1)).dtype == fo.Tanh()(list(X)).dtype == np.float32
     for x in ints, ints > 3, X.astype(np.float64), X.tolist():
         model = fo.Sequential(fo.Flatten(), mlp())
-        assert model(x).dtype == model.backward(np.ones((3, 2))).dtype == np.float32 or x is not X
-        assert_close(mlp()(x) * 0 + model(x), Oracle(model, x).y)
+        assert model(x).dtype == model[1](x).dtype == model[1].backward(np.ones((3, 2))).dtype == np.float32
+        assert_close(model(x), Oracle(model, x).y)
     mixed = fo.Sequential(fo.FC(4, 5), fo.FC(5, 2, dtype="float64"))
     assert mixed(X).dtype == np.float64
     assert_close(mixed.backward(np.ones((3, 2))), Oracle(mixed, X).backward(np.ones((3, 2))))

@@ -10,7 +10,7 @@ import pytest
 from helpers import ROOT, SANITIZED, assert_same_state, batches, needs, run_python, small_cnn, train
 
 import fastops as fo
-from fastops import runtime
+from fastops import inference, runtime
 from fastops._core import native
 
 threaded = pytest.mark.skipif(not native.openmp_version(), reason="built without OpenMP")
@@ -53,6 +53,12 @@ def test_functions_give_the_same_bits_on_any_thread_count(isa, dtype, rng):
             )
 
         on_each_thread_count(compute)
+
+
+def test_a_batch_that_is_served_in_parts_gives_the_same_bits_on_any_thread_count(rng, monkeypatch):
+    monkeypatch.setattr(inference, "LARGEST_VALUE", 100_000)
+    predict, x = fo.freeze(small_cnn(width=32)), rng.normal(size=(41, 3, 12, 12))
+    on_each_thread_count(lambda: {"y": predict(x)})
 
 
 def test_separate_models_and_functions_from_many_threads():

@@ -12,8 +12,9 @@ def test_weights_convert_both_ways():
 
         def networks():
             ours = fo.Sequential(
-                fo.Conv2d(4, 6, (3, 2), groups=2), fo.BatchNorm(6), fo.ReLU(), fo.AvgPool2d(3, 2, 1, count_include_pad=False),
-                fo.LayerNorm((3, 4)), fo.Flatten(), fo.Sequential(fo.FC(72, 9), fo.Softplus(), fo.FC(9, 9)), fo.BatchNorm(9),
+                fo.Conv2d(4, 6, (3, 2), groups=2), fo.BatchNorm(6), fo.ReLU(),
+                fo.AvgPool2d(3, 2, 1, count_include_pad=False), fo.LayerNorm((3, 4)), fo.Flatten(),
+                fo.Sequential(fo.FC(72, 9), fo.Softplus(), fo.FC(9, 9)), fo.BatchNorm(9),
                 fo.LayerNorm(9), fo.FC(9, 9, bias=False),
             )
             theirs = nn.Sequential(

@@ -11,7 +11,8 @@ nn, F = torch.nn, torch.nn.functional
 
 PAIRS = [
     (lambda: fo.FC(9, 5, in_num_col_dims=-1), lambda: nn.Linear(9, 5)),
-    (lambda: fo.Conv2d(6, 4, (3, 2), (2, 1), (2, 0), (1, 3), 2), lambda: nn.Conv2d(6, 4, (3, 2), (2, 1), (2, 0), (1, 3), 2)),
+    (lambda: fo.Conv2d(6, 4, (3, 2), (2, 1), (2, 0), (1, 3), 2),
+     lambda: nn.Conv2d(6, 4, (3, 2), (2, 1), (2, 0), (1, 3), 2)),
     (lambda: fo.Conv2d(6, 12, 3, 2, 1, groups=6), lambda: nn.Conv2d(6, 12, 3, 2, 1, groups=6)),
     (lambda: fo.MaxPool2d(3, 2, 1, ceil_mode=True), lambda: nn.MaxPool2d(3, 2, 1, ceil_mode=True)),
     (lambda: fo.MaxPool2d(2, 3, ceil_mode=True), lambda: nn.MaxPool2d(2, 3, ceil_mode=True)),
@@ -62,9 +63,15 @@ def test_losses(rng):
     cases = [
         (fo.cross_entropy(x, labels, **options), lambda x: F.cross_entropy(x, labels, **options)),
         (fo.mse_loss(x, other), lambda x: F.mse_loss(x, other)),
-        (fo.bce_with_logits(x, other.sigmoid(), pos_weight=weight), lambda x: F.binary_cross_entropy_with_logits(x, other.sigmoid(), pos_weight=weight)),
-        (fo.kd_loss(x, other), lambda x: 16 * F.kl_div((x / 4).log_softmax(1), (other / 4).softmax(1), reduction="batchmean")),
-    ]  # fmt: skip
+        (
+            fo.bce_with_logits(x, other.sigmoid(), pos_weight=weight),
+            lambda x: F.binary_cross_entropy_with_logits(x, other.sigmoid(), pos_weight=weight),
+        ),
+        (
+            fo.kd_loss(x, other),
+            lambda x: 16 * F.kl_div((x / 4).log_softmax(1), (other / 4).softmax(1), reduction="batchmean"),
+        ),
+    ]
     for (value, grad), loss in cases:
         assert_close(value, loss(x))
         assert_close(grad, torch.func.grad(loss)(x))

@@ -23,7 +23,8 @@ class Add(nn.ModuleList):
 def build(network: Network) -> nn.Module:
     makers: dict[str, Any] = {
         "fc": nn.Linear, "bn": nn.BatchNorm2d, "relu": lambda: nn.ReLU(inplace=True), "softplus": nn.Softplus,
-        "maxpool": nn.MaxPool2d, "mean": lambda: nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()), "flatten": nn.Flatten,
+        "maxpool": nn.MaxPool2d, "mean": lambda: nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+        "flatten": nn.Flatten,
         "conv": lambda i, o, k, stride, groups: nn.Conv2d(i, o, k, stride, k // 2, groups=groups, bias=False),
         "add": lambda *branches: Add(map(build, branches)),
     }  # fmt: skip

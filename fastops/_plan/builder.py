@@ -121,13 +121,14 @@ class Builder:
         dtype: np.dtype,
         tasks: int = 1,
         cycles: float = 0,
-        *,
-        detail: str = "",
-        flops: int = 0,
-        scratch: Sequence[int] = (),
+        /,
         **arguments: Any,
     ) -> None:
-        """Appends a primitive. `scratch` lists the bytes that a task carves from its thread's scratch."""
+        """Appends a primitive. The keywords are the kernel's fields, and three optional ones.
+
+        `scratch` lists the bytes that a task carves from its thread's scratch. `detail` and `flops` are for readers.
+        """
+        scratch, detail, flops = arguments.pop("scratch", ()), arguments.pop("detail", ""), arguments.pop("flops", 0)
         if tasks == 0:
             return
         stride = sum(round_up(part, arena.LINE) for part in scratch)

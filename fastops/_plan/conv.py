@@ -38,7 +38,7 @@ def as_filter(weight: Buffer, groups: int) -> Buffer:
 
 
 class _Blocks(NamedTuple):
-    count: int
+    number: int
     pixels: int  # at most, in one block
     scratch: list[int]
     arguments: dict[str, Any]  # the kernels' `window`
@@ -108,7 +108,7 @@ def forward(
         cycles = pixels * row / table.lanes * (depth + 4)
         blocks = _cut_pixels(x, y, g, min(BLOCK_PIXELS, b.block(pixels, cycles)))
         arguments = dict(blocks.arguments, filter=packed, y=y, **post)
-        b.emit("depthwise", x.dtype, blocks.count, cycles, scratch=blocks.scratch, **arguments)
+        b.emit("depthwise", x.dtype, blocks.number, cycles, scratch=blocks.scratch, **arguments)
         return
 
     columns = outputs // g.groups
@@ -120,9 +120,9 @@ def forward(
     panel_parts = min(panels, goal) if packed.size > x.size else 1
     most_pixels = min(BLOCK_PIXELS, max(ceil_div(pixels * panel_parts, goal), 24))
     blocks = _cut_pixels(x, y, g, most_pixels)
-    panel_block = even_block(panels, ceil_div(panels, ceil_div(goal, blocks.count)))
+    panel_block = even_block(panels, ceil_div(panels, ceil_div(goal, blocks.number)))
     b.emit(
-        "conv", x.dtype, blocks.count * ceil_div(panels, panel_block), cycles, scratch=blocks.scratch,
+        "conv", x.dtype, blocks.number * ceil_div(panels, panel_block), cycles, scratch=blocks.scratch,
         filter=packed, y=y, columns=columns, panel=panel, paired=paired, panel_block=panel_block,
         k_block=even_block(packed.shape[1], PANEL_BYTES // (panel * table.itemsize)),
         fetch_x=x.nbytes > RESIDENT_BYTES, fetch_filter=packed.nbytes > RESIDENT_BYTES // 2, **blocks.arguments, **post,
@@ -133,7 +133,7 @@ class _Phase(NamedTuple):
     """Along one axis, the inputs `first + i * stride` and the taps that reach them, last tap first."""
 
     first: int
-    count: int
+    inputs: int
     last_tap: int
     taps: int
     tap_step: int
@@ -163,7 +163,7 @@ def input_grad(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, 
                 taps = taps.slice(1 + axis, phase.last_tap, phase.taps, -phase.tap_step)
                 for name, whole in part.items():
                     if isinstance(whole, Buffer):
-                        part[name] = whole.slice(2 + axis, phase.first, phase.count, g.stride[axis])
+                        part[name] = whole.slice(2 + axis, phase.first, phase.inputs, g.stride[axis])
             padding, dilation = (down.padding, across.padding), (down.dilation, across.dilation)
             geometry = Geometry((down.taps, across.taps), (1, 1), padding, dilation, g.groups)
             forward(b, dy, part.pop("y"), geometry, None, lambda _, taps=taps: taps, **part)  # type: ignore[misc]
@@ -176,7 +176,7 @@ def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> N
     if depthwise:
         cycles = dy.size / outputs * ceil_div(outputs, table.lanes) * (prod(g.taps) + 4)
     blocks = _cut_pixels(x, dy, g, GRAD_BLOCK_PIXELS)
-    slabs = b.slab_count(blocks.count, cycles, dw.nbytes)
+    slabs = b.slab_count(blocks.number, cycles, dw.nbytes)
     partials = b.temp((slabs, dw.size), x.dtype)
     arguments = dict(blocks.arguments, dy=dy, partials=partials, slabs=slabs)
     if depthwise:

@@ -47,7 +47,7 @@ def pack_filter(
             **dict(zip(("w_group", "w_y", "w_x", "w_channel", "w_column"), w.strides)),
         )  # fmt: skip
 
-    return b.prepared(key, (panels, taps_y * taps_x * channels >> paired, panel), like.dtype, fill)
+    return b.prepared((key, paired), (panels, taps_y * taps_x * channels >> paired, panel), like.dtype, fill)
 
 
 def _batched(matrix: Buffer) -> Buffer:
@@ -172,7 +172,5 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
     scratch = [8 * k_block, 8 * strip_block, 8 * strip_block, packed_a * size, packed_b * size]
     blocks = dict(m_block=m_block, n_block=n_block, k_block=k_block, strip_block=strip_block)
     busy = _tile_cycles(table, m_block, n_block, k_block) > 4 * SMALLEST_TASK and m > FEW_ROWS  # worth looking ahead
-    fetch = dict(
-        fetch_a=busy and left.nbytes > RESIDENT_BYTES, fetch_b=busy and form.get("b", right).nbytes > RESIDENT_BYTES
-    )
+    fetch = dict(fetch_a=busy and left.nbytes > RESIDENT_BYTES, fetch_b=busy and outer * n * k * size > RESIDENT_BYTES)
     return dict(form, **fetch, panel=panel, pack_a=pack_a, scratch=scratch, **blocks)

@@ -10,8 +10,14 @@ Axis = list[tuple[int, int, int]]  # for each output: its first input, the input
 LARGEST_WINDOW = 1 << 24  # a place in a window is stored as a float
 
 
+def _check_side(size: int) -> None:
+    if size > LARGEST_WINDOW:  # the planner makes a table entry for every row and column
+        raise ValueError(f"pooling takes images of at most 2**24 pixels a side, got {size}")
+
+
 def sliding(size: int, kernel: int, stride: int, padding: int, ceil_mode: bool, count_padding: bool) -> Axis:
     """Empty if the kernel does not fit."""
+    _check_side(size)
     count = (size + 2 * padding - kernel + (stride - 1 if ceil_mode else 0)) // stride + 1
     if (count - 1) * stride >= size + padding:  # a last window that would start in the padding
         count -= 1
@@ -23,6 +29,7 @@ def sliding(size: int, kernel: int, stride: int, padding: int, ceil_mode: bool, 
 
 
 def adaptive(size: int, count: int) -> Axis:
+    _check_side(size)
     bounds = [(i * size // count, ceil_div((i + 1) * size, count)) for i in range(count)]
     return [(first, end, end - first) for first, end in bounds]
 

@@ -63,7 +63,7 @@ def forward(
         matrix = b.fixed(np.broadcast_to(_filter_transform(side).astype(x.dtype), (panels, points, 9)))
         gemm.matmul(b, matrix, taps.reshape(panels, 9, channels * panel), transformed)
 
-    transformed = b.prepared(key, (panels, points, channels * panel), x.dtype, fill)
+    transformed = b.prepared((key, "winograd"), (panels, points, channels * panel), x.dtype, fill)
     tiles = images * ceil_div(out_height, side) * ceil_div(out_width, side)
     cycles = tiles * points * ceil_div(outputs, table.lanes) * (channels / 2 + 10)
     goal, strip = b.task_goal(cycles), table.tile_rows[panel // table.lanes - 1]

@@ -31,12 +31,15 @@ class CustomStage:
 
     def __init__(self, step: Step) -> None:
         self.step, self.inputs, self.outputs = step, list(step.inputs), [step.output]
-        self.parameters = step.layer.parameters()
         self.pipeline_fwd = self.pipeline_bwd = Pipeline([Primitive("numpy", step.layer.name, 1, (step.path,))])
         self.shapes: dict[int, Shape] = {}
 
     def prepare(self, arrays: Arrays) -> tuple[CustomStage, Arrays]:
         return self, arrays
+
+    @property
+    def parameters(self) -> list[Any]:
+        return self.step.layer.parameters()
 
     @property
     def need_reset_bwd(self) -> bool:
@@ -148,7 +151,7 @@ class ChainPass:
                 array[...] = copy
             raise
         self.shapes.update((port, np.shape(array)) for port, array in ports.items())
-        self._results = [(output.shape, _checks.compute_dtype(output)) for output in outputs]
+        self._results = [(output.shape, _checks.compute_dtype([output])) for output in outputs]
         if self.shapes != chain.logged:
             chain.logged = self.shapes
             log_sizes(chain.wiring, {port: self.shapes[port] for port in (0, chain.outputs[0])})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from itertools import repeat
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -83,12 +84,7 @@ class CompiledStage:
         plan = self._plans.get(native.signature(arrays))
         if plan is None:
             with _checks.blaming(self.steps[0].label):
-                dtype = self._input_dtype(arrays)
-                names = "xy" if len(arrays) == 2 else "x" * len(arrays)
-                arrays = tuple(
-                    _checks.plain(_checks.real_array(n, a), dtype or _checks.compute_dtype(a))
-                    for n, a in zip(names, arrays)
-                )
+                arrays = self._clean(arrays)
             key = native.signature(arrays)
             plan = self._plans.get(key)
             if plan is None:
@@ -96,12 +92,14 @@ class CompiledStage:
                 remember(self._plans, key, plan, KEPT_FROZEN_PLANS if self.frozen else KEPT_PLANS)
         return plan, arrays
 
-    def _input_dtype(self, arrays: Arrays) -> np.dtype | None:
-        """Where the first step reads all inputs and nothing else does, they go straight to its dtype."""
-        first = self.steps[0]
-        if list(first.inputs) != self.inputs or any(port in self.inputs for s in self.steps[1:] for port in s.inputs):
-            return None
-        return first.layer._input_dtype or _checks.compute_dtype(*arrays)
+    def _clean(self, given: Arrays) -> Arrays:
+        arrays = [_checks.real_array(name, x) for name, x in zip("xy" if len(given) == 2 else repeat("x"), given)]
+        first, others = self.steps[0], {port for step in self.steps[1:] for port in step.inputs}
+        if list(first.inputs) == self.inputs and others.isdisjoint(self.inputs):  # then go straight to its dtype
+            return tuple(
+                _checks.plain(x, first.layer._casts_to or _checks.compute_dtype(given, arrays)) for x in arrays
+            )
+        return tuple(_checks.plain(x, _checks.compute_dtype([x])) for x in arrays)
 
 
 class CompiledPlan:
@@ -121,6 +119,7 @@ class CompiledPlan:
         self.results = [(value.shape, value.dtype) for value in outputs]
         self.pipeline_fwd, self.pipeline_bwd = self.program.primitives, Pipeline()
         self.need_reset_bwd = True
+        self.largest_value = max(prod(value.shape) * value.dtype.itemsize for value in values.values())
         batches = {value.shape[:1] for value in values.values()}
         self.treats_samples_apart = len(batches) == 1 and not any(node.mixes_samples for node in graph.nodes)
         self._parameters, self._key = stage.parameters, stage.steps[0].output

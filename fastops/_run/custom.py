@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fastops import _checks
 from fastops._core import native
 from fastops._plan.pipeline import Pipeline, Primitive
 from fastops._run.runner import NO_FORWARD
@@ -51,10 +52,10 @@ def _outermost(around: Callable[..., Any], method: Method, name: str) -> Method:
     def wrapper(layer: Layer, *args: Any, **kwargs: Any) -> Any:
         if getattr(type(layer), name) is not wrapper:
             return method(layer, *args, **kwargs)
-        if layer._record is None:
-            layer._record = CustomRecord(layer.name)
-        with layer._record.gate:
-            return around(layer, layer._record, lambda: method(layer, *args, **kwargs), args, kwargs)
+        if layer._custom_record is None:
+            layer._custom_record = CustomRecord(layer.name)
+        with layer._custom_record.gate:
+            return around(layer, layer._custom_record, lambda: method(layer, *args, **kwargs), args, kwargs)
 
     return wrapper
 
@@ -73,6 +74,8 @@ def _forward(layer: Layer, record: CustomRecord, call: Method, args: Any, kwargs
 def _backward(layer: Layer, record: CustomRecord, call: Method, args: Any, kwargs: Any) -> Any:
     if record.why_not:
         raise RuntimeError(f"{layer.name}: cannot run backward: {record.why_not}")
+    if args and isinstance(args[0], np.ndarray):
+        _checks.same_shape(f"{layer.name}.backward: dy", args[0].shape, record.last_shapes[1])
     accumulate, before = kwargs.get("accumulate"), {p: p._grad for p in layer.parameters()}
     # The user's code need not know about frozen or unreached parameters.
     frozen = {

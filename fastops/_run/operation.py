@@ -44,16 +44,20 @@ class Operation(native.Dispatcher):
         return (out,)
 
     def _clean(self, given: tuple[Any, ...]) -> tuple[np.ndarray | None, ...]:
-        dtype = _checks.compute_dtype(*(v for name, v in zip(self._operands, given) if not name.endswith("#")))
-        arrays: list[np.ndarray | None] = []
-        for name, value in zip(self._operands, given):
-            if value is None and name.endswith("?"):
-                arrays.append(None)
-            elif name.endswith("#"):
-                arrays.append(_integers(name[:-1], value))
-            else:
-                arrays.append(_checks.plain(_checks.real_array(name.rstrip("?"), value), dtype))
-        return tuple(arrays)
+        arrays = [
+            None if value is None and name.endswith("?") else _checks.real_array(name.rstrip("?#"), value)
+            for name, value in zip(self._operands, given)
+        ]
+        real = [index for index, name in enumerate(self._operands) if not name.endswith("#")]
+        dtype = _checks.compute_dtype([given[index] for index in real], [arrays[index] for index in real])
+        return tuple(
+            None
+            if array is None
+            else _integers(name[:-1], array)
+            if name.endswith("#")
+            else _checks.plain(array, dtype)
+            for name, array in zip(self._operands, arrays)
+        )
 
     def _program(self, options: tuple[Any, ...], arrays: tuple[np.ndarray | None, ...]) -> Program:
         keyed = all(isinstance(option, Hashable) and not isinstance(option, tuple) for option in options)
@@ -96,8 +100,7 @@ def _elements(array: np.ndarray) -> tuple[Any, ...]:
     return array.__array_interface__["data"][0], array.shape, strides, array.itemsize
 
 
-def _integers(name: str, value: Any) -> np.ndarray:
-    array = _checks.real_array(name, value)
+def _integers(name: str, array: np.ndarray) -> np.ndarray:
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"{name} must be integers, got dtype {array.dtype}")
     if array.size and array.dtype.kind == "u" and array.itemsize == 8 and array.max() >= 2**63:

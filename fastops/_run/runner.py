@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from fastops import _checks
@@ -28,6 +29,7 @@ class Runner:
     def __init__(self, name: str) -> None:
         self._gate, self._memory = native.Gate(name), Memory()
         self._wirings: dict[Any, tuple[Wiring, dict[tuple[str, ...], Any]]] = {}  # each with its stages, by taps
+        self._wiring: Wiring  # the one in use, from the first forward on
         self._stages: dict[tuple[str, ...], Any] = {}
         self._checked_at = -1  # the clock when the model was last found to match `_stages`, and claimed
         self._kept: Any = None  # for backward, while one is permitted
@@ -58,12 +60,20 @@ class Runner:
             assert owner is not None
             with owner._gate:
                 owner.dismiss("one of its layers has run on its own, or in another model, since the forward")
+        self._release_layers()
         for path, layer in wiring.members:
-            layer._owner, layer._path = self, path
+            layer._owner, layer._owner_key = self, path
         remember(stages, keys, stage, KEPT_TAP_SETS)
-        remember(self._wirings, mark, (wiring, stages), KEPT_WIRINGS)
         self._wiring, self._stages, self._checked_at, self._plan = wiring, stages, now, None
+        remember(self._wirings, mark, (wiring, stages), KEPT_WIRINGS)
         return prepared
+
+    def _release_layers(self) -> None:
+        """So that a layer that was taken out of the model no longer counts as part of it."""
+        for _, layer in self._wiring.members if self._wirings else ():
+            with suppress(ReferenceError):
+                if layer._owner is self:
+                    layer._owner = None
 
     def dismiss(self, reason: str) -> None:
         """Withdraws the permission for a backward, and makes the next forward look at the model again."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 if TYPE_CHECKING:
     from fastops.layers.base import Layer
@@ -16,6 +16,10 @@ class Step(NamedTuple):
     inputs: tuple[int, ...]
     output: int
     custom: bool
+
+
+def _weak(layer: Layer) -> Layer:
+    return cast("Layer", weakref.proxy(layer))
 
 
 def child_path(path: str, key: str) -> str:
@@ -58,13 +62,13 @@ class Wiring:
 
     def step(self, layer: Layer, path: str, inputs: tuple[int, ...], custom: bool = False) -> int:
         output = len(self.inputs) + len(self.steps)
-        self.steps.append(Step(path, weakref.proxy(layer), label(path, layer), inputs, output, custom))
+        self.steps.append(Step(path, _weak(layer), label(path, layer), inputs, output, custom))
         return output
 
     def _built_in(self, layer: Layer, path: str, inputs: tuple[int, ...]) -> int:
         if len(inputs) != layer._input_count:
             raise TypeError(f"{label(path, layer)} takes {layer._input_count} inputs, so it cannot be in a container")
-        self.members.append((path, weakref.proxy(layer)))
+        self.members.append((path, _weak(layer)))
         self.ports[path] = inputs[0], layer._wire(self, path, inputs)
         return self.ports[path][1]
 

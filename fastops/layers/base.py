@@ -22,7 +22,7 @@ from fastops.parameter import Parameter
 
 
 def _size(name: str, meaning: str) -> Any:
-    return property(lambda layer: layer._sizes()[name], doc=f"{meaning} in the last forward; 0 before it.")
+    return property(lambda layer: layer._last_sizes()[name], doc=f"{meaning} in the last forward; 0 before it.")
 
 
 class Layer(Stateful):
@@ -37,9 +37,9 @@ class Layer(Stateful):
     _input_count: ClassVar[int] = 1
     _gradient_names: ClassVar[tuple[str, ...]] = ("dy",)
     _runner: Runner | None = None  # runs this layer as a model
-    _owner: Runner | None = None  # ran it last, as its own model or at `_path` in another
-    _path = ""
-    _record: custom.CustomRecord | None = None
+    _owner: Runner | None = None  # ran it last, as its own model or at `_owner_key` in another
+    _owner_key = ""
+    _custom_record: custom.CustomRecord | None = None
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -86,12 +86,12 @@ class Layer(Stateful):
     @property
     def pipeline_fwd(self) -> Pipeline:
         """The primitives of the last forward that this layer has a part in."""
-        return self._witness.pipeline(self._path, "pipeline_fwd") if self._witness else Pipeline()
+        return self._witness.pipeline(self._owner_key, "pipeline_fwd") if self._witness else Pipeline()
 
     @property
     def pipeline_bwd(self) -> Pipeline:
         """Likewise for backward; empty while `need_reset_bwd` is true."""
-        return self._witness.pipeline(self._path, "pipeline_bwd") if self._witness else Pipeline()
+        return self._witness.pipeline(self._owner_key, "pipeline_bwd") if self._witness else Pipeline()
 
     @property
     def need_reset_bwd(self) -> bool:
@@ -100,7 +100,7 @@ class Layer(Stateful):
 
     def size_info(self) -> str:
         """The name and the sizes, in one line."""
-        return compiled.size_info(self.name, self._sizes())
+        return compiled.size_info(self.name, self._last_sizes())
 
     def __repr__(self) -> str:
         settings = [f"{name}={getattr(self, name)!r}" for name in self._settings]
@@ -108,7 +108,11 @@ class Layer(Stateful):
         return head + "".join(f"\n{key}: {child!r}" for key, child in self._children().items()).replace("\n", "\n  ")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("_runner", "_owner", "_path", "_record")}
+        return {
+            key: value
+            for key, value in vars(self).items()
+            if key not in ("_runner", "_owner", "_owner_key", "_custom_record")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -120,7 +124,7 @@ class Layer(Stateful):
 
     def _describe(self, graph: Graph, x: Value) -> Value:
         """Adds this layer's nodes to the graph and returns its output. Raises ValueError for a wrong shape."""
-        raise NotImplementedError(f"{self.name} defines no forward(self, x)")
+        raise NotImplementedError(f"{self.name}: a layer of your own must define forward and backward")
 
     def _wire(self, wiring: Wiring, path: str, inputs: tuple[int, ...]) -> int:
         return wiring.step(self, path, inputs)
@@ -156,13 +160,13 @@ class Layer(Stateful):
     # What the runner calls.
 
     @property
-    def _input_dtype(self) -> np.dtype | None:
+    def _casts_to(self) -> np.dtype | None:
         """None where the function rule holds."""
-        return self.dtype if self._built_in_state else self._dtype
+        return self.dtype if self._built_in_state else self._asked_dtype
 
     def _describe_cast(self, graph: Graph, inputs: list[Value]) -> Value:
         """`_describe`, after the checks and casts that keep kernels within their arrays."""
-        dtype = self._input_dtype or np.result_type(*(value.dtype for value in inputs))
+        dtype = self._casts_to or np.result_type(*(value.dtype for value in inputs))
         shapes = self._parameter_shapes()
         for name in self._built_in_state:
             held = getattr(self, name)
@@ -174,18 +178,20 @@ class Layer(Stateful):
         return self._describe(graph, *(x if x.dtype == dtype else graph.add(Cast(x, dtype)) for x in inputs))
 
     def _new_runner(self) -> Runner:
+        if type(self)._describe is Layer._describe:
+            raise NotImplementedError(f"{self.name}: a layer of your own must define both forward and backward")
         return vars(self).get("_runner") or vars(self).setdefault("_runner", Runner(self.name))
 
     @property
     def _witness(self) -> Runner | custom.CustomRecord | None:
-        return self._record or self._owner
+        return self._custom_record or self._owner
 
-    def _sizes(self) -> dict[str, int]:
-        shapes = self._witness.shapes(self._path) if self._witness else None
+    def _last_sizes(self) -> dict[str, int]:
+        shapes = self._witness.shapes(self._owner_key) if self._witness else None
         return self._sizes_for(*shapes) if shapes else compiled.sizes((0,) * 4, (0,) * 4)
 
     def _dismiss(self, reason: str) -> None:
-        for witness in self._owner, self._record:
+        for witness in self._owner, self._custom_record:
             if witness is not None:
                 witness.dismiss(reason)
 

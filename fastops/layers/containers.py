@@ -66,14 +66,15 @@ class Container(Layer):
         except ValueError:
             parent._items = before
             raise
-        if parent._dtype is not None:
-            layer.dtype = parent._dtype
+        if parent._asked_dtype is not None:
+            layer.dtype = parent._asked_dtype
         parent._changed()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Layer):
             raise TypeError(
-                f"{self.name}: a layer assigned to the attribute {name!r} would never run; use model[{name!r}] = layer"
+                f"{self.name}: a layer assigned to the attribute {name!r} would never run; "
+                f"replace a child with model[key] = layer"
             )
         super().__setattr__(name, value)
 
@@ -135,7 +136,7 @@ class _Branches(Container):
 class Add(_Branches):
     """Gives one input to every branch and sums their outputs: `Add(body, Identity())` is a residual block."""
 
-    def _describe(self, graph: Graph, *outputs: Value) -> Value:  # type: ignore[override]
+    def _describe(self, graph: Graph, *outputs: Value) -> Value:
         self._check_agreement(outputs, [output.shape for output in outputs], "have one shape")
         return reduce(lambda total, term: graph.add(Sum(total, term)), outputs)
 
@@ -143,7 +144,7 @@ class Add(_Branches):
 class Concat(_Branches):
     """Gives one input to every branch and joins their outputs along axis 1."""
 
-    def _describe(self, graph: Graph, *outputs: Value) -> Value:  # type: ignore[override]
+    def _describe(self, graph: Graph, *outputs: Value) -> Value:
         if any(len(output.shape) < 2 for output in outputs):
             raise ValueError(f"the branches' outputs must have an axis 1, got shapes {[o.shape for o in outputs]}")
         others = [(output.shape[0], *output.shape[2:]) for output in outputs]

@@ -54,6 +54,10 @@ class FC(Layer):
     def _describe(self, graph: Graph, x: Value) -> Value:
         return graph.add(Linear(x, self.weight, self.bias, self.in_num_col_dims))
 
+    def _sizes_for(self, x: Shape, y: Shape) -> dict[str, int]:
+        rows = prod(y[:-1])
+        return compiled.sizes(x if len(x) == 4 else (rows, self.in_features), y if len(y) == 4 else (rows, y[-1]))
+
     def _in_paddle(self, name: str, array: np.ndarray) -> tuple[str, np.ndarray]:
         return name, array.T if name == "weight" else array
 
@@ -72,7 +76,7 @@ class FSP(Layer):
         """Returns (dx, dy)."""
         return self._new_runner().backward(self, dout, (bool(need_dx), bool(need_dy)), False, None)
 
-    def _describe(self, graph: Graph, *maps: Value) -> Value:  # type: ignore[override]
+    def _describe(self, graph: Graph, *maps: Value) -> Value:
         return graph.add(Flow(*maps))
 
     def _sizes_for(self, x: Shape, y: Shape) -> dict[str, int]:

@@ -41,17 +41,17 @@ class Stateful(Tree):
         """Paddle's name for one of this layer's arrays and a view of it in Paddle's shape, or None if it has none."""
         return name, array
 
-    def _arrays(self) -> Iterator[tuple[str, Any, str, np.ndarray]]:
+    def _named_arrays(self) -> Iterator[tuple[str, Any, str, np.ndarray]]:
         for path, layer in self._walk():
             arrays = {name: parameter.data for name, parameter in layer._own_parameters().items()}
             for name, array in (arrays | layer._own_buffers()).items():
                 yield path, layer, name, array
 
     def _live_state(self) -> dict[str, np.ndarray]:
-        return {child_path(path, name): array for path, _, name, array in self._arrays()}
+        return {child_path(path, name): array for path, _, name, array in self._named_arrays()}
 
     def _paddle_views(self) -> dict[str, np.ndarray]:
-        entries = ((path, layer._in_paddle(name, array)) for path, layer, name, array in self._arrays())
+        entries = ((path, layer._in_paddle(name, array)) for path, layer, name, array in self._named_arrays())
         return {child_path(path, entry[0]): entry[1] for path, entry in entries if entry}
 
 

@@ -22,10 +22,11 @@ class Tree:
 
     # The check of each attribute that a built-in layer's plans depend on; it runs at every assignment.
     _settings: ClassVar[dict[str, _checks.Check]] = {}
+    _optional_parameters: ClassVar[tuple[str, ...]] = ()  # these may be None
     _buffers: tuple[str, ...] = ()  # names
     _built_in_state: tuple[str, ...] = ()  # the parameters and buffers that kernels read; their shapes are fixed
     _name: str | None = None
-    _dtype: np.dtype | None = None  # only if it was asked for
+    _asked_dtype: np.dtype | None = None  # only if it was asked for
     _training = True
     _version = 0
 
@@ -50,8 +51,8 @@ class Tree:
     @property
     def dtype(self) -> np.dtype:
         """The dtype of the parameters. Assigning one converts this layer and all inside it."""
-        if self._dtype is not None:
-            return self._dtype
+        if self._asked_dtype is not None:
+            return self._asked_dtype
         return next((p.data.dtype for p in self.parameters()), _checks.FLOAT32)
 
     @dtype.setter
@@ -59,7 +60,7 @@ class Tree:
         with _checks.blaming(self.name):
             dtype = _checks.float_dtype("dtype", value)
         for _, layer in self._walk():
-            layer._dtype = dtype
+            layer._asked_dtype = dtype
             for parameter in layer._own_parameters().values():
                 parameter._convert(dtype)
             for name, array in layer._own_buffers().items():
@@ -80,16 +81,20 @@ class Tree:
             self._dismiss("the mode has changed since the forward")
 
     def train(self: Self, mode: bool = True) -> Self:
-        """Switches this layer and all inside it to training mode."""
-        with _checks.blaming(self.name):
-            self.training = _checks.flag("mode", mode)
+        """Switches this layer and all inside it to training mode; `train(False)` is `eval()`."""
+        if not _checks.flag(f"{self.name}.train: mode", mode):
+            return Tree.eval(self)
+        self.training = True
         for child in self._children().values():
-            child.train() if mode else child.eval()
+            child.train()
         return self
 
     def eval(self: Self) -> Self:
         """Switches to eval mode: batch norm uses its running statistics, and dropout does nothing."""
-        return self.train(False)
+        self.training = False
+        for child in self._children().values():
+            child.eval()
+        return self
 
     def parameters(self) -> list[Parameter]:
         """The parameters of this layer and of all inside it."""
@@ -121,28 +126,39 @@ class Tree:
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = vars(self).get(name)
-        if name in self._settings or name in self._built_in_state or name in self._buffers:
+        if name in self._buffers:
+            self._set_buffer(name, value)
+        elif name in self._settings:
             with _checks.blaming(self.name):
-                if name in self._settings:
-                    value = self._settings[name](name, value)
-                elif name not in self._buffers:
-                    value = self._fitting_parameter(name, value)
-                elif name in self._built_in_state and old is not None:
-                    old[...] = _checks.shaped_array(name, value, old.shape, old.dtype)
-                    return
-                else:
-                    vars(self)[name] = np.array(_checks.real_array(name, value), order="C")
-                    return
-        elif isinstance(old, Parameter) and not (value is None or isinstance(value, Parameter)):
-            raise TypeError(f"{self.name}: {name} must stay a Parameter; to change its values, assign to {name}.data")
-        elif not isinstance(value, (Parameter, Tree)) and not isinstance(old, (Parameter, Tree)):
+                vars(self)[name] = self._settings[name](name, value)
+            if vars(self)[name] != old:
+                self._changed()
+        elif name in self._built_in_state:
+            with _checks.blaming(self.name):
+                vars(self)[name] = self._fitting_parameter(name, value)
+            self._changed()
+        elif isinstance(value, (Parameter, Tree)) or isinstance(old, (Parameter, Tree)):
+            self._set_part(name, value, old)
+        else:
             object.__setattr__(self, name, value)
-            return
-        if self._dtype is not None and isinstance(value, Parameter):
-            value._convert(self._dtype)
-        elif self._dtype is not None and isinstance(value, Tree):
-            value.dtype = self._dtype
+
+    def _set_buffer(self, name: str, value: Any) -> None:
+        old = vars(self)[name]
+        with _checks.blaming(self.name):
+            if name in self._built_in_state:  # plans hold its address
+                old[...] = _checks.shaped_array(name, value, old.shape, old.dtype)
+            elif value is not old:
+                vars(self)[name] = np.array(_checks.real_array(name, value), order="C")
+
+    def _set_part(self, name: str, value: Any, old: Any) -> None:
+        """Assigns a custom layer's Parameter or child, or something else in the place of one."""
+        if isinstance(old, Parameter) and not (value is None or isinstance(value, Parameter)):
+            raise TypeError(f"{self.name}: {name} must stay a Parameter; to change its values, assign to {name}.data")
         object.__setattr__(self, name, value)
+        if self._asked_dtype is not None and isinstance(value, Parameter):
+            value._convert(self._asked_dtype)
+        elif self._asked_dtype is not None and isinstance(value, Tree):
+            value.dtype = self._asked_dtype
         self._changed()
 
     def __delattr__(self, name: str) -> None:
@@ -163,8 +179,6 @@ class Tree:
         _checks.same_shape(name, value.data.shape, shape)
         value._convert(self.dtype)
         return value
-
-    _optional_parameters: ClassVar[tuple[str, ...]] = ()
 
     def _parameter_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shapes that a built-in layer's settings ask of its parameters."""

@@ -34,8 +34,9 @@ typedef struct {
 
 // Fills in the arguments and returns this thread's scratch.
 static void *bind(const fo_primitive *p, const int64_t *slots, int thread, int64_t *arguments) {
-    for (int64_t i = 0; i < p->words; i++) arguments[i] = p->word[i] + slots[p->slot[i]];
-    return (void *)(intptr_t)(arguments[p->words - 1] + thread * p->scratch_stride);
+    const int64_t last = p->words - 1;
+    for (int64_t i = 0; i < last; i++) arguments[i] = p->word[i] + slots[p->slot[i]];
+    return (void *)(intptr_t)(p->word[last] + slots[p->slot[last]] + thread * p->scratch_stride);
 }
 
 static void run_alone(const fo_primitive *p, const int64_t *slots) {

@@ -1,0 +1,21 @@
+"""A short proof that an installation computes correctly and learns. .ci/portability runs it on each kind of machine."""
+
+import os
+
+import numpy as np
+from helpers import batches, small_cnn, train
+from oracle import check_model
+
+import fastops as fo
+
+fo.show_config()
+assert fo.get_isa() == os.environ.get("EXPECTED_ISA", fo.get_isa())
+fo.seed(0)
+data = batches(1)
+for dtype in np.float32, np.float64:
+    model = small_cnn(dtype, width=16).eval()  # whole vectors: qemu faults on masked loads that hardware allows
+    check_model(model, data[0][0].astype(dtype), np.random.default_rng(0))
+losses = train(model.train(), fo.Adam(model.parameters(), 0.01), data * 15)
+assert losses[-1] < losses[0] / 4, losses
+assert np.array_equal(fo.freeze(model)(data[0][0]).argmax(1), model.eval()(data[0][0]).argmax(1))
+print(f"loss {losses[0]:.3f} to {losses[-1]:.3f}")
