@@ -6,6 +6,7 @@ FASTOPS_SANITIZE=1    build with AddressSanitizer and UndefinedBehaviorSanitizer
 """
 
 import os
+import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -56,10 +57,11 @@ class BuildKernels(build_ext):
                 return False
         return True
 
-    def targets(self, macro: str) -> bool:
-        """Asks the compiler, not the machine, so that cross builds work."""
-        source = f"#ifdef {macro}\nint main(void) {{ return 0; }}\n#else\n#error not this architecture\n#endif\n"
-        return self.can_build(source, [])
+    def predefined_macros(self) -> list[str]:
+        """They tell the architecture. This asks the compiler, not the machine, so that cross builds work."""
+        return subprocess.check_output(
+            [*self.compiler.compiler_so, "-dM", "-E", "-x", "c", os.devnull], text=True
+        ).split()
 
     def build_extension(self, extension: Extension) -> None:
         openmp = [] if wanted("NO_OPENMP") else ["-fopenmp"]
@@ -68,9 +70,9 @@ class BuildKernels(build_ext):
         sanitize = [*SANITIZERS, "-O1", "-g1", "-DFO_SANITIZE"] if wanted("SANITIZE") else []
         flags = C_FLAGS + WARNINGS + sanitize + ["-Werror"] * wanted("WERROR")
 
-        jobs = []
+        jobs, macros = [], self.predefined_macros()
         for isa, (macro, isa_flags) in INSTRUCTION_SETS.items():
-            for bits in (32, 64) if self.targets(macro) else ():
+            for bits in (32, 64) if macro in macros else ():
                 defines = [f'-DFO_ISA_HEADER="fastops/simd/{isa}.h"', f"-DFO_REAL_BITS={bits}"]
                 defines.append(f"-DFO_TABLE=fo_{isa}_{bits}")
                 jobs.append((f"{isa}_{bits}", ["fastops/kernels/table.c"], flags + isa_flags + defines))

@@ -1,7 +1,9 @@
+#define _GNU_SOURCE // for sched_getaffinity
 #include "fastops/team.h"
 #include "fastops/stream.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <time.h>
 
@@ -50,6 +52,15 @@ static void before_fork(void) {
     calls = 0;
 }
 
+static int usable_cores(void) {
+#ifdef CPU_COUNT
+    cpu_set_t mask; // with bound threads, the caller's mask is only its own place
+    if (omp_get_proc_bind() == omp_proc_bind_false && sched_getaffinity(0, sizeof mask, &mask) == 0)
+        return CPU_COUNT(&mask);
+#endif
+    return omp_get_num_procs();
+}
+
 int fo_openmp_version(void) { return _OPENMP; }
 
 void fo_team_init(int requested, int quota) {
@@ -63,7 +74,7 @@ void fo_team_set_size(int threads) { chosen = threads, overruled_limit = omp_get
 int fo_team_size(int fresh) {
     int size = chosen;
     if (!size) {
-        if (fresh || calls == 0) cores = omp_get_num_procs();
+        if (fresh || calls == 0) cores = usable_cores();
         calls = (calls + 1) % CALLS_BETWEEN_AFFINITY_CHECKS;
         size = quota_cores && quota_cores < cores ? quota_cores : cores;
     }
