@@ -13,9 +13,9 @@ assert fo.get_isa() == os.environ.get("EXPECTED_ISA", fo.get_isa())
 fo.seed(0)
 data = batches(1)
 for dtype in np.float32, np.float64:
-    model = small_cnn(dtype, width=16).eval()  # whole vectors: qemu faults on masked loads that hardware allows
+    model = small_cnn(dtype).eval()
     check_model(model, data[0][0].astype(dtype), np.random.default_rng(0))
-losses = train(model.train(), fo.Adam(model.parameters(), 0.01), data * 15)
+losses = train(model.train(), fo.Adam(model.parameters()), data * 40)
 assert losses[-1] < losses[0] / 4, losses
 assert np.array_equal(fo.freeze(model)(data[0][0]).argmax(1), model.eval()(data[0][0]).argmax(1))
 print(f"loss {losses[0]:.3f} to {losses[-1]:.3f}")
