@@ -58,6 +58,15 @@ def test_the_version_1_fixture_opens():
     assert_close(train(model, Both(members), [(x, [0, 1, 1, 0])] * 3), extra["next_losses"], slack=1e4)
 
 
+def test_a_pickle_from_version_0_1_opens():
+    """Pickles name private classes and attributes, so renaming one needs a migration in `__setstate__`."""
+    model, optimizer, predict, x, logits, losses = pickle.loads(
+        (ROOT / "tests/fixtures/version_0_1.pickle").read_bytes()
+    )
+    assert_close(predict(x), logits, slack=1e3)
+    assert_close(train(model, optimizer, [(x, [0, 1])] * 2), losses, slack=1e4)
+
+
 def test_a_file_without_an_optimizer_holds_just_the_state_dict(tmp_path, trained):
     fo.save(tmp_path / "m", trained[0], extra={"loss": np.float32(0.5)})
     assert_same_state(dict(sorted(load_file(tmp_path / "m").items())), dict(sorted(trained[0].state_dict().items())))

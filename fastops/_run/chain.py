@@ -88,6 +88,7 @@ class Chain:
                 self.stages.append(CompiledStage(wiring, steps, inputs, exits, frozen))
                 self.shared.update(later)
         self.logged: dict[int, Shape] = {}
+        self.last_backward: Any = None  # the plans and shapes that it ran for
 
     def prepare(self, arrays: Arrays) -> tuple[ChainPass, Arrays]:
         with _checks.blaming(self.wiring.name):
@@ -100,9 +101,9 @@ class Chain:
         ports = {0: x}
         for stage in self.stages:
             inputs = tuple(ports[port] for port in stage.inputs)
-            ports.update(
-                zip(stage.outputs, run(stage, (np.asarray(inputs[0]),) if isinstance(stage, CustomStage) else inputs))
-            )
+            if isinstance(stage, CustomStage):
+                inputs = (np.asarray(inputs[0]),)
+            ports.update(zip(stage.outputs, run(stage, inputs)))
         outputs = tuple(
             ports[port].copy(order="K") if port in self.shared or port in self.outputs[:index] else ports[port]
             for index, port in enumerate(self.outputs)
@@ -124,12 +125,12 @@ class ChainPass:
 
     @property
     def pipeline_bwd(self) -> Pipeline:
-        planned = [plan for plan in reversed(self._plans) if not plan.need_reset_bwd]
+        planned = [plan for plan in reversed(self._plans) if not (self.need_reset_bwd or plan.need_reset_bwd)]
         return Pipeline(primitive for plan in planned for primitive in plan.pipeline_bwd)
 
     @property
     def need_reset_bwd(self) -> bool:
-        return all(plan.need_reset_bwd for plan in self._plans)
+        return self._chain.last_backward != (self._plans, self.shapes)
 
     def forward(self, arrays: Arrays, memory: Memory) -> tuple[Arrays, Any]:
         chain, kept = self._chain, []
@@ -181,11 +182,10 @@ class ChainPass:
             given = tuple(sums.pop(port, None) for port in stage.outputs)
             if any(gradient is not None for gradient in given):
                 wants = tuple(port in wanted for port in stage.inputs)
-                add(
-                    stage.inputs,
-                    plan.backward(plan.prepare_backward(given, ["dy"] * len(given), wants, accumulate), needed, memory),
-                )
+                prepared = plan.prepare_backward(given, ["dy"] * len(given), wants, accumulate)
+                add(stage.inputs, plan.backward(prepared, needed, memory))
             elif not accumulate:
                 for parameter in stage.parameters:
                     parameter.grad = None
+        self._chain.last_backward = self._plans, self.shapes
         return (np.array(sums[0]) if 0 in sums else None,)  # a copy: a NumPy layer may hand back what it was given

@@ -26,12 +26,16 @@ KERNEL(depthwise, {
               filter_row = round_up(channels, LANES);
     pixel_block b = prepare_blocks(&p->g, 1, &scratch);
     open_block(&p->g, &b, task);
-    const product to = {.c = p->y, .c_rows = b.outputs, .scale = 1, .post = p->post};
+    product to = {.c = p->y, .c_rows = b.outputs, .scale = 1, .post = p->post};
+    look_at_block(&to.ahead, &p->g, task + 1);
+    pace_lookahead(&to.ahead, b.count / DEPTHWISE_CHAINS * (channels / LANES) * LOOKAHEAD_STEPS);
     dim i = 0;
     for (; i + DEPTHWISE_CHAINS <= b.count; i += DEPTHWISE_CHAINS) {
         dim c = 0;
-        for (; c + LANES <= channels; c += LANES)
+        for (; c + LANES <= channels; c += LANES) {
+            if (to.ahead.count) take_turn(&to.ahead);
             depthwise_pixels(DEPTHWISE_CHAINS, &b, i, taps, p->filter, filter_row, &to, c, LANES);
+        }
         if (c < channels)
             depthwise_pixels(DEPTHWISE_CHAINS, &b, i, taps, p->filter, filter_row, &to, c, channels % LANES);
     }
@@ -41,20 +45,24 @@ KERNEL(depthwise, {
 }
 
 #define DEPTHWISE_TAPS 9 // taps whose sums are in registers at once
+#define DEPTHWISE_RUN 16 // pixels that are taken through all channels while they are in L1
 
-INLINE void depthwise_taps(const pixel_block *b, dim first, dim taps, const real *dy, real *partials,
-                           dim channels, int add, dim n) {
+// Adds a run of pixels to the partial sums of up to DEPTHWISE_TAPS taps, from `first` on, for one vector of
+// channels.
+INLINE void depthwise_taps(const pixel_block *b, span pixels, dim first, dim taps, const real *dy,
+                           real *partials, dim channels, dim channel, dim n) {
     vec sum[DEPTHWISE_TAPS];
     const real *x[DEPTHWISE_TAPS]; // past the last tap, it is summed again and dropped
-    FOR_UNROLLED (t, DEPTHWISE_TAPS) sum[t] = vzero(), x[t] = b->x + b->steps[min_dim(first + t, taps - 1)];
-    for (dim i = 0; i < b->count; i++) {
-        const vec gradient = vload_n(dy + i * channels, n);
+    FOR_UNROLLED (t, DEPTHWISE_TAPS)
+        sum[t] = vzero(), x[t] = b->x + channel + b->steps[min_dim(first + t, taps - 1)];
+    for (dim i = pixels.start; i < pixels.end; i++) {
+        const vec gradient = vload_n(dy + i * channels + channel, n);
         FOR_UNROLLED (t, DEPTHWISE_TAPS) sum[t] = vfma(vload_n(x[t] + b->pixels[i], n), gradient, sum[t]);
     }
     FOR_UNROLLED (t, DEPTHWISE_TAPS) {
         if (first + t >= taps) continue;
-        real *to = partials + (first + t) * channels;
-        vstore_n(to, add ? sum[t] + vload_n(to, n) : sum[t], n);
+        real *to = partials + (first + t) * channels + channel;
+        vstore_n(to, sum[t] + vload_n(to, n), n);
     }
 }
 
@@ -67,20 +75,25 @@ KERNEL(depthwise_filter_grad, {
 }) {
     const dim taps = p->g.taps_y * p->g.taps_x, channels = p->g.channels;
     const span blocks = part_of(task, p->slabs, block_count(&p->g));
+    real *partials = p->partials + task * taps * channels;
     pixel_block b = prepare_blocks(&p->g, 1, &scratch);
+    zero_run(partials, taps * channels);
     for (dim index = blocks.start; index < blocks.end; index++) {
         open_block(&p->g, &b, index);
-        FOR_VECTORS (c, n, 0, channels) {
-            pixel_block lanes = b;
-            lanes.x += c;
-            const real *dy = p->dy + b.outputs[0] + c;
-            real *partials = p->partials + task * taps * channels + c;
-            for (dim tap = 0; tap < taps; tap += DEPTHWISE_TAPS) {
-                if (n == LANES)
-                    depthwise_taps(&lanes, tap, taps, dy, partials, channels, index != blocks.start, LANES);
-                else
-                    depthwise_taps(&lanes, tap, taps, dy, partials, channels, index != blocks.start,
-                                   n % LANES);
+        lookahead ahead = {.count = 0};
+        look_at_block(&ahead, &p->g, index + 1);
+        pace_lookahead(&ahead, b.count / DEPTHWISE_RUN * ceil_div(channels, LANES) * LOOKAHEAD_STEPS);
+        const real *dy = p->dy + b.outputs[0];
+        for (dim run = 0; run * DEPTHWISE_RUN < b.count; run++) {
+            const span pixels = block_of(run, DEPTHWISE_RUN, b.count);
+            FOR_VECTORS (c, n, 0, channels) {
+                if (ahead.count) take_turn(&ahead);
+                for (dim tap = 0; tap < taps; tap += DEPTHWISE_TAPS) {
+                    if (n == LANES)
+                        depthwise_taps(&b, pixels, tap, taps, dy, partials, channels, c, LANES);
+                    else
+                        depthwise_taps(&b, pixels, tap, taps, dy, partials, channels, c, n % LANES);
+                }
             }
         }
     }
