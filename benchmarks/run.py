@@ -79,7 +79,8 @@ def main() -> None:
             "guest": guest.table,
             "mpi": ranks.table,
         }
-        sections += [extras[suite]() for suite in tqdm([s for s in arguments.suites if s in extras], unit="suite")]
+        wanted = [suite for suite in arguments.suites if suite in extras]
+        sections += [extras[suite]() for suite in tqdm(wanted, unit="suite", disable=not wanted)]
 
     arguments.output.mkdir(parents=True, exist_ok=True)
     (arguments.output / "benchmarks.md").write_text("\n".join(sections), encoding="utf-8")

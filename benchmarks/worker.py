@@ -63,6 +63,7 @@ class Server:
 
 def _serve(connection: Any) -> None:
     warnings.simplefilter("ignore")
+    np.empty(30 << 20, np.uint8)  # freeing this teaches malloc to keep large blocks, as in any long-lived process
     server = Server()
     while True:
         method, arguments = connection.recv()

@@ -37,13 +37,13 @@ def draw(
         axes.imshow(images[index].reshape(8, 8), cmap="gray_r")
         mistake = guesses[index] != labels[index]
         axes.set_title(
-            f"{guesses[index]}, not {labels[index]}" if mistake else guesses[index],
+            f"{guesses[index]} (is {labels[index]})" if mistake else guesses[index],
             color="red" if mistake else "black",
             size=10,
         )
         axes.set_axis_off()
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=110, bbox_inches="tight")
 
 
 def main() -> None:

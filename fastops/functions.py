@@ -149,7 +149,8 @@ def _lower_fc_grad(
         moves.combine(b, given, dy, gate=moves.dense(b, y), activation=_fused(activation))
     dy = moves.reshape(b, dy, rows, outputs)
     dx, dw, db = (
-        b.temp(shape, dy.dtype) if need else None for need, shape in zip(needs, (x.shape, w.shape, (outputs,)))
+        b.temp(shape, dy.dtype) if _checks.flag(f"need_{name}", need) else None
+        for name, need, shape in zip(("dx", "dw", "db"), needs, (x.shape, w.shape, (outputs,)))
     )
     if dx is not None:
         gemm.matmul(b, dy, _as_in_out(b, w, weight_format).transpose(1, 0), dx.reshape(rows, features))
@@ -172,8 +173,8 @@ def _lower_softplus_grad(b: Builder, dy: Buffer, x: Buffer, beta: Any, threshold
 
 def _lower_fsp_grad(b: Builder, dout: Buffer, x: Buffer, y: Buffer, need_dx: Any, need_dy: Any) -> Results:
     _checks.same_shape("dout", dout.shape, flow.result_shape(x.shape, y.shape), like="fsp's result")
-    dx = flow.grad(b, dout, x, y) if need_dx else None
-    return [dx, flow.grad(b, dout.transpose(0, 2, 1), y, x) if need_dy else None]
+    dx = flow.grad(b, dout, x, y) if _checks.flag("need_dx", need_dx) else None
+    return [dx, flow.grad(b, dout.transpose(0, 2, 1), y, x) if _checks.flag("need_dy", need_dy) else None]
 
 
 _FC = Operation("fc", "x w bias?", _lower_fc)

@@ -1,4 +1,4 @@
-"""Random models, inputs and orders of calls. FASTOPS_EXAMPLES=20000 runs them at length."""
+"""Random models, inputs and orders of calls. FASTOPS_EXAMPLES=3000 runs them at length."""
 
 import copy
 import os

@@ -1,6 +1,6 @@
 """Lowers direct convolutions. Images are channels-last and filters (groups, taps_y, taps_x, channels, columns)."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from math import gcd, prod
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ class Geometry(NamedTuple):
 
     def reach(self, axis: int, outputs: int) -> int:
         """The inputs that so many neighbouring outputs span."""
-        return (outputs - 1) * self.stride[axis] + max(self.taps[axis] - 1, 0) * self.dilation[axis] + 1
+        return (outputs - 1) * self.stride[axis] + (self.taps[axis] - 1) * self.dilation[axis] + 1
 
     def is_depthwise(self, channels: int, outputs: int) -> bool:
         return self.groups == channels == outputs and channels > 1
@@ -141,23 +141,26 @@ class _Phase(NamedTuple):
     dilation: int
 
 
-def _phases(g: Geometry, axis: int, size: int) -> Iterator[_Phase]:
+def _phases(g: Geometry, axis: int, size: int) -> list[_Phase]:
+    """Only those that a tap reaches."""
     stride, padding, dilation = g.stride[axis], g.padding[axis], g.dilation[axis]
-    common = gcd(stride, dilation)
-    for first in range(min(stride, size)):
-        taps = [tap for tap in range(g.taps[axis]) if (first + padding - tap * dilation) % stride == 0]
-        last = taps[-1] if taps else 0
-        before = (last * dilation - first - padding) // stride if taps else 0
-        yield _Phase(
-            first, ceil_div(size - first, stride), last, len(taps), stride // common, before, dilation // common
-        )
+    common, phases = gcd(stride, dilation), []
+    for lowest in range(min(stride // common, g.taps[axis])):
+        first, taps = (lowest * dilation - padding) % stride, range(lowest, g.taps[axis], stride // common)
+        if first < size:
+            inputs, before = ceil_div(size - first, stride), (taps[-1] * dilation - first - padding) // stride
+            phases.append(_Phase(first, inputs, taps[-1], len(taps), taps.step, before, dilation // common))
+    return phases
 
 
 def input_grad(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **post: Any) -> None:
     """Each of the stride's phases of dx is a convolution of dy, at stride 1, with some of the taps flipped."""
     flipped = as_filter(weight, g.groups).transpose(0, 1, 2, 4, 3)
-    for down in _phases(g, 0, dx.shape[2]):
-        for across in _phases(g, 1, dx.shape[3]):
+    phases = [_phases(g, axis, size) for axis, size in enumerate(dx.shape[2:])]
+    if tuple(sum(phase.inputs for phase in axis) for axis in phases) != dx.shape[2:]:
+        moves.combine(b, None, dx, **post)  # for the pixels that no tap reaches
+    for down in phases[0]:
+        for across in phases[1]:
             taps, part = flipped, dict(post, y=dx)
             for axis, phase in enumerate((down, across)):
                 taps = taps.slice(1 + axis, phase.last_tap, phase.taps, -phase.tap_step)

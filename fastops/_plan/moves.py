@@ -73,8 +73,8 @@ def reshape(b: Builder, x: Buffer, *shape: int) -> Buffer:
     return x.try_reshape(shape) or dense(b, x).reshape(*shape)
 
 
-def combine(b: Builder, x: Buffer, y: Buffer, **epilogue: Any) -> None:
-    """y = the epilogue of x; all have one dense layout."""
+def combine(b: Builder, x: Buffer | None, y: Buffer, **epilogue: Any) -> None:
+    """y = the epilogue of x, or of zeros; all have one dense layout."""
     b.emit_flat("combine", y, 3 * PASS_CYCLES, x=x, y=y, **epilogue)
 
 

@@ -37,20 +37,19 @@ KERNEL(conv, {
     block.b_step = block.panel = c->panel, block.pairing = c->paired ? PAIRED_STEPS : UNPAIRED;
     for (dim panel = panels.start; panel < panels.end; panel++) {
         block.column = open_panel(&block, g, c, &b, panel).start;
-        dim k = 0;
-        do { // once even with no taps: a strided convolution's backward pass has such pixels
+        for (dim k = 0; k < depth; k += p->k_block) {
+            const int last = k + p->k_block >= depth;
             block.depth = min_dim(p->k_block, depth - k);
             block.a_steps = b.steps + k, block.b = p->filter + (panel * depth + k) * c->panel;
-            block.post = partial_epilogue(p->post, p->y, k == 0, k + block.depth == depth);
-            k += block.depth;
+            block.post = partial_epilogue(p->post, p->y, k == 0, last);
             block.ahead = (lookahead){.count = 0};
-            if (p->fetch_x && k == depth && panel + 1 == panels.end)
+            if (p->fetch_x && last && panel + 1 == panels.end)
                 look_at_block(&block.ahead, g, task % blocks + 1);
             if (p->fetch_filter)
                 look_at(&block.ahead, block.b, block.depth * c->panel, p->k_block, c->panel, c->panel, 1);
             pace_lookahead(&block.ahead, tile_steps(b.count, block.depth, c->panel, c->panel));
             multiply(&block);
-        } while (k < depth);
+        }
     }
 }
 

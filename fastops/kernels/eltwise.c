@@ -102,7 +102,7 @@ INLINE void activation_block(const int GRAD, const activation_pass *p, dim task)
 KERNEL(activate, { activation_pass pass; }) { activation_block(0, &p->pass, task); }
 KERNEL(activate_grad, { activation_pass pass; }) { activation_block(1, &p->pass, task); }
 
-// An epilogue on its own: y = finish(x).
+// An epilogue on its own: y = finish(x), or finish(0) without x.
 KERNEL(combine, {
     const real *x;
     real *y;
@@ -111,5 +111,6 @@ KERNEL(combine, {
 }) {
     const combine_args q = *p;
     span s = block_of(task, q.block, q.size);
-    FOR_VECTORS (i, n, s.start, s.end) vstore_n(q.y + i, finish(&q.post, vload_n(q.x + i, n), i, 0, n), n);
+    FOR_VECTORS (i, n, s.start, s.end)
+        vstore_n(q.y + i, finish(&q.post, q.x ? vload_n(q.x + i, n) : vzero(), i, 0, n), n);
 }

@@ -26,7 +26,7 @@ typedef struct {
 } pixel_block;
 
 INLINE dim reach(dim outputs, dim stride, dim taps, dim dilation) {
-    return (outputs - 1) * stride + max_dim(taps - 1, 0) * dilation + 1;
+    return (outputs - 1) * stride + (taps - 1) * dilation + 1;
 }
 
 // Lays out the scratch and the table of steps, which all blocks share. A step reads `together` channels.
