@@ -81,6 +81,7 @@ KERNEL(depthwise_filter_grad, {
     for (dim index = blocks.start; index < blocks.end; index++) {
         open_block(&p->g, &b, index);
         lookahead ahead = {.count = 0};
+        look_at(&ahead, p->dy, b.outputs[0] + b.count * channels, b.count, channels, channels, 1);
         look_at_block(&ahead, &p->g, index + 1);
         pace_lookahead(&ahead, b.count / DEPTHWISE_RUN * ceil_div(channels, LANES) * LOOKAHEAD_STEPS);
         const real *dy = p->dy + b.outputs[0];
