@@ -64,6 +64,27 @@ INLINE vec activation_at(const int KIND, const int GRAD, const activation_consta
                 : activation_value(KIND, c, vload_n(x + i, n));
 }
 
+// BUNCH whole vectors of plain softplus, or of its gradient.
+INLINE void softplus_bunch(const int GRAD, const real *x, const real *dy, dim i, vec *result) {
+    const int N = BUNCH;
+    EACH(result[v] = vload(x + i + v * LANES));
+    if (!GRAD) {
+        vsoftplus_each(N, result);
+        return;
+    }
+    vec decay[BUNCH];
+    EACH(decay[v] = vnegative_abs(result[v]));
+    vexp_each(N, decay);
+    EACH(result[v] = vload(dy + i + v * LANES) * vsigmoid_of(result[v], decay[v]));
+}
+
+INLINE void put_aligned(real *y, vec value, int streaming) {
+    if (streaming)
+        vstream(y, value);
+    else
+        vstore(y, value);
+}
+
 INLINE void activation_loop(const int KIND, const int GRAD, const activation_pass *p, span s) {
     const real alpha = (real)p->alpha, *x = p->x, *dy = p->dy;
     const activation_constants c = {vset(alpha), vset((real)(p->alpha - alpha)), vset((real)(1 / p->alpha)),
@@ -74,13 +95,13 @@ INLINE void activation_loop(const int KIND, const int GRAD, const activation_pas
     dim i = s.start, n = min_dim((dim)(-(uintptr_t)(y + i) % VECTOR_BYTES / sizeof(real)), s.end - i);
     while (i < s.end) {
         if (n) vstore_part(y + i, activation_at(KIND, GRAD, &c, x, dy, i, n), n);
-        for (i += n; i + LANES <= s.end; i += LANES) {
-            vec result = activation_at(KIND, GRAD, &c, x, dy, i, LANES);
-            if (streaming)
-                vstream(y + i, result);
-            else
-                vstore(y + i, result);
+        for (i += n; KIND == SOFTPLUS && i + BUNCH * LANES <= s.end; i += BUNCH * LANES) {
+            vec result[BUNCH];
+            softplus_bunch(GRAD, x, dy, i, result);
+            FOR_UNROLLED (v, BUNCH) put_aligned(y + i + v * LANES, result[v], streaming);
         }
+        for (; i + LANES <= s.end; i += LANES)
+            put_aligned(y + i, activation_at(KIND, GRAD, &c, x, dy, i, LANES), streaming);
         n = s.end - i;
     }
     if (streaming) vstream_done();

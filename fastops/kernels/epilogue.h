@@ -18,25 +18,56 @@ RECORD(epilogue, {
 INLINE vec relu(vec x) { return vmax(vzero(), x); }
 INLINE vec relu_grad(vec dy, vec x) { return vselect(vless_equal(x, vzero()), vzero(), dy); }
 
+INLINE vec add_terms(const epilogue *e, vec value, dim at, dim column, dim n) {
+    if (e->bias) value += vload_n(e->bias + column, n);
+    return e->addend ? value + vload_n(e->addend + at, n) : value;
+}
+
+INLINE void finish_softplus_each(const int N, const real *gate, vec *value, const dim *at, const dim *n) {
+    if (!gate) {
+        vsoftplus_each(N, value);
+        return;
+    }
+    vec minus_slope[BUNCH];
+    EACH(minus_slope[v] = -vload_n(gate + at[v], n[v]));
+    vexpm1_each(N, minus_slope);
+    EACH(value[v] *= -minus_slope[v]);
+}
+
 // Finishes n lanes that will be stored at offset `at` of the result, the first of them in `column`.
 INLINE vec finish(const epilogue *e, vec value, dim at, dim column, dim n) {
-    if (e->bias) value += vload_n(e->bias + column, n);
-    if (e->addend) value += vload_n(e->addend + at, n);
+    value = add_terms(e, value, at, column, n);
     if (e->activation == NONE) return value;
-    if (!e->gate) return e->activation == RELU ? relu(value) : vsoftplus(value);
-    vec y = vload_n(e->gate + at, n);
-    return e->activation == RELU ? relu_grad(value, y) : value * -vexpm1(-y);
+    if (e->activation == RELU) return e->gate ? relu_grad(value, vload_n(e->gate + at, n)) : relu(value);
+    finish_softplus_each(1, e->gate, &value, &at, &n);
+    return value;
 }
 
 // Finishes and stores a block of sums. Row i goes to result + rows[i] + column.
 NOINLINE void finish_block(const epilogue *post, const real *sums, dim sums_row, real scale, real *result,
                            const dim *rows, dim row_count, dim column, dim columns) {
     const epilogue e = *post;
-    for (dim i = 0; i < row_count; i++) {
+    const int N = BUNCH;
+    dim j = 0;
+    for (; e.activation == SOFTPLUS && j + N / 2 * LANES <= columns; j += N / 2 * LANES) {
+        for (dim i = 0; i < row_count; i += 2) { // two rows at a time; an odd last row is finished twice over
+            vec value[BUNCH];
+            dim at[BUNCH], n[BUNCH];
+            FOR_UNROLLED (v, N) {
+                const dim row = min_dim(i + v % 2, row_count - 1), lane = j + v / 2 * LANES;
+                at[v] = rows[row] + column + lane, n[v] = LANES;
+                value[v] = vload(sums + row * sums_row + lane) * vset(scale);
+                value[v] = add_terms(&e, value[v], at[v], column + lane, LANES);
+            }
+            finish_softplus_each(N, e.gate, value, at, n);
+            EACH(vstore(result + at[v], value[v]));
+        }
+    }
+    for (dim i = 0; j < columns && i < row_count; i++) {
         const dim at = rows[i] + column;
-        FOR_VECTORS (j, n, 0, columns) {
-            vec value = vload_n(sums + i * sums_row + j, n) * vset(scale);
-            vstore_n(result + at + j, finish(&e, value, at + j, column + j, n), n);
+        FOR_VECTORS (lane, n, j, columns) {
+            vec value = vload_n(sums + i * sums_row + lane, n) * vset(scale);
+            vstore_n(result + at + lane, finish(&e, value, at + lane, column + lane, n), n);
         }
     }
 }

@@ -43,42 +43,67 @@ static const real NORMAL_TAIL[] = {4.02213785e-5, 3.18925108e-5, -0.000392715219
 #define LN2 0.69314718055994531
 #define POLYNOMIAL(table, x) vpolynomial(table, sizeof table / sizeof(real), x)
 
+// A polynomial is one long chain of dependent steps. Functions whose names end in _each take N <= BUNCH
+// vectors through each step together, which keeps the FMA units busy, and give the same bits as N single
+// calls.
+#define BUNCH 4
+#define EACH(statement)                                                                                      \
+    FOR_UNROLLED (v, N) statement
+#define POLYNOMIAL_EACH(table, x, sum) vpolynomial_each(N, table, sizeof table / sizeof(real), x, sum)
+
+INLINE void vpolynomial_each(const int N, const real *coefficients, int count, const vec *x, vec *sum) {
+    EACH(sum[v] = vset(coefficients[0]));
+    FOR_UNROLLED (i, count - 1) {
+        EACH(sum[v] = vfma(sum[v], x[v], vset(coefficients[i + 1])));
+    }
+}
+
 INLINE vec vpolynomial(const real *coefficients, int count, vec x) {
-    vec sum = vset(coefficients[0]);
-    FOR_UNROLLED (i, count - 1) sum = vfma(sum, x, vset(coefficients[i + 1]));
+    vec sum;
+    vpolynomial_each(1, coefficients, count, &x, &sum);
     return sum;
 }
 
-// e^x = power * (1 + r * slope), where power is 2^n and |r| <= ln(2) / 2.
-typedef struct {
-    vec power, r, slope;
-} exp_parts;
-
-INLINE exp_parts vexp_parts(vec x) {
+// e^x = power * (1 + r * slope), where power is 2^n and |r| <= ln(2) / 2. r takes the place of x.
+INLINE void vexp_parts_each(const int N, vec *x, vec *power, vec *slope) {
     // Adding this rounds to an integer and leaves n + bias in the low bits.
     const vec shifter = vset((real)(3ull << (MANTISSA_BITS - 1)) + EXPONENT_BIAS);
     const real ln2_high = BY_DTYPE(0.693359375, 0.693147180369123816490); // n * ln2_high is exact
     const real ln2_low = BY_DTYPE(-2.12194440e-4, 1.90821492927058770002e-10);
-    x = vmax(vset(-EXPONENT_BIAS * LN2), x); // from here down, power is 0
-    vec shifted = vfma(x, vset(1 / LN2), shifter), n = shifted - shifter;
-    vec r = vfma(n, vset(-ln2_low), vfma(n, vset(-ln2_high), x));
-    return (exp_parts){(vec)((vbits)shifted << MANTISSA_BITS), r, vfma(POLYNOMIAL(EXP_TAIL, r), r, vset(1))};
+    vec n[BUNCH];
+    EACH(x[v] = vmax(vset(-EXPONENT_BIAS * LN2), x[v])); // from here down, power is 0
+    EACH(n[v] = vfma(x[v], vset(1 / LN2), shifter));
+    EACH((power[v] = (vec)((vbits)n[v] << MANTISSA_BITS), n[v] -= shifter));
+    EACH(x[v] = vfma(n[v], vset(-ln2_high), x[v]));
+    EACH(x[v] = vfma(n[v], vset(-ln2_low), x[v]));
+    POLYNOMIAL_EACH(EXP_TAIL, x, slope);
+    EACH(slope[v] = vfma(slope[v], x[v], vset(1)));
 }
 
 // For x <= 0, and on up to half the largest number.
-INLINE vec vexp(vec x) {
-    exp_parts e = vexp_parts(x);
-    return e.power * vfma(e.r, e.slope, vset(1));
+INLINE void vexp_each(const int N, vec *x) {
+    vec power[BUNCH], slope[BUNCH];
+    vexp_parts_each(N, x, power, slope);
+    EACH(x[v] = power[v] * vfma(x[v], slope[v], vset(1)));
 }
 
 // For x <= 0.
-INLINE vec vexpm1(vec x) {
-    exp_parts e = vexp_parts(x);
-    return vfma(e.power, e.r * e.slope, e.power - vset(1));
+INLINE void vexpm1_each(const int N, vec *x) {
+    vec power[BUNCH], slope[BUNCH];
+    vexp_parts_each(N, x, power, slope);
+    EACH(x[v] = vfma(power[v], x[v] * slope[v], power[v] - vset(1)));
 }
 
 // For t in [0, 1].
-INLINE vec vlog1p(vec t) { return t * vfma(POLYNOMIAL(LOG1P_TAIL, t), t, vset(1)); }
+INLINE void vlog1p_each(const int N, vec *t) {
+    vec tail[BUNCH];
+    POLYNOMIAL_EACH(LOG1P_TAIL, t, tail);
+    EACH(t[v] *= vfma(tail[v], t[v], vset(1)));
+}
+
+INLINE vec vexp(vec x) { return vexp_each(1, &x), x; }
+INLINE vec vexpm1(vec x) { return vexpm1_each(1, &x), x; }
+INLINE vec vlog1p(vec t) { return vlog1p_each(1, &t), t; }
 
 // x^y for x >= 0 and y != 0, to about |y log x| + 2 ULP.
 INLINE vec vpow(vec x, real y) {
@@ -92,7 +117,14 @@ INLINE vec vpow(vec x, real y) {
 }
 
 // log(1 + e^x), within 4 ULP wherever the result is normal.
-INLINE vec vsoftplus(vec x) { return vmax(vzero(), x) + vlog1p(vexp(vnegative_abs(x))); }
+INLINE void vsoftplus_each(const int N, vec *x) {
+    vec t[BUNCH];
+    EACH(t[v] = vnegative_abs(x[v]));
+    vexp_each(N, t);
+    vlog1p_each(N, t);
+    EACH(x[v] = vmax(vzero(), x[v]) + t[v]);
+}
+INLINE vec vsoftplus(vec x) { return vsoftplus_each(1, &x), x; }
 
 // 1 / (1 + e^-x) given decay = e^-|x|, within 4 ULP wherever the result is normal.
 INLINE vec vsigmoid_of(vec x, vec decay) {
