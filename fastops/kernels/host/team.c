@@ -24,7 +24,9 @@ static _Atomic double credit = MOST_CREDIT, resting_until;
 int fo_team_resting(double now) { return now < atomic_load_explicit(&resting_until, memory_order_relaxed); }
 
 void fo_team_report(double now, double gain) {
-    double balance = atomic_load_explicit(&credit, memory_order_relaxed) + gain;
+    const double banked = atomic_load_explicit(&credit, memory_order_relaxed);
+    double balance = banked + gain;
+    if (balance < 0 && banked > 0.9 * MOST_CREDIT) balance = 0; // one stall is no sign of a busy neighbour
     if (balance < -MOST_CREDIT / 8) {
         const double rest = -balance * REST_PER_DEBT;
         resting_until = now + (rest < LONGEST_REST ? rest : LONGEST_REST);
