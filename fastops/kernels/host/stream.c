@@ -117,16 +117,20 @@ void fo_run(const fo_primitive *pipeline, int64_t count, const int64_t *slots, i
         counter counters[threads + 1];
         for (int i = 0; i <= threads; i++) atomic_init(&counters[i].value, 0);
         s.threads = threads, s.cursors = counters, s.finished = counters + threads;
-        double worked = 0;
+        double worked[threads];
+        for (int i = 0; i < threads; i++) worked[i] = 0;
 #pragma omp parallel num_threads(threads)
         {
             const int thread = omp_get_thread_num();
-            const double begin = thread == 0 ? fo_now() : 0, waited = work(&s, thread);
-            if (thread == 0) worked = fo_now() - begin - waited;
+            const double begin = fo_now(), waited = work(&s, thread);
+            worked[thread] = fo_now() - begin - waited;
         }
-        // Alone, the caller would have needed at most `threads` times its own share.
+        // Alone, the caller would have had everyone's work. A helper that took longer than it had lost its
+        // core.
+        double alone = 0;
+        for (int i = 0; i < threads; i++) alone += worked[i] < worked[0] ? worked[i] : worked[0];
         const double end = fo_now();
-        fo_team_report(end, worked * threads - (end - start));
+        fo_team_report(end, alone - (end - start));
         return;
     }
 #endif

@@ -18,18 +18,17 @@ double fo_now(void) {
 #define MOST_CREDIT 0.005 // seconds
 #define REST_PER_DEBT 16
 #define LONGEST_REST 0.25
+#define CALM_SPELL 0.5 // a debt after so long without one is a stall of the machine, not a busy neighbour
 
-static _Atomic double credit = MOST_CREDIT, resting_until;
+static _Atomic double credit = MOST_CREDIT, resting_until, calm_since;
 
 int fo_team_resting(double now) { return now < atomic_load_explicit(&resting_until, memory_order_relaxed); }
 
 void fo_team_report(double now, double gain) {
-    const double banked = atomic_load_explicit(&credit, memory_order_relaxed);
-    double balance = banked + gain;
-    if (balance < 0 && banked > 0.9 * MOST_CREDIT) balance = 0; // one stall is no sign of a busy neighbour
+    double balance = atomic_load_explicit(&credit, memory_order_relaxed) + gain;
     if (balance < -MOST_CREDIT / 8) {
-        const double rest = -balance * REST_PER_DEBT;
-        resting_until = now + (rest < LONGEST_REST ? rest : LONGEST_REST);
+        const double rest = now - calm_since > CALM_SPELL ? 0 : -balance * REST_PER_DEBT;
+        calm_since = resting_until = now + (rest < LONGEST_REST ? rest : LONGEST_REST);
         balance = 0;
     }
     atomic_store_explicit(&credit, balance < MOST_CREDIT ? balance : MOST_CREDIT, memory_order_relaxed);
