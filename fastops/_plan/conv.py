@@ -190,7 +190,8 @@ def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> N
         parts = max(ceil_div(b.task_goal(cycles), slabs), ceil_div(dw.nbytes, 2 * PANEL_BYTES))
         panel_block = even_block(panels, ceil_div(panels, parts))
         step_block = even_block(steps, max(ceil_div(steps, ceil_div(parts, ceil_div(panels, panel_block))), 24))
-        pack = paired or columns % table.lanes != 0 or outputs * table.itemsize > 512
+        reused = not table.wide_lanes and outputs > panel and step_block >= gemm.MANY_ROWS
+        pack = paired or columns % table.lanes != 0 or outputs * table.itemsize > 512 or reused
         b.emit(
             "conv_filter_grad", x.dtype, slabs * ceil_div(panels, panel_block) * ceil_div(steps, step_block), cycles,
             scratch=[*blocks.scratch, 8 * step_block, blocks.pixels * panel * table.itemsize * pack],

@@ -1,9 +1,11 @@
 """Lowers matrix products: picks the form, the packing and the blocks."""
 
 from collections.abc import Callable, Hashable
+from math import gcd
 from typing import Any, NamedTuple
 
 from fastops._plan import moves
+from fastops._plan.arena import LINE
 from fastops._plan.buffer import Buffer, ceil_div, even_block, round_up
 from fastops._plan.builder import RESIDENT_BYTES, SMALLEST_TASK, Builder
 from fastops._plan.registry import Table
@@ -16,6 +18,8 @@ STRIP_BLOCK = 48  # rows of A; a multiple of most tile heights and of every vect
 DOT_FETCH_BYTES = 3 << 20  # below this, or with next to no arithmetic, the hardware's prefetcher does better alone
 EDGE_CYCLES = 30  # for each row that two tasks write parts of: they share a cache line, and break the stream
 FEW_ROWS = 12  # up to here each element of B is used too seldom to repay packing
+MANY_ROWS = 128  # from here on even a small B repays it, if tiles are narrow: its loads no longer straddle lines
+L1_LINES = 256  # of the 512 or more, those that a strip of A can count on
 
 
 class Packed(NamedTuple):
@@ -144,6 +148,14 @@ def _dot_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k:
     return dict(m_block=m_block, n_block=n_block, k_block=k_block, swap=swap, fetch=fetch, scratch=scratch)
 
 
+def _crowds_cache(table: Table, step_bytes: int, steps: int, panels: float) -> bool:
+    """A transposed A has a cache line for every step. Says whether those push each other out so that packing pays."""
+    if table.wide_lanes:  # a step of a wide tile takes long enough to hide a line's way from L2
+        return step_bytes * steps > 64 << 10 and (panels >= 8 or step_bytes >= 16 << 10)
+    crowding = max(gcd(step_bytes, 4096) // LINE, 1)  # such strides reach only one in so many of L1's sets
+    return step_bytes >= LINE and steps * crowding > L1_LINES and (panels > 1 or step_bytes >= 16 << 10)
+
+
 def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k: int) -> dict[str, Any]:
     m, size = left.shape[1], table.itemsize
     k_block = even_block(k, K_BLOCK_BYTES // size, 16)
@@ -153,19 +165,23 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
     else:
         n, transposed = right.shape[2], right.strides[2] != 1
         panel, row_bytes = table.panel(n), abs(right.strides[1]) * size
-        in_place = not transposed and (m <= FEW_ROWS or row_bytes <= 512 or row_bytes * k <= 128 << 10)
+        small = (row_bytes <= 512 or row_bytes * k <= 128 << 10) and (table.wide_lanes or m < MANY_ROWS or n <= panel)
+        in_place = not transposed and (m <= FEW_ROWS or small)
         form = dict(b_panel=panel * in_place)
         if in_place and row_bytes * k > 512 << 10 and row_bytes > 512:
             k_block = 16  # a few rows at a time from end to end, which the prefetcher can follow
 
+    def packs_a(columns: int) -> bool:
+        return m > FEW_ROWS and _crowds_cache(table, abs(left.strides[2]) * size, k_block, columns / panel)
+
     def cycles(rows: int, columns: int) -> float:
         packing = 0 if in_place else _pack_cycles(table, columns, k, transposed)
+        if not table.wide_lanes and packs_a(n):  # a task too narrow to pack A pays as much in waiting for it
+            packing += _pack_cycles(table, rows, k, True)
         return _tile_cycles(table, rows, columns, k) + packing + (rows + columns) * k / table.lanes
 
     m_block, n_block = _cut(b, outer, m, n, panel, PACKED_B_BYTES // (k_block * size), cycles)
-    # A transposed A has a cache line for every step, and such lines crowd each other out before they are used again.
-    step_bytes = abs(left.strides[2]) * size
-    pack_a = m > FEW_ROWS and step_bytes * k_block > 64 << 10 and (n_block >= 8 * panel or step_bytes >= 16 << 10)
+    pack_a = packs_a(n_block)
     strip_block = STRIP_BLOCK if m_block > 2 * STRIP_BLOCK else m_block
     packed_a = strip_block * (round_up(k_block, table.lanes) | table.lanes) * pack_a
     packed_b = k_block * (panel if in_place else n_block)

@@ -45,13 +45,15 @@ static const int TILE_ROWS[] = {TILE_ROWS_1, TILE_ROWS_2, TILE_ROWS_3, TILE_ROWS
 
 // Vector j of a tile's row, of which the last may have only n lanes.
 #define TILE_LOAD(row)                                                                                       \
-    (WIDE_LANES && j == VECTORS - 1 ? vload_part((row) + j * LANES, n) : vload((row) + j * LANES))
+    (j < VECTORS - 1 ? vload((row) + j * LANES)                                                              \
+     : WIDE_LANES    ? vload_part((row) + j * LANES, n)                                                      \
+                     : vload_n((row) + j * LANES, n))
 
 INLINE void store_tile(const int ROWS, const int VECTORS, vec sum[][TILE_VECTORS], const product *p, dim row,
                        dim column, dim columns) {
     const dim *at = p->c_rows + row, n = columns - (VECTORS - 1) * LANES;
     const epilogue *e = &p->post;
-    if ((!WIDE_LANES && n < LANES) || e->activation > RELU) {
+    if (e->activation > RELU) {
         real sums[MAX_TILE_ROWS * MAX_PANEL] __attribute__((aligned(64)));
         FOR_TILE(vstore(sums + (i * VECTORS + j) * LANES, sum[i][j]))
         finish_block(e, sums, VECTORS * LANES, p->scale, p->c, at, ROWS, column, columns);
@@ -69,8 +71,7 @@ INLINE void store_tile(const int ROWS, const int VECTORS, vec sum[][TILE_VECTORS
     real *c = p->c + column;
     FOR_UNROLLED (i, ROWS) {
         real *to = c + at[i];
-        FOR_UNROLLED (j, VECTORS)
-            vstore_n(to + j * LANES, sum[i][j], WIDE_LANES && j == VECTORS - 1 ? n : LANES);
+        FOR_UNROLLED (j, VECTORS) vstore_n(to + j * LANES, sum[i][j], j == VECTORS - 1 ? n : LANES);
     }
 }
 
