@@ -164,7 +164,7 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
         form = dict(b=right.panels, b_step=panel, b_column=1, b_panel=right.panels.strides[0], b_padded=True)
     else:
         n, transposed = right.shape[2], right.strides[2] != 1
-        panel, row_bytes = table.panel(n), abs(right.strides[1]) * size
+        panel, row_bytes = table.panel(n, m), abs(right.strides[1]) * size
         small = (row_bytes <= 512 or row_bytes * k <= 128 << 10) and (table.wide_lanes or m < MANY_ROWS or n <= panel)
         in_place = not transposed and (m <= FEW_ROWS or small)
         form = dict(b_panel=panel * in_place)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from fastops._core import native
 
+LOWEST_TILE = 4  # a tile of fewer rows loads too much for what it multiplies, unless there are no more
+
 
 class Kernel(NamedTuple):
     address: int
@@ -45,10 +47,11 @@ class Table:
                 fields += [(name.strip("* "), f"{const}*" if "*" in name else kind) for name in names.split(",")]
         return fields
 
-    def panel(self, columns: int) -> int:
-        """The width of the panels, as equal as can be, that a matrix with these columns is cut into."""
+    def panel(self, columns: int, rows: int = LOWEST_TILE) -> int:
+        """The width of the panels, as equal as can be, that a product with these columns and rows is cut into."""
         vectors = max(1, -(-columns // self.lanes))
-        panels = -(-vectors // len(self.tile_rows))
+        widest = sum(height >= min(rows, LOWEST_TILE) for height in self.tile_rows)
+        panels = -(-vectors // widest)
         return -(-vectors // panels) * self.lanes
 
 

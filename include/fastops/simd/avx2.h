@@ -2,11 +2,11 @@
 #include <immintrin.h>
 
 #define VECTOR_BYTES 32
-#define TILE_VECTORS 2
+#define TILE_VECTORS 4
 #define TILE_ROWS_1 10
 #define TILE_ROWS_2 6
-#define TILE_ROWS_3 0
-#define TILE_ROWS_4 0
+#define TILE_ROWS_3 3 // these two are only for products with so few rows
+#define TILE_ROWS_4 2
 #define DOT_ROWS 3
 
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
