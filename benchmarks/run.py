@@ -60,9 +60,8 @@ def main() -> None:
         for library in ["fastops", *arguments.peers]:
             workers[library] = Worker(library, arguments.threads)
             stack.callback(workers[library].close)
-        results = [
-            compare.measure(case, workers, arguments.rounds, arguments.seconds) for case in tqdm(chosen, unit="case")
-        ]
+        progress = tqdm(chosen, unit="case", disable=not chosen)
+        results = [compare.measure(case, workers, arguments.rounds, arguments.seconds) for case in progress]
         limits = peaks.Peaks(*map(max, limits, peaks.measure(arguments.dtype)))
 
         model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
