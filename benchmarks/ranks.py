@@ -70,7 +70,7 @@ def _torch_rank(rank: int, x: np.ndarray, labels: np.ndarray, folder: str) -> di
         return loss.item()
 
     result = dict(losses=[step(), step()], step=_median_seconds(step))
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()
     return result
 
 
@@ -109,7 +109,9 @@ def _be_a_rank(library: str, folder: str) -> None:
     x, labels = (array[rank * ROWS : (rank + 1) * ROWS] for array in WHOLE.batch())
     result = {"fastops": _fastops_rank, "torch": _torch_rank}[library](rank, x, labels, folder)
     if rank == 0:
-        print(json.dumps(result))
+        print(json.dumps(result), flush=True)
+    if library == "torch":
+        os._exit(0)  # now and then gloo's threads abort an interpreter that is shutting down
 
 
 if __name__ == "__main__":
