@@ -1,7 +1,7 @@
 """Assembles primitives into a program that C can run."""
 
 import struct
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,18 +64,27 @@ class Program(native.Executable):
 def _waves(calls: list[Call]) -> list[int]:
     """Numbers the runs of primitives in which none writes what another touches. Threads need not wait within a run."""
     waves, wave = [], 0
-    touched: dict[Hashable, bool] = {}  # and whether it was written
+    overlapping = _overlapping({storage for call in calls for storage in call.operands.values()})
+    touched: dict[Storage, bool] = {}  # and whether it was written
     for call in calls:
-        uses = [
-            (storage.offset if storage.slot == FIXED else storage, name in call.kernel.written)
-            for name, storage in call.operands.items()
-        ]
+        uses = [(overlapping.get(used, used), name in call.kernel.written) for name, used in call.operands.items()]
         if any(memory in touched and (writes or touched[memory]) for memory, writes in uses):
             wave, touched = wave + 1, {}
         for memory, writes in uses:
             touched[memory] = writes or touched.get(memory, False)
         waves.append(wave)
     return waves
+
+
+def _overlapping(storages: set[Storage]) -> dict[Storage, Storage]:
+    """For each fixed storage, one that stands for all whose bytes it overlaps, directly or through others."""
+    groups: dict[Storage, Storage] = {}
+    end = 0
+    for storage in sorted((storage for storage in storages if storage.slot == FIXED), key=lambda each: each.span):
+        if storage.span[0] >= end:
+            first = storage
+        groups[storage], end = first, max(end, storage.span[1])
+    return groups
 
 
 def _encode(call: Call) -> tuple[int, int, int, list[int], list[int]]:
