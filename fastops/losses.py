@@ -14,6 +14,7 @@ from fastops._plan.builder import Builder
 from fastops._run.operation import Operation
 
 Loss = tuple[float, np.ndarray]
+LOSS_RUN_VECTORS = 32  # as in fastops/kernels/loss.c
 
 
 def cross_entropy(
@@ -74,10 +75,10 @@ def fsp_loss(
 
 
 def _sum(
-    b: Builder, kernel: str, dtype: np.dtype, items: int, cycles: float, multiple: int, scale: float, **arguments: Any
+    b: Builder, kernel: str, dtype: np.dtype, items: int, cycles: float, run: int, scale: float, **arguments: Any
 ) -> Buffer:
-    """Runs a loss kernel over slabs of the items, and adds up the slabs' losses."""
-    block = b.slab(items, cycles, 8, multiple)
+    """Runs a loss kernel over slabs of the items, and adds up the slabs' losses. It sums `run` items at a time."""
+    block = b.slab(items, cycles, 8, run, run)
     partials = b.temp((ceil_div(items, block),), moves.FLOAT64)
     b.emit(kernel, dtype, partials.size, cycles, detail=str(items), partials=partials, block=block, **arguments)
     return moves.sum_partials(b, partials, scale if items else nan)
@@ -105,8 +106,9 @@ def _sum_over_rows(b: Builder, kernel: str, grad: Buffer, scale: float, **argume
 def _sum_over_elements(b: Builder, kernel: str, x: Buffer, **others: Buffer | None) -> list[Buffer]:
     grad = b.temp_like(x)
     operands = {name: other and moves.conform(b, other, grad) for name, other in dict(others, x=x).items()}
-    cycles = x.size / b.table(x.dtype).lanes * (25 if kernel == "bce_loss" else 8)
-    return [_sum(b, kernel, x.dtype, x.size, cycles, 256, 1 / max(x.size, 1), grad=grad, size=x.size, **operands), grad]
+    lanes = b.table(x.dtype).lanes
+    cycles, run = x.size / lanes * (25 if kernel == "bce_loss" else 8), LOSS_RUN_VECTORS * lanes
+    return [_sum(b, kernel, x.dtype, x.size, cycles, run, 1 / max(x.size, 1), grad=grad, size=x.size, **operands), grad]
 
 
 def _check_logits(name: str, logits: Buffer) -> None:

@@ -17,6 +17,7 @@ from fastops._run.operation import Operation
 from fastops.parameter import Parameter
 
 KEPT_PROGRAMS = 4
+SQUARES_RUN = 32  # the lanes of sum_squares, in fastops/kernels/reduce.c
 
 
 def _parameter_list(params: Any) -> list[Parameter]:
@@ -286,7 +287,7 @@ def clip_grad_norm(params: Iterable[Parameter], max_norm: float) -> float:
 
 def _lower_clip(b: Builder, max_norm: Buffer, *grads: Buffer) -> list[Buffer]:
     cycles = [grad.size / b.table(grad.dtype).lanes * 2 * moves.PASS_CYCLES for grad in grads]
-    blocks = [b.slab(grad.size, work, 8, 256) for grad, work in zip(grads, cycles)]
+    blocks = [b.slab(grad.size, work, 8, 256, run=SQUARES_RUN) for grad, work in zip(grads, cycles)]
     counts = [ceil_div(grad.size, block) for grad, block in zip(grads, blocks)]
     partials, start = b.temp((sum(counts),), moves.FLOAT64), 0
     for grad, work, block, count in zip(grads, cycles, blocks, counts):

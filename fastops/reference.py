@@ -16,6 +16,11 @@ def _f64(x: Any) -> Array:
     return np.asarray(x, np.float64)
 
 
+def _weighted(weight: Any, x: Any) -> Array:
+    """weight * x, where a weight of 0 gives 0 for an infinite x too."""
+    return weight * np.where((weight == 0) & np.isinf(x), 0, x)
+
+
 def _pair(value: Any) -> tuple[int, int]:
     return tuple(value) if np.ndim(value) else (value, value)
 
@@ -130,17 +135,22 @@ def _normal_cdf(x: Array) -> Array:
 
 
 def gelu(x: Any) -> Array:
-    return _f64(x) * _normal_cdf(_f64(x))
+    return _weighted(_normal_cdf(_f64(x)), _f64(x))
 
 
 def gelu_grad(dy: Any, x: Any) -> Array:
     x = _f64(x)
-    return dy * (_normal_cdf(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi))
+    return dy * (_normal_cdf(x) + _weighted(np.exp(-x * x / 2), x) / math.sqrt(2 * math.pi))
 
 
 def log_softmax(x: Any, axis: int = -1) -> Array:
-    shifted = _f64(x) - _f64(x).max(axis, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+    """A single +inf takes all the probability."""
+    x = _f64(x)
+    first = x.argmax(axis, keepdims=True)
+    largest, others = np.take_along_axis(x, first, axis), np.ones(x.shape, bool)
+    np.put_along_axis(others, first, ~(largest > -np.inf), axis)  # -inf and NaN do not cancel
+    shifted = np.subtract(x, largest, out=np.zeros_like(x), where=others)
+    return shifted - np.log1p((np.exp(shifted) * others).sum(axis, keepdims=True))
 
 
 def softmax(x: Any, axis: int = -1) -> Array:
@@ -154,7 +164,7 @@ def softmax_grad(dy: Any, x: Any, axis: int = -1) -> Array:
 
 def dropout(x: Any, kept: Any, p: float = 0.5) -> Array:
     """`kept` is the mask. This is its own gradient."""
-    return _f64(x) * kept * (1 / (1 - p) if p < 1 else 0)
+    return _weighted(np.asarray(kept) * (1 / (1 - p) if p < 1 else 0), _f64(x))
 
 
 # Convolution and pooling
@@ -340,17 +350,22 @@ def cross_entropy(
 ) -> tuple[float, Array]:
     log_p, labels = log_softmax(logits), np.asarray(labels)[:, None]
     classes = np.arange(log_p.shape[1])
-    weights = (np.ones(len(classes)) if weight is None else _f64(weight)) * (labels != ignore_index)
-    target = weights * ((1 - label_smoothing) * (labels == classes) + label_smoothing / len(classes))
-    target /= (weights * (labels == classes)).sum()
-    return float(-(target * np.where(target == 0, 0, log_p)).sum()), np.exp(log_p) * target.sum(
-        1, keepdims=True
-    ) - target
+    weights = _weighted(labels != ignore_index, np.ones(len(classes)) if weight is None else _f64(weight))
+    total = _weighted(labels == classes, weights).sum()
+    if total == 0:
+        return math.nan, np.zeros_like(log_p)
+    target = _weighted((1 - label_smoothing) * (labels == classes) + label_smoothing / len(classes), weights) / total
+    whole = target.sum(1, keepdims=True)  # the gradient is whole * p - target, which cancels where p is nearly 1
+    grad = np.where(log_p > -1, whole * np.expm1(log_p) + (whole - target), whole * np.exp(log_p) - target)
+    grad[labels[:, 0] == ignore_index] = 0
+    return float(-(target * np.where(target == 0, 0, log_p)).sum()), grad
 
 
 def bce_with_logits(logits: Any, targets: Any, *, pos_weight: Any = None) -> tuple[float, Array]:
-    x, on, off = _f64(logits), _f64(targets) * (1 if pos_weight is None else _f64(pos_weight)), 1 - _f64(targets)
-    return float((on * softplus(-x) + off * softplus(x)).mean()), (off * sigmoid(x) - on * sigmoid(-x)) / x.size
+    x, off = _f64(logits), 1 - _f64(targets)
+    on = _weighted(_f64(targets), 1 if pos_weight is None else _f64(pos_weight))
+    losses = _weighted(on, softplus(-x)) + _weighted(off, softplus(x))
+    return float(losses.mean()), (off * sigmoid(x) - on * sigmoid(-x)) / x.size
 
 
 def mse_loss(prediction: Any, target: Any) -> tuple[float, Array]:
@@ -360,8 +375,9 @@ def mse_loss(prediction: Any, target: Any) -> tuple[float, Array]:
 
 def kd_loss(student_logits: Any, teacher_logits: Any, *, temperature: float = 4.0) -> tuple[float, Array]:
     student, teacher = log_softmax(_f64(student_logits) / temperature), log_softmax(_f64(teacher_logits) / temperature)
-    divergence = (np.exp(teacher) * (teacher - student)).sum(1).mean()
-    return float(temperature**2 * divergence), temperature * (np.exp(student) - np.exp(teacher)) / len(student)
+    p, q = np.exp(teacher), np.exp(student)
+    gap = np.subtract(teacher, student, out=np.zeros_like(p), where=p != 0)  # 0 log 0 = 0
+    return float(temperature**2 * (p * gap).sum(1).mean()), temperature * (q - p) / len(student)
 
 
 def fsp_loss(student_pair: Any, teacher_pair: Any) -> tuple[float, tuple[Array, ...]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ TASKS_PER_THREAD = 4  # so that a slow thread's work can be taken over
 SMALLEST_SLAB = 12_000
 MOST_SLABS = 64
 SLAB_BYTES = 1 << 20  # for all partial sums of one reduction
+LONGEST_CHAIN = 256  # additions to one number in a slab; each may round the same way, so errors grow with the count
 RESIDENT_BYTES = 768 << 10  # an operand up to this size can be expected in L2; a larger one is fetched ahead
 
 Constants = dict[Hashable, np.ndarray]
@@ -106,14 +108,20 @@ class Builder:
         return even_block(items, ceil_div(items, self.task_goal(cycles)), multiple)
 
     @staticmethod
-    def slab_count(items: int, cycles: float, partial_bytes: int) -> int:
-        """The parts of a long sum. They follow the shape alone, so any thread count gives the same bits."""
-        most = min(MOST_SLABS, items, max(1, min(int(cycles // SMALLEST_SLAB), SLAB_BYTES // max(partial_bytes, 1))))
-        return 1 << most.bit_length() >> 1  # a power of two divides evenly among most teams
+    def slab_count(items: int, cycles: float, partial_bytes: int, run: float = 1) -> int:
+        """The parts of a long sum. They follow the shape alone, so any thread count gives the same bits.
 
-    def slab(self, items: int, cycles: float, partial_bytes: int, multiple: int = 1) -> int:
+        The kernel adds to its part once for every `run` items, and no part takes more than LONGEST_CHAIN of those.
+        """
+        most = min(MOST_SLABS, items, max(1, min(int(cycles // SMALLEST_SLAB), SLAB_BYTES // max(partial_bytes, 1))))
+        for_threads = 1 << most.bit_length() >> 1  # a power of two divides evenly among most teams
+        return max(for_threads, min(items, ceil(items / (run * LONGEST_CHAIN))))
+
+    def slab(self, items: int, cycles: float, partial_bytes: int, multiple: int = 1, run: float = 1) -> int:
         """The items of one such part."""
-        return round_up(ceil_div(items, self.slab_count(items, cycles, partial_bytes)), multiple) if items else multiple
+        if items == 0:
+            return multiple
+        return round_up(ceil_div(items, self.slab_count(items, cycles, partial_bytes, run)), multiple)
 
     def emit(
         self,

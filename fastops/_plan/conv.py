@@ -1,7 +1,7 @@
 """Lowers direct convolutions. Images are channels-last and filters (groups, taps_y, taps_x, channels, columns)."""
 
 from collections.abc import Callable, Hashable
-from math import gcd, prod
+from math import gcd, isqrt, prod
 from typing import Any, NamedTuple
 
 from fastops._plan import gemm, moves
@@ -12,9 +12,11 @@ from fastops._plan.registry import Table
 Pair = tuple[int, int]
 
 STAGE_BYTES = 192 << 10  # the input under a block of pixels stays in L2
-PANEL_BYTES = 256 << 10  # so does the part of a filter panel that a block passes over
+GRAD_PART_BYTES = 512 << 10  # so does the part of a filter's gradient that a task owns
 BLOCK_PIXELS = 1024
 GRAD_BLOCK_PIXELS = 512  # the length of one chain of the filter's gradient
+CHAIN_STEPS = 512  # the length of one chain of the convolution itself
+DEPTHWISE_RUN = 16  # as in fastops/kernels/depthwise.c
 
 
 class Geometry(NamedTuple):
@@ -93,6 +95,11 @@ def _choose_panels(table: Table, x: Buffer, y: Buffer, g: Geometry) -> tuple[int
     return table.panel(columns << paired), paired, cycles(paired)
 
 
+def _chain(steps: int) -> int:
+    """The steps that are summed in registers. The chains' results are added in one more, which must be no longer."""
+    return max(CHAIN_STEPS, isqrt(steps))
+
+
 def forward(
     b: Builder, x: Buffer, y: Buffer, g: Geometry, key: Hashable, make_filter: Callable[[Builder], Buffer], **post: Any
 ) -> None:
@@ -107,7 +114,7 @@ def forward(
         packed = gemm.pack_filter(b, key, like, lambda b: make_filter(b).transpose(4, 1, 2, 3, 0), row)
         cycles = pixels * row / table.lanes * (depth + 4)
         blocks = _cut_pixels(x, y, g, min(BLOCK_PIXELS, b.block(pixels, cycles)))
-        arguments = dict(blocks.arguments, filter=packed, y=y, **post)
+        arguments = dict(blocks.arguments, filter=packed, y=y, k_block=even_block(depth, _chain(depth)), **post)
         b.emit("depthwise", x.dtype, blocks.number, cycles, scratch=blocks.scratch, **arguments)
         return
 
@@ -121,10 +128,10 @@ def forward(
     most_pixels = min(BLOCK_PIXELS, max(ceil_div(pixels * panel_parts, goal), 24))
     blocks = _cut_pixels(x, y, g, most_pixels)
     panel_block = even_block(panels, ceil_div(panels, ceil_div(goal, blocks.number)))
+    k_block = even_block(packed.shape[1], _chain(packed.shape[1]))
     b.emit(
         "conv", x.dtype, blocks.number * ceil_div(panels, panel_block), cycles, scratch=blocks.scratch,
-        filter=packed, y=y, columns=columns, panel=panel, paired=paired, panel_block=panel_block,
-        k_block=even_block(packed.shape[1], PANEL_BYTES // (panel * table.itemsize)),
+        filter=packed, y=y, columns=columns, panel=panel, paired=paired, panel_block=panel_block, k_block=k_block,
         fetch_x=x.nbytes > RESIDENT_BYTES, fetch_filter=packed.nbytes > RESIDENT_BYTES // 2, **blocks.arguments, **post,
     )  # fmt: skip
 
@@ -179,7 +186,8 @@ def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> N
     if depthwise:
         cycles = dy.size / outputs * ceil_div(outputs, table.lanes) * (prod(g.taps) + 4)
     blocks = _cut_pixels(x, dy, g, GRAD_BLOCK_PIXELS)
-    slabs = b.slab_count(blocks.number, cycles, dw.nbytes)
+    run = 1 / ceil_div(blocks.pixels, DEPTHWISE_RUN) if depthwise else 1  # in blocks
+    slabs = b.slab_count(blocks.number, cycles, dw.nbytes, run)
     partials = b.temp((slabs, dw.size), x.dtype)
     arguments = dict(blocks.arguments, dy=dy, partials=partials, slabs=slabs)
     if depthwise:
@@ -187,7 +195,7 @@ def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> N
     elif slabs:
         steps, panels = dw.size // outputs >> paired, g.groups * ceil_div(columns << paired, panel)
         # Enough tasks for the threads, each with a part of the gradient that stays in L2 through its slab.
-        parts = max(ceil_div(b.task_goal(cycles), slabs), ceil_div(dw.nbytes, 2 * PANEL_BYTES))
+        parts = max(ceil_div(b.task_goal(cycles), slabs), ceil_div(dw.nbytes, GRAD_PART_BYTES))
         panel_block = even_block(panels, ceil_div(panels, parts))
         step_block = even_block(steps, max(ceil_div(steps, ceil_div(parts, ceil_div(panels, panel_block))), 24))
         reused = not table.wide_lanes and outputs > panel and step_block >= gemm.MANY_ROWS

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from fastops._plan import moves
 from fastops._plan.arena import LINE
 from fastops._plan.buffer import Buffer, ceil_div, even_block, round_up
-from fastops._plan.builder import RESIDENT_BYTES, SMALLEST_TASK, Builder
+from fastops._plan.builder import LONGEST_CHAIN, RESIDENT_BYTES, SMALLEST_TASK, Builder
 from fastops._plan.registry import Table
 
 K_BLOCK_BYTES = 2048  # of one row of A; a strip of such rows stays in L1
@@ -112,12 +112,13 @@ def matmul(b: Builder, left: Buffer, right: Buffer | Packed, result: Buffer, sca
         dot = _dot_cycles(table, m, n, k) < _tile_cycles(table, m, n, k) + _pack_cycles(table, n, k, True)
     cycles = batch * (_dot_cycles if dot else _tile_cycles)(table, m, n, k)
 
-    # A small result gives few tasks however long its sums are, so those are cut into slabs.
-    k_slab, slabs, target = max(k, 1), 1, result
-    if result.size <= 16384 and batch < 8 and k >= 2048 and result.is_dense() and epilogue.keys() <= {"addend"}:
-        k_slab = max(b.slab(k, cycles, result.size * table.itemsize, table.lanes), 1024)
-        slabs = ceil_div(k, k_slab)
-        target = b.temp((slabs, *result.shape), result.dtype) if slabs > 1 else result
+    # A small result gives few tasks however long its sums are, so those are cut into slabs. So is any very long sum.
+    k_slab, k_block = max(k, 1), K_BLOCK_BYTES // table.itemsize
+    few_tasks = result.size <= 16384 and batch < 8 and k >= 2048 and epilogue.keys() <= {"addend"}
+    if (few_tasks or k > k_block * LONGEST_CHAIN) and result.is_dense():
+        k_slab = max(b.slab(k, cycles, result.size * table.itemsize, table.lanes, run=k_block), 1024)
+    slabs = ceil_div(k, k_slab) or 1
+    target = b.temp((slabs, *result.shape), result.dtype) if slabs > 1 else result
 
     arguments = dict(
         a=left, a_batch=left.strides[0], a_row=left.strides[1], a_step=left.strides[2], m=m, n=n, k=k, k_slab=k_slab,
@@ -131,6 +132,8 @@ def matmul(b: Builder, left: Buffer, right: Buffer | Packed, result: Buffer, sca
     tasks = batch * slabs * ceil_div(m, arguments["m_block"]) * ceil_div(n, arguments["n_block"])
     b.emit("gemm_dot" if dot else "gemm", result.dtype, tasks, cycles, **arguments)
     if slabs > 1:
+        if (bias := epilogue.get("bias")) is not None:  # to sum_rows, each element of the result is a column
+            epilogue["bias"] = moves.dense(b, bias._replace(shape=result.shape, strides=(0, 0, 1)))
         moves.sum_rows(b, target.reshape(slabs, result.size), result, **epilogue)
 
 

@@ -84,7 +84,7 @@ def sum_rows(b: Builder, x: Buffer, y: Buffer, **epilogue: Any) -> None:
     if x.strides[1] != 1:
         x = dense(b, x)
     cycles = rows * ceil_div(columns, lanes) * PASS_CYCLES
-    slab = max(b.slab(rows, cycles, columns * x.dtype.itemsize), 64)
+    slab = max(b.slab(rows, cycles, columns * x.dtype.itemsize, run=rows), 64)  # the kernel takes any length
     slabs = max(1, ceil_div(rows, slab))
     result = y if slabs == 1 else b.temp((slabs, columns), x.dtype)
     block = b.block(columns, cycles, 4 * lanes) if slabs < b.threads else max(columns, 1)

@@ -15,11 +15,16 @@ from fastops._plan.conv import Geometry
 POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 0.625, -0.625, 1.5, -1.5)}
 BLOCK_BYTES = 256 << 10  # a block's transformed tiles stay in L2
 CACHE_RATE, MEMORY_RATE = 12, 5  # bytes a cycle at which one core draws a small filter, and a large one
+MOST_CHANNELS = 2048  # the kernel sums them in one chain, whose rounding error grows with its length
 
 
 def best_side(b: Builder, x: Buffer, y: Buffer, g: Geometry) -> int:
     """The side of the fastest tile, or 0 for the direct form. The choice follows the shapes alone."""
-    if (g.taps, g.stride, g.dilation, g.groups) != ((3, 3), (1, 1), (1, 1), 1) or y.size == 0:
+    if (
+        (g.taps, g.stride, g.dilation, g.groups) != ((3, 3), (1, 1), (1, 1), 1)
+        or y.size == 0
+        or x.shape[1] > MOST_CHANNELS
+    ):
         return 0
     table, channels, (images, outputs, height, width) = b.table(x.dtype), x.shape[1], y.shape
     vectors_in, vectors_out = ceil_div(channels, table.lanes), ceil_div(outputs, table.lanes)

@@ -1,10 +1,11 @@
 // Batch normalisation of a (rows, channels) matrix: channels-last images have a row for each pixel.
 #include "epilogue.h"
+#include "long_sum.h"
 
 // `moments` is (3, channels): the mean, 1 / the standard deviation, and that times the weight.
 enum { MOMENT_MEAN, MOMENT_INVERSE, MOMENT_SCALE };
 
-#define NORM_RUN 32 // rows that are summed in one go, from L1
+#define NORM_RUN 32 // rows that are summed in one go, from L1; as in fastops/_plan/nodes/batch_norm.py
 
 // A task sums one slab of rows into partials[slab], which is (2, channels).
 RECORD(norm_slabs, {
@@ -75,17 +76,19 @@ KERNEL(batch_norm_moments, {
         if (s.partials) {
             const vec kept_mean = mean * vset((real)(1 - momentum)),
                       kept_variance = variance * vset((real)(1 - momentum));
-            mean = variance = vzero();
+            long_sum means = empty_sum(), squares = empty_sum();
             for (dim row = 0, slab = 0; row < s.rows; row += s.row_slab, slab++) {
                 const vec share = vset((real)min_dim(s.row_slab, s.rows - row) / (real)s.rows);
-                mean = vfma(vload_n(s.partials + 2 * slab * s.channels + c, n), share, mean);
+                add_product(&means, vload_n(s.partials + 2 * slab * s.channels + c, n), share);
             }
+            mean = lane_sums(means);
             for (dim row = 0, slab = 0; row < s.rows; row += s.row_slab, slab++) {
                 const real *partial = s.partials + 2 * slab * s.channels + c;
                 const vec gap = vload_n(partial, n) - mean;
-                variance += vfma(gap * gap, vset((real)min_dim(s.row_slab, s.rows - row)),
-                                 vload_n(partial + s.channels, n));
+                add_term(&squares, vfma(gap * gap, vset((real)min_dim(s.row_slab, s.rows - row)),
+                                        vload_n(partial + s.channels, n)));
             }
+            variance = lane_sums(squares);
             mean += vload_n(s.x + c, n);
             vstore_n(p->running_mean + c, vfma(mean, vset((real)momentum), kept_mean), n);
             vstore_n(p->running_var + c,

@@ -4,29 +4,30 @@
 #define DEPTHWISE_CHAINS 8
 
 // `to` says where the results go, and with what epilogue.
-INLINE void depthwise_pixels(const int PIXELS, const pixel_block *b, dim first, dim taps, const real *filter,
+INLINE void depthwise_pixels(const int PIXELS, const pixel_block *b, dim first, span taps, const real *filter,
                              dim filter_row, const product *to, dim channel, dim n) {
     vec sum[DEPTHWISE_CHAINS][TILE_VECTORS];
     const real *x[DEPTHWISE_CHAINS];
     FOR_UNROLLED (i, PIXELS) sum[i][0] = vzero(), x[i] = b->x + b->pixels[first + i] + channel;
-    for (dim tap = 0; tap < taps; tap++) {
+    for (dim tap = taps.start; tap < taps.end; tap++) {
         const vec weight = vload(filter + tap * filter_row + channel);
         FOR_UNROLLED (i, PIXELS) sum[i][0] = vfma(vload_n(x[i] + b->steps[tap], n), weight, sum[i][0]);
     }
     store_tile(PIXELS, 1, sum, to, first, channel, n);
 }
 
-KERNEL(depthwise, {
+RECORD(depthwise_problem, {
     window g;
     const real *filter; // (taps, channels rounded up to whole vectors)
     real *y;
+    dim k_block; // taps that are summed in one chain
     epilogue post;
-}) {
-    const dim taps = p->g.taps_y * p->g.taps_x, channels = p->g.channels,
-              filter_row = round_up(channels, LANES);
-    pixel_block b = prepare_blocks(&p->g, 1, &scratch);
-    open_block(&p->g, &b, task);
-    product to = {.c = p->y, .c_rows = b.outputs, .scale = 1, .post = p->post};
+});
+
+NOINLINE void depthwise_block(const depthwise_problem *p, const pixel_block b, dim task, span taps,
+                              epilogue post) {
+    const dim channels = p->g.channels, filter_row = round_up(channels, LANES);
+    product to = {.c = p->y, .c_rows = b.outputs, .scale = 1, .post = post};
     look_at_block(&to.ahead, &p->g, task + 1);
     pace_lookahead(&to.ahead, b.count / DEPTHWISE_CHAINS * (channels / LANES) * LOOKAHEAD_STEPS);
     dim i = 0;
@@ -44,8 +45,20 @@ KERNEL(depthwise, {
     }
 }
 
+KERNEL(depthwise, { depthwise_problem problem; }) {
+    const depthwise_problem *q = &p->problem;
+    const dim all_taps = q->g.taps_y * q->g.taps_x;
+    pixel_block b = prepare_blocks(&q->g, 1, &scratch);
+    open_block(&q->g, &b, task);
+    for (dim index = 0; index * q->k_block < all_taps; index++) {
+        const span taps = block_of(index, q->k_block, all_taps);
+        depthwise_block(q, b, task, taps, partial_epilogue(q->post, q->y, index == 0, taps.end == all_taps));
+    }
+}
+
 #define DEPTHWISE_TAPS 9 // taps whose sums are in registers at once
-#define DEPTHWISE_RUN 16 // pixels that are taken through all channels while they are in L1
+// Pixels that are taken through all channels while they are in L1; as in fastops/_plan/conv.py.
+#define DEPTHWISE_RUN 16
 
 // Adds a run of pixels to the partial sums of up to DEPTHWISE_TAPS taps, from `first` on, for one vector of
 // channels.

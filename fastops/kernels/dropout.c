@@ -41,7 +41,7 @@ KERNEL(dropout, {
             factor[i] = (int32_t)(draw >> 2) >= bar ? kept : 0;
         }
         FOR_VECTORS (i, n, 0, min_dim(DROPOUT_RUN, s.end - start)) {
-            vstore_n(p->y + start + i, vload_n(p->x + start + i, n) * vload(factor + i), n);
+            vstore_n(p->y + start + i, vweighted(vload(factor + i), vload_n(p->x + start + i, n)), n);
         }
     }
 }

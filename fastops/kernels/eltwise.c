@@ -25,7 +25,7 @@ INLINE vec activation_value(const int KIND, const activation_constants *c, vec x
     case TANH: return vtanh(x);
     case SIGMOID: return vsigmoid(x);
     case ELU: return vselect(vless(vzero(), x), x, c->alpha * vexpm1(vmin(vzero(), x)));
-    default: return x * vnormal_cdf(x, vexp(x * x * vset(-0.5)));
+    default: return vmax(vset(-REAL_MAX), x) * vnormal_cdf(x, vexp(x * x * vset(-0.5))); // 0 at -infinity
     }
 }
 
@@ -45,7 +45,7 @@ INLINE vec activation_gradient(const int KIND, const activation_constants *c, ve
     case ELU: return vselect(vless(vzero(), x), dy, dy * c->alpha * vexp(vmin(vzero(), x)));
     default: {
         vec bell = vexp(x * x * vset(-0.5));
-        return dy * vfma(x * vset(0.39894228040143268), bell, vnormal_cdf(x, bell));
+        return dy * vfma(vfinite(x) * vset(0.39894228040143268), bell, vnormal_cdf(x, bell));
     }
     }
 }

@@ -1,7 +1,8 @@
 // Elementwise losses: each task writes its part of the gradient and the sum of its losses.
 #include "fastops/kernel.h"
 
-#define LOSS_RUN (32 * LANES) // elements that are summed in `real` before they are added in double
+// Elements that are summed in `real` before they are added in double; as in fastops/losses.py.
+#define LOSS_RUN (32 * LANES)
 
 RECORD(loss_pass, {
     const real *x, *target;
@@ -20,9 +21,10 @@ INLINE void loss_block(const int BINARY, loss_pass p, dim task) {
         FOR_VECTORS (i, n, start, min_dim(start + LOSS_RUN, s.end)) {
             vec x = vload_n(p.x + i, n), target = vload_n(p.target + i, n), value, slope;
             if (BINARY) {
-                vec on = p.pos_weight ? target * vload_n(p.pos_weight + i, n) : target, off = one - target;
-                vec decay = vexp(vnegative_abs(x)), tail = vlog1p(decay);
-                value = vfirst(off * (vmax(vzero(), x) + tail) + on * (vmax(vzero(), -x) + tail), n, 0);
+                vec on = p.pos_weight ? vweighted(target, vload_n(p.pos_weight + i, n)) : target,
+                    off = one - target;
+                vec decay = vexp(vnegative_abs(x)), wrong_side = vselect(vless(x, vzero()), on, off);
+                value = vfirst(vfma(on + off, vlog1p(decay), vweighted(wrong_side, vabs(x))), n, 0);
                 slope = off * vsigmoid_of(x, decay) - on * vsigmoid_of(-x, decay);
             } else {
                 value = (x - target) * (x - target);

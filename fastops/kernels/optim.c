@@ -79,7 +79,7 @@ KERNEL(clip, {
     dim size, block;
 }) {
     const double factor = *p->max_norm / (sqrt(*p->squared_norm) + 1e-6);
-    if (factor >= 1) return;
+    if (factor >= 1 || isinf(*p->max_norm)) return;
     span s = block_of(task, p->block, p->size);
     FOR_VECTORS (i, n, s.start, s.end) vstore_n(p->grad + i, vload_n(p->grad + i, n) * vset((real)factor), n);
 }

@@ -1,6 +1,7 @@
 // Pooling on channels-last images. The windows come as tables, so padding, ceil_mode, adaptive and global
 // pooling are all the same to the kernels.
 #include "epilogue.h"
+#include "long_sum.h"
 
 // Along one axis: output i covers inputs [start, end), and an average divides by the product of both axes'
 // counts.
@@ -83,15 +84,13 @@ KERNEL(average_pool, {
         for (dim column = 0; column < q.g.out_width; column++) {
             const pool_window across = q.g.across[column];
             FOR_VECTORS (c, n, 0, channels) {
-                vec total = vzero();
+                long_sum sum = empty_sum();
                 for (dim i = down.start; i < down.end; i++) {
-                    vec sum = vzero();
                     for (dim j = across.start; j < across.end; j++)
-                        sum += vload_n(image + (i * q.g.width + j) * channels + c, n);
-                    total += sum;
+                        add_term(&sum, vload_n(image + (i * q.g.width + j) * channels + c, n));
                 }
                 vstore_n(q.y + (row * q.g.out_width + column) * channels + c,
-                         total / vset((real)(down.count * across.count)), n);
+                         lane_sums(sum) / vset((real)(down.count * across.count)), n);
             }
         }
     }
@@ -109,16 +108,34 @@ INLINE vec pooled_share(const real *dy, const real *places, dim from, vec key, d
     return vselect(vless(vabs(vload_n(places + from, n) - key), vset(0.5)), gradient, vzero());
 }
 
-// Each input pixel gathers from the windows that hold it, so threads own their outputs.
 // With `places` this is the gradient of max_pool, and without them that of average_pool.
-KERNEL(pool_grad, {
+RECORD(unpooling, {
     pooling g;
     const span *rows_over, *columns_over; // for each input row and column, the outputs whose windows hold it
     const real *dy, *places;
     real *dx;
     epilogue post;
-}) {
-    const pool_grad_args q = *p;
+});
+
+// The gradient of input pixel (y, x), which goes to dx + at. `image` is its image's first row in dy.
+INLINE void gather_shares(const int LONG, const unpooling *q, dim image, dim y, dim x, dim at) {
+    const span down = q->rows_over[y], across = q->columns_over[x];
+    FOR_VECTORS (c, n, 0, q->g.channels) {
+        long_sum sum = empty_sum();
+        for (dim i = down.start; i < down.end; i++) {
+            for (dim j = across.start; j < across.end; j++) {
+                const dim from = ((image + i) * q->g.out_width + j) * q->g.channels + c;
+                sum.run += pooled_share(q->dy, q->places, from, pool_key(&q->g, q->places, y, x, i, j), n);
+                if (LONG) count_term(&sum);
+            }
+        }
+        vstore_n(q->dx + at + c, finish(&q->post, LONG ? lane_sums(sum) : sum.run, at + c, c, n), n);
+    }
+}
+
+// Each input pixel gathers from the windows that hold it, so threads own their outputs.
+KERNEL(pool_grad, { unpooling u; }) {
+    const unpooling q = p->u;
     const dim channels = q.g.channels;
     const span rows = block_of(task, q.g.row_block, q.g.images * q.g.height);
     for (dim row = rows.start; row < rows.end; row++) {
@@ -136,16 +153,10 @@ KERNEL(pool_grad, {
                              n);
                 continue;
             }
-            FOR_VECTORS (c, n, 0, channels) {
-                vec sum = vzero();
-                for (dim i = down.start; i < down.end; i++) {
-                    for (dim j = across.start; j < across.end; j++) {
-                        const dim from = ((image + i) * q.g.out_width + j) * channels + c;
-                        sum += pooled_share(q.dy, q.places, from, pool_key(&q.g, q.places, y, x, i, j), n);
-                    }
-                }
-                vstore_n(q.dx + at + c, finish(&q.post, sum, at + c, c, n), n);
-            }
+            if ((down.end - down.start) * (across.end - across.start) <= LONG_SUM_RUN)
+                gather_shares(0, &q, image, y, x, at);
+            else
+                gather_shares(1, &q, image, y, x, at);
         }
     }
 }

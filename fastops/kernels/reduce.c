@@ -1,19 +1,14 @@
 // Sums in an order that depends on the shape alone.
 #include "epilogue.h"
-
-#define SUM_RUN                                                                                              \
-    128 // rows that are added in one chain: short chains keep the rounding error of long sums small
+#include "long_sum.h"
 
 INLINE void sum_columns(const int VECTORS, vec *total, const real *x, dim x_row, dim rows, dim n) {
-    FOR_UNROLLED (j, VECTORS) total[j] = vzero();
-    for (dim start = 0; start < rows; start += SUM_RUN) {
-        vec sum[4];
-        FOR_UNROLLED (j, VECTORS) sum[j] = vzero();
-        for (dim i = start; i < min_dim(start + SUM_RUN, rows); i++) {
-            FOR_UNROLLED (j, VECTORS) sum[j] += vload_n(x + i * x_row + j * LANES, n);
-        }
-        FOR_UNROLLED (j, VECTORS) total[j] += sum[j];
+    long_sum sum[4];
+    FOR_UNROLLED (j, VECTORS) sum[j] = empty_sum();
+    for (dim i = 0; i < rows; i++) {
+        FOR_UNROLLED (j, VECTORS) add_term(&sum[j], vload_n(x + i * x_row + j * LANES, n));
     }
+    FOR_UNROLLED (j, VECTORS) total[j] = lane_sums(sum[j]);
 }
 
 // y[slab, j] = finish(the sum of x[i, j] over the slab's rows).
@@ -42,17 +37,18 @@ KERNEL(sum_rows, {
 
 // total[0] = scale * the sum of the partial results.
 KERNEL(sum_partials, {
-    const double *partials;
-    double *total;
+    const real *partials;
+    real *total;
     dim count;
     double scale;
 }) {
-    double sum = 0;
-    for (dim i = 0; i < p->count; i++) sum += p->partials[i];
-    *p->total = sum * p->scale;
+    long_sum sum = empty_sum();
+    FOR_VECTORS (i, n, 0, p->count) add_term(&sum, vload_n(p->partials + i, n));
+    *p->total = (real)(whole_sum(sum) * p->scale);
 }
 
-// In double, so that the squares of large float32 gradients do not overflow.
+// In double, so that the squares of large float32 gradients do not overflow. fastops/optimizers.py knows of
+// the 32 lanes.
 KERNEL(sum_squares, {
     const real *x;
     double *partials;

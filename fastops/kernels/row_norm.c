@@ -1,4 +1,5 @@
 // Normalisations within a row: LayerNorm over a sample's features, LRN over a pixel's channels.
+#include "long_sum.h"
 #include "pack.h"
 
 #define ROW_RUN (64 * LANES) // elements that are summed in `real` before they are added in double
@@ -52,17 +53,18 @@ KERNEL(layer_norm_grad, {
     for (dim i = rows.start; i < rows.end; i++) {
         const real *x = q.x + i * q.columns, *dy = q.dy + i * q.columns;
         const vec mean = vset(q.moments[2 * i]), inverse = vset(q.moments[2 * i + 1]);
-        vec plain = vzero(), along = vzero();
+        long_sum plain_sum = empty_sum(), along_sum = empty_sum();
         FOR_VECTORS (j, n, 0, q.columns) {
             vec normal = vfirst((vload_n(x + j, n) - mean) * inverse, n, 0), d = vload_n(dy + j, n),
                 g = d * vload_n(q.weight + j, n);
-            plain += g, along = vfma(g, normal, along);
+            add_term(&plain_sum, g), add_product(&along_sum, g, normal);
             if (!sums) continue;
             vstore_n(sums + j, vload_n(sums + j, n) + d, n);
             vstore_n(sums + q.columns + j, vfma(d, normal, vload_n(sums + q.columns + j, n)), n);
         }
         if (!q.dx) continue;
-        plain = vset(vsum(plain) / (real)q.columns), along = vset(vsum(along) / (real)q.columns);
+        const vec plain = vset(whole_sum(plain_sum) / (real)q.columns),
+                  along = vset(whole_sum(along_sum) / (real)q.columns);
         FOR_VECTORS (j, n, 0, q.columns) {
             vec g = vload_n(dy + j, n) * vload_n(q.weight + j, n),
                 normal = (vload_n(x + j, n) - mean) * inverse;
@@ -72,9 +74,9 @@ KERNEL(layer_norm_grad, {
 }
 
 INLINE vec window_sum(const real *first, dim size) {
-    vec sum = vzero();
-    for (dim i = 0; i < size; i++) sum += vload(first + i);
-    return sum;
+    long_sum sum = empty_sum();
+    for (dim i = 0; i < size; i++) add_term(&sum, vload(first + i));
+    return lane_sums(sum);
 }
 
 // y = x * (k + gain * the sum of x^2 over channels [c - before, c + after])^-beta. With dy, y is the gradient

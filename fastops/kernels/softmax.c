@@ -1,21 +1,47 @@
 // Softmax along contiguous rows, and the losses that are built on it.
-#include "fastops/kernel.h"
+#include "long_sum.h"
 
+// A row's exponentials sum to 1 + rest. The largest one's 1 is kept apart, since it would swallow a tiny
+// rest.
 typedef struct {
-    real largest, sum;
+    real largest, rest;
 } softmax_terms;
 
-// y = e^((x - largest) * scale). A NaN in the row makes the sum NaN.
+// x - largest, and 0 where both are +infinity.
+INLINE vec below(vec x, real largest) {
+    return vselect(vless_equal(vset(INFINITY), x), vzero(), x - vset(largest));
+}
+
+// log(1 + x) for x >= 0. The C library's log1p is slower.
+INLINE real log_of_one_plus(real x) {
+    const real sum = 1 + x;
+    return BY_DTYPE(logf, log)(sum) + (x - (sum - 1)) / sum;
+}
+
+// The limit of a row that holds +infinity.
+NOINLINE softmax_terms exponentiate_infinite(real *y, const real *x, dim columns) {
+    dim not_below = 0;
+    for (dim j = 0; j < columns; j++) y[j] = x[j] == INFINITY, not_below += !(x[j] < INFINITY);
+    return (softmax_terms){INFINITY, not_below == 1 ? 0 : NAN};
+}
+
+// y = e^((x - largest) * scale). The rest is NaN if the row holds a NaN, or if its softmax has no limit: all
+// of it is -infinity, or +infinity comes twice.
 INLINE softmax_terms exponentiate(real *y, const real *x, dim columns, real scale) {
-    vec top = vset(-INFINITY), sum = vzero();
+    vec top = vset(-INFINITY), most = vzero();
     FOR_VECTORS (j, n, 0, columns) top = vmax(vfirst(vload_n(x + j, n), n, -INFINITY), top);
     const real largest = vlargest(top);
+    if (largest == INFINITY) return exponentiate_infinite(y, x, columns);
+    long_sum others = empty_sum(); // all of each lane but its `most`
     FOR_VECTORS (j, n, 0, columns) {
         vec e = vfirst(vexp((vload_n(x + j, n) - vset(largest)) * vset(scale)), n, 0);
         vstore_n(y + j, e, n);
-        sum += e;
+        add_term(&others, vmin(most, e));
+        most = vmax(most, e);
     }
-    return (softmax_terms){largest, vsum(sum)};
+    const vec ones = vselect(vless(most, vset(1)), vzero(), vset(1));
+    const real rest = vsum(lane_sums(others) + (most - ones)) + (vsum(ones) - 1);
+    return (softmax_terms){largest, rest};
 }
 
 KERNEL(softmax, {
@@ -27,7 +53,7 @@ KERNEL(softmax, {
     span s = block_of(task, p->block, p->rows);
     for (dim i = s.start; i < s.end; i++) {
         real *y = p->y + i * columns;
-        const vec inverse = vset(1 / exponentiate(y, p->x + i * columns, columns, 1).sum);
+        const vec inverse = vset(1 / (1 + exponentiate(y, p->x + i * columns, columns, 1).rest));
         FOR_VECTORS (j, n, 0, columns) vstore_n(y + j, vload_n(y + j, n) * inverse, n);
     }
 }
@@ -41,15 +67,16 @@ KERNEL(softmax_grad, {
     span s = block_of(task, p->block, p->rows);
     for (dim i = s.start; i < s.end; i++) {
         const real *y = p->y + i * columns, *dy = p->dy + i * columns;
-        vec sum = vzero();
-        FOR_VECTORS (j, n, 0, columns) sum = vfma(vload_n(y + j, n), vload_n(dy + j, n), sum);
-        sum = vset(vsum(sum));
+        long_sum along = empty_sum();
+        FOR_VECTORS (j, n, 0, columns) add_product(&along, vload_n(y + j, n), vload_n(dy + j, n));
+        const vec sum = vset(whole_sum(along));
         FOR_VECTORS (j, n, 0, columns)
             vstore_n(p->dx + i * columns + j, vload_n(y + j, n) * (vload_n(dy + j, n) - sum), n);
     }
 }
 
 enum { LABELS_FIRST_BAD, LABELS_WEIGHT, CLASSES_WEIGHT };
+#define LABELS_RUN 4096 // weights that are added in one chain
 
 // summary = (the first row whose label is out of range or -1, the labels' total weight, the classes' total
 // weight).
@@ -59,19 +86,35 @@ KERNEL(weigh_labels, {
     double *summary;
     dim rows, classes, ignored;
 }) {
-    double total = 0, classes = p->weight ? 0 : (double)p->classes;
+    double total = 0, run = 0;
     dim bad = -1;
     for (dim i = 0; i < p->rows && bad < 0; i++) {
+        if (i % LABELS_RUN == 0) total += run, run = 0;
         const dim label = p->labels[i];
         if (label == p->ignored) continue;
         if (label < 0 || label >= p->classes)
             bad = i;
         else
-            total += p->weight ? p->weight[label] : 1;
+            run += p->weight ? p->weight[label] : 1;
     }
+    double classes = p->weight ? 0 : (double)p->classes;
     for (dim j = 0; p->weight && j < p->classes; j++) classes += p->weight[j];
-    p->summary[LABELS_FIRST_BAD] = (double)bad, p->summary[LABELS_WEIGHT] = total,
+    p->summary[LABELS_FIRST_BAD] = (double)bad, p->summary[LABELS_WEIGHT] = total + run,
     p->summary[CLASSES_WEIGHT] = classes;
+}
+
+// Takes the spread targets off a row's gradient, and returns their sum of target * (largest - x).
+NOINLINE double smooth_row(real *grad, const real *x, const real *weight, dim classes, real largest,
+                           double spread, double inverse) {
+    long_sum half =
+        empty_sum(); // the whole could overflow, where a logit is masked with the lowest finite number
+    FOR_VECTORS (j, n, 0, classes) {
+        const vec target = (weight ? vload_n(weight + j, n) : vset(1)) * vset((real)spread);
+        const vec half_gap = -below(vload_n(x + j, n) * vset(0.5), largest / 2);
+        add_term(&half, vfirst(vweighted(target, half_gap), n, 0));
+        vstore_n(grad + j, vfma(target, vset((real)-inverse), vload_n(grad + j, n)), n);
+    }
+    return 2.0 * whole_sum(half);
 }
 
 // A row's loss is -sum over classes of target * log p, where target = spread * weight, plus `own` at the
@@ -87,7 +130,9 @@ KERNEL(cross_entropy, {
 }) {
     const cross_entropy_args q = *p;
     real *exps = scratch; // whole vectors, so that reading them back need not wait for a masked store
-    const double spread = q.smoothing / (double)q.classes, inverse = 1 / q.summary[LABELS_WEIGHT];
+    const double spread = q.smoothing / (double)q.classes;
+    const double spread_weight = spread == 0 ? 0 : spread * q.summary[CLASSES_WEIGHT];
+    const double inverse = q.summary[LABELS_WEIGHT] == 0 ? 0 : 1 / q.summary[LABELS_WEIGHT];
     double loss = 0;
     span s = block_of(task, q.block, q.summary[LABELS_FIRST_BAD] < 0 ? q.rows : 0);
     for (dim i = s.start; i < s.end; i++) {
@@ -99,27 +144,24 @@ KERNEL(cross_entropy, {
             continue;
         }
         const softmax_terms t = exponentiate(exps, x, q.classes, 1);
-        const double own = (1 - q.smoothing) * (q.weight ? q.weight[label] : 1),
-                     all = own + spread * q.summary[CLASSES_WEIGHT];
-        const vec share = vset((real)(all * inverse) / t.sum);
-        vec shortfall = vzero();
-        FOR_VECTORS (j, n, 0, q.classes) {
-            vec g = vload_n(exps + j, n) * share;
-            if (spread != 0) {
-                vec weight = q.weight ? vload_n(q.weight + j, n) : vset(1);
-                shortfall += vfirst(weight * (vset(t.largest) - vload_n(x + j, n)), n, 0);
-                g = vfma(weight, vset((real)(-spread * inverse)), g);
-            }
-            vstore_n(grad + j, g, n);
-        }
-        grad[label] -= (real)(own * inverse);
-        loss += all * BY_DTYPE(logf, log)(t.sum) + own * ((double)t.largest - x[label]);
-        if (spread != 0) loss += spread * vsum(shortfall);
+        const double label_weight = q.weight ? q.weight[label] : 1, own = (1 - q.smoothing) * label_weight;
+        const double all = own + spread_weight, share = inverse / (1.0 + t.rest);
+        const vec scale = vset((real)(all * share));
+        FOR_VECTORS (j, n, 0, q.classes) vstore_n(grad + j, vload_n(exps + j, n) * scale, n);
+        if (spread != 0) loss += smooth_row(grad, x, q.weight, q.classes, t.largest, spread, inverse);
+        // all * p - own, in a form that does not cancel where p is nearly 1.
+        const double e = exps[label], excess = spread_weight * e - own * ((1 - e) + t.rest);
+        grad[label] = (real)(excess * share - spread * label_weight * inverse);
+        loss += all * log_of_one_plus(t.rest);
+        if (own != 0 && x[label] != t.largest) loss += own * ((double)t.largest - x[label]);
     }
     q.partials[task] = loss * inverse;
 }
 
 // Sums KL(teacher || student) at the temperature; the gradient is that of T^2 times its mean.
+//
+// With the teacher's p, the student's q and d = log(p / q), a class adds p d + q - p, which is never
+// negative. The q - p sum to 0, but without them the terms cancel when the two distributions are close.
 KERNEL(kd_loss, {
     const real *student, *teacher;
     real *grad;
@@ -137,16 +179,27 @@ KERNEL(kd_loss, {
         real *grad = q.grad + i * q.classes;
         const softmax_terms st = exponentiate(grad, student, q.classes, cooling),
                             te = exponentiate(target, teacher, q.classes, cooling);
-        vec gaps = vzero();
+        const real excess = st.rest - te.rest; // the offset is the logarithm of the ratio of the two sums
+        const vec offset = vset(excess < 0 ? -log_of_one_plus(-excess / (1 + st.rest))
+                                           : log_of_one_plus(excess / (1 + te.rest)));
+        const real lead = te.largest - st.largest;
+        const int level = fabs(lead) < 1; // then teacher - student loses least when it is taken first
+        long_sum divergence = empty_sum();
         FOR_VECTORS (j, n, 0, q.classes) {
-            vec wanted = vload_n(target + j, n) * vset(1 / te.sum),
-                given = vload_n(grad + j, n) * vset(1 / st.sum);
-            vec gap =
-                (vload_n(teacher + j, n) - vset(te.largest)) - (vload_n(student + j, n) - vset(st.largest));
-            gaps += vselect(vless_equal(wanted, vzero()), vzero(), wanted * gap); // 0 log 0 = 0
-            vstore_n(grad + j, (given - wanted) * vset((real)(q.temperature / (double)q.rows)), n);
+            const vec wanted = vload_n(target + j, n) * vset(1 / (1 + te.rest)),
+                      given = vload_n(grad + j, n) * vset(1 / (1 + st.rest));
+            const vec theirs = vload_n(teacher + j, n), ours = vload_n(student + j, n);
+            const vec gap =
+                level ? theirs - ours - vset(lead) : below(theirs, te.largest) - below(ours, st.largest);
+            const vec d = vfma(gap, vset(cooling), offset);
+            const vec pd = vselect(vless_equal(wanted, vzero()), vzero(), wanted * d); // 0 log 0 = 0
+            const vmask close = vless(vabs(d), vset(LN2 / 2));
+            const vec series = pd * d * POLYNOMIAL(EXP_TAIL, -d); // p (e^-d - 1 + d)
+            add_term(&divergence, vfirst(vselect(close, series, (given - wanted) + pd), n, 0));
+            const vec slope = vselect(close, series - pd, given - wanted);
+            vstore_n(grad + j, slope * vset((real)(q.temperature / (double)q.rows)), n);
         }
-        loss += vsum(gaps) / q.temperature + log((double)st.sum / te.sum);
+        loss += whole_sum(divergence);
     }
     q.partials[task] = loss;
 }

@@ -17,6 +17,8 @@ from fastops._plan.nodes.weighted import Weighted
 if TYPE_CHECKING:
     from fastops.parameter import Parameter
 
+NORM_RUN = 32  # as in fastops/kernels/batch_norm.c
+
 
 class Statistics(NamedTuple):
     running_mean: np.ndarray
@@ -61,7 +63,7 @@ class BatchNormalise(Node):
 
     def _sum_slabs(self, b: Builder, kernel: str, **arguments: Any) -> dict[str, Any]:
         """Emits one of the two summing kernels, and returns its `norm_slabs`."""
-        slab = b.slab(self.rows, self._cycles(b), 8 * self.channels * self.x.dtype.itemsize, 32)
+        slab = b.slab(self.rows, self._cycles(b), 8 * self.channels * self.x.dtype.itemsize, NORM_RUN, run=NORM_RUN)
         partials = b.temp((ceil_div(self.rows, slab), 2 * self.channels), self.x.dtype)
         slabs = dict(x=self.x, partials=partials, rows=self.rows, channels=self.channels, row_slab=slab)
         detail = f"{self.rows}x{self.channels}"

@@ -40,8 +40,17 @@ static const real NORMAL_TAIL[] = {4.02213785e-5, 3.18925108e-5, -0.000392715219
 
 #define MANTISSA_BITS BY_DTYPE(23, 52)
 #define EXPONENT_BIAS BY_DTYPE(127, 1023)
+#define REAL_MAX BY_DTYPE(FLT_MAX, DBL_MAX)
 #define LN2 0.69314718055994531
 #define POLYNOMIAL(table, x) vpolynomial(table, sizeof table / sizeof(real), x)
+
+// x, with the largest finite numbers in place of infinities.
+INLINE vec vfinite(vec x) { return vmin(vset(REAL_MAX), vmax(vset(-REAL_MAX), x)); }
+
+// weight * x, where a weight of 0 gives 0 for an infinite x too.
+INLINE vec vweighted(vec weight, vec x) {
+    return weight * vselect(vless_equal(vabs(weight), vzero()), vfinite(x), x);
+}
 
 // A polynomial is one long chain of dependent steps. Functions whose names end in _each take N <= BUNCH
 // vectors through each step together, which keeps the FMA units busy, and give the same bits as N single
