@@ -1,6 +1,8 @@
 """Comparisons, awkward arrays, small models and subprocesses that the tests share."""
 
 import importlib.util
+import itertools
+import linecache
 import os
 import shutil
 import subprocess
@@ -16,6 +18,8 @@ import fastops as fo
 
 ROOT = Path(__file__).resolve().parents[1]
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
+PATIENCE = 10 if SANITIZED else 1  # time limits only catch hangs, and sanitizers slow the kernels many times over
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc, affinity masks or Linux's resource limits")
 
 
 def unavailable(reason):
@@ -135,17 +139,54 @@ def train(model, optimizer, data):
     return losses
 
 
+class Several:
+    """Optimizers that step as one."""
+
+    def __init__(self, members):
+        self.step = lambda: [member.step() for member in members]
+
+
 def run_python(code, *, env=None, launcher=(), check=True, timeout=180):
     """Runs code in a new interpreter that can import this module. A value of None in `env` removes the variable."""
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **(env or {})}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "script.py").write_text(textwrap.dedent(code))
         result = subprocess.run(
-            [*launcher, sys.executable, "script.py"], cwd=folder, capture_output=True, text=True, timeout=timeout,
-            env={name: value for name, value in environment.items() if value is not None},
+            [*launcher, sys.executable, "script.py"], cwd=folder, capture_output=True, text=True,
+            timeout=timeout * PATIENCE, env={name: value for name, value in environment.items() if value is not None},
         )  # fmt: skip
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def interruptions(make, act):
+    """Yields `make()` after a Ctrl-C in `act` on it, for each line of fastops at which that can come."""
+    package = os.path.dirname(fo.__file__)
+    for allowed in itertools.count():
+        subject, lines = make(), itertools.count()
+
+        def trace(frame, event, _, allowed=allowed, lines=lines):
+            if not frame.f_code.co_filename.startswith(package):
+                return None
+            # A `with` line is traced again as its block ends, where Python lets no signal in.
+            leaves_block = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
+            if event == "line" and not leaves_block and next(lines) == allowed:
+                raise KeyboardInterrupt
+            return trace
+
+        earlier = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            act(subject)
+        except KeyboardInterrupt:
+            pass
+        else:
+            if next(lines) <= allowed:
+                assert allowed > 0
+                return
+        finally:
+            sys.settrace(earlier)
+        yield subject
 
 
 class Scale(fo.Layer):
