@@ -6,15 +6,16 @@ FASTOPS_SANITIZE=1    build with AddressSanitizer and UndefinedBehaviorSanitizer
 """
 
 import os
+import platform
+import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 from pathlib import Path
 
-import numpy
-from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
@@ -31,11 +32,18 @@ INSTRUCTION_SETS = {
 C_FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
 WARNINGS = ["-Wall", "-Wextra", "-Wno-unused-parameter"]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-OPENMP_PROBE = "#include <omp.h>\nint main(void) { return omp_pause_resource_all(omp_pause_soft); }\n"
+OPENMP_PROBE = """#include <omp.h>
+int main(void) {
+    int threads = 0;
+#pragma omp parallel reduction(+ : threads)
+    threads++;
+    return _OPENMP + threads + omp_pause_resource_all(omp_pause_soft);
+}
+"""
 NO_OPENMP = """fastops needs a C compiler with OpenMP 5.0, and this one cannot build a program with -fopenmp.
   Debian, Ubuntu:  apt-get install gcc   (or, for Clang: apt-get install libomp-dev)
   Fedora, RHEL:    dnf install gcc
-  macOS:           brew install gcc, and set CC to it
+  macOS:           brew install libomp
 To build for one thread only, set FASTOPS_NO_OPENMP=1."""
 
 
@@ -43,19 +51,48 @@ def wanted(option: str) -> bool:
     return os.environ.get(f"FASTOPS_{option}", "0") not in ("", "0")
 
 
+def openmp_choices() -> Iterator[tuple[list[str], list[str]]]:
+    """The flags to try, for compiling and for linking. Apple's clang hides its OpenMP, and comes without libomp."""
+    yield ["-fopenmp"], ["-fopenmp"]
+    hidden = ["-Xpreprocessor", "-fopenmp"]
+    yield hidden, ["-lomp"]
+    homes = ["/opt/homebrew/opt/libomp", "/usr/local/opt/libomp", sys.prefix]  # Homebrew's usual two, and conda's
+    if shutil.which("brew"):
+        homes.insert(0, subprocess.run(["brew", "--prefix", "libomp"], capture_output=True, text=True).stdout.strip())
+    macports = "/opt/local/include/libomp", "/opt/local/lib/libomp"
+    for headers, libraries in *((f"{home}/include", f"{home}/lib") for home in homes), macports:
+        if os.path.exists(f"{headers}/omp.h"):
+            yield [*hidden, f"-I{headers}"], [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lomp"]
+
+
+def for_one_architecture(command: list[str]) -> list[str]:
+    """A universal Python asks for two with -arch. Each needs its own kernels and libomp, so this machine's stays."""
+    named = [name for flag, name in zip(command, command[1:]) if flag == "-arch"]
+    if len(set(named)) < 2:
+        return command
+    rest = [word for before, word in zip(["", *command], command) if "-arch" not in (before, word)]
+    return [*rest, "-arch", platform.machine() if platform.machine() in named else named[0]]
+
+
 class BuildKernels(build_ext):
     """setuptools has no per-file flags, so the C sources are compiled here and handed to it as objects."""
 
-    def can_build(self, source: str, flags: list[str]) -> bool:
+    def can_build(self, source: str, flags: list[str], link_flags: list[str]) -> bool:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "probe.c")
             path.write_text(source)
             try:
                 objects = self.compiler.compile([str(path)], output_dir=folder, extra_postargs=flags)
-                self.compiler.link_executable(objects, "probe", output_dir=folder, extra_postargs=flags)
+                self.compiler.link_executable(objects, "probe", output_dir=folder, extra_postargs=link_flags)
             except (CompileError, LinkError):
                 return False
         return True
+
+    def openmp_flags(self) -> tuple[list[str], list[str]]:
+        for flags in openmp_choices():
+            if self.can_build(OPENMP_PROBE, *flags):
+                return flags
+        sys.exit(NO_OPENMP)
 
     def predefined_macros(self) -> list[str]:
         """They tell the architecture. This asks the compiler, not the machine, so that cross builds work."""
@@ -64,9 +101,11 @@ class BuildKernels(build_ext):
         ).split()
 
     def build_extension(self, extension: Extension) -> None:
-        openmp = [] if wanted("NO_OPENMP") else ["-fopenmp"]
-        if openmp and not self.can_build(OPENMP_PROBE, openmp):
-            sys.exit(NO_OPENMP)
+        for tool in "compiler_so", "linker_so", "linker_exe":
+            self.compiler.set_executable(tool, for_one_architecture(getattr(self.compiler, tool)))
+        if "ARCHFLAGS" in os.environ:  # on macOS, setuptools puts these back into every command
+            os.environ["ARCHFLAGS"] = " ".join(for_one_architecture(os.environ["ARCHFLAGS"].split()))
+        openmp, link_openmp = ([], []) if wanted("NO_OPENMP") else self.openmp_flags()
         sanitize = [*SANITIZERS, "-O1", "-g1", "-DFO_SANITIZE"] if wanted("SANITIZE") else []
         flags = C_FLAGS + WARNINGS + sanitize + ["-Werror"] * wanted("WERROR")
 
@@ -86,16 +125,24 @@ class BuildKernels(build_ext):
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
             extension.extra_objects = [path for objects in pool.map(compile_job, jobs) for path in objects]
         extension.extra_compile_args = ["-O2", "-g0", *sanitize]
-        extension.extra_link_args = openmp + SANITIZERS * bool(sanitize)
+        extension.extra_link_args = link_openmp + SANITIZERS * bool(sanitize)
         self.force = True  # a binary left in build/ may be from other headers, options or another compiler
         super().build_extension(extension)
 
 
-native = Extension(
-    "fastops._core.native",
-    ["fastops/_core/native.pyx"],
-    include_dirs=["include", numpy.get_include()],
-    libraries=["m"],
-    define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_23_API_VERSION"), ("NPY_TARGET_VERSION", "NPY_1_23_API_VERSION")],
-)
-setup(ext_modules=cythonize([native], build_dir="build/cython"), cmdclass={"build_ext": BuildKernels})
+def native_extension() -> list[Extension]:
+    import numpy
+    from Cython.Build import cythonize
+
+    native = Extension(
+        "fastops._core.native",
+        ["fastops/_core/native.pyx"],
+        include_dirs=["include", numpy.get_include()],
+        libraries=["m"],
+        define_macros=[(name, "NPY_1_23_API_VERSION") for name in ("NPY_NO_DEPRECATED_API", "NPY_TARGET_VERSION")],
+    )
+    return cythonize([native], build_dir="build/cython")
+
+
+if __name__ == "__main__":  # tests/test_build.py runs BuildKernels without Cython
+    setup(ext_modules=native_extension(), cmdclass={"build_ext": BuildKernels})

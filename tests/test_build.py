@@ -1,0 +1,94 @@
+"""The flags that setup.py chooses, against a stand-in for Apple's clang. No build on macOS itself has been tried."""
+
+import json
+import platform
+import sys
+
+import pytest
+from helpers import ROOT, needs, run_python
+
+# It compiles nothing. It refuses what Apple's clang refuses, and notes the commands that it accepts.
+COMPILER = """
+import json, os, pathlib, sys
+words, home = sys.argv[1:], os.environ["LIBOMP"]
+architectures = {name for flag, name in zip(words, words[1:]) if flag == "-arch"}
+if any(word == "-fopenmp" and before != "-Xpreprocessor" for before, word in zip(["", *words], words)):
+    sys.exit("unsupported option '-fopenmp'")
+if "-E" in words:
+    if len(architectures) > 1:
+        sys.exit("cannot use 'cpp-output' output with multiple -arch options")
+    print("#define __STDC__ 1\\n#define", "__aarch64__" if architectures == {"arm64"} else "__x86_64__", 1)
+    sys.exit()
+if "-fopenmp" in words and home != "found" and f"-I{home}/include" not in words:
+    sys.exit("'omp.h' file not found")
+if "-lomp" in words and home != "found" and f"-L{home}/lib" not in words:
+    sys.exit("library 'omp' not found")
+pathlib.Path(words[words.index("-o") + 1]).touch()
+with open(os.environ["LOG"], "a") as log:
+    log.write(json.dumps(words) + "\\n")
+"""
+BUILD = f"""
+    import os, runpy, setuptools
+    command, folder = runpy.run_path({str(ROOT / "setup.py")!r})["BuildKernels"], os.getcwd()
+    os.chdir({str(ROOT)!r})
+    extension = setuptools.Extension("native", ["fastops/kernels/peak.c"])
+    build = command(setuptools.Distribution(dict(ext_modules=[extension])))
+    build.build_lib = build.build_temp = folder
+    build.ensure_finalized()
+    build.run()
+"""
+
+
+@pytest.fixture
+def build(tmp_path):
+    needs("setuptools", in_this_process=False)
+
+    def program(name, text):
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+
+    (tmp_path / "libomp/include").mkdir(parents=True)
+    (tmp_path / "libomp/include/omp.h").touch()
+    program("cc", f"#!{sys.executable} -S\n{COMPILER}")
+    program("brew", f"#!/bin/sh\necho '{tmp_path}/libomp'")
+
+    def run(libomp, flags="", **variables):
+        env = dict(
+            CC=f"{tmp_path}/cc", LDSHARED=f"{tmp_path}/cc -bundle {flags}", CFLAGS=flags, PATH=str(tmp_path),
+            LIBOMP=libomp, LOG=str(tmp_path / "log"), FASTOPS_NO_OPENMP=None, ARCHFLAGS=None,
+        )  # fmt: skip
+        result = run_python(BUILD, env=env | variables, check=False)
+        return result, [] if result.returncode else list(map(json.loads, (tmp_path / "log").read_text().splitlines()))
+
+    return run
+
+
+def command_for(commands, source):
+    (command,) = [words for words in commands if any(word.endswith(source) for word in words)]
+    return command
+
+
+@pytest.mark.parametrize("through_brew", [False, True])
+def test_openmp_goes_through_the_preprocessor_and_libomp(build, tmp_path, through_brew):
+    result, commands = build(f"{tmp_path}/libomp" if through_brew else "found")
+    assert result.returncode == 0, result.stderr
+    assert "-Xpreprocessor -fopenmp" in " ".join(command_for(commands, "stream.c"))
+    link = command_for(commands, "-bundle")
+    assert "-lomp" in link and "-fopenmp" not in link
+    assert (f"-Wl,-rpath,{tmp_path}/libomp/lib" in link) == through_brew
+
+
+def test_without_libomp_it_says_what_to_install(build):
+    assert "brew install libomp" in build("nowhere")[0].stderr
+    result, commands = build("nowhere", FASTOPS_NO_OPENMP="1")
+    assert result.returncode == 0 and not {"-fopenmp", "-lomp"} & {word for words in commands for word in words}
+
+
+@pytest.mark.parametrize("named", [["arm64"], ["x86_64"], ["arm64", "x86_64"]])
+def test_one_architecture_is_built_with_its_own_kernels(build, named):
+    result, commands = build("found", " ".join(f"-arch {name}" for name in named))
+    assert result.returncode == 0, result.stderr
+    chosen = platform.machine() if platform.machine() in named else named[0]
+    assert {name for words in commands for flag, name in zip(words, words[1:]) if flag == "-arch"} == {chosen}
+    tables = {word.split("_")[-2] for words in commands for word in words if word.startswith("-DFO_TABLE")}
+    assert tables == ({"neon", "generic"} if chosen == "arm64" else {"avx512", "avx2", "generic"})
