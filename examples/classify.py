@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 from PIL import Image, ImageOps
 from resnets import key_from_timm, resnet18
 
@@ -42,8 +42,11 @@ def main() -> int:
     try:
         predict = fo.freeze(fo.Sequential(pretrained_resnet18(), fo.Softmax()))
         names = json.loads(Path(hf_hub_download(CLASS_NAMES, "config.json")).read_bytes())["id2label"]
-    except OSError as error:
-        sys.exit(f"cannot get the model from huggingface.co: {error}")
+    except Exception as error:  # the hub's client also raises its HTTP library's errors, which differ by version
+        sys.exit(
+            f"cannot get the model from huggingface.co: {type(error).__name__}: {error}\n"
+            f"Try again. If a file is damaged, first delete its model's folder from {constants.HF_HUB_CACHE}"
+        )
     status = 0
     for path in photos:
         try:

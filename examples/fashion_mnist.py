@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import zlib
+from http.client import HTTPException
 from math import prod
 from pathlib import Path
 from urllib.request import urlopen
@@ -36,8 +37,11 @@ def download(folder: Path) -> None:
     for name, checksum in FILES.items():
         if not _find(folder, name):
             print(f"downloading {name}.gz")
-            with urlopen(f"{PUBLISHER}{name}.gz", timeout=60) as response:
-                content = response.read()
+            try:
+                with urlopen(f"{PUBLISHER}{name}.gz", timeout=60) as response:
+                    content = response.read()
+            except HTTPException as error:
+                raise OSError(f"the download of {name}.gz broke off: {error!r}") from None
             if hashlib.md5(content, usedforsecurity=False).hexdigest() != checksum:
                 raise ValueError(f"the download of {name}.gz does not have the published checksum")
             (folder / "partial").write_bytes(content)

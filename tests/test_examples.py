@@ -6,11 +6,13 @@ import importlib
 import re
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import ROOT, assert_close, mpiexec, needs, run_python, unavailable
+from helpers import PATIENCE, ROOT, assert_close, mpiexec, needs, run_python, unavailable
 
 import fastops as fo
 
@@ -22,7 +24,7 @@ def run_example(tmp_path):
 
     def run(name, *arguments, launcher=(), status=0):
         command = [*launcher, sys.executable, ROOT / "examples" / name, *arguments]
-        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400 * PATIENCE)
         assert result.returncode == status, result.stderr
         return result.stdout + result.stderr
 
@@ -86,6 +88,54 @@ def test_idx_files_download_and_read(example_module, tmp_path, monkeypatch):
         data.load(tmp_path / "copy")
 
 
+@pytest.fixture
+def serve():
+    """Starts a server on this machine that promises `promised` bytes of every file and sends `content`."""
+    servers = []
+
+    def start(content, promised):
+        class Handler(BaseHTTPRequestHandler):
+            def do_HEAD(self):
+                self.send_response(200)
+                for name, value in ("Content-Length", promised), ("ETag", '"abc"'), ("X-Repo-Commit", "0" * 40):
+                    self.send_header(name, str(value))
+                self.end_headers()
+
+            def do_GET(self):
+                self.do_HEAD()
+                self.wfile.write(content)
+
+        servers.append(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+        threading.Thread(target=servers[-1].serve_forever).start()
+        return f"http://127.0.0.1:{servers[-1].server_port}"
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+def test_a_data_download_that_breaks_off_is_an_os_error(example_module, serve, tmp_path, monkeypatch):
+    data = example_module("fashion_mnist")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(data, "PUBLISHER", serve(b"half", 8) + "/")
+    with pytest.raises(OSError, match="broke off"):
+        data.load(tmp_path, may_download=True)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("content", "promised"), [(b"", 99), (b"<html>Sign in to use this network</html>", 40)])
+def test_classify_explains_a_broken_download(run_example, serve, tmp_path, monkeypatch, content, promised):
+    needs("huggingface_hub", in_this_process=False), needs("PIL", in_this_process=False)
+    variables = dict(
+        HF_ENDPOINT=serve(content, promised), HF_HOME=tmp_path, HF_HUB_CACHE=tmp_path, no_proxy="127.0.0.1"
+    )
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    output = run_example("classify.py", "photo.jpg", status=1)
+    assert "cannot get the model" in output and "Traceback" not in output
+
+
 def test_distributed_resumes_to_the_same_bits(run_example, tmp_path):
     run_example("distributed.py", "--epochs", "3", "--checkpoint", "whole", launcher=mpiexec(2))
     run_example("distributed.py", "--epochs", "1", "--checkpoint", "broken", launcher=mpiexec(2))
@@ -145,7 +195,7 @@ def snippets(page):
 def test_the_code_in_the_docs_runs(page, request):
     """A page's python blocks are one program."""
     code = "\n".join(snippets(page))
-    for module in "torch", "huggingface_hub", "threadpoolctl":
+    for module in "torch", "safetensors", "huggingface_hub", "threadpoolctl":
         if module in code:
             needs(module, in_this_process=False)
     if "hf_hub_download" in code:
