@@ -3,8 +3,9 @@
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from math import inf, isfinite
-from typing import Any
+from functools import wraps
+from math import inf, isfinite, nan
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from fastops._plan.buffer import Shape, check_size
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 LARGEST_SETTING = 2**31 - 1  # of a count, kernel, stride, padding or dilation
 Check = Callable[[str, Any], Any]  # takes an argument's name and value; returns the clean value or raises
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 
 @contextmanager
@@ -24,14 +26,50 @@ def blaming(culprit: str) -> Iterator[None]:
         raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{culprit}: {error}") from None
 
 
+def shared_constructor(init: Constructor) -> Constructor:
+    """For an inherited `__init__`: Python's errors about its arguments name the class called, not the private base."""
+
+    @wraps(init)
+    def construct(self: object, /, *args: Any, **kwargs: Any) -> None:
+        try:
+            init(self, *args, **kwargs)
+        except TypeError as error:
+            if not str(error).startswith(init.__qualname__):
+                raise
+            raise TypeError(type(self).__name__ + str(error).removeprefix(init.__qualname__)) from None
+
+    return cast(Constructor, construct)
+
+
+def _columns(value: Any) -> list[tuple[object, Any]]:
+    """The name and dtype of each column of a pandas DataFrame; none for anything else."""
+    is_table = hasattr(value, "iloc") and hasattr(value, "to_numpy") and value.ndim == 2
+    return list(value.dtypes.items()) if is_table else []
+
+
+def _as_array(value: Any) -> np.ndarray:
+    """`np.asarray`, except that numbers beside bools do not become objects, as pandas would make them."""
+    dtypes = {dtype for _, dtype in _columns(value)}
+    if dtypes and all(dtype.kind in "fiub" for dtype in dtypes):
+        if all(isinstance(dtype, np.dtype) for dtype in dtypes):
+            return value.to_numpy(np.result_type(*dtypes))
+        return value.to_numpy(FLOAT64, na_value=nan)  # nullable columns
+    array = np.asarray(value)
+    if array.dtype == object and array.ndim and not isinstance(value, np.ndarray):  # such as one row of a DataFrame
+        return np.array(array.tolist())
+    return array
+
+
 def real_array(name: str, value: Any) -> np.ndarray:
     try:
-        array = np.asarray(value)
+        array = _as_array(value)
     except ValueError as error:
         raise ValueError(f"{name} is not an array: {error}") from None
     if array.dtype.kind not in "fiub":
         given = f"dtype {array.dtype}" if array.ndim or isinstance(value, np.ndarray) else repr(value)
-        raise TypeError(f"{name} must be an array of real numbers, got {given}")
+        odd = [f"column {key!r} of dtype {dtype}" for key, dtype in _columns(value) if dtype.kind not in "fiub"]
+        advice = "; if it holds numbers, convert it with .astype(float)" * (array.dtype == object and array.ndim > 0)
+        raise TypeError(f"{name} must be an array of real numbers, got {', '.join(odd[:8]) or given}{advice}")
     return array
 
 

@@ -3,12 +3,17 @@
 import json
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fastops import _checks, _tensor_file
+from fastops import _checks
+from fastops._changes import Change, commit
+from fastops._disk import output, shards, tensor_file
+from fastops._disk.tensor_file import StoredTensor
 from fastops._run.randomness import MaskStream
 from fastops.layers import state
 from fastops.layers.activation import Dropout
@@ -18,6 +23,8 @@ from fastops.optimizers import Optimizer
 FORMAT_VERSION = 1
 VERSION_KEY, TRAINING_KEY, EXTRA_KEY = "fastops_format_version", "fastops_training", "fastops_extra"
 OPTIMIZER_PREFIX = ".optimizer."  # no key of a model starts with a dot
+LAYOUT_METADATA = {"format": "pt"}  # the keys and shapes are PyTorch's; Hugging Face's loaders ask for this
+FOR_PADDLE = "pass framework='paddle'"
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 Rename = Callable[[str], str | None]
@@ -26,23 +33,24 @@ Rename = Callable[[str], str | None]
 def save(path: str | os.PathLike[str], model: Layer, optimizer: Optimizers = None, *, extra: Any = None) -> None:
     """Writes the model, the optimizer or a list of them, and any JSON value `extra` to one safetensors file.
 
-    The file is replaced atomically.
+    The file is replaced atomically, and written straight from the arrays.
     """
     with _checks.blaming("save"):
         path, optimizers = _checked_arguments(path, model, optimizer)
-        tensors, metadata = model._live_state(), {VERSION_KEY: str(FORMAT_VERSION)}
+        tensors, metadata = model._live_state(), {**LAYOUT_METADATA, VERSION_KEY: str(FORMAT_VERSION)}
         with _checks.blaming("extra must be a JSON value"):
             metadata[EXTRA_KEY] = json.dumps(extra, default=_plain_number)
         records = []
         for number, each in enumerate(optimizers):
-            names, saved = _parameter_names(model, each), each.state_dict()
-            records.append({"type": type(each).__name__, "settings": {**saved["param_groups"][0], "params": names}})
-            for index, arrays in saved["state"].items():
+            names = _parameter_names(model, each)
+            records.append({"type": type(each).__name__, "settings": {**each._current_settings(), "params": names}})
+            for index, arrays in each._live_state().items():
                 tensors.update({f"{OPTIMIZER_PREFIX}{number}.{names[index]}.{key}": a for key, a in arrays.items()})
         if optimizers:
             dropout = {key: stream.snapshot() for key, stream in _streams(model).items()}
             metadata[TRAINING_KEY] = json.dumps({"optimizers": records, "dropout": dropout})
-    _tensor_file.write(path, tensors, metadata)
+        parts = tensor_file.encode(tensors, metadata)
+    output.write(path, parts)
 
 
 def load(
@@ -52,30 +60,37 @@ def load(
     *,
     strict: bool = True,
     rename: Rename | None = None,
+    framework: str = "pytorch",
 ) -> Any:
-    """Loads a file from `save`, or a safetensors file from PyTorch, into a model. Returns `extra`.
+    """Loads a file from `save`, or other safetensors weights, into a model. Returns `extra`.
 
-    `rename(key)` gives the model's key for a key of the file, or None to drop it. Without `strict`, keys that the
-    model lacks are skipped, and those that the file lacks give a warning. After an error nothing has changed.
+    `path` may also be the index of sharded weights, or their folder. `framework="paddle"` says that the keys and
+    shapes are Paddle's, which its files do not show. `rename(key)` gives the model's key for a key of the file, or None
+    to drop it. Without `strict`, keys that the model lacks are skipped, and those that the file lacks give a warning.
+    After an error nothing has changed.
     """
     with _checks.blaming("load"):
         path, optimizers = _checked_arguments(path, model, optimizer)
+        paddle = _checks.choice("framework", framework, ("pytorch", "paddle")) == "paddle"
         if rename is not None and not callable(rename):
             raise TypeError(f"rename must be a function of a key, got {type(rename).__name__}")
-    with _checks.blaming(f"load: {path}"):
-        tensors, metadata = _tensor_file.read(path)
-        _check_version(metadata.get(VERSION_KEY, str(FORMAT_VERSION)))
-        extra = _json(metadata, EXTRA_KEY)
-        keys = _renamed([key for key in tensors if not key.startswith(OPTIMIZER_PREFIX)], rename)
-        copies, missing, _ = state.match(model._live_state(), {new: tensors[old] for new, old in keys.items()}, strict)
-        states, streams = _read_training(metadata, tensors, keys, model, optimizers, strict) if optimizers else ([], [])
-    if missing:
-        warnings.warn(f"load: {path} lacks {state.listed(missing)}, which keep their values", stacklevel=2)
-    state.commit(copies)
-    for each, checked in zip(optimizers, states):
-        each._take_state(checked)
-    for stream, snapshot in streams:
-        stream.restore(snapshot)
+    with _checks.blaming(f"load: {path}"), ExitStack() as open_files:
+        weights = shards.open_weights(path, open_files)
+        _check_version(weights.metadata.get(VERSION_KEY, str(FORMAT_VERSION)))
+        if paddle and VERSION_KEY in weights.metadata:
+            raise ValueError("fastops wrote this file, so it is not Paddle's; leave framework out")
+        extra = _json(weights.metadata, EXTRA_KEY)
+        keys = _renamed((key for key in weights.tensors if not key.startswith(OPTIMIZER_PREFIX)), rename)
+        tensors = _with_ties(weights, keys, rename, model._paddle_views() if paddle else model._live_state())
+        for tensor in tensors.values() if strict else ():
+            tensor.check_dtype()
+        found = model._match_paddle(tensors, strict) if paddle else model._match(tensors, strict, FOR_PADDLE)
+        training = _training_changes(weights, keys, model, optimizers, strict) if optimizers else []
+        if found.missing:
+            hint = "" if paddle else model._paddle_hint(tensors, FOR_PADDLE)
+            message = f"load: {path} lacks {state.listed(found.missing)}, which keep their values{hint}"
+            warnings.warn(message, stacklevel=2)
+        commit(*found.copies, *training)
     return extra
 
 
@@ -126,7 +141,7 @@ def _json(metadata: dict[str, str], key: str) -> Any:
         raise ValueError(f"the file is damaged: {key} is not JSON ({error})") from None
 
 
-def _renamed(keys: list[str], rename: Rename | None) -> dict[str, str]:
+def _renamed(keys: Iterable[str], rename: Rename | None) -> dict[str, str]:
     """The file's key for each key of the model."""
     sources: dict[str, str] = {}
     for key in keys:
@@ -140,16 +155,22 @@ def _renamed(keys: list[str], rename: Rename | None) -> dict[str, str]:
     return sources
 
 
-def _read_training(
-    metadata: dict[str, str],
-    tensors: dict[str, np.ndarray],
-    keys: dict[str, str],
-    model: Layer,
-    optimizers: list[Optimizer],
-    strict: bool,
-) -> tuple[list[Any], list[tuple[MaskStream, list[int]]]]:
-    """The checked state of each optimizer, and of each dropout layer."""
-    training, states = _json(metadata, TRAINING_KEY) or {"optimizers": []}, []
+def _with_ties(
+    weights: shards.Weights, keys: dict[str, str], rename: Rename | None, wanted: Collection[str]
+) -> dict[str, StoredTensor]:
+    """The tensors by the model's keys. Other notes can look like ties, so one only supplies a key that is missing."""
+    tensors = {new: weights.tensors[old] for new, old in keys.items()}
+    if all(key in tensors for key in wanted):
+        return tensors
+    ties = weights.ties()
+    return {new: ties[old] for new, old in _renamed(ties, rename).items() if new in wanted} | tensors
+
+
+def _training_changes(
+    weights: shards.Weights, keys: dict[str, str], model: Layer, optimizers: list[Optimizer], strict: bool
+) -> list[Change]:
+    """Checks the state of each optimizer and of each dropout layer, and returns what takes it over."""
+    tensors, training, changes = weights.tensors, _json(weights.metadata, TRAINING_KEY) or {"optimizers": []}, []
     try:
         found, given = (
             [record["type"] for record in training["optimizers"]],
@@ -167,18 +188,15 @@ def _read_training(
             entries = [
                 {field: tensors.get(f"{OPTIMIZER_PREFIX}{number}.{name}.{field}") for field in fields} for name in names
             ]
-            arrays = {i: entry for i, entry in enumerate(entries) if any(array is not None for array in entry.values())}
-            states.append(
-                each._checked_state({"state": arrays, "param_groups": [{**record["settings"], "params": names}]})
-            )
+            group = {**record["settings"], "params": names}
+            changes += each._loading({"state": dict(enumerate(entries)), "param_groups": [group]})
         # Dropout layers have no tensors for `rename` to see, so where their keys differ they go by position.
         streams, snapshots = _streams(model), training["dropout"]
         if streams.keys() != snapshots.keys() and len(streams) == len(snapshots):
             snapshots = dict(zip(streams, snapshots.values()))
-        return states, [
-            (stream, [_checks.integer("a dropout state", snapshots[key][word], 0) for word in (0, 1)])
-            for key, stream in streams.items()
-            if key in snapshots
-        ]
+        for key in streams.keys() & snapshots.keys():
+            snapshot = [_checks.integer("a dropout state", snapshots[key][word], 0) for word in (0, 1)]
+            changes.append(partial(streams[key].restore, snapshot))
+        return changes
     except (KeyError, IndexError, TypeError, AttributeError) as error:
         raise ValueError(f"the file is damaged: its optimizer state is incomplete ({error})") from None

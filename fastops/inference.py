@@ -30,7 +30,7 @@ def freeze(model: Layer, *, winograd: bool = True) -> "Predictor":
         raise TypeError(f"freeze: model must be a Layer with one input, got {type(model).__name__}")
     with _checks.blaming("freeze"):
         winograd = _checks.flag("winograd", winograd)
-    no_gradients: dict[int, Any] = {id(p.grad): None for p in model.parameters()}
+    no_gradients: dict[int, Any] = {id(p._storage): None for p in model.parameters()}
     return Predictor(copy.deepcopy(model, no_gradients).eval(), winograd)
 
 

@@ -1,12 +1,14 @@
 """Optimizers and gradient clipping. A step is one C call, with one pass over each parameter."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from math import sqrt
 from typing import Any, ClassVar
 
 import numpy as np
 
-from fastops import _checks
+from fastops import _checks, _foreign_options
+from fastops._changes import Change, commit, copying
 from fastops._core import native
 from fastops._plan import moves
 from fastops._plan.buffer import Buffer, aligned_copy, aligned_empty, ceil_div
@@ -40,6 +42,12 @@ def _betas(name: str, value: Any) -> tuple[float, float]:
     return betas
 
 
+def _step_count(value: Any) -> float:
+    step = np.zeros(())
+    copying("step", step, value)()
+    return _checks.number("step", step, 0, 2**62)
+
+
 class Optimizer:
     """Its settings, such as `lr`, are attributes, and may be changed between steps."""
 
@@ -61,8 +69,8 @@ class Optimizer:
     def step(self) -> None:
         """Updates every parameter whose `grad` is not None."""
         with self._gate:
-            # A program keeps its gradients alive, so their ids stand for them.
-            key = (native.signature(()), *[id(p._grad) for p in self._params])
+            # A program keeps its gradients' memory alive, so those ids stand for it. New weights come with new memory.
+            key = (native.signature(()), *[p._grad is not None and id(p._storage) for p in self._params])
             program = self._programs.get(key)
             if program is None:
                 program = self._plan()
@@ -76,20 +84,15 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the settings and of each parameter's state, laid out as in PyTorch."""
-        state = {index: {name: array.copy() for name, array in arrays.items()} for index, arrays in self._state.items()}
-        for index, arrays in state.items() if self._counts_steps else ():
-            arrays["step"] = np.array(self._steps[index])
-        group = {name: getattr(self, name) for name in self._settings}
-        return {
-            "state": dict(sorted(state.items())),
-            "param_groups": [{**group, "params": list(range(len(self._params)))}],
-        }
+        state = {i: {name: array.copy() for name, array in arrays.items()} for i, arrays in self._live_state().items()}
+        group = {**self._current_settings(), **self._fixed_options(), "params": list(range(len(self._params)))}
+        return {"state": state, "param_groups": [group]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Takes over the result of `state_dict`, all or none."""
+        """Takes over the result of `state_dict`, or PyTorch's, all or none. An option that it cannot follow raises."""
         with _checks.blaming(f"{type(self).__name__}.load_state_dict"):
-            checked = self._checked_state(state)
-        self._take_state(checked)
+            changes = self._loading(state)
+        commit(*changes)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self._settings:
@@ -97,11 +100,7 @@ class Optimizer:
             return
         with _checks.blaming(type(self).__name__):
             settings = self._checked_settings({**vars(self), name: value})
-        form = self._form()
-        vars(self).update(settings)
-        self._rates[:] = self._rate_values()
-        if form != self._form():
-            self._programs.clear()
+        commit(partial(self._take_settings, settings, self._form()))
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in ("_gate", "_workspace", "_programs")}
@@ -110,7 +109,9 @@ class Optimizer:
         vars(self).update(state)
         self._steps = self._steps.copy()  # a pickle may hand over read-only or shared memory
         self._state = {
-            i: {name: aligned_copy(a, a.dtype) for name, a in arrays.items()} for i, arrays in self._state.items()
+            index: {name: aligned_copy(array, array.dtype) for name, array in arrays.items()}
+            for index, arrays in self._state.items()
+            if len(arrays) == len(self._moments)  # older pickles may hold the zeros of an interrupted first step
         }
         self._start_afresh()
 
@@ -126,6 +127,16 @@ class Optimizer:
     def _lower(self, b: Builder, active: list[int]) -> None:
         raise NotImplementedError
 
+    def _fixed_options(self) -> dict[str, Any]:
+        """PyTorch's options that are no settings here, but that PyTorch needs to find in a state."""
+        raise NotImplementedError
+
+    def _take_settings(self, settings: dict[str, Any], earlier_form: Any) -> None:
+        vars(self).update(settings)
+        self._rates[:] = self._rate_values()
+        if self._form() != earlier_form:
+            self._programs.clear()
+
     def _start_afresh(self) -> None:
         self._gate, self._workspace = native.Gate(type(self).__name__), native.Workspace()
         self._programs: dict[Any, Program] = {}
@@ -138,46 +149,64 @@ class Optimizer:
 
     def _update(self, b: Builder, kernel: str, index: int, fields: dict[str, str], **arguments: Any) -> None:
         """Emits one parameter's update. `fields` maps the kernel's arguments to this optimizer's moments."""
-        data, grad = self._params[index].data, self._params[index]._grad_storage()
-        for field, name in fields.items():
-            arrays = self._state.setdefault(index, {})
-            if name not in arrays or arrays[name].dtype != data.dtype:
-                moment = aligned_empty(data.shape, data.dtype)
-                moment[...] = arrays.get(name, 0)
-                arrays[name] = moment
-            arguments[field] = b.fixed(arrays[name])
+        data, grad = self._params[index]._data, self._params[index]._grad_storage()
+        if fields:
+            earlier, moments = self._state.get(index, {}), self._memory_for_moments(index)
+            for name, moment in moments.items():
+                if moment is not earlier.get(name):
+                    moment[...] = earlier.get(name, 0)
+            self._state[index] = moments  # only now, so that it is whole
+            arguments.update({field: b.fixed(moments[name]) for field, name in fields.items()})
         w = b.fixed(data)
         b.emit_flat(kernel, w, 8 + 5 * len(fields), w=w, grad=b.fixed(grad), rates=b.fixed(self._rates), **arguments)
 
     def _checked_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         return {name: check(name, settings[name]) for name, check in self._settings.items()}
 
-    def _checked_state(self, state: Any) -> Any:
+    def _memory_for_moments(self, index: int) -> dict[str, np.ndarray]:
+        """A parameter's moments, with an unfilled array for each that it does not have yet in its present dtype."""
+        data, known = self._params[index]._data, self._state.get(index, {})
+        kept = {name: array for name, array in known.items() if array.dtype == data.dtype}
+        return {name: kept[name] if name in kept else aligned_empty(data.shape, data.dtype) for name in self._moments}
+
+    def _current_settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._settings}
+
+    def _live_state(self) -> dict[int, dict[str, np.ndarray]]:
+        return {
+            index: arrays | ({"step": np.array(self._steps[index])} if self._counts_steps else {})
+            for index, arrays in sorted(self._state.items())
+        }
+
+    def _check_options(self, group: Mapping[str, Any]) -> None:
+        _foreign_options.check(group, [*self._settings, "params"])
+
+    def _loading(self, state: Any) -> list[Change]:
+        """Checks a state dict, whose arrays may still be in a file, and returns what takes it over."""
         try:
-            (group,), entries = state["param_groups"], state["state"].items()
-            settings, count = self._checked_settings(group), len(group["params"])
+            groups, entries = state["param_groups"], state["state"].items()
+            if len(groups) != 1:
+                raise ValueError(
+                    f"the state has {len(groups)} param_groups, but an optimizer takes one; use one for each"
+                )
+            settings, count = self._checked_settings(groups[0]), len(groups[0]["params"])
+            self._check_options(groups[0])
             if count != len(self._params):
                 raise ValueError(f"the state is for {count} parameters, but this optimizer has {len(self._params)}")
-            arrays, steps = {}, np.zeros_like(self._steps)
-            for index, entry in entries:
-                data = self._params[_checks.integer("a parameter's index", index, 0, count - 1)].data
-                arrays[index] = {
-                    name: aligned_copy(
-                        _checks.shaped_array(f"{name} of parameter {index}", entry[name], data.shape, data.dtype),
-                        data.dtype,
-                    )
-                    for name in self._moments
-                }
-                if self._counts_steps:
-                    steps[index] = _checks.number("step", np.asarray(entry["step"]), 0, 2**62)
+            moments, steps, copies = {}, np.zeros_like(self._steps), []
+            for key, entry in entries:
+                index = _checks.integer("a parameter's index", key, 0, count - 1)
+                given = {name: value for name, value in entry.items() if value is not None}
+                if given and self._counts_steps:
+                    steps[index] = _step_count(given["step"])
+                if given.keys() >= set(self._moments) or steps[index]:  # else it has not been updated yet
+                    moments[index] = arrays = self._memory_for_moments(index)
+                    copies += [copying(f"{name} of parameter {index}", arrays[name], given[name]) for name in arrays]
+                elif given and not self._counts_steps:
+                    raise KeyError(*self._moments)
         except (KeyError, AttributeError) as error:
-            raise ValueError(f"the state is not that of an {type(self).__name__} optimizer: it lacks {error}") from None
-        return settings, arrays, steps
-
-    def _take_state(self, checked: Any) -> None:
-        settings, self._state, self._steps = checked
-        vars(self).update(settings)
-        self._start_afresh()
+            raise ValueError(f"the state is incomplete, or not {type(self).__name__}'s: it lacks {error}") from None
+        return [*copies, partial(vars(self).update, settings, _state=moments, _steps=steps), self._start_afresh]
 
 
 class SGD(Optimizer):
@@ -215,6 +244,9 @@ class SGD(Optimizer):
     def _form(self) -> Any:
         return self.momentum > 0, self.nesterov
 
+    def _fixed_options(self) -> dict[str, Any]:
+        return {"dampening": 0}
+
     def _lower(self, b: Builder, active: list[int]) -> None:
         for index in active:
             self._update(
@@ -250,6 +282,20 @@ class Adam(Optimizer):
     def _rate_values(self) -> list[float]:
         return [self.lr, self.weight_decay, *self.betas, self.eps]
 
+    def _fixed_options(self) -> dict[str, Any]:
+        return {"decoupled_weight_decay": self._decoupled}
+
+    def _check_options(self, group: Mapping[str, Any]) -> None:
+        options = dict(group)
+        decoupled = bool(options.pop("decoupled_weight_decay", self._decoupled))
+        if decoupled != self._decoupled and group["weight_decay"]:
+            raise ValueError(
+                f"the state has decoupled_weight_decay={decoupled}; load it into {'AdamW' if decoupled else 'Adam'}"
+            )
+        super()._check_options(options)
+        if "foreach" in group and "amsgrad" not in group:  # nothing else tells these from PyTorch's Adam
+            raise ValueError("the state is PyTorch's but lacks amsgrad, so it is RAdam's or Adamax's, not Adam's")
+
     def _lower(self, b: Builder, active: list[int]) -> None:
         corrections = b.temp((len(active), 2), moves.FLOAT64)
         b.emit(
@@ -280,7 +326,7 @@ class AdamW(Adam):
 def clip_grad_norm(params: Iterable[Parameter], max_norm: float) -> float:
     """Scales all gradients alike so that their joint L2 norm is at most `max_norm`. Returns the norm from before."""
     with _checks.blaming("clip_grad_norm"):
-        grads = [p._grad for p in _parameter_list(params) if p._grad is not None]
+        grads = [p._storage for p in _parameter_list(params) if p._grad is not None]
         limit = np.array(_checks.number("max_norm", max_norm, 0, finite=False))
     return sqrt(_CLIP.run((), (limit, *grads))[0].item())
 

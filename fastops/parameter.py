@@ -1,12 +1,16 @@
 """An array that is learned, with its gradient."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastops import _checks
+from fastops._changes import Change
 from fastops._plan.buffer import aligned_copy, aligned_empty
+from fastops._run import clock
 
 
 class Parameter:
@@ -15,7 +19,9 @@ class Parameter:
     Plans hold the addresses of `data` and `grad`, so assigning to either copies the values in.
     """
 
-    __slots__ = ("__weakref__", "_data", "_grad", "_storage", "requires_grad")
+    # Plans use `_data` and `_storage`. Users get views of them, which cannot be resized, and whose shapes and dtypes
+    # no plan reads. Only `_conversion` replaces the arrays.
+    __slots__ = ("__weakref__", "_data", "_data_view", "_grad", "_storage", "_storage_view", "requires_grad")
 
     def __init__(self, data: ArrayLike, requires_grad: bool = True) -> None:
         with _checks.blaming("Parameter"):
@@ -23,13 +29,15 @@ class Parameter:
             self.requires_grad = _checks.flag("requires_grad", requires_grad)
         wide = isinstance(data, np.ndarray) and array.dtype.kind == "f" and array.itemsize > 4
         self._data = aligned_copy(array, _checks.FLOAT64 if wide else _checks.FLOAT32)
-        self._grad: np.ndarray | None = None  # None, or _storage
-        self._storage: np.ndarray | None = None
+        self._data_view = self._data.view()
+        self._storage: np.ndarray | None = None  # the gradient's memory, from its first use on
+        self._storage_view: np.ndarray | None = None
+        self._grad: np.ndarray | None = None  # None, or _storage_view
 
     @property
     def data(self) -> np.ndarray:
         """The values. An edit in place shows in the next call."""
-        return self._data
+        return self._data_view
 
     @data.setter
     def data(self, value: ArrayLike) -> None:
@@ -44,13 +52,14 @@ class Parameter:
     def grad(self, value: ArrayLike | None) -> None:
         if value is not None:
             self._grad_storage()[...] = self._checked("grad", value)
-        self._grad = None if value is None else self._storage
+        self._grad = None if value is None else self._storage_view
 
     def __repr__(self) -> str:
         return f"Parameter(shape={self._data.shape}, dtype={self._data.dtype}, requires_grad={self.requires_grad})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._data, bool(self.requires_grad)), (None, {"grad": self._grad})
+        grad = None if self._grad is None else self._storage
+        return type(self), (self._data, bool(self.requires_grad)), (None, {"grad": grad})
 
     def _checked(self, name: str, value: ArrayLike) -> np.ndarray:
         with _checks.blaming("Parameter"):
@@ -58,11 +67,21 @@ class Parameter:
 
     def _grad_storage(self) -> np.ndarray:
         if self._storage is None:
-            self._storage = aligned_empty(self._data.shape, self._data.dtype)
+            storage = aligned_empty(self._data.shape, self._data.dtype)
+            self._storage_view = storage.view()
+            self._storage = storage
         return self._storage
 
-    def _convert(self, dtype: np.dtype) -> None:
-        if dtype != self._data.dtype:
-            grad = self._grad
-            self._data, self._storage = aligned_copy(self._data, dtype), None
-            self.grad = grad
+    def _conversion(self, dtype: np.dtype) -> list[Change]:
+        """Makes the arrays in another dtype, and returns what puts them in place."""
+        if dtype == self._data.dtype:
+            return []
+        twin = Parameter(_checks.plain(self._data, dtype))
+        twin.grad = None if self._grad is None else self._storage
+
+        def take_over() -> None:
+            self._data, self._data_view, self._grad = twin._data, twin._data_view, twin._grad
+            self._storage, self._storage_view = twin._storage, twin._storage_view
+            clock.tick()  # it does not know the models that hold it, so all of them look again
+
+        return [take_over]

@@ -280,7 +280,7 @@ def test_a_dropped_model_is_freed_without_the_collector():
         model = fo.Sequential(Scale(3), small_cnn())
         train(model, fo.Adam(model.parameters()), batches(1))
         fo.clip_grad_norm(model.parameters(), 1)
-        alive = [weakref.ref(thing) for p in model.parameters() for thing in (p.data, p.grad)]
+        alive = [weakref.ref(view.base) for p in model.parameters() for view in (p.data, p.grad)]
         del model
         assert not any(reference() is not None for reference in alive)
     finally:

@@ -51,9 +51,10 @@ def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
 
 
 def aligned_copy(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A view, because NumPy refuses to resize one: that would move memory which a plan points at."""
     copy = aligned_empty(array.shape, dtype)
     copy[...] = array
-    return copy
+    return copy.view()
 
 
 class Storage:

@@ -14,6 +14,7 @@ import numpy as np
 from fastops import _checks
 from fastops._plan.buffer import Shape
 from fastops._plan.pipeline import Pipeline, Primitive
+from fastops._run import tuples
 from fastops._run.compiled import Arrays, CompiledStage, Frozen, Memory, clean_seeds, log_sizes
 from fastops._run.wiring import Step, Wiring
 
@@ -29,10 +30,11 @@ def build_stage(wiring: Wiring, taps: tuple[str, ...], frozen: Frozen | None = N
 class CustomStage:
     """One NumPy layer. It has no plan, so it stands in for one too."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, feeds_built_in: bool) -> None:
         self.step, self.inputs, self.outputs = step, list(step.inputs), [step.output]
         self.pipeline_fwd = self.pipeline_bwd = Pipeline([Primitive("numpy", step.layer.name, 1, (step.path,))])
         self.shapes: dict[int, Shape] = {}
+        self._feeds_built_in = feeds_built_in
 
     def prepare(self, arrays: Arrays) -> tuple[CustomStage, Arrays]:
         return self, arrays
@@ -47,11 +49,13 @@ class CustomStage:
 
     def checked(self, what: str, result: Any) -> np.ndarray:
         with _checks.blaming(self.step.label):
+            tuples.check_result(result, self._feeds_built_in and what == "forward")
             return _checks.real_array(f"the result of {what}", result)
 
     def forward(self, arrays: Arrays, memory: Memory) -> tuple[Arrays, Any]:
-        y = self.checked("forward", self.step.layer.forward(arrays[0]))
-        return (y,), (self.step.layer._run_marks(), arrays[0].shape)
+        result = self.step.layer.forward(arrays[0])
+        y = self.checked("forward", result)
+        return (y,), (self.step.layer._run_marks(), arrays[0].shape, isinstance(result, tuple))
 
     def is_current(self, kept: Any) -> bool:
         return self.step.layer._run_marks() == kept[0]
@@ -61,7 +65,7 @@ class CustomStage:
 
     def backward(self, prepared: Any, kept: Any, memory: Memory) -> Arrays:
         dy, wanted, accumulate = prepared
-        dx = self.step.layer.backward(dy, need_dx=wanted, accumulate=accumulate)
+        dx = self.step.layer.backward(tuple(dy) if kept[2] else dy, need_dx=wanted, accumulate=accumulate)
         if not wanted:
             return (None,)
         dx = self.checked("backward", dx)
@@ -75,11 +79,12 @@ class Chain:
         self.wiring, self.outputs = wiring, outputs
         self.stages: list[CompiledStage | CustomStage] = []
         self.shared: set[int] = set()  # ports whose arrays a layer may keep, so the caller gets copies
+        read_by_built_in = {port for step in wiring.steps if not step.custom for port in step.inputs}
         for custom, group in groupby(wiring.steps, key=lambda step: step.custom):
             steps = list(group)
             made = [step.output for step in steps]
             if custom:
-                self.stages += map(CustomStage, steps)
+                self.stages += [CustomStage(step, step.output in read_by_built_in) for step in steps]
                 self.shared.update(made)
             else:
                 later = {port for step in wiring.steps if step.output > made[-1] for port in step.inputs}
@@ -92,6 +97,7 @@ class Chain:
 
     def prepare(self, arrays: Arrays) -> tuple[ChainPass, Arrays]:
         with _checks.blaming(self.wiring.name):
+            tuples.check_argument(arrays[0])
             _checks.real_array("x", arrays[0])
         self.stages[0].prepare(arrays)
         return ChainPass(self), arrays
@@ -102,7 +108,7 @@ class Chain:
         for stage in self.stages:
             inputs = tuple(ports[port] for port in stage.inputs)
             if isinstance(stage, CustomStage):
-                inputs = (np.asarray(inputs[0]),)
+                inputs = (_checks.real_array("x", inputs[0]),)
             ports.update(zip(stage.outputs, run(stage, inputs)))
         outputs = tuple(
             ports[port].copy(order="K") if port in self.shared or port in self.outputs[:index] else ports[port]
@@ -147,7 +153,7 @@ class ChainPass:
         before = [(array, array.copy()) for _, layer in chain.wiring.members for array in layer._running_state()]
         try:
             outputs, ports = chain.walk(arrays[0], run)
-        except Exception:
+        except BaseException:
             for array, copy in before:
                 array[...] = copy
             raise

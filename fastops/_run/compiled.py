@@ -17,6 +17,7 @@ from fastops._plan.builder import Constants
 from fastops._plan.graph import Graph, Value
 from fastops._plan.pipeline import Pipeline
 from fastops._plan.plan import Backward, Plan, remember
+from fastops._run import tuples
 from fastops._run.wiring import Step, Wiring
 
 if TYPE_CHECKING:
@@ -93,6 +94,8 @@ class CompiledStage:
         return plan, arrays
 
     def _clean(self, given: Arrays) -> Arrays:
+        for x in given:
+            tuples.check_argument(x)
         arrays = [_checks.real_array(name, x) for name, x in zip("xy" if len(given) == 2 else repeat("x"), given)]
         first, others = self.steps[0], {port for step in self.steps[1:] for port in step.inputs}
         if list(first.inputs) == self.inputs and others.isdisjoint(self.inputs):  # then go straight to its dtype
@@ -156,7 +159,7 @@ class CompiledPlan:
             for parameter in self._parameters:
                 parameter._grad = None
         for parameter in written:
-            parameter._grad = parameter._storage
+            parameter._grad = parameter._storage_view
         self.pipeline_bwd, self.need_reset_bwd = program.primitives, False
         return gradients
 

@@ -12,6 +12,7 @@ import numpy as np
 from fastops import _checks
 from fastops._core import native
 from fastops._plan.pipeline import Pipeline, Primitive
+from fastops._run import clock, randomness, tuples
 from fastops._run.runner import NO_FORWARD
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class CustomRecord:
         self.last_shapes: Any = None
         self.ran_backward = False
         self.runs = 0
+        self.checked_at = -1  # the clock when the dropout layers inside were last told apart
 
     def dismiss(self, reason: str) -> None:
         self.why_not = self.why_not or reason
@@ -61,9 +63,16 @@ def _outermost(around: Callable[..., Any], method: Method, name: str) -> Method:
 
 
 def _forward(layer: Layer, record: CustomRecord, call: Method, args: Any, kwargs: Any) -> Any:
-    result = call()
+    if record.checked_at != (now := clock.now):
+        randomness.separate(layer._mask_streams())
+        record.checked_at = now
     x = args[0] if args else kwargs.get("x")
-    shapes = [np.shape(value[0] if isinstance(value, tuple) and value else value) for value in (x, result)]
+    running = tuples.RUNNING.set((layer.name, x))
+    try:
+        result = call()
+    finally:
+        tuples.RUNNING.reset(running)
+    shapes = [tuples.first_shape(x), tuples.first_shape(result)]
     record.why_not, record.runs = None, record.runs + 1
     if shapes != record.last_shapes:
         record.last_shapes, record.ran_backward = shapes, False
@@ -85,7 +94,7 @@ def _backward(layer: Layer, record: CustomRecord, call: Method, args: Any, kwarg
         layer.zero_grad()
     try:
         result = call()
-    except Exception:
+    except BaseException:
         for parameter, grad in before.items():
             parameter._grad = grad
         raise

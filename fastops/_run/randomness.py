@@ -1,5 +1,6 @@
 """The random state behind initial weights and dropout."""
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -28,6 +29,7 @@ def generator(purpose: int) -> "np.random.Generator":
 
 
 WEIGHTS, DROPOUT = 0, 1
+REKEY_FACTOR = 6364136223846793005  # Knuth's for MMIX: with any odd increment, no key comes twice
 
 
 class MaskStream:
@@ -37,9 +39,13 @@ class MaskStream:
         self.state, self._keyed_at = np.zeros(3, np.uint64), -1
         self.refresh()
 
+    @property
+    def awaits_key(self) -> bool:
+        """Whether `seed` was called since it took its key."""
+        return self._keyed_at != _seeded_at
+
     def refresh(self) -> None:
-        """Takes a new key if `seed` was called since the last one."""
-        if self._keyed_at != _seeded_at:
+        if self.awaits_key:
             self.restore([int(generator(DROPOUT).integers(2**63)), 0])
 
     def snapshot(self) -> list[int]:
@@ -48,6 +54,7 @@ class MaskStream:
 
     def restore(self, snapshot: list[int]) -> None:
         self.state[:2], self._keyed_at = snapshot, _seeded_at
+        clock.tick()  # another stream of its model may have this key
 
     def __getstate__(self) -> Any:
         return self.snapshot(), int(self.state[2])
@@ -55,3 +62,18 @@ class MaskStream:
     def __setstate__(self, state: Any) -> None:
         self.state = np.array([0, 0, state[1]], np.uint64)
         self.restore(state[0])
+
+
+def separate(streams: Iterable[MaskStream]) -> None:
+    """Rekeys each of a model's streams that has the key of an earlier one, as a copy does, and would repeat its masks.
+
+    The new key follows from the old one and the place, so copies of the whole model still draw alike.
+    """
+    taken = set()
+    for place, stream in enumerate(streams):
+        if not stream.awaits_key:
+            key = int(stream.state[0])
+            while key in taken:
+                key = (key * REKEY_FACTOR + 2 * place + 1) % 2**63
+            stream.state[0] = key
+            taken.add(key)

@@ -10,7 +10,7 @@ from fastops import _checks
 from fastops._core import native
 from fastops._plan.pipeline import Pipeline
 from fastops._plan.plan import remember
-from fastops._run import clock
+from fastops._run import clock, randomness
 from fastops._run.chain import build_stage
 from fastops._run.compiled import Arrays, Memory
 from fastops._run.wiring import Wiring, child_path, fingerprint, tap_keys
@@ -60,6 +60,7 @@ class Runner:
             assert owner is not None
             with owner._gate:
                 owner.dismiss("one of its layers has run on its own, or in another model, since the forward")
+        randomness.separate(wiring.streams)
         self._release_layers()
         for path, layer in wiring.members:
             layer._owner, layer._owner_key = self, path
@@ -83,6 +84,8 @@ class Runner:
 
     def backward(self, model: Layer, dy: Any, wanted: tuple[bool, ...], accumulate: bool, taps: Any) -> Arrays:
         with self._gate:
+            if self._checked_at != clock.now and self._kept is not None and not self._wiring.has_its_arrays():
+                self.dismiss("one of its parameters has changed dtype since the forward")
             kept = self._kept
             if kept is None:
                 raise RuntimeError(f"{model.name}: cannot run backward: {self._why_not}")

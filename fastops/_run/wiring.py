@@ -50,8 +50,13 @@ class Wiring:
         self.inputs = tuple(range(model._input_count))
         self.ports: dict[str, tuple[int, int]] = {}  # each layer's first input and its output, by path
         self.members: list[tuple[str, Layer]] = []  # the built-in layers, as weak proxies
-        self._arrays = [p._data for p in model.parameters()]  # so that no other array gets a fingerprint's id
+        self.streams = list(model._mask_streams())
+        self._arrays = {p: p._data for p in model.parameters()}  # kept, so that no other array gets a fingerprint's id
         self.output = self.connect(model, "", 0) if as_custom else self._built_in(model, "", self.inputs)
+
+    def has_its_arrays(self) -> bool:
+        """False once a Parameter has been converted, which any layer that it is assigned to may do."""
+        return all(parameter._data is array for parameter, array in self._arrays.items())
 
     def connect(self, layer: Layer, path: str, port: int) -> int:
         """Adds a child that reads `port`, and returns the port of its output."""

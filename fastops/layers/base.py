@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, ClassVar, overload
 
@@ -19,6 +19,8 @@ from fastops._run.runner import Runner
 from fastops._run.wiring import Wiring
 from fastops.layers.state import Stateful
 from fastops.parameter import Parameter
+
+LONGEST_LAYER_LIST = 1000  # a longer list in a NumPy layer holds data, such as a history, and is not searched
 
 
 def _size(name: str, meaning: str) -> Any:
@@ -147,6 +149,12 @@ class Layer(Stateful):
         self._built_in_state += (name,)
         setattr(self, name, Parameter(data))
 
+    def _create_buffer(self, name: str, array: np.ndarray) -> None:
+        """One that kernels read or write."""
+        vars(self)[name] = aligned_copy(array, array.dtype)
+        self._buffers += (name,)
+        self._built_in_state += (name,)
+
     def _create_weight_and_bias(self, bias: bool) -> None:
         """As PyTorch's Linear and Conv2d do."""
         with _checks.blaming(self.name):
@@ -171,7 +179,7 @@ class Layer(Stateful):
         for name in self._built_in_state:
             held = getattr(self, name)
             if held is not None:
-                array = held.data if isinstance(held, Parameter) else held
+                array = held._data if isinstance(held, Parameter) else held
                 _checks.same_shape(name, array.shape, shapes[name])
                 if array.dtype.kind == "f" and array.dtype != dtype:
                     raise TypeError(f"{name} must have the layer's dtype, {dtype}, got {array.dtype}")
@@ -194,6 +202,21 @@ class Layer(Stateful):
         for witness in self._owner, self._custom_record:
             if witness is not None:
                 witness.dismiss(reason)
+
+    def _mask_streams(self) -> Iterator[randomness.MaskStream]:
+        """Those of all dropout layers inside this one, also in the lists and dicts of NumPy layers."""
+        stack: list[object] = [self]
+        seen = set()
+        while stack:
+            if id(thing := stack.pop()) in seen:
+                continue
+            seen.add(id(thing))
+            if isinstance(thing, randomness.MaskStream):
+                yield thing
+            elif isinstance(thing, Layer):
+                stack += reversed([*thing._children().values(), *vars(thing).values()])
+            elif isinstance(thing, (list, tuple, dict)) and len(thing) <= LONGEST_LAYER_LIST:
+                stack += reversed(thing.values() if isinstance(thing, dict) else thing)
 
     def _run_marks(self) -> list[Any]:
         """Differs after this layer, or any inside it, has run or changed mode."""

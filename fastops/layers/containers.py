@@ -9,6 +9,7 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from fastops import _checks
+from fastops._changes import commit
 from fastops._plan.buffer import Shape
 from fastops._plan.graph import Graph, Value
 from fastops._plan.nodes.elementwise import Sum
@@ -23,6 +24,7 @@ class Container(Layer):
 
     _items: dict[str, Layer] = {}
 
+    @_checks.shared_constructor
     def __init__(
         self, *layers: Layer | Mapping[str, Layer], name: str | None = None, dtype: DTypeLike | None = None
     ) -> None:
@@ -63,12 +65,10 @@ class Container(Layer):
         try:
             parent._adopt({**before, name: layer})
             self.parameters()
-        except ValueError:
+            commit(*parent._conversion_of(layer), parent._changed)
+        except BaseException:
             parent._items = before
             raise
-        if parent._asked_dtype is not None:
-            layer.dtype = parent._asked_dtype
-        parent._changed()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Layer):

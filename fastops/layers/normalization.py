@@ -52,10 +52,9 @@ class BatchNorm(Layer):
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         self._create_parameter("weight", fill=1)
         self._create_parameter("bias")
-        self.register_buffer("running_mean", np.zeros(num_features, self.dtype))
-        self.register_buffer("running_var", np.ones(num_features, self.dtype))
-        self.register_buffer("num_batches_tracked", np.zeros((), np.int64))
-        self._built_in_state += self._buffers
+        self._create_buffer("running_mean", np.zeros(num_features, self.dtype))
+        self._create_buffer("running_var", np.ones(num_features, self.dtype))
+        self._create_buffer("num_batches_tracked", np.zeros((), np.int64))
 
     def _parameter_shapes(self) -> dict[str, Shape]:
         channels = dict.fromkeys(["weight", "bias", "running_mean", "running_var"], (self.num_features,))

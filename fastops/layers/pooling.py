@@ -30,6 +30,7 @@ class _SlidingPool(Layer):
     stride: Any
     padding: Any
 
+    @_checks.shared_constructor
     def __init__(
         self,
         kernel_size: IntOrPair,

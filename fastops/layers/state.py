@@ -1,18 +1,25 @@
 """State dicts, in PyTorch's names and shapes and in Paddle's."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastops import _checks
+from fastops._changes import Change, commit, copying
+from fastops._disk.tensor_file import StoredTensor, widen_bfloat16
 from fastops._run.wiring import child_path
 from fastops.layers.tree import Tree
 
 OPTIONAL = "num_batches_tracked"
 PADDLE_BOOKKEEPING = "StructuredToParameterName@@"
-Copies = list[tuple[np.ndarray, np.ndarray]]  # (destination, checked source)
+
+
+class Match(NamedTuple):
+    copies: list[Change]
+    missing: list[str]
+    unexpected: list[str]
 
 
 class Stateful(Tree):
@@ -23,19 +30,41 @@ class Stateful(Tree):
     def load_state_dict(self, state: Mapping[str, ArrayLike], *, strict: bool = True) -> tuple[list[str], list[str]]:
         """Copies the arrays in, all or none. Returns the missing and the unexpected keys, which `strict` forbids."""
         with _checks.blaming(f"{self.name}.load_state_dict"):
-            copies, missing, unexpected = match(self._live_state(), state, strict)
-        commit(copies)
-        return missing, unexpected
+            found = self._match(state, strict, "use convert_weights_from_paddle")
+        commit(*found.copies)
+        return found.missing, found.unexpected
 
     def convert_weights_from_paddle(self, state: Mapping[str, ArrayLike]) -> None:
-        """Loads the state dict of the same network in PaddlePaddle, all or none."""
+        """Loads the state dict of the same network in PaddlePaddle, all or none. uint16 is Paddle's bfloat16."""
         with _checks.blaming(f"{self.name}.convert_weights_from_paddle"):
-            copies, _, _ = match(self._paddle_views(), state, strict=True, ignored=PADDLE_BOOKKEEPING)
-        commit(copies)
+            found = self._match_paddle(state, strict=True)
+        commit(*found.copies)
 
     def convert_weights_to_paddle(self) -> dict[str, np.ndarray]:
         """A state dict with Paddle's names and shapes."""
         return {key: view.copy() for key, view in self._paddle_views().items()}
+
+    def _match(self, state: Mapping[str, Any], strict: bool, advice_for_paddle: str) -> Match:
+        _check_mapping(state)
+        try:
+            return _match(self._live_state(), state, strict)
+        except ValueError as error:
+            raise ValueError(f"{error}{self._paddle_hint(state, advice_for_paddle)}") from None
+
+    def _match_paddle(self, state: Mapping[str, Any], strict: bool) -> Match:
+        _check_mapping(state)
+        views = self._paddle_views()
+        given = {key: value for key, value in state.items() if key != PADDLE_BOOKKEEPING}
+        floats = [key for key, view in views.items() if key in given and view.dtype.kind == "f"]
+        return _match(views, given | {key: _with_bfloat16(repr(key), given[key]) for key in floats}, strict)
+
+    def _paddle_hint(self, state: Mapping[str, Any], advice: str) -> str:
+        """A sentence for a message, if some array fits only by Paddle's names and shapes."""
+        ours = {key: array.shape for key, array in self._live_state().items()}
+        for key, view in self._paddle_views().items():
+            if tuple(getattr(state.get(key), "shape", [None])) == view.shape != ours.get(key):
+                return f". {key!r} has Paddle's name and shape: if the weights are Paddle's, {advice}"
+        return ""
 
     def _in_paddle(self, name: str, array: np.ndarray) -> tuple[str, np.ndarray] | None:
         """Paddle's name for one of this layer's arrays and a view of it in Paddle's shape, or None if it has none."""
@@ -43,7 +72,7 @@ class Stateful(Tree):
 
     def _named_arrays(self) -> Iterator[tuple[str, Any, str, np.ndarray]]:
         for path, layer in self._walk():
-            arrays = {name: parameter.data for name, parameter in layer._own_parameters().items()}
+            arrays = {name: parameter._data for name, parameter in layer._own_parameters().items()}
             for name, array in (arrays | layer._own_buffers()).items():
                 yield path, layer, name, array
 
@@ -59,28 +88,27 @@ def listed(keys: list[str]) -> str:
     return ", ".join(map(repr, keys[:8])) + (f" and {len(keys) - 8} more" if len(keys) > 8 else "")
 
 
-def match(
-    targets: dict[str, np.ndarray], state: Any, strict: bool, ignored: str | None = None
-) -> tuple[Copies, list[str], list[str]]:
-    """Checks a state against the arrays that it is for. Returns the copies to make, and the keys without a partner."""
+def _check_mapping(state: object) -> None:
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict of arrays, got {type(state).__name__}")
+
+
+def _with_bfloat16(name: str, value: ArrayLike | StoredTensor) -> np.ndarray | StoredTensor:
+    """NumPy has no bfloat16, so Paddle hands over its bits as uint16."""
+    if isinstance(value, StoredTensor):
+        return value._replace(dtype="BF16") if value.dtype == "U16" else value
+    array = _checks.real_array(name, value)
+    return widen_bfloat16(array) if (array.dtype.kind, array.itemsize) == ("u", 2) else array
+
+
+def _match(targets: dict[str, np.ndarray], state: Mapping[str, Any], strict: bool) -> Match:
+    """Checks a state against the arrays that it is for."""
     missing = [key for key in targets if key not in state and key.rpartition(".")[2] != OPTIONAL]
-    unexpected = [key for key in state if key not in targets and key != ignored]
+    unexpected = [key for key in state if key not in targets]
     if strict and (missing or unexpected):
         problems = [
             f"{kind} keys {listed(keys)}" for kind, keys in (("missing", missing), ("unexpected", unexpected)) if keys
         ]
         raise ValueError(f"the state does not match the model: {'; '.join(problems)}")
-    # The sources are copied, since they may be views of the destinations.
-    copies = [
-        (target, _checks.shaped_array(repr(key), state[key], target.shape, target.dtype).copy())
-        for key, target in targets.items()
-        if key in state
-    ]
-    return copies, missing, unexpected
-
-
-def commit(copies: Copies) -> None:
-    for destination, source in copies:
-        destination[...] = source
+    copies = [copying(repr(key), target, state[key]) for key, target in targets.items() if key in state]
+    return Match(copies, missing, unexpected)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastops import _checks
+from fastops._changes import Change, commit
 from fastops._plan.buffer import aligned_copy
 from fastops._run import clock
 from fastops._run.wiring import child_path
@@ -30,6 +32,7 @@ class Tree:
     _training = True
     _version = 0
 
+    @_checks.shared_constructor
     def __init__(self, *, name: str | None = None, dtype: DTypeLike | None = None) -> None:
         if name is not None:
             self.name = name
@@ -53,20 +56,13 @@ class Tree:
         """The dtype of the parameters. Assigning one converts this layer and all inside it."""
         if self._asked_dtype is not None:
             return self._asked_dtype
-        return next((p.data.dtype for p in self.parameters()), _checks.FLOAT32)
+        return next((p._data.dtype for p in self.parameters()), _checks.FLOAT32)
 
     @dtype.setter
     def dtype(self, value: DTypeLike) -> None:
         with _checks.blaming(self.name):
             dtype = _checks.float_dtype("dtype", value)
-        for _, layer in self._walk():
-            layer._asked_dtype = dtype
-            for parameter in layer._own_parameters().values():
-                parameter._convert(dtype)
-            for name, array in layer._own_buffers().items():
-                if array.dtype.kind == "f" and array.dtype != dtype:
-                    vars(layer)[name] = aligned_copy(array, dtype)
-            layer._changed()
+        commit(*self._conversion(dtype))
 
     @property
     def training(self) -> bool:
@@ -76,9 +72,8 @@ class Tree:
     @training.setter
     def training(self, value: bool) -> None:
         if bool(value) != self._training:
-            self._training = bool(value)
-            clock.tick()
-            self._dismiss("the mode has changed since the forward")
+            dismiss = partial(self._dismiss, "the mode has changed since the forward")
+            commit(self._storing(_training=bool(value)), clock.tick, dismiss)
 
     def train(self: Self, mode: bool = True) -> Self:
         """Switches this layer and all inside it to training mode; `train(False)` is `eval()`."""
@@ -121,8 +116,7 @@ class Tree:
         if name in self._buffers:
             setattr(self, name, copy)
         else:
-            vars(self)[name] = copy
-            self._buffers += (name,)
+            vars(self).update({name: copy, "_buffers": (*self._buffers, name)})
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = vars(self).get(name)
@@ -130,13 +124,14 @@ class Tree:
             self._set_buffer(name, value)
         elif name in self._settings:
             with _checks.blaming(self.name):
-                vars(self)[name] = self._settings[name](name, value)
-            if vars(self)[name] != old:
-                self._changed()
+                value = self._settings[name](name, value)
+            if value != old or name not in vars(self):
+                commit(self._storing(**{name: value}), self._changed)
         elif name in self._built_in_state:
             with _checks.blaming(self.name):
-                vars(self)[name] = self._fitting_parameter(name, value)
-            self._changed()
+                self._check_parameter(name, value)
+            conversion = [] if value is None else value._conversion(self.dtype)
+            commit(*conversion, self._storing(**{name: value}), self._changed)
         elif isinstance(value, (Parameter, Tree)) or isinstance(old, (Parameter, Tree)):
             self._set_part(name, value, old)
         else:
@@ -154,12 +149,7 @@ class Tree:
         """Assigns a custom layer's Parameter or child, or something else in the place of one."""
         if isinstance(old, Parameter) and not (value is None or isinstance(value, Parameter)):
             raise TypeError(f"{self.name}: {name} must stay a Parameter; to change its values, assign to {name}.data")
-        object.__setattr__(self, name, value)
-        if self._asked_dtype is not None and isinstance(value, Parameter):
-            value._convert(self._asked_dtype)
-        elif self._asked_dtype is not None and isinstance(value, Tree):
-            value.dtype = self._asked_dtype
-        self._changed()
+        commit(partial(object.__setattr__, self, name, value), *self._conversion_of(value), self._changed)
 
     def __delattr__(self, name: str) -> None:
         if name in self._settings or name in self._built_in_state:
@@ -168,17 +158,35 @@ class Tree:
         self._buffers = tuple(other for other in self._buffers if other != name)
         self._changed()
 
-    def _fitting_parameter(self, name: str, value: Any) -> Parameter | None:
+    def _check_parameter(self, name: str, value: Any) -> None:
         shape = self._parameter_shapes()[name]
         if value is None and name in self._optional_parameters:
-            return None
+            return
         if not isinstance(value, Parameter):
             raise TypeError(
                 f"{name} must be a Parameter, got {type(value).__name__}; to set values, assign to {name}.data"
             )
-        _checks.same_shape(name, value.data.shape, shape)
-        value._convert(self.dtype)
-        return value
+        _checks.same_shape(name, value._data.shape, shape)
+
+    def _storing(self, /, **attributes: Any) -> Change:
+        return partial(vars(self).update, attributes)
+
+    def _conversion(self, dtype: np.dtype) -> list[Change]:
+        """Makes the arrays of this layer and of all inside it in another dtype, and returns what puts them in place."""
+        changes: list[Change] = []
+        for _, layer in self._walk():
+            for parameter in layer._own_parameters().values():
+                changes += parameter._conversion(dtype)
+            floats = {name: array for name, array in layer._own_buffers().items() if array.dtype.kind == "f"}
+            buffers = {name: aligned_copy(array, dtype) for name, array in floats.items() if array.dtype != dtype}
+            changes += layer._storing(_asked_dtype=dtype, **buffers), layer._changed
+        return changes
+
+    def _conversion_of(self, part: object) -> list[Change]:
+        """A new Parameter or child takes the dtype that this layer was given."""
+        if self._asked_dtype is None or not isinstance(part, (Parameter, Tree)):
+            return []
+        return part._conversion(self._asked_dtype)
 
     def _parameter_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shapes that a built-in layer's settings ask of its parameters."""

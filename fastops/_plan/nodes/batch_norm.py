@@ -39,7 +39,7 @@ class BatchNormalise(Node):
         momentum: float | None,
         training: bool,
     ) -> None:
-        self.channels = channels = weight.data.size
+        self.channels = channels = weight._data.size
         if len(x.shape) < 2 or x.shape[1] != channels:
             raise ValueError(f"x must have shape (N, {channels}) or (N, {channels}, H, W), got {x.shape}")
         self.rows = prod(x.shape) // channels
@@ -54,8 +54,8 @@ class BatchNormalise(Node):
         if not (frozen and isinstance(producer, Weighted) and producer.can_fold):
             return False
         with np.errstate(all="ignore"):
-            scale = self.weight.data / np.sqrt(self.statistics.running_var.astype(np.float64) + self.eps)
-            producer.folded = scale, self.bias.data - self.statistics.running_mean * scale
+            scale = self.weight._data / np.sqrt(self.statistics.running_var.astype(np.float64) + self.eps)
+            producer.folded = scale, self.bias._data - self.statistics.running_mean * scale
         return True
 
     def _cycles(self, b: Builder) -> float:
@@ -82,12 +82,12 @@ class BatchNormalise(Node):
         self.moments = b.save(b.temp((3, self.channels), self.x.dtype))
         slabs = self._sum_slabs(b, "batch_norm_sums") if self.uses_batch else dict(channels=self.channels)
         b.emit(
-            "batch_norm_moments", self.x.dtype, weight=b.fixed(self.weight.data), moments=self.moments, eps=self.eps,
+            "batch_norm_moments", self.x.dtype, weight=b.fixed(self.weight._data), moments=self.moments, eps=self.eps,
             momentum=-1 if self.momentum is None else self.momentum, **slabs,
             **{name: b.fixed(array) for name, array in self.statistics._asdict().items()},
         )  # fmt: skip
         y = b.temp(self.x.shape, self.x.dtype, self.order)
-        self._map_rows(b, "batch_norm", y=y, bias=b.fixed(self.bias.data), **self.epilogue(b, y))
+        self._map_rows(b, "batch_norm", y=y, bias=b.fixed(self.bias._data), **self.epilogue(b, y))
         return y
 
     def backward(self, b: Builder, dy: Buffer, grads: Gradients) -> None:

@@ -66,18 +66,18 @@ class Softmax(Rowwise):
 
 class LayerNormalise(Rowwise):
     def __init__(self, x: Value, weight: Parameter, bias: Parameter, eps: float) -> None:
-        features = weight.data.shape
+        features = weight._data.shape
         if x.shape[-len(features) :] != features:
             raise ValueError(f"the shape of x must end in {features}, got {x.shape}")
         super().__init__([x], x.shape, [weight, bias])
-        self.weight, self.bias, self.eps, self.columns = weight, bias, eps, weight.data.size
+        self.weight, self.bias, self.eps, self.columns = weight, bias, eps, weight._data.size
         self.mixes_samples = x.shape == features
 
     def forward(self, b: Builder) -> Buffer:
         x, moments = b.save(moves.dense(b, self.inputs[0].buffer)), b.save(b.temp((self.rows, 2), self.output.dtype))
-        self.saved: dict[str, Any] = dict(x=x, moments=moments, weight=b.fixed(self.weight.data))
+        self.saved: dict[str, Any] = dict(x=x, moments=moments, weight=b.fixed(self.weight._data))
         y = self._temp(b)
-        self._emit(b, "layer_norm", 10, y=y, bias=b.fixed(self.bias.data), eps=self.eps, **self.saved)
+        self._emit(b, "layer_norm", 10, y=y, bias=b.fixed(self.bias._data), eps=self.eps, **self.saved)
         return y
 
     def backward(self, b: Builder, dy: Buffer, grads: Gradients) -> None:

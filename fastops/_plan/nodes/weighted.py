@@ -37,14 +37,14 @@ class Weighted(Node):
         return self.weight, self.folded is not None
 
     def _weights(self, b: Builder) -> Buffer:
-        w = self.weight.data
+        w = self.weight._data
         if self.folded is not None:
             with np.errstate(all="ignore"):
                 w = (w * self.folded[0].reshape(-1, *[1] * (w.ndim - 1))).astype(w.dtype)
         return b.fixed(w)
 
     def epilogue(self, b: Builder, result: Buffer) -> dict[str, Any]:
-        bias = None if self.bias is None else self.bias.data
+        bias = None if self.bias is None else self.bias._data
         if self.folded is not None:
             scale, shift = self.folded
             with np.errstate(all="ignore"):
@@ -55,7 +55,7 @@ class Weighted(Node):
 
 class Linear(Weighted):
     def __init__(self, x: Value, weight: Parameter, bias: Parameter | None, in_num_col_dims: int) -> None:
-        (outputs, features), (rows, given) = weight.data.shape, linear.split(x.shape, in_num_col_dims)
+        (outputs, features), (rows, given) = weight._data.shape, linear.split(x.shape, in_num_col_dims)
         if given != features:
             raise ValueError(f"x must have {features} values in a row, got {given} (shape {x.shape})")
         super().__init__(x, (*rows, outputs), weight, bias)
@@ -66,10 +66,10 @@ class Linear(Weighted):
         return super().can_fold and len(self.output.shape) == 2  # otherwise axis 1 is not the outputs
 
     def forward(self, b: Builder) -> Buffer:
-        outputs, features = self.weight.data.shape
+        outputs, features = self.weight._data.shape
         self.x = b.save(moves.reshape(b, self.inputs[0].buffer, self.rows, features))
         y = b.temp(self.output.shape, self.output.dtype)
-        right: Buffer | gemm.Packed = b.fixed(self.weight.data).transpose(1, 0)
+        right: Buffer | gemm.Packed = b.fixed(self.weight._data).transpose(1, 0)
         if b.constants is not None:
             like, panel = y._replace(shape=(1, 1, 1, features, outputs)), b.table(y.dtype).panel(outputs)
             panels = gemm.pack_filter(
@@ -80,7 +80,7 @@ class Linear(Weighted):
         return y
 
     def backward(self, b: Builder, dy: Buffer, grads: Gradients) -> None:
-        w = b.fixed(self.weight.data)
+        w = b.fixed(self.weight._data)
         dy = moves.reshape(b, dy, self.rows, w.shape[0])
         grads.parameter(self.weight, lambda dw: gemm.matmul(b, dy.transpose(1, 0), self.x, dw))
         grads.parameter(self.bias, lambda db: moves.sum_rows(b, dy, db))
@@ -91,7 +91,7 @@ class Convolution(Weighted):
     def __init__(
         self, x: Value, weight: Parameter, bias: Parameter | None, g: conv.Geometry, allow_winograd: bool
     ) -> None:
-        outputs, channels = weight.data.shape[0], weight.data.shape[1] * g.groups
+        outputs, channels = weight._data.shape[0], weight._data.shape[1] * g.groups
         if len(x.shape) != 4 or x.shape[1] != channels:
             raise ValueError(f"x must have shape (N, {channels}, H, W), got {x.shape}")
         padded = [size + 2 * padding for size, padding in zip(x.shape[2:], g.padding)]
@@ -119,7 +119,7 @@ class Convolution(Weighted):
         return y
 
     def backward(self, b: Builder, dy: Buffer, grads: Gradients) -> None:
-        dy, g, w = moves.dense(b, dy, CHANNELS_LAST), self.geometry, b.fixed(self.weight.data)
+        dy, g, w = moves.dense(b, dy, CHANNELS_LAST), self.geometry, b.fixed(self.weight._data)
         pixels = dy.transpose(*CHANNELS_LAST).reshape(dy.size // w.shape[0], w.shape[0])
         grads.parameter(self.bias, lambda db: moves.sum_rows(b, pixels, db))
         grads.parameter(self.weight, lambda dw: conv.filter_grad(b, self.x, dy, dw, g))

@@ -1,0 +1,38 @@
+"""State changes whole or not at all: whatever can fail comes first and yields changes, which `commit` then makes."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastops import _checks
+from fastops._disk.tensor_file import StoredTensor
+
+Change = Callable[[], object]  # it has been checked, has its memory, and does no harm if it is made twice
+
+
+def commit(*changes: Change) -> None:
+    """Makes all the changes. Ctrl-C in their midst is raised after the last one; a second Ctrl-C is not held back."""
+    made = 0
+    try:
+        for change in changes:
+            change()
+            made += 1
+    except BaseException:
+        for change in changes[made:]:
+            change()
+        raise
+
+
+def copying(name: str, target: np.ndarray, source: ArrayLike | StoredTensor) -> Change:
+    """Checks `source`, and returns the change that copies it into `target`."""
+    if not target.flags.writeable:
+        raise ValueError(f"{name} cannot be loaded: its array is read-only")
+    if not isinstance(source, StoredTensor):
+        # A copy, since it may be a view of a target.
+        return partial(np.copyto, target, _checks.shaped_array(name, source, target.shape, target.dtype).copy())
+    _checks.same_shape(name, source.shape, target.shape)
+    for _ in source.pieces():  # a read that fails must do so now, and keeping the values would double the memory
+        pass
+    return partial(source.read_into, target)
