@@ -3,15 +3,15 @@
 import os
 import sys
 import time
+import warnings
 from itertools import zip_longest
 from types import TracebackType
 from typing import Any
 
 import numpy as np
 
-from fastops import _checks, runtime
+from fastops import _checks, _cores, runtime
 from fastops._core import native
-from fastops.layers.activation import Dropout
 from fastops.layers.base import Layer
 from fastops.parameter import Parameter
 
@@ -26,6 +26,8 @@ except (ImportError, RuntimeError) as error:  # mpi4py raises RuntimeError when 
 __all__ = ["DataParallel"]
 
 MESSAGE_ELEMENTS = 1 << 26  # MPI counts elements in 32 bits
+# Where launchers say how many ranks they put on this machine: MPICH and Intel MPI, Open MPI, MVAPICH, Cray's.
+LOCAL_RANKS = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE", "PMI_LOCAL_SIZE")
 
 
 class DataParallel:
@@ -49,16 +51,16 @@ class DataParallel:
         for array in model._live_state().values():
             for part in _messages(array.reshape(-1).view(np.uint8)):
                 self.comm.Bcast(part)
-        for _, layer in model._walk():
-            if isinstance(layer, Dropout):
-                layer._stream.restore(self.comm.bcast(layer._stream.snapshot()))
-                layer._stream.state[2] = self.rank
+        streams = list(model._mask_streams())
+        for stream, snapshot in zip(streams, self.comm.bcast([stream.snapshot() for stream in streams])):
+            stream.restore(snapshot)
+            stream.state[2] = self.rank
         self._share_cores()
 
     def average_gradients(self, rows: int) -> None:
         """Makes each `grad` that of the whole batch. Call it between backward and step, with this rank's rows.
 
-        A rank with no rows may skip forward and backward. Frozen parameters are left out.
+        A rank with no rows may skip forward and backward. Frozen parameters are left out, and get None.
         """
         parameters, problem = self._model.parameters(), None
         try:
@@ -78,6 +80,9 @@ class DataParallel:
         if (headers[:, 2] != layout).any():
             raise ValueError("average_gradients: the ranks differ in their parameters, or in which of them are frozen")
         total = int(headers[:, 0].sum())
+        for parameter in parameters:
+            if not parameter.requires_grad:  # a rank that skipped backward, or accumulates, would step on an old one
+                parameter.grad = None
         for dtype in _checks.FLOAT32, _checks.FLOAT64:
             self._average([p for p in trained if p.data.dtype == dtype], dtype, rows, total)
 
@@ -117,13 +122,21 @@ class DataParallel:
 
     def _share_cores(self) -> None:
         machine = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
-        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
-        neighbours = machine.allgather(cores)
+        cpus = _cores.usable_cpus()
+        known = machine.allgather(cpus)
         machine.Free()
-        if len(neighbours) > 1 and not runtime._user_chose_threads:
-            share = len(cores) // sum(1 for theirs in neighbours if theirs & cores)  # pinned ranks keep their own cores
-            quota = runtime._quota_cores()
-            native.set_team_size(max(1, min(share, quota // len(neighbours)) if quota else share))
+        # Ranks outside `comm` cannot be asked, since they need not make this call.
+        ranks = max(len(known), *(int(os.environ.get(name) or 0) for name in LOCAL_RANKS))
+        if ranks > 1 and not runtime._user_chose_threads():
+            launcher = _cores.usable_cpus(os.getppid())
+            threads = _cores.share(cpus, known, ranks, launcher, runtime._quota)
+            runtime._choose_threads(threads, f"DataParallel, as one of {ranks} ranks on this machine")
+        if native.bound_cpus() and len(cpus) > 1 and known.count(cpus) > 1:
+            warnings.warn(
+                "DataParallel: OpenMP binds the threads of several ranks to the same cores. Unset OMP_PROC_BIND and "
+                "OMP_PLACES, or give each rank cores of its own, as mpiexec's -bind-to does",
+                stacklevel=3,
+            )
 
 
 def _messages(flat: np.ndarray) -> list[np.ndarray]:
@@ -132,6 +145,9 @@ def _messages(flat: np.ndarray) -> list[np.ndarray]:
 
 def _abort_job(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
     """The other ranks would wait for this one for ever."""
+    if not MPI.Is_initialized() or MPI.Is_finalized() or MPI.COMM_WORLD.Get_size() == 1:  # nobody waits
+        _report_exception(kind, error, traceback)
+        return
     try:
         print(f"rank {MPI.COMM_WORLD.Get_rank()} failed, and ends the job:", file=sys.stderr)
         _report_exception(kind, error, traceback)
@@ -143,5 +159,4 @@ def _abort_job(kind: type[BaseException], error: BaseException, traceback: Trace
 
 
 _report_exception = sys.excepthook
-if MPI.Is_initialized() and MPI.COMM_WORLD.Get_size() > 1:
-    sys.excepthook = _abort_job
+sys.excepthook = _abort_job

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,12 +22,13 @@ class Profile:
 
     def __init__(self) -> None:
         self._runs: dict[Any, tuple[int, Any]] = {}
+        self._lock = Lock()  # any thread may record
 
     @property
     def timings(self) -> list[Timing]:
         return [
             Timing(primitive, calls, float(seconds))
-            for program, (calls, times) in self._runs.items()
+            for program, (calls, times) in self._runs.copy().items()
             for primitive, seconds in zip(program.primitives, times)
         ]
 
@@ -44,16 +46,17 @@ class Profile:
         return "\n".join(lines)
 
     def _record(self, program: Any, times: np.ndarray) -> None:
-        calls, before = self._runs.get(program, (0, 0))
-        self._runs[program] = calls + 1, before + times
+        with self._lock:
+            calls, before = self._runs.get(program, (0, 0))
+            self._runs[program] = calls + 1, before + times
 
 
 @contextmanager
 def profile() -> Iterator[Profile]:
     """Times every primitive that the process runs inside the `with` block: layers, losses and optimizers alike."""
     report = Profile()
-    previous = native.observe(report._record)
     try:
+        native.observers.add(report._record)
         yield report
     finally:
-        native.observe(previous)
+        native.observers.discard(report._record)

@@ -1,13 +1,16 @@
 """The instruction set and the threads."""
 
 import os
+import sys
 import warnings
-from math import ceil
-from pathlib import Path
+from functools import cache
 
-from fastops import _checks
+from fastops import _checks, _cores
 from fastops._core import native
+from fastops._cores import quota_cores as _quota_cores
 from fastops._version import __version__
+
+BY_CALL, BY_VARIABLE = "set_num_threads", "OMP_NUM_THREADS"
 
 
 def available_isas() -> list[str]:
@@ -34,14 +37,12 @@ def get_num_threads() -> int:
 
 def set_num_threads(n: int) -> None:
     """Sets the thread count for the whole process. It may exceed the cores, and it changes no result."""
-    global _user_chose_threads
     with _checks.blaming("set_num_threads"):
-        native.set_team_size(_checks.integer("n", n, 1, native.MAX_THREADS))
-    _user_chose_threads = True
+        _choose_threads(_checks.integer("n", n, 1, native.MAX_THREADS), BY_CALL)
 
 
 def show_config() -> None:
-    """Prints the version, the instruction sets built and chosen, OpenMP and the thread count."""
+    """Prints the version, the instruction sets built and chosen, OpenMP, and the thread count with its source."""
     openmp = native.openmp_version()
     print(f"fastops {__version__}")
     print(f"instruction sets built: {', '.join(name for name, _ in native.built_isas())}")
@@ -49,30 +50,61 @@ def show_config() -> None:
     print(f"instruction set chosen: {get_isa()}")
     print(f"OpenMP: {openmp or 'not built in, so one thread'}")
     print(f"threads: {get_num_threads()}")
+    print(f"thread count from: {_thread_source() if openmp else 'the build'}")
 
 
-def _quota_cores(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    """The cores that the tightest CPU quota of this process's cgroups allows, rounded up; 0 without one."""
+def _thread_source() -> str:
+    cores = len(_cores.usable_cpus())
+    threads, source = _choice or (cores, "the cores that this process may use")
+    if not _choice and 0 < _quota < cores:
+        threads, source = _quota, "the cgroup's CPU quota"
+    if get_num_threads() < threads:
+        return f"this thread's limit, as threadpoolctl or torch.set_num_threads sets; else {threads}, from {source}"
+    if source == BY_VARIABLE and threads == 1 and "paddle" in sys.modules:
+        return f"{source}, which importing Paddle sets to 1; import fastops first, or call set_num_threads"
+    return source
 
-    def words(path: Path) -> list[str]:
-        try:
-            return os.fsdecode(path.read_bytes()).split()
-        except OSError:
-            return []
 
-    quotas = []
-    # A container may see its own group at the root, so every level is read. Version 1 mounts under cpu/.
-    for group in {"/", *(line.split(":", 2)[-1] for line in words(membership))}:
-        path = Path(group.lstrip("/"))
-        for level in path, *path.parents:
-            old = root / "cpu" / level
-            for quota in (
-                words(root / level / "cpu.max"),
-                words(old / "cpu.cfs_quota_us") + words(old / "cpu.cfs_period_us"),
-            ):
-                if len(quota) == 2 and quota[0].isdigit():
-                    quotas.append(ceil(int(quota[0]) / int(quota[1])))
-    return min(quotas, default=0)
+def _user_chose_threads() -> bool:
+    return _choice is not None and _choice[1] in (BY_CALL, BY_VARIABLE)
+
+
+def _choose_threads(threads: int, source: str) -> None:
+    global _choice
+    if threads > native.openmp_limit():
+        _register_with_threadpoolctl()
+    native.set_team_size(threads)
+    _choice = threads, source
+
+
+@cache
+def _register_with_threadpoolctl() -> None:
+    """Above OpenMP's limit, a limit equal to it changes nothing that could be seen, so it must be stated to us.
+
+    Raising OpenMP's limit would do too, but would give as many threads to every library that shares the runtime.
+    """
+    try:
+        from threadpoolctl import LibController, register
+    except ImportError:
+        return
+
+    def chosen() -> int:
+        return _choice[0] if _choice else native.MAX_THREADS
+
+    class Controller(LibController):
+        user_api, internal_api = "openmp", "fastops"
+        filename_prefixes, check_symbols = ("native.",), ("fo_team_set_limit",)
+
+        def get_num_threads(self) -> int:
+            return min(native.team_limit(), chosen())
+
+        def set_num_threads(self, num_threads: int) -> None:
+            native.set_team_limit(num_threads if num_threads < chosen() else native.MAX_THREADS)
+
+        def get_version(self) -> str:
+            return __version__
+
+    register(Controller)
 
 
 def _requested_threads() -> int:
@@ -84,15 +116,16 @@ def _requested_threads() -> int:
     return 0
 
 
-def _start() -> bool:
-    """Applies the environment, and returns whether that holds a thread count."""
+def _start() -> tuple[int, str] | None:
+    """Applies the environment, and returns its choice of a thread count."""
     with _checks.blaming("fastops"):
         set_isa(
             _checks.choice("FASTOPS_ISA", os.environ.get("FASTOPS_ISA") or available_isas()[0], tuple(available_isas()))
         )
     requested = _requested_threads()
-    native.init_team(requested, _quota_cores())
-    return requested > 0
+    native.init_team(requested, _quota)
+    return (requested, BY_VARIABLE) if requested else None
 
 
-_user_chose_threads = _start()
+_quota = _quota_cores()
+_choice = _start()  # (threads, who chose them), unless they follow the cores

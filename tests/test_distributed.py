@@ -59,6 +59,24 @@ def test_buffers_dropout_mixed_dtypes_and_other_communicators():
     """)  # fmt: skip
 
 
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_freezing_while_a_rank_is_idle_keeps_the_ranks_alike(accumulate):
+    on_ranks(2, f"""
+        model = fo.Sequential(fo.FC(3, 3), fo.FC(3, 2))
+        group, optimizer = DataParallel(model), fo.SGD(model.parameters(), 0.1, 0.9)
+        for step in range(3):
+            rows, before = 0 if step and rank else 4, model[0].weight.data.copy()
+            model[0].weight.requires_grad = step == 0
+            if rows:
+                model.backward(model(np.ones((rows, 3))), accumulate={accumulate})
+            group.average_gradients(rows)
+            fo.clip_grad_norm(model.parameters(), 0.1)
+            optimizer.step()
+            assert np.array_equal(model[0].weight.data, before) == (step > 0)
+            assert_same_state(*world.allgather(model.state_dict()))
+    """)  # fmt: skip
+
+
 def test_disagreement_raises_on_every_rank():
     on_ranks(3, """
         layers = [fo.ReLU()] * (rank == 0)
@@ -94,6 +112,34 @@ def test_ranks_share_the_cores_unless_told_otherwise(setup, variable, chosen):
         DataParallel(fo.FC(2, 2))
         assert fo.get_num_threads() == (alone if {chosen} else max(1, alone // 2))
     """, env={"OMP_NUM_THREADS": variable})  # fmt: skip
+
+
+def test_ranks_of_other_communicators_count_too():
+    on_ranks(2, """
+        alone = fo.get_num_threads()
+        DataParallel(fo.FC(2, 2), world.Split(rank))
+        assert fo.get_num_threads() == max(1, alone // 2)
+    """, env={"OMP_NUM_THREADS": None})  # fmt: skip
+
+
+def test_bound_threads_keep_their_share_and_warn_of_crowding():
+    on_ranks(2, """
+        import warnings
+        from fastops._core import native
+        alone = fo.get_num_threads()
+        with warnings.catch_warnings(record=True) as caught:
+            DataParallel(fo.FC(2, 2))
+        assert fo.get_num_threads() == max(1, alone // 2)
+        assert ["OMP_PROC_BIND" in str(each.message) for each in caught] == [True] * (len(native.bound_cpus()) > 1)
+    """, env={"OMP_NUM_THREADS": None, "OMP_PROC_BIND": "true"})  # fmt: skip
+
+
+def test_an_exception_after_finalize_keeps_its_traceback():
+    result = on_ranks(2, """
+        MPI.Finalize()
+        raise KeyError("afterwards")
+    """, check=False)  # fmt: skip
+    assert result.returncode != 0 and "Traceback" in result.stderr and "KeyError: 'afterwards'" in result.stderr
 
 
 def test_without_mpiexec_it_is_one_rank():

@@ -1,20 +1,20 @@
 """fastops as a guest in a process."""
 
 import os
+import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import ROOT, SANITIZED, assert_same_state, batches, needs, run_python, small_cnn, train
+from helpers import ROOT, SANITIZED, assert_same_state, batches, needs, on_linux, run_python, small_cnn, train
 
 import fastops as fo
-from fastops import inference, runtime
+from fastops import _cores, inference
 from fastops._core import native
 
 threaded = pytest.mark.skipif(not native.openmp_version(), reason="built without OpenMP")
-CORES = len(os.sched_getaffinity(0))
 NO_LIMIT = {"OMP_NUM_THREADS": None}
 
 
@@ -164,9 +164,11 @@ def threads_reported(before_import="", after_import="", **env):
 
 
 @threaded
+@on_linux
 def test_default_threads_follow_affinity_and_environment():
     pin = "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
-    assert threads_reported() == min(CORES, runtime._quota_cores() or CORES)
+    cores = len(os.sched_getaffinity(0))
+    assert threads_reported() == min(cores, _cores.quota_cores() or cores)
     assert threads_reported(pin) == threads_reported("", f"fo.get_num_threads(); {pin}") == 1
     assert threads_reported(OMP_NUM_THREADS="1") == 1
     assert threads_reported(OMP_NUM_THREADS="5,2") == 5
@@ -174,6 +176,7 @@ def test_default_threads_follow_affinity_and_environment():
 
 
 @threaded
+@on_linux
 def test_threadpoolctl_limits_the_threads_that_really_run():
     needs("threadpoolctl")
     run_python("""
@@ -190,6 +193,74 @@ def test_threadpoolctl_limits_the_threads_that_really_run():
 
 
 @threaded
+@pytest.mark.parametrize("variable", [None, "1"])
+def test_a_limit_that_equals_openmps_own_is_followed(variable):
+    needs("threadpoolctl")
+    run_python("""
+        import fastops as fo
+        from concurrent.futures import ThreadPoolExecutor
+        from threadpoolctl import threadpool_info, threadpool_limits
+        (own,) = [pool["num_threads"] for pool in threadpool_info() if pool["internal_api"] == "openmp"]
+        fo.set_num_threads(own + 6)
+        assert [pool["num_threads"] for pool in threadpool_info() if pool["internal_api"] == "openmp"] == [own]
+
+        def limited():
+            for limit in 1, own, own + 1, own + 9:
+                with threadpool_limits(limit):
+                    assert fo.get_num_threads() == min(limit, own + 6)
+                assert fo.get_num_threads() == own + 6
+
+        limited()
+        ThreadPoolExecutor(1).submit(limited).result()
+    """, env={"OMP_NUM_THREADS": variable})  # fmt: skip
+
+
+@threaded
+@pytest.mark.parametrize(
+    ("code", "variable", "source"),
+    [("", None, "the (cores that|cgroup's)"), ("", "3", "OMP_NUM_THREADS$"), ("fo.set_num_threads(3)", "1", "set_num"),
+     ("fo.set_num_threads(3); __import__('threadpoolctl').threadpool_limits(1)", None, "this thread's limit.*else 3")],
+)  # fmt: skip
+def test_show_config_says_where_the_thread_count_came_from(code, variable, source):
+    needs("threadpoolctl")
+    output = run_python(f"import fastops as fo\n{code}\nfo.show_config()", env={"OMP_NUM_THREADS": variable}).stdout
+    assert re.search(f"thread count from: {source}", output)
+
+
+@threaded
+@on_linux
+def test_bound_threads_do_not_hide_the_other_cores():
+    code = "from fastops import _cores; print(sorted(_cores.usable_cpus()))"
+    assert run_python(code, env={"OMP_PROC_BIND": "true"}).stdout.strip() == str(sorted(os.sched_getaffinity(0)))
+
+
+@pytest.mark.parametrize(
+    ("known", "ranks", "quota", "threads"),
+    [([range(16)] * 2, 2, 0, 8), ([range(16)] * 2, 4, 0, 4), ([range(16)], 4, 0, 4), ([range(16)] * 2, 4, 8, 2),
+     ([range(4), range(4, 8)], 4, 0, 4), ([range(12), range(12, 16)], 2, 0, 12), ([range(16)] * 20, 20, 0, 1)],
+)  # fmt: skip
+def test_a_ranks_share_of_sixteen_cores(known, ranks, quota, threads):
+    assert _cores.share(set(known[0]), list(map(set, known)), ranks, set(range(16)), quota) == threads
+
+
+def test_overlapping_profiles_each_end_with_their_block():
+    def calls(report):
+        return sum(timing.calls for timing in report.timings)
+
+    x, blocks = np.ones(4), [fo.profile(), fo.profile()]
+    with ThreadPoolExecutor(1) as pool:
+        first = blocks[0].__enter__()
+        fo.softplus(x)
+        second = pool.submit(blocks[1].__enter__).result()
+        fo.softplus(x)
+        blocks[0].__exit__(None, None, None)
+        fo.softplus(x), fo.softplus(x)
+        pool.submit(blocks[1].__exit__, None, None, None).result()
+    fo.softplus(x)
+    assert (calls(first), calls(second)) == (2, 3) and not native.observers
+
+
+@threaded
 def test_a_smaller_team_than_planned_completes():
     code = (
         "import numpy as np, fastops as fo; fo.set_num_threads(7); assert (fo.fc(*np.ones((2, 400, 400))) == 400).all()"
@@ -197,18 +268,36 @@ def test_a_smaller_team_than_planned_completes():
     run_python(code, env={"OMP_THREAD_LIMIT": "2"})
 
 
+def version_1(folder, quota):
+    return {f"{folder}/cpu.cfs_quota_us": str(quota), f"{folder}/cpu.cfs_period_us": "100000"}
+
+
 @pytest.mark.parametrize(
-    ("files", "cores"),
-    [({"cpu.max": "100000 100000"}, 1), ({"cpu.max": "max 100000"}, 0), ({}, 0), ({"a/b/cpu.max": "250000 100000"}, 3),
-     ({"a/b/cpu.max": "800000 100000", "a/cpu.max": "50000 100000"}, 1), ({"other/cpu.max": "100000 100000"}, 0),
-     ({"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
-     ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 0)],
-)  # fmt: skip
-def test_cgroup_quota(tmp_path, files, cores):
-    for name, text in {"membership": "0::/a/b", **files}.items():
+    ("groups", "files", "cores"),
+    [
+        ("0::/a/b", {"cpu.max": "100000 100000"}, 1),
+        ("0::/a/b", {"cpu.max": "max 100000"}, 0),
+        ("0::/a/b", {}, 0),
+        ("0::/a/b", {"a/b/cpu.max": "250000 100000"}, 3),
+        ("0::/a/b", {"a/b/cpu.max": "800000 100000", "a/cpu.max": "50000 100000"}, 1),
+        ("0::/a/b", {"other/cpu.max": "100000 100000"}, 0),
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "b/cpu.max": "100000 100000"}, 0),
+        ("0::/my job:1", {"my job:1/cpu.max": "200000 100000"}, 2),
+        ("0::/docker/id/job", {"cpu.max": "400000 100000", "job/cpu.max": "200000 100000"}, 2),
+        ("0::/a/b", version_1("cpu", 200000), 2),
+        ("0::/a/b", version_1("cpu", -1), 0),
+        ("4:cpu,cpuacct:/a", version_1("cpu,cpuacct/a", 300000), 3),
+        ("4:cpuacct,cpu:/a", version_1("cpu,cpuacct/a", 300000), 3),
+        ("4:cpu,cpuacct:/docker/id", version_1("cpu,cpuacct", 300000), 3),
+        ("4:cpu:/docker/id/job", version_1("cpu", 800000) | version_1("cpu/job", 100000), 1),
+        ("5:cpuset:/b\n4:cpu:/a", version_1("cpu/a", -1) | version_1("cpu/b", 100000), 0),
+    ],
+)
+def test_cgroup_quota(tmp_path, groups, files, cores):
+    for name, text in {"membership": groups, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert runtime._quota_cores(tmp_path, tmp_path / "membership") == cores
+    assert _cores.quota_cores(tmp_path, tmp_path / "membership") == cores
 
 
 def test_a_quota_of_one_core_gives_one_thread_by_default():
@@ -232,6 +321,7 @@ def test_an_uncompiled_folder_explains_itself(tmp_path):
     assert "no compiled kernels" in run_python(code, env={"PYTHONPATH": str(tmp_path)}, check=False).stderr
 
 
+@on_linux
 @pytest.mark.skipif(SANITIZED, reason="AddressSanitizer reserves terabytes of address space")
 def test_a_failed_allocation_leaves_the_model_usable():
     run_python("""

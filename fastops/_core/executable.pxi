@@ -17,13 +17,8 @@ cdef extern from "fastops/stream.h":
 
 MAX_THREADS = FO_MAX_THREADS
 
-cdef object observer = None
-
-
-def observe(callback):
-    global observer
-    previous, observer = observer, callback
-    return previous
+cdef set listening = set()
+observers = listening
 
 
 cdef class Workspace:
@@ -86,8 +81,7 @@ cdef class Executable:
             outputs = (out,)
         if self.transient_bytes:
             block = workspace.take(self.transient_bytes)
-        report = observer
-        if report is not None:
+        if listening:
             times = np.zeros(self.count)
             seconds = <double *>cnp.PyArray_DATA(times)
 
@@ -107,8 +101,9 @@ cdef class Executable:
 
         if block is not None:
             workspace.give(block)
-        if report is not None:
-            report(self, times)
+        if times is not None:
+            for report in listening.copy():
+                report(self, times)
         return outputs
 
     cpdef bint can_write(self, object out, tuple inputs, bint in_place):

@@ -24,12 +24,18 @@ cdef extern from "fastops/team.h":
     void fo_team_init(int requested, int quota)
     void fo_team_set_size(int threads)
     int fo_team_size(int fresh)
+    int fo_openmp_limit()
+    int fo_team_limit()
+    void fo_team_set_limit(int threads)
+    int fo_bound_cpus(int *cpus, int capacity)
 
 cdef int chosen_isa = fo_isa_count - 1
+# Asked once, because in a virtual machine each question to the CPU traps.
+cdef list isas = [(fo_isas[i].name.decode(), bool(fo_isas[i].supported())) for i in range(fo_isa_count)]
 
 
 def built_isas():
-    return [(fo_isas[i].name.decode(), bool(fo_isas[i].supported())) for i in range(fo_isa_count)]
+    return list(isas)
 
 
 def choose_isa(int index):
@@ -65,3 +71,22 @@ def set_team_size(int threads):
 
 def team_size():
     return fo_team_size(1)
+
+
+def openmp_limit():
+    return fo_openmp_limit()
+
+
+def team_limit():
+    return fo_team_limit()
+
+
+def set_team_limit(int threads):
+    fo_team_set_limit(threads)
+
+
+def bound_cpus():
+    cdef cnp.npy_intp count = fo_bound_cpus(NULL, 0)
+    cdef cnp.ndarray cpus = cnp.PyArray_ZEROS(1, &count, cnp.NPY_INT, 0)
+    fo_bound_cpus(<int *>cnp.PyArray_DATA(cpus), count)
+    return set(cpus.tolist())

@@ -9,6 +9,16 @@ int fo_openmp_version(void);
 void fo_team_init(int requested, int quota);
 void fo_team_set_size(int threads);
 
+// OpenMP's limit for this thread. Setting it to what it is already cannot be noticed, so a limit can also be
+// stated here; FO_MAX_THREADS stands for none. threadpoolctl knows this library by the exported name.
+int fo_openmp_limit(void);
+int fo_team_limit(void);
+__attribute__((visibility("default"))) void fo_team_set_limit(int threads);
+
+// Writes the numbers of up to `capacity` CPUs that OpenMP binds threads to, and returns how many there are: 0
+// unless it binds them.
+int fo_bound_cpus(int *cpus, int capacity);
+
 // The threads that a call from this thread may use. `fresh` reads the affinity mask now, not once in a while.
 int fo_team_size(int fresh);
 

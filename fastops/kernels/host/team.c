@@ -34,6 +34,11 @@ void fo_team_report(double now, double gain) {
     atomic_store_explicit(&credit, balance < MOST_CREDIT ? balance : MOST_CREDIT, memory_order_relaxed);
 }
 
+static _Thread_local int stated_limit = FO_MAX_THREADS;
+
+int fo_team_limit(void) { return stated_limit; }
+void fo_team_set_limit(int threads) { stated_limit = threads > 1 ? threads : 1; }
+
 #ifdef _OPENMP
 #include <omp.h>
 
@@ -70,7 +75,21 @@ void fo_team_init(int requested, int quota) {
     pthread_atfork(before_fork, NULL, NULL);
 }
 
-void fo_team_set_size(int threads) { chosen = threads, overruled_limit = omp_get_max_threads(); }
+void fo_team_set_size(int threads) {
+    chosen = threads, overruled_limit = omp_get_max_threads(), stated_limit = FO_MAX_THREADS;
+}
+
+int fo_openmp_limit(void) { return omp_get_max_threads(); }
+
+int fo_bound_cpus(int *cpus, int capacity) {
+    int count = 0;
+    for (int place = 0; omp_get_proc_bind() != omp_proc_bind_false && place < omp_get_num_places(); place++) {
+        const int size = omp_get_place_num_procs(place);
+        if (count + size <= capacity) omp_get_place_proc_ids(place, cpus + count);
+        count += size;
+    }
+    return count;
+}
 
 int fo_team_size(int fresh) {
     int size = chosen;
@@ -81,11 +100,14 @@ int fo_team_size(int fresh) {
     }
     const int limit = omp_get_max_threads(); // threadpoolctl lowers this, for the calling thread only
     if (limit < size && limit != openmp_default && limit != overruled_limit) size = limit;
+    if (stated_limit < size) size = stated_limit;
     return size < FO_MAX_THREADS ? size : FO_MAX_THREADS;
 }
 #else
 int fo_openmp_version(void) { return 0; }
 void fo_team_init(int requested, int quota) {}
 void fo_team_set_size(int threads) {}
+int fo_openmp_limit(void) { return FO_MAX_THREADS; }
+int fo_bound_cpus(int *cpus, int capacity) { return 0; }
 int fo_team_size(int fresh) { return 1; }
 #endif
