@@ -88,3 +88,16 @@ def test_a_large_batch_runs_in_parts(rng, monkeypatch):
     assert_close(maps["0"], model[0](x))
     across_the_batch = fo.Sequential(model, fo.Softmax(0))
     assert_close(fo.freeze(across_the_batch)(x), across_the_batch(x))
+
+
+@pytest.mark.parametrize("side", [0, 2, 4])
+def test_the_error_follows_the_terms_where_they_cancel(isa, dtype, rng, monkeypatch, side):
+    """docs/serving.md: the bound is on the largest sum of |weight * input|, and centring the input restores it."""
+    monkeypatch.setattr(winograd, "best_side", lambda *_: side)
+    for channels in 3, 64, 512:
+        layer = fo.Conv2d(channels, 16, 3, bias=False, dtype=dtype)
+        layer.weight.data -= layer.weight.data.mean((1, 2, 3), keepdims=True)
+        x, predict = rng.normal(100, 1, (1, channels, 10, 10)).astype(dtype), fo.freeze(layer)
+        terms = fo.reference.conv2d(np.abs(x), np.abs(layer.weight.data)).max()
+        assert_close(predict(x), Oracle(layer, x).y, scale=terms)
+        assert_close(predict(x - 100), Oracle(layer, x - 100).y)

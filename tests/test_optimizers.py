@@ -98,3 +98,29 @@ def test_follows_a_change_of_settings_and_dtype():
     layer.dtype = np.float64
     optimizer.step()
     assert layer.weight.data.tolist() == [[-3.5]] and layer.weight.data.dtype == np.float64
+
+
+def test_adam_and_adamw_take_each_others_state_only_without_weight_decay():
+    params = [fo.Parameter([1.0])]
+    for source, target in (fo.Adam, fo.AdamW), (fo.AdamW, fo.Adam):
+        optimizer = target(params)
+        optimizer.load_state_dict(source(params, 0.5, weight_decay=0).state_dict())
+        assert optimizer.lr == 0.5
+        with pytest.raises(ValueError, match=f"load it into {source.__name__}$"):
+            optimizer.load_state_dict(source(params, weight_decay=0.1).state_dict())
+
+
+def test_unknown_options_and_several_groups_are_refused():
+    optimizer = fo.SGD([fo.Parameter([1.0])], 0.1, 0.9)
+    (group,) = optimizer.state_dict()["param_groups"]
+    for groups, message in ([{**group, "caution": True}], "caution=True"), ([group, group], "2 param_groups"):
+        with pytest.raises(ValueError, match=message):
+            optimizer.load_state_dict({"state": {}, "param_groups": groups})
+    harmless = {**group, "lr": 0.5, "caution": False, "name": "head", "initial_lr": 1}
+    optimizer.load_state_dict({"state": {0: {"momentum_buffer": None}}, "param_groups": [harmless]})
+    assert optimizer.lr == 0.5
+
+
+def test_sgds_fourth_argument_is_weight_decay():
+    optimizer = fo.SGD([fo.Parameter([1.0])], 0.1, 0.9, 0.01, True)
+    assert (optimizer.momentum, optimizer.weight_decay, optimizer.nesterov) == (0.9, 0.01, True)

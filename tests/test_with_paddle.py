@@ -2,6 +2,8 @@
 
 from helpers import needs, run_python
 
+from fastops._core import native
+
 
 def test_weights_convert_both_ways():
     needs("paddle", in_this_process=False)
@@ -40,8 +42,48 @@ def test_weights_convert_both_ways():
         with pytest.raises(ValueError, match="never unpickles"):
             fo.load("model.pdparams", ours)
 
+        rounded = {key: tensor.astype("bfloat16") for key, tensor in theirs.state_dict().items()}
+        paddle.save(rounded, "model.pdparams")
+        paddle.save(rounded, "model.safetensors", safetensors=True)
+        with pytest.raises(ValueError, match="framework='paddle'"):
+            fo.load("model.safetensors", ours)
+        from_pickle, from_safetensors = networks()[0], networks()[0]
+        from_pickle.convert_weights_from_paddle(paddle.load("model.pdparams", return_numpy=True))
+        fo.load("model.safetensors", from_safetensors, framework="paddle")
+        for loaded in from_pickle, from_safetensors:
+            for key, array in loaded.convert_weights_to_paddle().items():
+                assert np.array_equal(array, rounded[key].astype("float32").numpy())
+
         ours, theirs = networks()
         assert theirs.set_state_dict(randomise(ours, rng).convert_weights_to_paddle()) == ([], [])
         theirs.eval()
         assert_close(ours(x), theirs(paddle.to_tensor(x)).numpy(), slack=3)
     """)
+
+
+def test_the_differences_that_the_docs_list():
+    needs("paddle", in_this_process=False)
+    run_python("""
+        import numpy as np, paddle, pytest, fastops as fo
+        x, ours, theirs = np.float32([[1], [3]]), fo.BatchNorm(1, momentum=1), paddle.nn.BatchNorm1D(1, momentum=0.0)
+        ours(x), theirs(paddle.to_tensor(x))
+        assert (ours.running_var.item(), theirs._variance.item()) == (2, 1)
+
+        logits, labels = np.zeros((2, 2), np.float32), np.array([0, -100])
+        loss = paddle.nn.functional.cross_entropy(paddle.to_tensor(logits), paddle.to_tensor(labels))
+        assert fo.cross_entropy(logits, labels)[0] == pytest.approx(2 * loss.item())
+
+        x = np.ones((1, 1, 3, 3), np.float32)
+        assert fo.MaxPool2d(2, 2, 1, ceil_mode=True)(x).shape[2] == 2
+        assert paddle.nn.MaxPool2D(2, 2, 1, ceil_mode=True)(paddle.to_tensor(x)).shape[2] == 3
+    """)
+
+
+def test_show_config_names_paddle_as_the_cause_of_one_thread():
+    needs("paddle", in_this_process=False)
+
+    def config(imports):
+        return run_python(f"import {imports}; fastops.show_config()", env={"OMP_NUM_THREADS": None}).stdout
+
+    assert ("importing Paddle sets to 1" in config("paddle, fastops")) == bool(native.openmp_version())
+    assert config("fastops, paddle") == config("fastops")

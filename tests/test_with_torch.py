@@ -1,8 +1,10 @@
 """Agreement with PyTorch, which API parity is defined by."""
 
+import re
+
 import numpy as np
 import pytest
-from helpers import assert_close, batches, needs, randomise, train
+from helpers import assert_close, assert_same_state, batches, needs, randomise, train
 
 import fastops as fo
 
@@ -140,3 +142,110 @@ def test_files_go_both_ways(tmp_path, stored):
     torch.save(theirs.state_dict(), tmp_path / "model.pt")
     with pytest.raises(ValueError, match="never unpickles"):
         fo.load(tmp_path / "model.pt", ours)
+
+
+def assert_same_weights(ours, theirs):
+    assert_same_state(ours.state_dict(), {key: tensor.numpy() for key, tensor in theirs.state_dict().items()})
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_the_advice_for_pt_files_works(tmp_path, monkeypatch, wrapped):
+    import safetensors.torch
+
+    monkeypatch.chdir(tmp_path)
+    theirs = nn.Sequential(nn.Conv2d(3, 3, 2), nn.Conv2d(3, 3, 2)).to(memory_format=torch.channels_last)
+    theirs[1].bias = theirs[0].bias
+    torch.save({"epoch": 7, "state_dict": theirs.state_dict()} if wrapped else theirs.state_dict(), "model.pt")
+    ours = fo.Sequential(fo.Conv2d(3, 3, 2), fo.Conv2d(3, 3, 2))
+    with pytest.raises(ValueError) as caught:
+        fo.load("model.pt", ours)
+    advice = re.search(r"with PyTorch: (.*)\. With Paddle", str(caught.value))[1]
+    exec(advice, dict(torch=torch, safetensors=safetensors, path="model.pt"))
+    fo.load("model.safetensors", ours)
+    assert_same_weights(ours, theirs)
+
+
+@pytest.mark.parametrize("shard_bytes", [None, 70, 10**6])
+def test_tied_and_sharded_weights(tmp_path, shard_bytes):
+    from safetensors.torch import save_model
+
+    theirs, ours = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))), fo.Sequential(*(fo.FC(4, 4) for _ in range(3)))
+    theirs[2].weight = theirs[0].weight
+    if shard_bytes:
+        needs("huggingface_hub").save_torch_model(theirs, tmp_path, max_shard_size=shard_bytes)
+        assert (len(list(tmp_path.iterdir())) > 2) == (shard_bytes == 70)
+    else:
+        save_model(theirs, str(tmp_path / "model.safetensors"))
+    fo.load(tmp_path, ours)
+    assert_same_weights(ours, theirs)
+
+
+def test_hugging_faces_loader_opens_our_file(tmp_path):
+    ours, theirs = networks()
+    fo.save(tmp_path / "model.safetensors", ours)
+    needs("huggingface_hub").load_torch_model(theirs.double(), tmp_path, strict=True)
+    assert_same_weights(ours, theirs)
+
+
+def torch_step(optimizer):
+    for parameter in optimizer.param_groups[0]["params"]:
+        parameter.grad = parameter.detach().cos()
+    optimizer.step()
+
+
+def our_step(optimizer, parameter):
+    parameter.grad = np.cos(parameter.data)
+    optimizer.step()
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("SGD", {}), ("SGD", dict(momentum=0.9, weight_decay=0.1)), ("Adam", dict(weight_decay=0.1)), ("AdamW", {})],
+)
+def test_optimizer_state_goes_both_ways(rng, name, options, steps):
+    weight = nn.Parameter(torch.tensor(rng.normal(size=(2, 3))))
+    theirs = getattr(torch.optim, name)([("weight", weight)], 0.1, foreach=True, **options)
+    torch.optim.lr_scheduler.OneCycleLR(theirs, 0.5, total_steps=9)  # it leaves notes in the group
+    for _ in range(steps):
+        torch_step(theirs)
+    parameter = fo.Parameter(weight.detach().numpy())
+    ours = getattr(fo, name)([parameter], 9)
+    ours.load_state_dict(theirs.state_dict())
+    torch_step(theirs), our_step(ours, parameter)
+    assert_close(parameter.data, weight.detach())
+
+    state, theirs = ours.state_dict(), getattr(torch.optim, name)([weight], 9)
+    state["state"] = {i: {k: torch.tensor(a) for k, a in arrays.items()} for i, arrays in state["state"].items()}
+    theirs.load_state_dict(state)
+    torch_step(theirs), our_step(ours, parameter)
+    assert_close(parameter.data, weight.detach())
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+@pytest.mark.parametrize(
+    ("theirs", "options", "ours", "message"),
+    [
+        ("Adam", dict(amsgrad=True), "Adam", "amsgrad=True"),
+        ("AdamW", dict(maximize=True, amsgrad=True), "AdamW", "amsgrad=True, maximize=True"),
+        ("SGD", dict(maximize=True), "SGD", "maximize=True"),
+        ("SGD", dict(momentum=0.9, dampening=0.5), "SGD", "dampening=0.5"),
+        ("AdamW", {}, "Adam", "decoupled_weight_decay=True.*into AdamW"),
+        ("Adam", dict(weight_decay=0.1, decoupled_weight_decay=True), "Adam", "into AdamW"),
+        ("Adam", dict(weight_decay=0.1), "AdamW", "decoupled_weight_decay=False.*into Adam$"),
+        ("NAdam", {}, "Adam", "momentum_decay"),
+        ("RAdam", {}, "Adam", "RAdam"),
+        ("Adamax", {}, "Adam", "Adamax"),
+        ("Muon", {}, "SGD", "ns_steps"),
+        ("RMSprop", dict(momentum=0.9), "SGD", "nesterov"),
+    ],
+)
+def test_options_that_would_be_dropped_are_refused_by_name(theirs, options, ours, message, steps):
+    theirs = getattr(torch.optim, theirs)([nn.Parameter(torch.ones(2, 2))], **options)
+    for _ in range(steps):
+        torch_step(theirs)
+    ours = getattr(fo, ours)([fo.Parameter(np.ones((2, 2)))], 9)
+    before = ours.state_dict()
+    with pytest.raises(ValueError, match=message):
+        ours.load_state_dict(theirs.state_dict())
+    assert ours.state_dict() == before
