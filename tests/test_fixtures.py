@@ -1,0 +1,104 @@
+"""What users stored with a release opens whole. Never write these files anew.
+
+Pickles name private classes and attributes, so renaming one needs a migration. tools/write_fixtures.py wrote the
+folder 38f40c7 with that commit.
+"""
+
+import pickle
+
+import numpy as np
+import pytest
+from helpers import ROOT, Several, assert_close, assert_same_state, train
+
+import fastops as fo
+
+FIXTURES = ROOT / "tests/fixtures"
+RELEASE = FIXTURES / "38f40c7"
+
+
+def cases(name):
+    pickles = pickle.loads((RELEASE / f"{name}.pickle").read_bytes())
+    return pytest.mark.parametrize("pickled", pickles.values(), ids=pickles)
+
+
+def assert_alike(actual, expected):
+    """Another instruction set rounds differently, and some of the models mix float32 into float64."""
+    assert (actual is None) == (expected is None)
+    if expected is not None:
+        assert np.asarray(actual).dtype == np.asarray(expected).dtype
+        assert_close(actual, expected, np.float32, scale=1)
+
+
+@cases("layers")
+def test_layers(pickled):
+    case = pickle.loads(pickled)
+    layer = case["layer"]
+    assert repr(layer) == case["text"]
+    assert_same_state(layer.state_dict(), case["state"])
+    for parameter, grad in zip(layer.parameters(), case["stored_grads"], strict=True):
+        np.testing.assert_array_equal(parameter.grad, grad)
+    assert_alike(layer(*map(np.copy, case["inputs"])), case["y"])
+    assert_alike(layer.backward(case["dy"]), case["dx"])
+    for parameter, grad in zip(layer.parameters(), case["grads"], strict=True):
+        assert_alike(parameter.grad, grad)
+    for key, array in layer.state_dict().items():
+        assert_alike(array, case["next_state"][key])
+
+
+def test_every_layer_of_the_release_has_a_pickle():
+    names = set(pickle.loads((RELEASE / "layers.pickle").read_bytes())) & set(fo.__all__)
+    assert len(names) == 22
+
+
+@cases("optimizers")
+@pytest.mark.parametrize("through_state_dict", [False, True])
+def test_optimizers_go_on(pickled, through_state_dict):
+    case = pickle.loads(pickled)
+    model, optimizer = case["model"], case["optimizer"]
+    if through_state_dict:
+        optimizer = type(optimizer)(model.parameters(), lr=9)
+        optimizer.load_state_dict(case["state"])
+    assert_close(train(model, optimizer, [(case["x"], case["labels"])] * 3), case["losses"], slack=1e3)
+
+
+@cases("predictors")
+def test_predictors(pickled):
+    case = pickle.loads(pickled)
+    (y, maps), (expected_y, expected_maps) = case["predict"](case["x"], taps=case["taps"]), case["result"]
+    assert_alike(y, expected_y)
+    for key in case["taps"]:
+        assert_alike(maps[key], expected_maps[key])
+
+
+def test_a_parameter_and_a_pipeline():
+    stored = pickle.loads((RELEASE / "others.pickle").read_bytes())
+    parameter, values = stored["parameter"], stored["values"]
+    assert np.array_equal(parameter.data, values) and np.array_equal(parameter.grad, 2 * values)
+    assert not parameter.requires_grad and repr(stored["pipeline"]) == stored["text"]
+
+
+def test_a_checkpoint_from_an_interrupted_first_step():
+    """It holds only one of the first parameter's two moments."""
+    case = pickle.loads(pickle.loads((RELEASE / "optimizers.pickle").read_bytes())["interrupted"])
+    model = fo.Sequential(fo.FC(4, 2), dtype=np.float64)
+    optimizer = fo.Adam(model.parameters())
+    fo.load(RELEASE / "interrupted.safetensors", model, optimizer)
+    assert_close(train(model, optimizer, [(case["x"], case["labels"])] * 3), case["losses"], slack=1e3)
+
+
+def test_a_checkpoint_of_format_1():
+    model = fo.Sequential(
+        fo.Conv2d(1, 2, 2), fo.BatchNorm(2), fo.Flatten(), fo.Dropout(), fo.FC(8, 2), dtype=np.float64
+    )
+    members = [fo.Adam(model[:2].parameters()), fo.SGD(model[2:].parameters(), 1)]
+    extra = fo.load(FIXTURES / "version_1.safetensors", model, members)
+    x = np.arange(36).reshape(4, 1, 3, 3) % 7
+    assert (members[0].lr, members[1].momentum, model[1].num_batches_tracked) == (0.02, 0.9, 3)
+    assert_close(fo.freeze(model)(x), extra["logits"])
+    assert_close(train(model, Several(members), [(x, [0, 1, 1, 0])] * 3), extra["next_losses"], slack=1e4)
+
+
+def test_a_model_with_its_optimizer_and_predictor():
+    model, optimizer, predict, x, logits, losses = pickle.loads((FIXTURES / "version_0_1.pickle").read_bytes())
+    assert_close(predict(x), logits, slack=1e3)
+    assert_close(train(model, optimizer, [(x, [0, 1])] * 2), losses, slack=1e4)
