@@ -72,6 +72,15 @@ def test_arrays_cannot_be_moved_or_reshaped_under_a_plan():
     assert_same_state(model.state_dict(), twin.state_dict())
 
 
+@pytest.mark.parametrize("last", [fo.Identity, lambda: Scale(5)])
+def test_an_input_that_was_resized_ends_the_backward(last):
+    model, x = fo.Sequential(fo.FC(4, 5), last()), X.astype(np.float32)
+    y = model(x)
+    x.resize(1, refcheck=False)
+    with pytest.raises(RuntimeError, match="resized"):
+        model.backward(y)
+
+
 def small(kind=fo.Adam, steps=0, seed=0):
     fo.seed(seed)
     model = fo.Sequential(fo.FC(4, 2), fo.Dropout(0.25))

@@ -15,7 +15,7 @@ from fastops._plan.conv import Geometry
 POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 0.625, -0.625, 1.5, -1.5)}
 BLOCK_BYTES = 256 << 10  # a block's transformed tiles stay in L2
 CACHE_RATE, MEMORY_RATE = 12, 5  # bytes a cycle at which one core draws a small filter, and a large one
-MOST_CHANNELS = 2048  # the kernel sums them in one chain, whose rounding error grows with its length
+MOST_CHANNELS = 1024  # the kernel sums them in one chain, whose rounding error grows with its length
 
 
 def best_side(b: Builder, x: Buffer, y: Buffer, g: Geometry) -> int:

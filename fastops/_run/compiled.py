@@ -126,6 +126,7 @@ class CompiledPlan:
         batches = {value.shape[:1] for value in values.values()}
         self.treats_samples_apart = len(batches) == 1 and not any(node.mixes_samples for node in graph.nodes)
         self._parameters, self._key = stage.parameters, stage.steps[0].output
+        self._input_bytes = [array.nbytes for array in arrays]
         self._backwards: dict[Any, Backward] = {}
         log_sizes(stage.wiring, self.shapes)
 
@@ -136,7 +137,8 @@ class CompiledPlan:
         return program.run(kept, memory.workspace), kept
 
     def is_current(self, kept: Any) -> bool:
-        return True
+        """False if an input has been resized in place, so that backward would read past its end."""
+        return [array.nbytes for array in kept[1:]] == self._input_bytes
 
     def prepare_backward(self, seeds: Arrays, names: Sequence[str], wanted: tuple[bool, ...], accumulate: bool) -> Any:
         """Checks the outputs' gradients, any of which may be None, and plans for them. Nothing else changes."""

@@ -91,7 +91,10 @@ class Runner:
                 raise RuntimeError(f"{model.name}: cannot run backward: {self._why_not}")
             plan = self._plan
             if not plan.is_current(kept):
-                raise RuntimeError(f"{model.name}: cannot run backward: a custom layer has run or changed mode since")
+                raise RuntimeError(
+                    f"{model.name}: cannot run backward: since the forward, the input has been resized, "
+                    "or a custom layer has run or changed mode"
+                )
             try:
                 if taps is None and dy is not None and not self._taps:
                     prepared = plan.prepare_backward((dy,), model._gradient_names, wanted, accumulate)
