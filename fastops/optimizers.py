@@ -68,9 +68,9 @@ class Optimizer:
 
     def step(self) -> None:
         """Updates every parameter whose `grad` is not None."""
+        # A program keeps its gradients' memory alive, so those ids stand for it. New weights come with new memory.
+        key = (native.signature(()), *[p._grad is not None and id(p._storage) for p in self._params])
         with self._gate:
-            # A program keeps its gradients' memory alive, so those ids stand for it. New weights come with new memory.
-            key = (native.signature(()), *[p._grad is not None and id(p._storage) for p in self._params])
             program = self._programs.get(key)
             if program is None:
                 program = self._plan()
