@@ -49,13 +49,15 @@ def _columns(value: Any) -> list[tuple[object, Any]]:
 
 def _as_array(value: Any) -> np.ndarray:
     """`np.asarray`, except that numbers beside bools do not become objects, as pandas would make them."""
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
     dtypes = {dtype for _, dtype in _columns(value)}
     if dtypes and all(dtype.kind in "fiub" for dtype in dtypes):
         if all(isinstance(dtype, np.dtype) for dtype in dtypes):
             return value.to_numpy(np.result_type(*dtypes))
         return value.to_numpy(FLOAT64, na_value=nan)  # nullable columns
     array = np.asarray(value)
-    if array.dtype == object and array.ndim and not isinstance(value, np.ndarray):  # such as one row of a DataFrame
+    if array.dtype == object and array.ndim:  # such as one row of a DataFrame
         return np.array(array.tolist())
     return array
 

@@ -84,7 +84,7 @@ def load(
         tensors = _with_ties(weights, keys, rename, model._paddle_views() if paddle else model._live_state())
         for tensor in tensors.values() if strict else ():
             tensor.check_dtype()
-        found = model._match_paddle(tensors, strict) if paddle else model._match(tensors, strict, FOR_PADDLE)
+        found = model._match_paddle(tensors, strict) if paddle else model._match_state(tensors, strict, FOR_PADDLE)
         training = _training_changes(weights, keys, model, optimizers, strict) if optimizers else []
         if found.missing:
             hint = "" if paddle else model._paddle_hint(tensors, FOR_PADDLE)

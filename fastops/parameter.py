@@ -20,7 +20,7 @@ class Parameter:
     """
 
     # Plans use `_data` and `_storage`. Users get views of them, which cannot be resized, and whose shapes and dtypes
-    # no plan reads. Only `_conversion` replaces the arrays.
+    # no plan reads. Only `_conversion_to` replaces the arrays.
     __slots__ = ("__weakref__", "_data", "_data_view", "_grad", "_storage", "_storage_view", "requires_grad")
 
     def __init__(self, data: ArrayLike, requires_grad: bool = True) -> None:
@@ -72,7 +72,7 @@ class Parameter:
             self._storage = storage
         return self._storage
 
-    def _conversion(self, dtype: np.dtype) -> list[Change]:
+    def _conversion_to(self, dtype: np.dtype) -> list[Change]:
         """Makes the arrays in another dtype, and returns what puts them in place."""
         if dtype == self._data.dtype:
             return []

@@ -60,7 +60,7 @@ def aligned_copy(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 class Storage:
     """A block of memory. Until its program is assembled a temporary has no slot."""
 
-    __slots__ = ("array", "nbytes", "offset", "saved", "slot", "span")
+    __slots__ = ("array", "nbytes", "offset", "saved", "slot")
 
     def __init__(self, nbytes: int = 0, slot: int | None = None) -> None:
         self.nbytes, self.slot, self.offset = nbytes, slot, 0
@@ -68,13 +68,17 @@ class Storage:
         self.saved = False  # backward will read it
 
     def fix(self, array: np.ndarray) -> None:
-        """Makes it this array's memory. `span` is the addresses of its lowest byte and of the one after its highest."""
         self.slot, self.offset, self.array = FIXED, array.__array_interface__["data"][0], array
-        below, above = 0, array.nbytes
-        if not array.flags.c_contiguous:
-            reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides)]
-            below, above = sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches) + array.itemsize
-        self.span = self.offset + below, self.offset + above
+
+    def span(self) -> tuple[int, int]:
+        """For a fixed one: the addresses of its lowest byte, and of the one after its highest."""
+        array = self.array
+        assert array is not None
+        if array.flags.c_contiguous:
+            return self.offset, self.offset + array.nbytes
+        reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides)]
+        below, above = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+        return self.offset + below, self.offset + above + array.itemsize
 
 
 class Buffer(NamedTuple):

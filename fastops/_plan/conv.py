@@ -97,7 +97,7 @@ def _choose_panels(table: Table, x: Buffer, y: Buffer, g: Geometry) -> tuple[int
 
 def _chain(steps: int) -> int:
     """The steps that are summed in registers. The chains' results are added in one more, which must be no longer."""
-    return max(CHAIN_STEPS, isqrt(steps))
+    return even_block(steps, max(CHAIN_STEPS, isqrt(steps)))
 
 
 def forward(
@@ -114,7 +114,7 @@ def forward(
         packed = gemm.pack_filter(b, key, like, lambda b: make_filter(b).transpose(4, 1, 2, 3, 0), row)
         cycles = pixels * row / table.lanes * (depth + 4)
         blocks = _cut_pixels(x, y, g, min(BLOCK_PIXELS, b.block(pixels, cycles)))
-        arguments = dict(blocks.arguments, filter=packed, y=y, k_block=even_block(depth, _chain(depth)), **post)
+        arguments = dict(blocks.arguments, filter=packed, y=y, k_block=_chain(depth), **post)
         b.emit("depthwise", x.dtype, blocks.number, cycles, scratch=blocks.scratch, **arguments)
         return
 
@@ -128,7 +128,7 @@ def forward(
     most_pixels = min(BLOCK_PIXELS, max(ceil_div(pixels * panel_parts, goal), 24))
     blocks = _cut_pixels(x, y, g, most_pixels)
     panel_block = even_block(panels, ceil_div(panels, ceil_div(goal, blocks.number)))
-    k_block = even_block(packed.shape[1], _chain(packed.shape[1]))
+    k_block = _chain(packed.shape[1])
     b.emit(
         "conv", x.dtype, blocks.number * ceil_div(panels, panel_block), cycles, scratch=blocks.scratch,
         filter=packed, y=y, columns=columns, panel=panel, paired=paired, panel_block=panel_block, k_block=k_block,

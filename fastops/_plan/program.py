@@ -79,11 +79,11 @@ def _waves(calls: list[Call]) -> list[int]:
 def _overlapping(storages: set[Storage]) -> dict[Storage, Storage]:
     """For each fixed storage, one that stands for all whose bytes it overlaps, directly or through others."""
     groups: dict[Storage, Storage] = {}
-    end = 0
-    for storage in sorted((storage for storage in storages if storage.slot == FIXED), key=lambda each: each.span):
-        if storage.span[0] >= end:
+    spans, reached = {storage: storage.span() for storage in storages if storage.slot == FIXED}, 0
+    for storage, (start, end) in sorted(spans.items(), key=lambda item: item[1]):
+        if start >= reached:
             first = storage
-        groups[storage], end = first, max(end, storage.span[1])
+        groups[storage], reached = first, max(reached, end)
     return groups
 
 

@@ -106,8 +106,8 @@ KERNEL(weigh_labels, {
 // Takes the spread targets off a row's gradient, and returns their sum of target * (largest - x).
 NOINLINE double smooth_row(real *grad, const real *x, const real *weight, dim classes, real largest,
                            double spread, double inverse) {
-    long_sum half =
-        empty_sum(); // the whole could overflow, where a logit is masked with the lowest finite number
+    // The whole could overflow, where a logit is masked with the lowest finite number.
+    long_sum half = empty_sum();
     FOR_VECTORS (j, n, 0, classes) {
         const vec target = (weight ? vload_n(weight + j, n) : vset(1)) * vset((real)spread);
         const vec half_gap = -below(vload_n(x + j, n) * vset(0.5), largest / 2);

@@ -30,7 +30,7 @@ class Stateful(Tree):
     def load_state_dict(self, state: Mapping[str, ArrayLike], *, strict: bool = True) -> tuple[list[str], list[str]]:
         """Copies the arrays in, all or none. Returns the missing and the unexpected keys, which `strict` forbids."""
         with _checks.blaming(f"{self.name}.load_state_dict"):
-            found = self._match(state, strict, "use convert_weights_from_paddle")
+            found = self._match_state(state, strict, "use convert_weights_from_paddle")
         commit(*found.copies)
         return found.missing, found.unexpected
 
@@ -44,7 +44,7 @@ class Stateful(Tree):
         """A state dict with Paddle's names and shapes."""
         return {key: view.copy() for key, view in self._paddle_views().items()}
 
-    def _match(self, state: Mapping[str, Any], strict: bool, advice_for_paddle: str) -> Match:
+    def _match_state(self, state: Mapping[str, Any], strict: bool, advice_for_paddle: str) -> Match:
         _check_mapping(state)
         try:
             return _match(self._live_state(), state, strict)

@@ -62,7 +62,7 @@ class Tree:
     def dtype(self, value: DTypeLike) -> None:
         with _checks.blaming(self.name):
             dtype = _checks.float_dtype("dtype", value)
-        commit(*self._conversion(dtype))
+        commit(*self._conversion_to(dtype))
 
     @property
     def training(self) -> bool:
@@ -130,7 +130,7 @@ class Tree:
         elif name in self._built_in_state:
             with _checks.blaming(self.name):
                 self._check_parameter(name, value)
-            conversion = [] if value is None else value._conversion(self.dtype)
+            conversion = [] if value is None else value._conversion_to(self.dtype)
             commit(*conversion, self._storing(**{name: value}), self._changed)
         elif isinstance(value, (Parameter, Tree)) or isinstance(old, (Parameter, Tree)):
             self._set_part(name, value, old)
@@ -171,12 +171,12 @@ class Tree:
     def _storing(self, /, **attributes: Any) -> Change:
         return partial(vars(self).update, attributes)
 
-    def _conversion(self, dtype: np.dtype) -> list[Change]:
+    def _conversion_to(self, dtype: np.dtype) -> list[Change]:
         """Makes the arrays of this layer and of all inside it in another dtype, and returns what puts them in place."""
         changes: list[Change] = []
         for _, layer in self._walk():
             for parameter in layer._own_parameters().values():
-                changes += parameter._conversion(dtype)
+                changes += parameter._conversion_to(dtype)
             floats = {name: array for name, array in layer._own_buffers().items() if array.dtype.kind == "f"}
             buffers = {name: aligned_copy(array, dtype) for name, array in floats.items() if array.dtype != dtype}
             changes += layer._storing(_asked_dtype=dtype, **buffers), layer._changed
@@ -186,7 +186,7 @@ class Tree:
         """A new Parameter or child takes the dtype that this layer was given."""
         if self._asked_dtype is None or not isinstance(part, (Parameter, Tree)):
             return []
-        return part._conversion(self._asked_dtype)
+        return part._conversion_to(self._asked_dtype)
 
     def _parameter_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shapes that a built-in layer's settings ask of its parameters."""
