@@ -1,0 +1,121 @@
+"""Lowers a chain of elementwise operations to one `map` primitive; see fastops/kernels/map.c."""
+
+import struct
+from collections.abc import Sequence
+from math import inf, prod
+from typing import NamedTuple
+
+import numpy as np
+
+from fastops._plan import moves
+from fastops._plan.buffer import Buffer, Shape, round_up
+from fastops._plan.builder import Builder
+
+MOST_INPUTS, MOST_OUTPUTS = 24, 10  # as the kernel declares them
+UNIT_VECTORS = 4  # MAP_UNIT, there
+CHUNK_BYTES = 4096  # of each place: enough to hide the cost of starting a step
+ALL_CHUNKS_BYTES = 24 << 10  # of all places together, which stay in L1
+STREAMING_BYTES = 16 << 20  # a result this large would only push its own operands out of the cache
+STREAMING_CHUNK_BYTES = 512  # short, so that loads, arithmetic and stores overlap
+SMALLEST_TRANSPOSED = 256  # elements from which `copy` turns an input faster than `map` gathers it
+NAMED_STEPS = 8
+
+
+class Step(NamedTuple):
+    """Operands are numbered: the inputs, the constants, and then the results of the steps."""
+
+    operation: str
+    operands: tuple[int, ...]
+    cycles: float  # for one vector
+    alpha: float = 1.0
+    threshold: float = inf
+
+
+def best_order(inputs: Sequence[Buffer], shape: Shape) -> Shape | None:
+    """The memory order of the results: the one that most inputs have, and of equals the first."""
+    orders = [x.order for x in inputs if x.shape == shape and all(x.strides)] or [
+        x.broadcast_to(shape).order for x in inputs
+    ]
+    return max(orders, key=orders.count, default=None)
+
+
+def emit(
+    b: Builder,
+    dtype: np.dtype,
+    steps: Sequence[Step],
+    inputs: Sequence[Buffer],
+    constants: Sequence[float],
+    outputs: dict[int, Buffer],
+) -> None:
+    """`outputs` has a buffer for each operand number that is wanted; they are dense and alike.
+
+    The inputs broadcast to them. Python ints among the constants are int64, which the float64 kernel takes.
+    """
+    like, table = next(iter(outputs.values())), b.table(dtype)
+    if like.size == 0:
+        return
+    inputs = [_turned(b, x, like) for x in inputs]
+    layouts = [_axes(x, like) for x in inputs]
+    code, registers = _encode(table.operations, steps, len(inputs), len(constants), list(outputs))
+    unit, streaming = UNIT_VECTORS * table.lanes, like.nbytes >= STREAMING_BYTES
+    moving = registers + len(outputs) + sum(map(bool, layouts))
+    chunk_bytes = min(STREAMING_CHUNK_BYTES if streaming else CHUNK_BYTES, ALL_CHUNKS_BYTES // moving)
+    chunk = min(max(chunk_bytes // dtype.itemsize // unit, 1) * unit, round_up(like.size, unit))
+    places = len(inputs) + len(outputs) + len(constants) + registers
+    numbers = [np.int64(number).view(dtype) if isinstance(number, int) else number for number in constants]
+    names = " ".join(step.operation for step in steps[:NAMED_STEPS])
+    more = f" and {len(steps) - NAMED_STEPS} more" if len(steps) > NAMED_STEPS else ""
+    with np.errstate(over="ignore"):
+        constant_table = b.fixed(np.array(numbers, dtype))
+    b.emit_flat(
+        "map", like._replace(dtype=dtype), sum(step.cycles for step in steps) + moving - registers,
+        detail=f"{names}{more} {like.size}", scratch=[16 * places, places * (chunk + table.lanes) * dtype.itemsize],
+        **{f"x{index}": x for index, x in enumerate(inputs)},
+        **{f"y{index}": y for index, y in enumerate(outputs.values())},
+        layouts=b.indices([word for axes in layouts for word in (len(axes), *sum(axes, ()))]),
+        constants=constant_table, steps=b.indices(code),
+        inputs=len(inputs), outputs=len(outputs), constant_count=len(constants), registers=registers,
+        step_count=len(steps), chunk=chunk, streaming=streaming,
+    )  # fmt: skip
+
+
+def _axes(x: Buffer, like: Buffer) -> list[tuple[int, int]]:
+    """(size, stride in x) of each axis of `like`, fastest first, merged where possible. A single number has none."""
+    strides, axes = x.broadcast_to(like.shape).strides, list[tuple[int, int]]()
+    for axis in reversed(like.order):
+        if axes and strides[axis] == prod(axes[-1]):
+            axes[-1] = (axes[-1][0] * like.shape[axis], axes[-1][1])
+        elif like.shape[axis] > 1:
+            axes.append((like.shape[axis], strides[axis]))
+    return axes if any(stride for _, stride in axes) else []
+
+
+def _turned(b: Builder, x: Buffer, like: Buffer) -> Buffer:
+    """x in the results' order, if its own contiguous axis is another."""
+    if x.shape != like.shape or x.size < SMALLEST_TRANSPOSED:
+        return x
+    strides = [stride for _, stride in _axes(x, like)]
+    return moves.dense(b, x, like.order) if 1 in strides[1:] and strides[0] and all(strides) else x
+
+
+def _encode(
+    numbers: dict[str, int], steps: Sequence[Step], inputs: int, constants: int, outputs: list[int]
+) -> tuple[np.ndarray, int]:
+    """The kernel's `map_step`s, and how many registers they use."""
+    first_register, first_result = inputs + len(outputs) + constants, inputs + constants
+    places = [*range(inputs), *range(inputs + len(outputs), first_register)]
+    last_reader = {operand: index for index, step in enumerate(steps) for operand in step.operands}
+    free: list[int] = []
+    code, registers = bytearray(), 0
+    for index, step in enumerate(steps):
+        operands = [places[operand] for operand in step.operands]
+        spent = {places[operand] for operand in step.operands if last_reader[operand] == index}
+        free += sorted(place for place in spent if place >= first_register)
+        if first_result + index in outputs:
+            places.append(inputs + outputs.index(first_result + index))
+        else:
+            places.append(free.pop() if free else first_register + registers)
+            registers = max(registers, places[-1] - first_register + 1)
+        a, b, c = [*operands, 0, 0][:3]
+        code += struct.pack("5q2d", numbers[step.operation], places[-1], a, b, c, step.alpha, step.threshold)
+    return np.frombuffer(code, np.int64), registers

@@ -1,0 +1,73 @@
+// Rows of a table, chosen by integers that are known only at run time.
+#include "pack.h"
+
+// Counts negative indices from the end. The kernels below read only its result, so never out of bounds.
+KERNEL(check_indices, {
+    const dim *x;
+    dim *y;
+    dim size, limit;
+    guard check;
+}) {
+    for (dim i = 0; i < p->size; i++) {
+        const dim index = p->x[i];
+        if (index < -p->limit || index >= p->limit) {
+            fail(&p->check, i, index);
+            return;
+        }
+        p->y[i] = index < 0 ? index + p->limit : index;
+    }
+}
+
+// Tables are (tables, rows, columns), and what is taken from them (tables, count, columns).
+RECORD(lookup, {
+    const real *x;
+    real *y;
+    const dim *indices;
+    dim tables, rows, columns, count, block;
+});
+
+// A task takes a block of the result's rows.
+KERNEL(take, { lookup l; }) {
+    const lookup l = p->l;
+    const span s = block_of(task, l.block, l.tables * l.count);
+    for (dim row = s.start, table = row / l.count, i = row % l.count; row < s.end; row++) {
+        const real *from = l.x + (table * l.rows + l.indices[i]) * l.columns;
+        if (l.columns == 1)
+            l.y[row] = *from;
+        else
+            copy_run(l.y + row * l.columns, from, l.columns);
+        if (++i == l.count) i = 0, table++;
+    }
+}
+
+// The gradient of `take`. A task owns a block of the tables' rows and adds to them in the indices' order, so
+// the bits do not follow the threads. With `lost`, which is like y, each sum carries its rounding error
+// along.
+KERNEL(scatter_add, {
+    lookup l;
+    real *lost;
+}) {
+    const lookup l = p->l;
+    const span s = block_of(task, l.block, l.tables * l.rows);
+    zero_run(l.y + s.start * l.columns, (s.end - s.start) * l.columns);
+    for (dim table = s.start / l.rows; table * l.rows < s.end; table++) {
+        for (dim i = 0; p->lost && i < l.count; i++) {
+            const dim row = table * l.rows + l.indices[i];
+            if (row >= s.start && row < s.end) zero_run(p->lost + row * l.columns, l.columns);
+        }
+        for (dim i = 0; i < l.count; i++) {
+            const dim row = table * l.rows + l.indices[i], at = row * l.columns;
+            if (row < s.start || row >= s.end) continue;
+            FOR_VECTORS (j, n, 0, l.columns) {
+                const vec before = vload_n(l.y + at + j, n);
+                vec term = vload_n(l.x + (table * l.count + i) * l.columns + j, n);
+                if (p->lost) {
+                    term += vload_n(p->lost + at + j, n);
+                    const vec lost = term - ((before + term) - before);
+                    vstore_n(p->lost + at + j, vselect(vless(vabs(lost), vset(INFINITY)), lost, vzero()), n);
+                }
+                vstore_n(l.y + at + j, before + term, n);
+            }
+        }
+    }
+}

@@ -1,0 +1,159 @@
+// Any chain of elementwise operations in one pass over memory: a short program runs on one chunk at a time,
+// and its intermediate results stay in L1. fastops/_plan/maps.py writes the programs.
+#include "operations.h"
+
+#define MAP_UNIT (BUNCH * LANES) // a step's loop has no remainder: it runs on multiples of this
+
+// The numbers y, a, b and c are places: the inputs, the outputs, the constants and then the registers.
+typedef struct {
+    dim operation, y, a, b, c;
+    double alpha, threshold;
+} map_step;
+
+// Element i of the chunk is at[i & mask]. A single number has mask 0, and is repeated MAP_UNIT times.
+typedef struct {
+    real *at;
+    dim mask;
+} map_place;
+
+#define MAP_OPERAND(place, v) vload((place).at + (i & (place).mask) + (v) * LANES)
+#define MAP_CASE(name, turn, value)                                                                          \
+    case OPERATION_##name:                                                                                   \
+        for (dim i = 0; i < count; i += turn * LANES) {                                                      \
+            const settings s = read_settings(alpha, threshold);                                              \
+            FOR_UNROLLED (v, turn) {                                                                         \
+                const vec a = MAP_OPERAND(first, v), b = MAP_OPERAND(second, v), c = MAP_OPERAND(third, v);  \
+                (void)s, (void)b, (void)c;                                                                   \
+                vstore(y + i + v * LANES, value);                                                            \
+            }                                                                                                \
+        }                                                                                                    \
+        break;
+
+NOINLINE void run_step(const map_step *step, const map_place *places, dim count) {
+    const map_place first = places[step->a], second = places[step->b], third = places[step->c];
+    const double alpha = step->alpha, threshold = step->threshold;
+    real *y = places[step->y].at;
+    const int N = BUNCH;
+    vec x[BUNCH], decay[BUNCH];
+    switch (step->operation) {
+        REAL_OPERATIONS(MAP_CASE)
+        INTEGER_OPERATIONS(MAP_CASE)
+    case OPERATION_softplus:
+        for (dim i = 0; i < count; i += MAP_UNIT) {
+            EACH(x[v] = MAP_OPERAND(first, v));
+            vsoftplus_each(N, x);
+            EACH(vstore(y + i + v * LANES, x[v]));
+        }
+        break;
+    case OPERATION_softplus_grad:
+        for (dim i = 0; i < count; i += MAP_UNIT) {
+            EACH((x[v] = MAP_OPERAND(first, v), decay[v] = vnegative_abs(x[v])));
+            vexp_each(N, decay);
+            EACH(x[v] = MAP_OPERAND(second, v) * vsigmoid_of(x[v], decay[v]));
+            EACH(vstore(y + i + v * LANES, x[v]));
+        }
+    }
+}
+
+// Copies elements [start, start + count) of a strided input to `to`, and may write one vector more.
+// `axes` holds (size, stride) for each axis, fastest first.
+static void gather_chunk(real *to, const real *x, const dim *axes, dim rank, dim start, dim count) {
+    const dim columns = axes[0], stride = axes[1];
+    dim index[64], column = start % columns, offset = 0;
+    for (dim axis = 1, rest = start / columns; axis < rank; rest /= axes[2 * axis++]) {
+        index[axis] = rest % axes[2 * axis];
+        offset += index[axis] * axes[2 * axis + 1];
+    }
+    for (dim length; count > 0; to += length, count -= length, column = 0) {
+        const real *from = x + offset + column * stride;
+        length = min_dim(columns - column, count);
+        if (stride == 1) {
+            FOR_VECTORS (j, n, 0, length) vstore(to + j, vload_n(from + j, n));
+        } else if (stride == 0) {
+            const vec same = vset(*from);
+            for (dim j = 0; j < length; j += LANES) vstore(to + j, same);
+        } else {
+            for (dim j = 0; j < length; j++) to[j] = from[j * stride];
+        }
+        for (dim axis = 1; axis < rank; index[axis++] = 0) {
+            offset += axes[2 * axis + 1];
+            if (++index[axis] < axes[2 * axis]) break;
+            offset -= axes[2 * axis] * axes[2 * axis + 1];
+        }
+    }
+}
+
+static void put_chunk(real *y, const real *from, dim count, int streaming) {
+    if (streaming && (uintptr_t)y % VECTOR_BYTES == 0 && count % LANES == 0) {
+        for (dim i = 0; i < count; i += LANES) vstream(y + i, vload(from + i));
+    } else {
+        FOR_VECTORS (i, n, 0, count) vstore_n(y + i, vload(from + i), n);
+    }
+}
+
+INLINE map_place repeated(real *to, const real *number) {
+    FOR_UNROLLED (v, BUNCH) vstore(to + v * LANES, vset(*number));
+    return (map_place){to, 0};
+}
+
+// The outputs are dense and alike. A lone output may be a dense input, if only the last step writes it.
+KERNEL(map, {
+    const real *x[24];
+    real *y[10];
+    const dim *layouts; // for each input its rank, and then its axes; a single number has rank 0
+    const real *constants;
+    const map_step *steps;
+    dim inputs, outputs, constant_count, registers, step_count;
+    dim size, block, chunk;
+    dim streaming; // the arrays are far larger than the cache
+}) {
+    const dim first_constant = p->inputs + p->outputs, first_register = first_constant + p->constant_count;
+    const dim room = p->chunk + LANES; // of each place, in the scratch
+    map_place *places = carve(&scratch, first_register + p->registers, sizeof(map_place));
+    real *const own = scratch;
+    for (dim k = first_constant; k < first_register + p->registers; k++) {
+        places[k] = k < first_register ? repeated(own + k * room, p->constants + (k - first_constant))
+                                       : (map_place){own + k * room, -1};
+    }
+    const span s = block_of(task, p->block, p->size);
+    // A long pass first goes up to where its stores are aligned.
+    const dim lead =
+        s.end - s.start < 4096 ? 0 : -(uintptr_t)(p->y[0] + s.start) % VECTOR_BYTES / sizeof(real);
+    for (dim start = s.start, count; start < s.end; start += count) {
+        count = start == s.start && lead ? lead : min_dim(p->chunk, s.end - start);
+        if (count > MAP_UNIT) count -= count % MAP_UNIT;
+        const int whole = count % MAP_UNIT == 0, direct = whole && !p->streaming; // else through the scratch
+        const dim *layout = p->layouts;
+        for (dim k = 0; k < p->inputs; k++, layout += 1 + 2 * layout[0]) {
+            if (layout[0] == 0) {
+                if (start == s.start) places[k] = repeated(own + k * room, p->x[k]);
+            } else if (whole && layout[0] == 1 && layout[2] == 1) {
+                places[k] = (map_place){(real *)p->x[k] + start, -1};
+            } else {
+                places[k] = (map_place){own + k * room, -1};
+                if (!whole)
+                    repeated(places[k].at, &(real){1}); // stale bits could send idle lanes down slow paths
+                gather_chunk(places[k].at, p->x[k], layout + 1, layout[0], start, count);
+            }
+        }
+        for (dim k = p->inputs; k < first_constant; k++)
+            places[k] = (map_place){direct ? p->y[k - p->inputs] + start : own + k * room, -1};
+        for (dim i = 0; i < p->step_count; i++) run_step(p->steps + i, places, round_up(count, MAP_UNIT));
+        for (dim k = 0; !direct && k < p->outputs; k++)
+            put_chunk(p->y[k] + start, places[p->inputs + k].at, count, p->streaming != 0);
+    }
+    if (p->streaming) vstream_done();
+}
+
+// An epilogue on its own: y = finish(x), or finish(0) without x.
+KERNEL(combine, {
+    const real *x;
+    real *y;
+    dim size, block;
+    epilogue post;
+}) {
+    const combine_args q = *p;
+    span s = block_of(task, q.block, q.size);
+    FOR_VECTORS (i, n, s.start, s.end)
+        vstore_n(q.y + i, finish(&q.post, q.x ? vload_n(q.x + i, n) : vzero(), i, 0, n), n);
+}
