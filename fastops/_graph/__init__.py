@@ -1,0 +1,1 @@
+"""The graph as plain data, and what an operation must provide."""

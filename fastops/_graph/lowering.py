@@ -1,0 +1,39 @@
+"""What an operation lowers itself with."""
+
+from enum import IntEnum
+from typing import Any
+
+from fastops._graph.value import Value
+from fastops._plan import moves
+from fastops._plan.buffer import Buffer, Shape, Storage
+from fastops._plan.builder import Builder
+
+
+class Activation(IntEnum):
+    """Those that an epilogue can apply; as in fastops/kernels/epilogue.h."""
+
+    NONE, RELU, SOFTPLUS = range(3)
+
+
+class Lowering(Builder):
+    """A Builder that knows the graph around the node that is being lowered."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.needed: set[Value] = set()  # an output that is not among these need not be made
+        self.targets: dict[Value, Buffer] = {}  # where values must end up, so that they are best made there
+        self.taken: set[Storage] = set()  # the temporaries that a `private` node has given away
+        self.ends: dict[Value, int] = {}  # how many primitives there were once a value was made
+        self.fused: dict[str, Any] = {}  # the node's addend, gate and activation, where it has them
+
+    def output(self, value: Value, order: Shape | None = None) -> Buffer:
+        """Dense memory for one of the node's outputs."""
+        target = self.targets.get(value)
+        return target if target and target.is_dense(order) else self.temp(value.shape, value.dtype, order)
+
+    def epilogue(self, result: Buffer) -> dict[str, Any]:
+        """The kernel arguments of what was fused into the node."""
+        return {
+            name: moves.conform(self, part, result) if isinstance(part, Buffer) else part
+            for name, part in self.fused.items()
+        }

@@ -1,0 +1,33 @@
+"""What flows between a graph's nodes."""
+
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from fastops._plan.buffer import Prepared, Shape, check_size
+
+
+class Value:
+    """An array of float32, float64 or int64 whose contents and strides are not known. Conditions are floats."""
+
+    __slots__ = ("dtype", "shape")
+
+    def __init__(self, shape: Shape, dtype: np.dtype) -> None:
+        check_size(shape, dtype.itemsize)
+        self.shape, self.dtype = shape, dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+
+class Held(NamedTuple):
+    """The memory behind a value that no node makes and no caller passes: a parameter, a buffer or a constant."""
+
+    array: np.ndarray
+    prepared: Prepared | None  # only if the array never changes

@@ -1,0 +1,198 @@
+"""Views, which copy nothing, and the operations that only move elements."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from fastops._graph.graph import Gradients, Node, Op, current
+from fastops._graph.lowering import Lowering
+from fastops._graph.value import Value
+from fastops._plan import moves
+from fastops._plan.buffer import CHANNELS_LAST, Buffer, Shape
+
+
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def inverse(axes: Sequence[int]) -> Shape:
+    return tuple(sorted(range(len(axes)), key=axes.__getitem__))
+
+
+class Arrange(Op):
+    """x, dense in a memory order. As a node of its own, one copy serves both forward and backward."""
+
+    def vjp(self, node: Node, wanted: Sequence[bool], *gradients: Value) -> Gradients:
+        return gradients
+
+    def lower(self, b: Lowering, node: Node, *inputs: Buffer) -> Buffer:
+        return moves.dense(b, inputs[0], node.attributes["order"])
+
+    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
+        return True
+
+
+class Alias(Arrange):
+    """x under another name."""
+
+    def __init__(self, name: str, differentiable: bool) -> None:
+        super().__init__(name)
+        self.differentiable = differentiable
+
+    def lower(self, b: Lowering, node: Node, *inputs: Buffer) -> Buffer:
+        return inputs[0]
+
+
+class Private(Op):
+    """x in dense memory of its own, which later nodes may change, and which no change of theirs reaches."""
+
+    def lower(self, b: Lowering, node: Node, *inputs: Buffer) -> Buffer:
+        return moves.private(b, inputs[0], b.taken, None)
+
+
+class Reshape(Op):
+    def infer(self, x: Value, *, shape: Shape) -> Value:
+        if prod(shape) != x.size:
+            raise ValueError(f"cannot reshape {x.shape} into {shape}")
+        return Value(shape, x.dtype)
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
+        return [reshape(dy, node.inputs[0].shape)]
+
+    def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
+        return moves.reshape(b, x, *node.outputs[0].shape)
+
+    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
+        return node.inputs[0].shape[:1] == node.outputs[0].shape[:1]
+
+
+class Transpose(Op):
+    def infer(self, x: Value, *, axes: Shape) -> Value:
+        return Value(tuple(x.shape[axis] for axis in axes), x.dtype)
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
+        return [transpose(dy, inverse(node.attributes["axes"]))]
+
+    def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
+        return x.transpose(*node.attributes["axes"])
+
+    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
+        return node.attributes["axes"][0] == 0
+
+
+class Slice(Op):
+    """`count` places along an axis, from `start` on and `step` apart."""
+
+    def infer(self, x: Value, *, axis: int, start: int, count: int, step: int) -> Value:
+        return Value(resized(x.shape, axis, count), x.dtype)
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
+        axis, start, count, step = node.attributes.values()
+        if step < 0:
+            dy, start, step = cut(dy, axis, range(count)[::-1]), start + (count - 1) * step, -step
+        return [place([dy], axis, [start], node.inputs[0].shape[axis], step)]
+
+    def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
+        return x.slice(**node.attributes)
+
+    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
+        return node.attributes["axis"] != 0
+
+
+class Place(Op):
+    """Parts at their `starts` along an axis of `size`, and zeros between them. It concatenates and it pads."""
+
+    def infer(self, *parts: Value, axis: int, starts: Shape, size: int, step: int) -> Value:
+        return Value(resized(parts[0].shape, axis, size), parts[0].dtype)
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
+        return [cut(dy, node.attributes["axis"], places) for places in self.places(node)]
+
+    def lower(self, b: Lowering, node: Node, *parts: Buffer) -> Buffer:
+        axis, images = node.attributes["axis"], len(parts[0].shape) == 4
+        y = b.output(node.outputs[0], CHANNELS_LAST if images and 1 in (axis, parts[0].order[3]) else None)
+        if sum(part.size for part in parts) < y.size:
+            moves.combine(b, None, y)
+        for part, places in zip(parts, self.places(node)):
+            moves.copy(b, part, y.slice(axis, places.start, len(places), places.step))
+        return y
+
+    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
+        return node.attributes["axis"] != 0 and all(batched)
+
+    @staticmethod
+    def places(node: Node) -> list[range]:
+        axis, starts, _, step = node.attributes.values()
+        return [range(start, start + part.shape[axis] * step, step) for part, start in zip(node.inputs, starts)]
+
+
+ARRANGE, PRIVATE = Arrange("arrange"), Private("private")
+ALIAS, DETACH = Alias("alias", differentiable=True), Alias("detach", differentiable=False)
+RESHAPE, TRANSPOSE, SLICE, PLACE = Reshape("reshape"), Transpose("transpose"), Slice("slice"), Place("place")
+
+
+def arrange(x: Value, order: Shape | None = None) -> Value:
+    held = current().held.get(x)
+    return x if order is None and held and held.array.flags.c_contiguous else ARRANGE(x, order=order)
+
+
+def reshape(x: Value, shape: Shape) -> Value:
+    if current().simplifying and (earlier := current().made_by(x, RESHAPE)):
+        x = earlier.inputs[0]
+    return x if shape == x.shape else RESHAPE(x, shape=shape)
+
+
+def transpose(x: Value, axes: Shape) -> Value:
+    if current().simplifying and (earlier := current().made_by(x, TRANSPOSE)):
+        x, axes = earlier.inputs[0], tuple(earlier.attributes["axes"][axis] for axis in axes)
+    return x if axes == tuple(range(x.ndim)) else TRANSPOSE(x, axes=axes)
+
+
+def swap_last_two(x: Value) -> Value:
+    return transpose(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+def move_axis(x: Value, source: int, destination: int) -> Value:
+    axes = [axis for axis in range(x.ndim) if axis != source]
+    axes.insert(destination, source)
+    return transpose(x, tuple(axes))
+
+
+def cut(x: Value, axis: int, places: range) -> Value:
+    if places == range(x.shape[axis]):
+        return x
+    step = places.step if len(places) > 1 else 1
+    return SLICE(x, axis=axis, start=places[0] if places else 0, count=len(places), step=step)
+
+
+def place(parts: Sequence[Value], axis: int, starts: Sequence[int], size: int, step: int = 1) -> Value:
+    if len(parts) == 1 and parts[0].shape[axis] == size:
+        return parts[0]
+    return PLACE(*parts, axis=axis, starts=tuple(starts), size=size, step=step)
+
+
+def concatenate(parts: Sequence[Value], axis: int) -> Value:
+    if len({(part.ndim, resized(part.shape, axis, 0)) for part in parts}) > 1:
+        raise ValueError(f"the arrays must agree on every axis but {axis}, got shapes {[p.shape for p in parts]}")
+    starts = [0]
+    for part in parts:
+        starts.append(starts[-1] + part.shape[axis])
+    return place(parts, axis, starts[:-1], starts[-1])
+
+
+def merge_placed(terms: Sequence[Value]) -> list[Value]:
+    """Fewer terms with the same sum, from outputs of `place`: parts that lie apart along one axis share a node.
+
+    The gradients of a split, or of a loop over time steps, so cost one pass and not one for each part.
+    """
+    groups: list[tuple[Any, set[int], list[Value], list[int]]] = []  # (axis, size and step; filled; parts; starts)
+    for node in map(current().producers.__getitem__, terms):
+        axis, starts, size, step = node.attributes.values()
+        filled = set[int]().union(*Place.places(node))
+        group = next((g for g in groups if g[0] == (axis, size, step) and g[1].isdisjoint(filled)), None)
+        if group is None:
+            groups.append(group := ((axis, size, step), set(), [], []))
+        group[1].update(filled)
+        group[2].extend(node.inputs)
+        group[3].extend(starts)
+    return [place(parts, axis, starts, size, step) for (axis, size, step), _, parts, starts in groups]

@@ -1,0 +1,99 @@
+"""Broadcasting and summing, of which each is the other's gradient."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fastops._graph.graph import Gradients, Node, Op, current
+from fastops._graph.lowering import Lowering
+from fastops._graph.value import Value
+from fastops._ops.shapes import inverse, reshape
+from fastops._plan import reduce
+from fastops._plan.buffer import Buffer, Shape
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    if all(shape in ((), shapes[0]) for shape in shapes):
+        return shapes[0]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ValueError(f"shapes {' and '.join(map(str, shapes))} do not broadcast together") from None
+
+
+def with_ones(shape: Shape, axes: Shape) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+class Broadcast(Op):
+    def infer(self, x: Value, *, shape: Shape) -> Value:
+        if broadcast_shapes(x.shape, shape) != shape:
+            raise ValueError(f"shape {x.shape} does not broadcast to {shape}")
+        return Value(shape, x.dtype)
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
+        return [sum_to(dy, node.inputs[0].shape)]
+
+    def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
+        return x.broadcast_to(node.outputs[0].shape)
+
+    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
+        return node.inputs[0].ndim == node.outputs[0].ndim
+
+
+class Reduction(Op):
+    """Over `axes`. The result's `shape` has the other axes, and any axes of one element between them."""
+
+    def infer(self, x: Value, *, axes: Shape, shape: Shape) -> Value:
+        return Value(shape, x.dtype)
+
+    def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
+        axes, value = node.attributes["axes"], node.outputs[0]
+        kept = [axis for axis in x.order if axis not in axes and x.shape[axis] != 1]
+        places = [axis for axis, size in enumerate(value.shape) if size != 1]
+        ones = [axis for axis, size in enumerate(value.shape) if size == 1]
+        y = b.output(value, (*ones, *(places[rank] for rank in inverse(inverse(kept)))))  # the order of `kept`
+        reduce.over_axes(b, self.name, x, axes, y)
+        return y
+
+    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
+        return 0 not in node.attributes["axes"]
+
+    @staticmethod
+    def with_all_axes(node: Node, y: Value) -> Value:
+        """Something like the result, shaped to broadcast against the input."""
+        return reshape(y, with_ones(node.inputs[0].shape, node.attributes["axes"]))
+
+
+class Sum(Reduction):
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
+        return [broadcast(self.with_all_axes(node, dy), node.inputs[0].shape)]
+
+
+BROADCAST, SUM = Broadcast("broadcast"), Sum("sum")
+
+
+def broadcast(x: Value, shape: Shape) -> Value:
+    return x if x.shape == shape else BROADCAST(x, shape=shape)
+
+
+def filled(shape: Shape, number: float, dtype: np.dtype) -> Value:
+    return broadcast(current().number(number, dtype), shape)
+
+
+def reduced(op: Reduction, x: Value, axes: Shape, keepdims: bool) -> Value:
+    shape = with_ones(x.shape, axes) if keepdims else tuple(n for axis, n in enumerate(x.shape) if axis not in axes)
+    return reshape(x, shape) if all(x.shape[axis] == 1 for axis in axes) else op(x, axes=axes, shape=shape)
+
+
+def sum_over(x: Value, axes: Shape, keepdims: bool = False) -> Value:
+    return reduced(SUM, x, axes, keepdims)
+
+
+def sum_to(x: Value, shape: Shape) -> Value:
+    """Undoes a broadcast from `shape`."""
+    if x.shape == shape:
+        return x
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    axes = tuple(axis for axis, size in enumerate(x.shape) if size != padded[axis])
+    return SUM(x, axes=axes, shape=shape) if axes else reshape(x, shape)
