@@ -1,0 +1,110 @@
+"""Elementwise activations. Each slope is an operation too, so that it can be shared and differentiated again."""
+
+from math import inf, pi, sqrt
+
+from fastops._graph.graph import current
+from fastops._graph.value import Value
+from fastops._ops.elementwise import (
+    CHEAP,
+    COSTLY,
+    Elementwise,
+    absolute,
+    add,
+    cast,
+    clip,
+    divide,
+    equal,
+    exp,
+    less,
+    less_equal,
+    multiply,
+    negative,
+    square,
+    subtract,
+    weighted,
+    where,
+)
+from fastops._plan.buffer import FLOAT64
+
+
+def _is_input(x: Value) -> bool:
+    """An input is kept anyway. Otherwise a slope is best taken from the result, which the next layer keeps."""
+    return x not in current().producers
+
+
+def _scaled_softplus_curvature(dy: Value, y: Value, x: Value, alpha: float, threshold: float) -> Value:
+    z = multiply(x, alpha)
+    return where(less(threshold, z), 0, multiply(dy, multiply(sigmoid_slope(z), alpha)))
+
+
+def _gelu_curvature(dy: Value, y: Value, x: Value) -> Value:
+    density = multiply(exp(multiply(square(x), -0.5)), 1 / sqrt(2 * pi))
+    return multiply(dy, weighted(density, subtract(2, square(x))))
+
+
+def _silu_curvature(dy: Value, y: Value, x: Value) -> Value:
+    return multiply(dy, weighted(sigmoid_slope(x), subtract(2, multiply(x, tanh(multiply(x, 0.5))))))
+
+
+def _first_share(dy: Value, y: Value, a: Value, b: Value) -> Value:
+    same_infinity = multiply(equal(a, b), equal(absolute(a), inf))
+    return multiply(dy, sigmoid(where(same_infinity, 0, subtract(a, b))))
+
+
+# fmt: off
+relu: Elementwise = Elementwise("relu", CHEAP, lambda dy, y, x: relu_grad(x if _is_input(x) else y, dy))
+relu_grad: Elementwise = Elementwise("relu_grad", CHEAP, None, lambda g, _, x, dy: relu_grad(x, g))
+plain_softplus: Elementwise = Elementwise(
+    "softplus", COSTLY, lambda dy, y, x: softplus_grad(x, dy) if _is_input(x) else softplus_gate(y, dy))
+softplus_grad: Elementwise = Elementwise(
+    "softplus_grad", COSTLY,
+    lambda g, _, x, dy: multiply(multiply(g, dy), sigmoid_slope(x)), lambda g, _, x, dy: softplus_grad(x, g))
+# dy times the slope of softplus where it gave y.
+softplus_gate: Elementwise = Elementwise(
+    "softplus_gate", COSTLY,
+    lambda g, _, y, dy: multiply(multiply(g, dy), exp(negative(y))), lambda g, _, y, dy: softplus_gate(y, g))
+scaled_softplus: Elementwise = Elementwise(
+    "scaled_softplus", 2 * COSTLY, lambda dy, y, x, **settings: multiply(scaled_softplus_slope(x, **settings), dy))
+scaled_softplus_slope: Elementwise = Elementwise("scaled_softplus_slope", 2 * COSTLY, _scaled_softplus_curvature)
+tanh: Elementwise = Elementwise("tanh", COSTLY, lambda dy, y, x: multiply(tanh_slope(x), dy))
+tanh_slope: Elementwise = Elementwise(
+    "tanh_slope", COSTLY, lambda dy, y, x: multiply(dy, multiply(y, multiply(tanh(x), -2))))
+sigmoid: Elementwise = Elementwise("sigmoid", COSTLY, lambda dy, y, x: multiply(sigmoid_slope(x), dy))
+sigmoid_slope: Elementwise = Elementwise(
+    "sigmoid_slope", COSTLY, lambda dy, y, x: multiply(dy, multiply(y, tanh(multiply(x, -0.5)))))
+elu: Elementwise = Elementwise("elu", COSTLY, lambda dy, y, x, alpha: multiply(elu_slope(x, alpha=alpha), dy))
+elu_slope: Elementwise = Elementwise(
+    "elu_slope", COSTLY, lambda dy, y, x, alpha: where(less(0, x), 0, multiply(dy, y)))
+gelu: Elementwise = Elementwise("gelu", 2 * COSTLY, lambda dy, y, x: multiply(gelu_slope(x), dy))
+gelu_slope: Elementwise = Elementwise("gelu_slope", 2 * COSTLY, _gelu_curvature)
+silu: Elementwise = Elementwise("silu", COSTLY, lambda dy, y, x: multiply(silu_slope(x), dy))
+silu_slope: Elementwise = Elementwise("silu_slope", COSTLY, _silu_curvature)
+logaddexp: Elementwise = Elementwise(
+    "logaddexp", 2 * COSTLY, _first_share, lambda dy, y, a, b: _first_share(dy, y, b, a))
+# fmt: on
+
+
+def softplus(x: Value, beta: float = 1.0, threshold: float | None = None) -> Value:
+    if beta == 1 and threshold is None:
+        return plain_softplus(x)
+    wide = x if 1e-30 < abs(beta) < 1e30 else cast(x, FLOAT64)  # float32 could not hold beta x, or 1 / beta
+    return cast(scaled_softplus(wide, alpha=beta, threshold=inf if threshold is None else threshold), x.dtype)
+
+
+def leaky_relu(x: Value, slope: Value | float) -> Value:
+    return where(less(0, x), x, weighted(slope, x))
+
+
+def tanh_gelu(x: Value) -> Value:
+    near = clip(x, -30, 30)  # beyond, the gate is 0 or 1, and the cube could overflow
+    gate = sigmoid(multiply(near, add(multiply(square(near), 0.044715 * sqrt(8 / pi)), sqrt(8 / pi))))
+    return weighted(gate, x)
+
+
+def hardsigmoid(x: Value) -> Value:
+    return where(less_equal(3, absolute(x)), less(0, x), divide(add(x, 3), 6))
+
+
+def hardswish(x: Value) -> Value:
+    near = clip(x, -3, 3)
+    return where(less_equal(3, x), x, where(less_equal(x, -3), 0, divide(multiply(near, add(near, 3)), 6)))

@@ -1,0 +1,202 @@
+"""Arithmetic, elementary functions, comparisons and casts. fastops/kernels/operations.h computes them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fastops._graph.graph import Gradients, Node, Op, current
+from fastops._graph.lowering import Lowering
+from fastops._graph.value import Value
+from fastops._ops import shapes, sums
+from fastops._plan import maps, moves
+from fastops._plan.buffer import FLOAT64, INT64, Buffer, Shape
+
+# One operand's gradient, from (dy, y, *operands, **attributes); None where there is none.
+Rule = Callable[..., Value] | None
+CHEAP, COSTLY = 2, 14  # cycles for one vector
+
+
+class Elementwise(Op):
+    """Its operands broadcast and have one dtype, which Python numbers among them take.
+
+    It is lowered as a step of a `Map`, under its name or that of `computed_as`.
+    """
+
+    def __init__(self, name: str, cycles: float, *rules: Rule, computed_as: str = "") -> None:
+        super().__init__(name)
+        self.cycles, self.rules, self.differentiable = cycles, rules, any(rules)
+        self.computed_as = computed_as or name
+
+    def __call__(self, *operands: Value | float, **attributes: float) -> Value:
+        graph = current()
+        dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Value))
+        inputs = [x if isinstance(x, Value) else graph.number(x, dtype) for x in operands]
+        if not graph.simplifying:
+            return super().__call__(*inputs, **attributes)
+        # A gradient that a sum has spread out is worked on before it is spread.
+        shape = sums.broadcast_shapes(*(x.shape for x in inputs))
+        inputs = [spread.inputs[0] if (spread := graph.made_by(x, sums.BROADCAST)) else x for x in inputs]
+        return sums.broadcast(self.shortcut(*inputs) or super().__call__(*inputs, **attributes), shape)
+
+    def shortcut(self, *inputs: Value) -> Value | None:
+        """The result, if it takes no work."""
+        return None
+
+    def infer(self, *inputs: Value, **attributes: float) -> Value:
+        return Value(sums.broadcast_shapes(*(x.shape for x in inputs)), inputs[-1].dtype)
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
+        return [
+            sums.sum_to(rule(dy, *node.outputs, *node.inputs, **node.attributes), x.shape) if rule and want else None
+            for x, rule, want in zip(node.inputs, self.rules, wanted)
+        ]
+
+    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
+        rank = node.outputs[0].ndim
+        return all(
+            x.ndim == rank if rows else x.ndim < rank or x.shape[0] == 1 for x, rows in zip(node.inputs, batched)
+        )
+
+
+class Multiply(Elementwise):
+    def shortcut(self, *inputs: Value) -> Value | None:
+        (a, b), numbers = inputs, current().numbers
+        if a in numbers and b in numbers:
+            return current().number(numbers[a] * numbers[b], a.dtype)
+        return b if numbers.get(a) == 1 else a if numbers.get(b) == 1 else None
+
+
+class Comparison(Elementwise):
+    """Gives 0 or 1, as a float of its operands' width."""
+
+    def infer(self, *inputs: Value, **attributes: float) -> Value:
+        result = super().infer(*inputs)
+        return Value(result.shape, FLOAT64) if result.dtype == INT64 else result
+
+
+class Map(Op):
+    """Elementwise nodes that a pass has joined; the attributes are those of `maps.emit`."""
+
+    def lower(self, b: Lowering, node: Node, *inputs: Buffer) -> list[Buffer | None]:
+        steps, constants, results = node.attributes.values()
+        first = node.outputs[0]
+        order = maps.best_order(inputs, first.shape)
+        outputs = [b.output(value, order) for value in node.outputs]
+        maps.emit(
+            b, FLOAT64 if first.dtype == INT64 else first.dtype, steps, inputs, constants, dict(zip(results, outputs))
+        )
+        return [*outputs]
+
+
+class Cast(Op):
+    def infer(self, x: Value, *, dtype: str) -> Value:
+        return Value(x.shape, np.dtype(dtype))
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
+        return [cast(dy, node.inputs[0].dtype)]
+
+    def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
+        shape: Shape = tuple(size if stride else min(size, 1) for size, stride in zip(x.shape, x.strides))
+        converted = moves.cast(b, x._replace(shape=shape), node.outputs[0].dtype)  # a broadcast stays one
+        return converted if shape == x.shape else converted.broadcast_to(x.shape)
+
+    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
+        return True
+
+
+MAP, CAST = Map("map"), Cast("cast")
+
+
+def step_of(node: Node, operands: tuple[int, ...]) -> maps.Step:
+    """An elementwise node in a `Map`, where its operands have these numbers."""
+    op = node.op
+    assert isinstance(op, Elementwise)
+    on_integers = all(x.dtype == INT64 for x in node.inputs) and op is not _detach
+    operands = operands * 2 if op is square else operands
+    return maps.Step("integer_" * on_integers + op.computed_as, operands, op.cycles, **node.attributes)
+
+
+def cast(x: Value, dtype: np.dtype) -> Value:
+    if x.dtype == dtype:
+        return x
+    if x in current().numbers and dtype != INT64:
+        return current().number(current().numbers[x], dtype)
+    return CAST(x, dtype=dtype.name)
+
+
+def passed(dy: Value, *_: Any) -> Value:
+    return dy
+
+
+def _power_for_base(dy: Value, y: Value, a: Value, b: Value) -> Value:
+    return multiply(dy, multiply(b, power(a, subtract(b, logical_not(equal(b, 0))))))  # 0 ** 0 has the slope 0
+
+
+def _root_grad(dy: Value, y: Value, x: Value) -> Value:
+    at_zero = equal(y, 0)
+    return where(at_zero, 0, divide(dy, where(at_zero, 1, add(y, y))))
+
+
+# fmt: off
+add: Elementwise = Elementwise("add", CHEAP, passed, passed)
+subtract: Elementwise = Elementwise("subtract", CHEAP, passed, lambda dy, y, a, b: negative(dy))
+negative: Elementwise = Elementwise("negative", CHEAP, lambda dy, y, x: negative(dy))
+multiply: Elementwise = Multiply(
+    "multiply", CHEAP, lambda dy, y, a, b: multiply(dy, b), lambda dy, y, a, b: multiply(dy, a))
+square: Elementwise = Elementwise("square", CHEAP, lambda dy, y, x: multiply(x, multiply(dy, 2)), computed_as="multiply")
+# a * b, where an `a` of 0 gives 0 for an infinite b too.
+weighted: Elementwise = Elementwise(
+    "weighted", 4, lambda dy, y, a, b: weighted(dy, b), lambda dy, y, a, b: weighted(a, dy))
+divide: Elementwise = Elementwise(
+    "divide", 6, lambda dy, y, a, b: divide(dy, b), lambda dy, y, a, b: negative(multiply(divide(dy, b), y)))
+floor_divide: Elementwise = Elementwise("floor_divide", 200)
+remainder: Elementwise = Elementwise(
+    "remainder", 200, passed, lambda dy, y, a, b: negative(multiply(dy, floor_divide(a, b))))
+absolute: Elementwise = Elementwise("absolute", CHEAP, lambda dy, y, x: multiply(dy, sign(x)))
+sign: Elementwise = Elementwise("sign", 4)
+# Equal operands share the gradient.
+maximum: Elementwise = Elementwise(
+    "maximum", CHEAP,
+    lambda dy, y, a, b: weighted(larger_share(a, b), dy), lambda dy, y, a, b: weighted(larger_share(b, a), dy))
+minimum: Elementwise = Elementwise(
+    "minimum", CHEAP,
+    lambda dy, y, a, b: weighted(larger_share(b, a), dy), lambda dy, y, a, b: weighted(larger_share(a, b), dy))
+larger_share: Elementwise = Elementwise("larger_share", 3)
+# max(x, bound) and min(x, bound), where x keeps the whole gradient at the bound.
+at_least: Elementwise = Elementwise(
+    "at_least", CHEAP, lambda dy, y, x, bound: where(less(x, bound), 0, dy),
+    lambda dy, y, x, bound: where(less(x, bound), dy, 0), computed_as="maximum")
+at_most: Elementwise = Elementwise(
+    "at_most", CHEAP, lambda dy, y, x, bound: where(less(bound, x), 0, dy),
+    lambda dy, y, x, bound: where(less(bound, x), dy, 0), computed_as="minimum")
+less, less_equal, equal = Comparison("less", CHEAP), Comparison("less_equal", CHEAP), Comparison("equal", CHEAP)
+where: Elementwise = Elementwise(
+    "where", 3, None, lambda dy, y, c, a, b: where(c, dy, 0), lambda dy, y, c, a, b: where(c, 0, dy))
+sqrt: Elementwise = Elementwise("sqrt", 8, lambda dy, y, x: divide(dy, add(y, y)))
+# The square root in a norm, whose gradient at 0 is taken to be 0.
+root: Elementwise = Elementwise("root", 8, _root_grad, computed_as="sqrt")
+exp: Elementwise = Elementwise("exp", COSTLY, lambda dy, y, x: multiply(dy, y))
+expm1: Elementwise = Elementwise("expm1", COSTLY, lambda dy, y, x: multiply(dy, exp(x)))
+log: Elementwise = Elementwise("log", COSTLY, lambda dy, y, x: divide(dy, x))
+log1p: Elementwise = Elementwise("log1p", 2 * COSTLY, lambda dy, y, x: divide(dy, add(x, 1)))
+power: Elementwise = Elementwise(
+    "power", 3 * COSTLY, _power_for_base, lambda dy, y, a, b: multiply(dy, weighted(y, log(a))))
+sin: Elementwise = Elementwise("sin", 2 * COSTLY, lambda dy, y, x: multiply(dy, cos(x)))
+cos: Elementwise = Elementwise("cos", 2 * COSTLY, lambda dy, y, x: multiply(dy, negative(sin(x))))
+_detach: Elementwise = Elementwise("detach", CHEAP, computed_as="copy")
+# fmt: on
+
+
+def logical_not(condition: Value) -> Value:
+    return subtract(1, condition)
+
+
+def clip(x: Value, low: Value | float, high: Value | float) -> Value:
+    return at_most(at_least(x, low), high)
+
+
+def detach(x: Value) -> Value:
+    """Within a chain of elementwise nodes it is a step, which keeps the chain whole. Elsewhere it is a view."""
+    producer = current().producers.get(x)
+    return _detach(x) if producer and isinstance(producer.op, Elementwise) else shapes.DETACH(x)

@@ -1,0 +1,70 @@
+"""Dropout and random numbers. Each use takes a key from a stream, and all else follows from that key."""
+
+from collections.abc import Sequence
+from math import pi
+
+import numpy as np
+
+from fastops._graph.graph import Gradients, Node, Op
+from fastops._graph.lowering import Lowering
+from fastops._graph.value import Value
+from fastops._ops import elementwise as ew
+from fastops._plan import moves
+from fastops._plan.buffer import INT64, Buffer, Shape
+
+
+class NextKey(Op):
+    """Of a stream's state, and of dropout's rate or None."""
+
+    def infer(self, state: Value, rate: Value | None) -> Value:
+        return Value((), INT64)
+
+    def lower(self, b: Lowering, node: Node, state: Buffer, rate: Buffer | None) -> Buffer:
+        key = b.output(node.outputs[0])
+        b.emit("random_key", key.dtype, state=state, rate=rate, key=key)
+        return key
+
+    def writes(self, node: Node) -> Sequence[Value]:
+        return node.inputs[:1]
+
+
+class Dropout(Op):
+    """The mask goes by places in memory, so the gradient is laid out `like` the result."""
+
+    layout_input = 3
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
+        return [self(dy, *node.inputs[1:3], node.outputs[0])]
+
+    def lower(self, b: Lowering, node: Node, x: Buffer, key: Buffer, rate: Buffer, like: Buffer | None) -> Buffer:
+        y = b.output(node.outputs[0], (like or x).order)
+        b.emit_flat("dropout", y, 8, x=moves.conform(b, x, y), y=y, key=key, rate=rate)
+        return y
+
+
+class Uniform(Op):
+    def infer(self, key: Value, *, shape: Shape, dtype: str) -> Value:
+        return Value(shape, np.dtype(dtype))
+
+    def lower(self, b: Lowering, node: Node, key: Buffer) -> Buffer:
+        y = b.output(node.outputs[0])
+        b.emit_flat("uniform", y, 8, y=y, key=key)
+        return y
+
+
+NEXT_KEY, DROPOUT, UNIFORM = NextKey("random_key"), Dropout("dropout"), Uniform("uniform")
+
+
+def dropout(x: Value, state: Value, rate: Value) -> Value:
+    return DROPOUT(x, NEXT_KEY(state, rate), rate, None)
+
+
+def uniform(like: Value, state: Value) -> Value:
+    return UNIFORM(NEXT_KEY(state, None), shape=like.shape, dtype=like.dtype.name)
+
+
+def normal(like: Value, state: Value) -> Value:
+    """By Box and Muller's transform."""
+    first, second = uniform(like, state), uniform(like, state)
+    radius = ew.sqrt(ew.multiply(ew.log(ew.subtract(1, first)), -2))
+    return ew.multiply(radius, ew.cos(ew.multiply(second, 2 * pi)))

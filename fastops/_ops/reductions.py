@@ -1,0 +1,77 @@
+"""Reductions beyond the plain sum."""
+
+from collections.abc import Sequence
+from math import inf, prod
+
+import numpy as np
+
+from fastops._graph.graph import Gradients, Node, Op, current
+from fastops._graph.lowering import Lowering
+from fastops._graph.value import Value
+from fastops._ops import elementwise as ew
+from fastops._ops import shapes, sums
+from fastops._plan import moves, reduce
+from fastops._plan.buffer import FLOAT32, FLOAT64, INT64, Buffer, Shape
+
+
+class Extreme(sums.Reduction):
+    """The largest or smallest value. Where several are equal they share the gradient."""
+
+    def infer(self, x: Value, *, axes: Shape, shape: Shape) -> Value:
+        if any(x.shape[axis] == 0 for axis in axes):
+            raise ValueError(f"there is no {self.name} over axes {axes} of the empty shape {x.shape}")
+        return Value(shape, x.dtype)
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
+        chosen = ew.equal(node.inputs[0], self.with_all_axes(node, node.outputs[0]))
+        share = ew.divide(self.with_all_axes(node, dy), sums.sum_over(chosen, node.attributes["axes"], keepdims=True))
+        return [ew.where(chosen, share, 0)]
+
+
+class Total(Op):
+    """`scale` times the sum of all elements, as one float64, for a loss."""
+
+    def infer(self, x: Value, *, scale: float) -> Value:
+        return Value((), FLOAT64)
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
+        x = node.inputs[0]
+        return [sums.broadcast(ew.cast(ew.multiply(dy, node.attributes["scale"]), x.dtype), x.shape)]
+
+    def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
+        return reduce.sum_in_double(b, [moves.dense(b, x, x.order)], False, node.attributes["scale"])
+
+
+MAX, MIN, total = Extreme("max"), Extreme("min"), Total("total")
+
+
+def mean(x: Value, axes: Shape, keepdims: bool, ddof: float = 0) -> Value:
+    return ew.divide(sums.sum_over(x, axes, keepdims), max(prod(x.shape[axis] for axis in axes) - ddof, 0))
+
+
+def variance(x: Value, axes: Shape, keepdims: bool, ddof: float) -> Value:
+    return mean(ew.square(ew.subtract(x, mean(x, axes, True))), axes, keepdims, ddof)
+
+
+def norm(x: Value, axes: Shape, keepdims: bool) -> Value:
+    return ew.root(sums.sum_over(ew.square(x), axes, keepdims))
+
+
+def place_of(op: Extreme, x: Value, axis: int, keepdims: bool) -> Value:
+    """Where along an axis the first extreme, or the first NaN, is."""
+    length = x.shape[axis]
+    chosen = ew.equal(x, sums.reduced(op, x, (axis,), True))
+    if x.dtype != INT64:
+        chosen = ew.where(ew.equal(x, x), chosen, 1)
+    dtype = FLOAT32 if chosen.dtype == FLOAT32 and length < 2**24 else FLOAT64  # one that holds every place
+    places = current().constant(np.arange(length).reshape(length, *[1] * (x.ndim - axis - 1)), dtype)
+    return ew.cast(sums.reduced(MIN, ew.where(ew.cast(chosen, dtype), places, length), (axis,), keepdims), INT64)
+
+
+def logsumexp(x: Value, axes: Shape, keepdims: bool) -> Value:
+    if x.size == 0:
+        return ew.log(sums.sum_over(x, axes, keepdims))
+    top = shapes.DETACH(sums.reduced(MAX, x, axes, True))
+    top = ew.where(ew.less(ew.absolute(top), inf), top, 0)
+    rest = ew.log(sums.sum_over(ew.exp(ew.subtract(x, top)), axes, keepdims))
+    return ew.add(rest, shapes.reshape(top, rest.shape))
