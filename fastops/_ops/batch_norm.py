@@ -1,0 +1,114 @@
+"""Batch normalisation, of x with its channels last in memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastops._graph.graph import Gradients, Node, Op, no_second_derivative
+from fastops._graph.lowering import Lowering
+from fastops._graph.value import Value
+from fastops._ops.shapes import arrange, cut
+from fastops._plan import moves, reduce
+from fastops._plan.buffer import Buffer, Shape, ceil_div
+
+NORM_RUN = 32  # as in fastops/kernels/batch_norm.c
+
+
+def _order(rank: int) -> Shape:
+    return (0, *range(2, rank), 1)
+
+
+def _sizes(b: Lowering, x: Buffer) -> tuple[int, int, float]:
+    """Rows, channels, and the cycles of one pass."""
+    rows, channels = x.size // x.shape[1], x.shape[1]
+    return rows, channels, rows * ceil_div(channels, b.table(x.dtype).lanes) * 2 * moves.PASS_CYCLES
+
+
+def _sum_slabs(b: Lowering, kernel: str, x: Buffer, **arguments: Any) -> dict[str, Any]:
+    """Emits one of the two summing kernels, and returns its `norm_slabs`."""
+    rows, channels, cycles = _sizes(b, x)
+    slab = b.slab(rows, cycles, 8 * channels * x.dtype.itemsize, NORM_RUN, run=NORM_RUN)
+    partials = b.temp((ceil_div(rows, slab), 2 * channels), x.dtype)
+    slabs = dict(x=x, partials=partials, rows=rows, channels=channels, row_slab=slab)
+    b.emit(kernel, x.dtype, partials.shape[0], cycles, detail=f"{rows}x{channels}", **slabs, **arguments)
+    return slabs
+
+
+def _map_rows(b: Lowering, kernel: str, x: Buffer, **arguments: Any) -> None:
+    rows, channels, cycles = _sizes(b, x)
+    block = b.block(rows, cycles)
+    b.emit(
+        kernel, x.dtype, ceil_div(rows, block), cycles, detail=f"{rows}x{channels}",
+        x=x, rows=rows, channels=channels, row_block=block, **arguments,
+    )  # fmt: skip
+
+
+class BatchNorm(Op):
+    """Of (x, weight, bias, running mean, running variance, batches). Its second output is the kernels' `moments`."""
+
+    has_epilogue = True
+
+    def infer(self, x: Value, *state: Value, eps: float, momentum: float | None, by_batch: bool) -> Sequence[Value]:
+        return Value(x.shape, x.dtype), Value((3, x.shape[1]), x.dtype)
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, d_moments: Value | None) -> Gradients:
+        if dy is None or d_moments:
+            raise no_second_derivative(self.name)
+        x, moments, dy = node.inputs[0], node.outputs[1], arrange(dy, _order(dy.ndim))
+        sums, channels = GRAD_SUMS(x, dy, moments), x.shape[1]
+        d_bias, d_weight = cut(sums, 0, range(channels)), cut(sums, 0, range(channels, 2 * channels))
+        return [INPUT_GRAD(x, dy, moments, sums if node.attributes["by_batch"] else None), d_weight, d_bias]
+
+    def lower(
+        self, b: Lowering, node: Node, x: Buffer, weight: Buffer, bias: Buffer, *statistics: Buffer
+    ) -> list[Buffer | None]:
+        eps, momentum, by_batch = (node.attributes[name] for name in ("eps", "momentum", "by_batch"))
+        y, moments = b.output(node.outputs[0], _order(len(x.shape))), b.output(node.outputs[1])
+        b.emit(
+            "batch_norm_moments", x.dtype, weight=weight, moments=moments, eps=eps,
+            momentum=-1 if momentum is None else momentum,
+            **(_sum_slabs(b, "batch_norm_sums", x) if by_batch else dict(channels=x.shape[1])),
+            **dict(zip(("running_mean", "running_var", "batches"), statistics)),
+        )  # fmt: skip
+        _map_rows(b, "batch_norm", x, moments=moments, y=y, bias=bias, **b.epilogue(y))
+        return [y, moments]
+
+    def writes(self, node: Node) -> Sequence[Value]:
+        return node.inputs[3:6] if node.attributes["by_batch"] else ()
+
+    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
+        return not node.attributes["by_batch"]
+
+
+class GradSums(Op):
+    """The bias's gradient, and then the weight's."""
+
+    def infer(self, x: Value, dy: Value, moments: Value) -> Value:
+        return Value((2 * x.shape[1],), x.dtype)
+
+    def lower(self, b: Lowering, node: Node, x: Buffer, dy: Buffer, moments: Buffer) -> Buffer:
+        sums = b.output(node.outputs[0])
+        reduce.sum_rows(b, _sum_slabs(b, "batch_norm_grad_sums", x, dy=dy, moments=moments)["partials"], sums)
+        return sums
+
+
+class InputGrad(Op):
+    has_epilogue = True
+
+    def lower(self, b: Lowering, node: Node, x: Buffer, dy: Buffer, moments: Buffer, sums: Buffer | None) -> Buffer:
+        dx = b.output(node.outputs[0], _order(len(x.shape)))
+        _map_rows(b, "batch_norm_grad", x, dy=dy, moments=moments, sums=sums, dx=dx, **b.epilogue(dx))
+        return dx
+
+
+BATCH_NORM, GRAD_SUMS, INPUT_GRAD = BatchNorm("batch_norm"), GradSums("batch_norm_grad"), InputGrad("batch_norm_grad")
+
+
+def batch_norm(x: Value, state: Sequence[Value], eps: float, momentum: float | None, training: bool) -> Value:
+    channels = state[0].size
+    if x.ndim < 2 or x.shape[1] != channels:
+        raise ValueError(f"x must have shape (N, {channels}) or (N, {channels}, H, W), got {x.shape}")
+    if training and x.size == channels:
+        raise ValueError(f"training needs more than one value in each channel, got shape {x.shape}; call eval()")
+    return BATCH_NORM(arrange(x, _order(x.ndim)), *state, eps=eps, momentum=momentum, by_batch=training and x.size > 0)[
+        0
+    ]

@@ -1,0 +1,243 @@
+"""The losses. A mean or a sum is one float64, whatever the operands' dtype; "none" gives an array like theirs."""
+
+import struct
+from collections.abc import Sequence
+from math import nan, prod
+from typing import Any
+
+from fastops import _checks
+from fastops._graph.graph import Gradients, Node, Op, no_second_derivative
+from fastops._graph.lowering import Lowering
+from fastops._graph.value import Value
+from fastops._ops import activations, pooling, products, rowwise, sums
+from fastops._ops import elementwise as ew
+from fastops._ops.reductions import total
+from fastops._ops.shapes import move_axis, reshape
+from fastops._plan import moves, pool, reduce
+from fastops._plan.buffer import FLOAT64, INT64, Buffer, ceil_div, round_up
+
+Scalar = Value | float  # a setting that may be known only at run time
+
+
+def reduced(losses: Value, reduction: str) -> Value:
+    if _checks.choice("reduction", reduction, ("mean", "sum", "none")) == "none":
+        return losses
+    return total(losses, scale=1.0 if reduction == "sum" else 1 / losses.size if losses.size else nan)
+
+
+def _difference(prediction: Value, target: Value) -> Value:
+    _checks.same_shape("target", target.shape, prediction.shape, like="prediction")
+    return ew.subtract(prediction, target)
+
+
+def mse(prediction: Value, target: Value, reduction: str) -> Value:
+    return reduced(ew.square(_difference(prediction, target)), reduction)
+
+
+def l1(prediction: Value, target: Value, reduction: str) -> Value:
+    return reduced(ew.absolute(_difference(prediction, target)), reduction)
+
+
+def huber(prediction: Value, target: Value, delta: Scalar, reduction: str) -> Value:
+    if not isinstance(delta, Value) and _checks.number("delta", delta) <= 0:
+        raise ValueError(f"delta must be above 0, got {delta}")
+    size = ew.absolute(_difference(prediction, target))
+    near = ew.at_most(size, delta)
+    beyond = ew.weighted(delta, ew.subtract(size, near))
+    return reduced(ew.add(ew.multiply(ew.square(near), 0.5), beyond), reduction)
+
+
+# Of (logits, the weight of the positive term, that of the negative one).
+# fmt: off
+_binary: ew.Elementwise = ew.Elementwise(
+    "binary_cross_entropy", 2 * ew.COSTLY,
+    lambda dy, y, x, on, off: ew.multiply(_binary_slope(x, on, off), dy),
+    lambda dy, y, x, on, off: ew.multiply(dy, activations.softplus(ew.negative(x))),
+    lambda dy, y, x, on, off: ew.multiply(dy, activations.softplus(x)))
+_binary_slope: ew.Elementwise = ew.Elementwise(
+    "binary_cross_entropy_slope", ew.COSTLY,
+    lambda dy, y, x, on, off: ew.multiply(dy, ew.multiply(ew.add(on, off), activations.sigmoid_slope(x))),
+    lambda dy, y, x, on, off: ew.multiply(dy, ew.negative(activations.sigmoid(ew.negative(x)))),
+    lambda dy, y, x, on, off: ew.multiply(dy, activations.sigmoid(x)))
+# fmt: on
+
+
+def bce_with_logits(logits: Value, targets: Value, pos_weight: Value | None, reduction: str) -> Value:
+    _checks.same_shape("targets", targets.shape, logits.shape, like="logits")
+    on = targets
+    if pos_weight is not None:
+        added = logits.ndim - pos_weight.ndim
+        if added < 0 or any(size not in (1, full) for size, full in zip(pos_weight.shape, logits.shape[added:])):
+            raise ValueError(
+                f"pos_weight must broadcast to the shape of logits, {logits.shape}; got {pos_weight.shape}"
+            )
+        on = ew.weighted(targets, pos_weight)
+    return reduced(_binary(logits, on, ew.subtract(1, targets)), reduction)
+
+
+class RowLoss(Op):
+    """A loss of (N, C) logits whose kernel gives its gradient too, as the second output."""
+
+    def infer(self, logits: Value, *others: Value | None, reduction: str, **attributes: Any) -> Sequence[Value]:
+        each = _checks.choice("reduction", reduction, ("mean", "sum", "none")) == "none"
+        return Value(logits.shape[:1], logits.dtype) if each else Value((), FLOAT64), Value(logits.shape, logits.dtype)
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, d_slope: Value | None) -> Gradients:
+        if dy is None or d_slope:
+            raise no_second_derivative(self.name)
+        slope = node.outputs[1]
+        scale = ew.cast(reshape(dy, (dy.size, 1)) if dy.ndim else dy, slope.dtype)
+        return [ew.multiply(slope, scale), self.for_target(node, scale) if wanted[1] else None]
+
+    def for_target(self, node: Node, scale: Value) -> Value | None:
+        return None
+
+    def emit(self, b: Lowering, node: Node, /, **arguments: Any) -> list[Buffer | None]:
+        value, slope = node.outputs
+        (rows, classes), lanes, reduction = slope.shape, b.table(slope.dtype).lanes, node.attributes["reduction"]
+        cycles, scratch = rows * (100 + 20 * ceil_div(classes, lanes)), round_up(classes, lanes) * slope.dtype.itemsize
+        block, grad = b.slab(rows, cycles, 8), b.output(slope)
+        tasks = ceil_div(rows, block)
+        result = b.output(value) if reduction == "none" else b.temp((tasks,), FLOAT64)
+        b.emit(
+            self.name, slope.dtype, tasks, cycles, detail=str(rows), scratch=[scratch], grad=grad, rows=rows,
+            classes=classes, block=block, **{"losses" if reduction == "none" else "partials": result}, **arguments,
+        )  # fmt: skip
+        if reduction != "none":
+            result = reduce.sum_partials(b, result, nan if reduction == "mean" and not rows else 1)
+        return [result, grad]
+
+
+class CrossEntropy(RowLoss):
+    """Of (logits, labels, the classes' weights or None). A label that is out of range stops the run."""
+
+    def lower(
+        self, b: Lowering, node: Node, logits: Buffer, labels: Buffer, weight: Buffer | None
+    ) -> list[Buffer | None]:
+        (rows, classes), ignored = logits.shape, node.attributes["ignore_index"]
+        rule = f"cross_entropy: labels must be from 0 to {classes - 1}, or ignore_index ({ignored})"
+        guard = b.guard(lambda row, label: ValueError(f"{rule}; got {label} in row {row}"))
+        checked = b.temp((rows,), INT64)
+        shared = dict(weight=weight and moves.dense(b, weight), summary=b.temp((2,), FLOAT64), ignored=ignored)
+        b.emit(
+            "weigh_labels", logits.dtype, labels=moves.dense(b, labels), checked=checked, rows=rows, classes=classes,
+            **shared, **guard,
+        )  # fmt: skip
+        options = dict(smoothing=node.attributes["smoothing"], mean=node.attributes["reduction"] == "mean")
+        return self.emit(b, node, logits=moves.dense(b, logits), labels=checked, **shared, **options)
+
+
+class Distillation(RowLoss):
+    @staticmethod
+    def share(node: Node) -> float:
+        return 1 / max(node.inputs[0].shape[0], 1) if node.attributes["reduction"] == "mean" else 1
+
+    def for_target(self, node: Node, scale: Value) -> Value:
+        temperature = node.attributes["temperature"]
+        student, teacher = (rowwise.log_softmax(ew.divide(logits, temperature), axis=1) for logits in node.inputs)
+        gap = ew.where(ew.less(0, ew.exp(teacher)), ew.subtract(teacher, student), 0)
+        pull = rowwise.SOFTMAX_GRAD(ew.exp(teacher), gap, axis=1)
+        return ew.multiply(pull, ew.multiply(scale, temperature * self.share(node)))
+
+    def lower(self, b: Lowering, node: Node, student: Buffer, teacher: Buffer) -> list[Buffer | None]:
+        operands = dict(student=moves.dense(b, student), teacher=moves.dense(b, teacher))
+        return self.emit(b, node, temperature=node.attributes["temperature"], scale=self.share(node), **operands)
+
+
+class WholeLabels(Op):
+    """Floats as int64. One that is not whole stops the run."""
+
+    def infer(self, x: Value) -> Value:
+        return Value(x.shape, INT64)
+
+    def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
+        def explain(row: int, bits: int) -> Exception:
+            (label,) = struct.unpack("d", struct.pack("q", bits))
+            return ValueError(
+                f"cross_entropy: labels must be whole numbers, got {label:g} in row {row}; "
+                "probabilities must have the shape of the logits"
+            )
+
+        y = b.temp(x.shape, INT64)
+        b.emit("to_integers", x.dtype, x=moves.dense(b, x), y=y, size=x.size, block=x.size, **b.guard(explain))
+        return y
+
+
+CROSS_ENTROPY, DISTILLATION = CrossEntropy("cross_entropy"), Distillation("kd_loss")
+WHOLE_LABELS = WholeLabels("whole_labels")
+
+
+def cross_entropy(
+    logits: Value, labels: Value, weight: Value | None, ignore_index: int, smoothing: Scalar, reduction: str
+) -> Value:
+    if logits.ndim < 2 or logits.shape[1] == 0:
+        raise ValueError(f"logits must have shape (N, C) or (N, C, ...) with at least one class, got {logits.shape}")
+    classes, places = logits.shape[1], (logits.shape[0], *logits.shape[2:])
+    if weight is not None:
+        _checks.same_shape("weight", weight.shape, (classes,))
+        weight = ew.detach(weight)
+    ignore_index = _checks.integer("ignore_index", ignore_index)
+    if not isinstance(smoothing, Value):
+        smoothing = _checks.fraction("label_smoothing", smoothing)
+    if labels.dtype != INT64 and labels.shape == logits.shape:
+        return reduced(_against_probabilities(logits, ew.cast(labels, logits.dtype), weight, smoothing), reduction)
+    if labels.shape not in (places, sums.with_ones(logits.shape, (1,))):
+        raise ValueError(
+            f"labels must have shape {places} for logits of shape {logits.shape}, or be probabilities: "
+            f"floats of the logits' shape; got {labels.shape}"
+        )
+    rows = reshape(move_axis(logits, 1, logits.ndim - 1), (prod(places), classes))
+    labels = reshape(labels if labels.dtype == INT64 else WHOLE_LABELS(labels), rows.shape[:1])
+
+    def at(smoothing: float) -> Value:
+        return CROSS_ENTROPY(rows, labels, weight, ignore_index=ignore_index, smoothing=smoothing, reduction=reduction)[
+            0
+        ]
+
+    if isinstance(smoothing, Value):  # the loss is linear in it
+        sharp, flat = at(0), at(1)
+        share = ew.cast(smoothing, sharp.dtype)
+        loss = ew.add(ew.weighted(ew.subtract(1, share), sharp), ew.weighted(share, flat))
+    else:
+        loss = at(smoothing)
+    return reshape(loss, places) if reduction == "none" else loss
+
+
+def _against_probabilities(logits: Value, targets: Value, weight: Value | None, smoothing: Scalar) -> Value:
+    if smoothing:
+        targets = ew.add(targets, ew.multiply(ew.subtract(1 / logits.shape[1], targets), smoothing))
+    if weight is not None:
+        targets = ew.multiply(targets, reshape(weight, (weight.size, *[1] * (logits.ndim - 2))))
+    return sums.sum_over(ew.weighted(targets, ew.negative(rowwise.log_softmax(logits, axis=1))), (1,))
+
+
+def kd(student: Value, teacher: Value, temperature: Scalar, reduction: str) -> Value:
+    if student.ndim != 2 or student.shape[1] == 0:
+        raise ValueError(f"student_logits must have shape (N, C) with at least one class, got {student.shape}")
+    _checks.same_shape("teacher_logits", teacher.shape, student.shape, like="student_logits")
+    if isinstance(temperature, Value):
+        loss = kd(ew.divide(student, temperature), ew.divide(teacher, temperature), 1.0, reduction)
+        return ew.multiply(loss, ew.cast(ew.square(temperature), loss.dtype))
+    if (temperature := _checks.number("temperature", temperature)) <= 0:
+        raise ValueError(f"temperature must be above 0, got {temperature}")
+    return DISTILLATION(student, teacher, temperature=temperature, reduction=reduction)[0]
+
+
+def _fsp_of_pair(name: str, first: Value, second: Value) -> Value:
+    """With the larger map pooled to the height and width of the smaller one."""
+    x, y = first.shape, second.shape
+    if len(x) != 4 or len(y) != 4 or x[0] != y[0] or 0 in x[2:] + y[2:]:
+        raise ValueError(f"{name} must hold two (N, C, H, W) maps with one N and at least one pixel, got {x} and {y}")
+    size = min(x[2], y[2]), min(x[3], y[3])
+    pooled = [
+        m if m.shape[2:] == size else pooling.max_pool(m, windows=pool.Windows(*map(pool.adaptive, m.shape[2:], size)))
+        for m in (first, second)
+    ]
+    return products.fsp(*pooled)
+
+
+def fsp(first: Value, second: Value, teacher_first: Value, teacher_second: Value, reduction: str) -> Value:
+    student = _fsp_of_pair("student_pair", first, second)
+    teacher = _fsp_of_pair("teacher_pair", teacher_first, teacher_second)
+    _checks.same_shape("teacher_pair's FSP matrix", teacher.shape, student.shape, like="student_pair's")
+    return mse(student, teacher, reduction)

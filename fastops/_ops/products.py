@@ -1,0 +1,118 @@
+"""Matrix products, and FC and FSP, which are made of them."""
+
+from collections.abc import Sequence
+from math import nan, prod
+
+from fastops._graph.graph import Gradients, Node, Op, current
+from fastops._graph.lowering import Lowering
+from fastops._graph.value import Value
+from fastops._ops import shapes, sums, weights
+from fastops._ops.shapes import reshape, swap_last_two
+from fastops._plan import gemm, moves
+from fastops._plan.buffer import Buffer, Shape
+
+
+class Product(Op):
+    """scale * left @ right + bias, for (..., k) and (k, n), or for two stacks (batch, m, k) and (batch, k, n).
+
+    A pass may fold a `factor` for each column into a `right` that never changes. A stack's result is transposed in
+    memory if `like` is.
+    """
+
+    has_epilogue = True
+    layout_input = 4
+
+    def infer(self, left: Value, right: Value, *others: Value | None, scale: float) -> Value:
+        return Value((*left.shape[:-1], right.shape[-1]), left.dtype)
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
+        left, right, bias = node.inputs[:3]
+        scale, d_left, d_right, d_bias = node.attributes["scale"], None, None, None
+        if wanted[1]:
+            rows, dy_rows = (_as_matrix(x) if right.ndim == 2 else x for x in (left, dy))
+            d_right = _laid_out_like(right, swap_last_two(rows), dy_rows, scale)
+        if wanted[2]:
+            d_bias = sums.sum_to(dy, bias.shape)
+        if wanted[0]:
+            d_left = _laid_out_like(left, dy, swap_last_two(right), scale)
+        return [d_left, d_right, d_bias]
+
+    def lower(
+        self, b: Lowering, node: Node, left: Buffer, right: Buffer, bias: Buffer | None, factor: Buffer | None,
+        like: Buffer | None,
+    ) -> Buffer:  # fmt: skip
+        y = b.output(node.outputs[0], (0, 2, 1) if like and like.order[2] == 1 else None)
+        post, scale = b.epilogue(y), node.attributes["scale"]
+        if len(right.shape) == 3:
+            gemm.matmul(b, left, right, y, scale, **post)
+            return y
+        (depth, columns), rows = right.shape, prod(left.shape[:-1])
+        matrix: Buffer | gemm.Packed = right
+        if (source := weights.unchanging(right, factor)) and right.size:
+            shape, panel = (1, 1, 1, depth, columns), b.table(y.dtype).panel(columns)
+            panels = gemm.pack_filter(
+                b, source, y._replace(shape=shape), lambda b: weights.scaled(b, right, factor, 1).reshape(*shape), panel
+            )
+            matrix = gemm.Packed(panels, columns)
+        if bias is not None:
+            post["bias"] = moves.dense(b, bias)
+        gemm.matmul(b, moves.reshape(b, left, rows, depth), matrix, y.reshape(rows, columns), scale, **post)
+        return y
+
+    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
+        return batched[0] and batched[1] == (node.inputs[1].ndim == 3) and not any(batched[2:])
+
+
+PRODUCT = Product("matmul")
+
+
+def product(left: Value, right: Value, bias: Value | None = None, scale: float = 1, like: Value | None = None) -> Value:
+    return PRODUCT(left, right, bias, None, like, scale=scale)
+
+
+def _as_matrix(x: Value) -> Value:
+    return reshape(x, (prod(x.shape[:-1]), x.shape[-1]))
+
+
+def _laid_out_like(operand: Value, left: Value, right: Value, scale: float) -> Value:
+    """left @ right as an operand's gradient. That of w.T is made as w's, so that no copy has to turn it."""
+    turn = current().made_by(operand, shapes.TRANSPOSE)
+    if turn and left.ndim == right.ndim and turn.attributes["axes"] in ((1, 0), (0, 2, 1)):
+        return swap_last_two(_laid_out_like(turn.inputs[0], swap_last_two(right), swap_last_two(left), scale))
+    return product(left, right, scale=scale, like=operand if right.ndim == 3 else None)
+
+
+def matmul(left: Value, right: Value) -> Value:
+    """By NumPy's rules."""
+    if not left.ndim or not right.ndim or left.shape[-1] != right.shape[max(right.ndim - 2, 0)]:
+        raise ValueError(f"shapes {left.shape} and {right.shape} do not fit a matrix product")
+    if right.ndim == 1:
+        return reshape(matmul(left, reshape(right, (right.size, 1))), left.shape[:-1])
+    if left.ndim == 1:
+        return reshape(matmul(reshape(left, (1, left.size)), right), (*right.shape[:-2], right.shape[-1]))
+    if right.ndim == 2:
+        return product(left, right)
+    batch = sums.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    stacks = [reshape(sums.broadcast(x, batch + x.shape[-2:]), (prod(batch), *x.shape[-2:])) for x in (left, right)]
+    return reshape(product(stacks[0], stacks[1]), (*batch, left.shape[-2], right.shape[-1]))
+
+
+def split_rows(shape: Shape, in_num_col_dims: int) -> tuple[Shape, int]:
+    """The axes of FC's input that make the rows, and the number of values in a row."""
+    if len(shape) < 2:
+        raise ValueError(f"x must have at least 2 axes, got shape {shape}; for one sample pass x[None]")
+    k = len(shape) - 1 if in_num_col_dims == -1 else in_num_col_dims
+    if not 1 <= k < len(shape):
+        raise ValueError(f"in_num_col_dims must be -1 or from 1 to {len(shape) - 1} for x of shape {shape}, got {k}")
+    return shape[:k], prod(shape[k:])
+
+
+def fsp(x: Value, y: Value) -> Value:
+    for name, maps in ("x", x), ("y", y):
+        if maps.ndim != 4:
+            raise ValueError(f"{name} must have 4 axes (N, C, H, W), got shape {maps.shape}")
+    if (x.shape[0], *x.shape[2:]) != (y.shape[0], *y.shape[2:]):
+        raise ValueError(f"x and y must agree in N, H and W, got shapes {x.shape} and {y.shape}")
+    pixels = x.shape[2] * x.shape[3]
+    first, second = (reshape(maps, (*maps.shape[:2], pixels)) for maps in (x, y))
+    return product(first, swap_last_two(second), scale=1 / pixels if pixels else nan)  # NumPy's mean of nothing

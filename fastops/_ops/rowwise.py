@@ -1,0 +1,150 @@
+"""Normalisations along one axis: softmax, layer norm and local response norm."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastops._graph.graph import Gradients, Node, Op, no_second_derivative
+from fastops._graph.lowering import Lowering
+from fastops._graph.value import Value
+from fastops._ops import elementwise as ew
+from fastops._ops.shapes import arrange
+from fastops._ops.sums import sum_over
+from fastops._plan import moves, reduce
+from fastops._plan.buffer import Buffer, Shape, ceil_div, round_up
+
+
+def _last(axis: int, rank: int) -> Shape:
+    """The memory order in which an axis is contiguous."""
+    return (*(other for other in range(rank) if other != axis), axis)
+
+
+def _cycles(b: Lowering, x: Buffer, columns: int, vector_cycles: float) -> float:
+    return x.size // max(columns, 1) * (40 + ceil_div(columns, b.table(x.dtype).lanes) * vector_cycles)
+
+
+def _emit(
+    b: Lowering, kernel: str, like: Buffer, columns: int, vector_cycles: float, block: int = 0, /, **arguments: Any
+) -> None:
+    """For a kernel that takes `like` as a dense matrix with so many columns."""
+    rows, cycles = like.size // max(columns, 1), _cycles(b, like, columns, vector_cycles)
+    block = block or b.block(rows, cycles)
+    arguments.update(rows=rows, columns=columns, block=block, detail=f"{rows}x{columns}")
+    b.emit(kernel, like.dtype, ceil_div(rows, block), cycles, **arguments)
+
+
+class Softmax(Op):
+    """The result has the memory order of x."""
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
+        return [SOFTMAX_GRAD(node.outputs[0], dy, **node.attributes)]
+
+    def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
+        axis = node.attributes["axis"]
+        y = b.temp(x.shape, x.dtype, _last(axis, len(x.shape)))
+        _emit(b, self.name, y, x.shape[axis], 14, x=moves.conform(b, x, y), y=y)
+        return moves.dense(b, y, x.order)
+
+    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
+        return node.attributes["axis"] != 0
+
+
+class LogSoftmax(Softmax):
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
+        return [ew.subtract(dy, ew.multiply(ew.exp(node.outputs[0]), sum_over(dy, (node.attributes["axis"],), True)))]
+
+
+class SoftmaxGrad(Op):
+    """y * (dy - sum(y * dy))."""
+
+    def vjp(self, node: Node, wanted: Sequence[bool], g: Value) -> Gradients:
+        (y, dy), axes = node.inputs, (node.attributes["axis"],)
+        along_dy, along_g = (sum_over(ew.multiply(y, other), axes, True) for other in (dy, g))
+        d_y = ew.subtract(ew.multiply(g, ew.subtract(dy, along_dy)), ew.multiply(dy, along_g))
+        return [d_y, SOFTMAX_GRAD(y, g, **node.attributes)]
+
+    def lower(self, b: Lowering, node: Node, y: Buffer, dy: Buffer) -> Buffer:
+        axis = node.attributes["axis"]
+        dx = b.temp(y.shape, y.dtype, _last(axis, len(y.shape)))
+        _emit(b, self.name, dx, y.shape[axis], 6, y=moves.conform(b, y, dx), dy=moves.conform(b, dy, dx), dx=dx)
+        return moves.dense(b, dx, y.order)
+
+
+class LayerNorm(Op):
+    """Its second output is each row's mean and inverse deviation."""
+
+    def infer(self, x: Value, weight: Value, bias: Value, *, eps: float) -> Sequence[Value]:
+        if x.shape[-weight.ndim :] != weight.shape:
+            raise ValueError(f"the shape of x must end in {weight.shape}, got {x.shape}")
+        return Value(x.shape, x.dtype), Value((x.size // weight.size, 2), x.dtype)
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, d_moments: Value | None) -> Gradients:
+        if dy is None or d_moments:
+            raise no_second_derivative(self.name)
+        return LAYER_NORM_GRAD(node.inputs[0], dy, node.inputs[1], node.outputs[1])
+
+    def lower(self, b: Lowering, node: Node, x: Buffer, weight: Buffer, bias: Buffer) -> list[Buffer | None]:
+        y, moments = map(b.output, node.outputs)
+        _emit(
+            b, "layer_norm", x, weight.size, 10, x=x, weight=weight, bias=bias, y=y, moments=moments, **node.attributes
+        )
+        return [y, moments]
+
+    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
+        return node.inputs[0].ndim > node.inputs[1].ndim
+
+
+class LayerNormGrad(Op):
+    """The gradients for x, the weight and the bias."""
+
+    def infer(self, x: Value, dy: Value, weight: Value, moments: Value) -> Sequence[Value]:
+        return [Value(like.shape, x.dtype) for like in (x, weight, weight)]
+
+    def lower(
+        self, b: Lowering, node: Node, x: Buffer, dy: Buffer, weight: Buffer, moments: Buffer
+    ) -> list[Buffer | None]:
+        dx, d_weight, d_bias = (b.output(value) if value in b.needed else None for value in node.outputs)
+        rows, columns = moments.shape[0], weight.size
+        slab = b.slab(rows, _cycles(b, x, columns, 12), 2 * columns * x.dtype.itemsize)
+        partials = b.temp((ceil_div(rows, slab), 2 * columns), x.dtype)
+        arguments = dict(x=x, dy=moves.dense(b, dy), weight=weight, moments=moments, dx=dx)
+        _emit(b, "layer_norm_grad", x, columns, 12, slab, partials=(d_weight or d_bias) and partials, **arguments)
+        for start, total in (0, d_bias), (columns, d_weight):
+            if total is not None:
+                reduce.sum_rows(b, partials.slice(1, start, columns), total)
+        return [dx, d_weight, d_bias]
+
+
+class ResponseNorm(Op):
+    """Of x with its channels last in memory or, with dy, the gradient for x."""
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
+        if node.inputs[1] is not None:
+            raise no_second_derivative(self.name)
+        return [self(node.inputs[0], dy, **node.attributes)]
+
+    def lower(self, b: Lowering, node: Node, x: Buffer, dy: Buffer | None) -> Buffer:
+        y, size = b.temp_like(x), node.attributes["before"] + node.attributes["after"] + 1
+        padded = (round_up(x.shape[1], b.table(y.dtype).lanes) + size) * y.dtype.itemsize
+        arguments = dict(node.attributes, x=x, dy=dy and moves.conform(b, dy, y), y=y, scratch=[padded, padded])
+        _emit(b, "lrn", x, x.shape[1], 30 + 2 * size, **arguments)
+        return y
+
+    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
+        return True
+
+
+softmax, log_softmax, SOFTMAX_GRAD = Softmax("softmax"), LogSoftmax("log_softmax"), SoftmaxGrad("softmax_grad")
+LAYER_NORM, LAYER_NORM_GRAD = LayerNorm("layer_norm"), LayerNormGrad("layer_norm_grad")
+RESPONSE_NORM = ResponseNorm("lrn")
+
+
+def layer_norm(x: Value, weight: Value, bias: Value, eps: float) -> Value:
+    return LAYER_NORM(arrange(x), weight, bias, eps=eps)[0]
+
+
+def response_norm(x: Value, size: int, alpha: float, beta: float, k: float) -> Value:
+    if x.ndim < 2:
+        raise ValueError(f"x must have shape (N, C, ...), got {x.shape}")
+    before, after = min(size // 2, x.shape[1]), min((size - 1) // 2, x.shape[1])
+    y = RESPONSE_NORM(arrange(x, _last(1, x.ndim)), None, before=before, after=after, gain=alpha / size, beta=beta, k=k)
+    return y if y.ndim == 4 else arrange(y)

@@ -1,0 +1,75 @@
+"""Clipping and the optimizers' updates. They have no results to speak of: they write their inputs, which are dense."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastops._graph.graph import Node, Op
+from fastops._graph.lowering import Lowering
+from fastops._graph.value import Value
+from fastops._plan import moves, reduce
+from fastops._plan.buffer import FLOAT64, Buffer
+
+
+class Clip(Op):
+    """Scales the gradients to a joint norm of at most `max_norm`, and gives the square of the norm from before."""
+
+    def infer(self, max_norm: Value, *gradients: Value) -> Value:
+        return Value((), FLOAT64)
+
+    def lower(self, b: Lowering, node: Node, max_norm: Buffer, *gradients: Buffer) -> Buffer:
+        total = reduce.sum_in_double(b, gradients, squares=True)
+        for grad in gradients:
+            b.emit_flat("clip", grad, moves.PASS_CYCLES, grad=grad, squared_norm=total, max_norm=max_norm)
+        return total
+
+    def writes(self, node: Node) -> Sequence[Value]:
+        return node.inputs[1:]
+
+
+class Update(Op):
+    """Of (rates, corrections or None, gradient, weights, *moments); the kernel calls the moments `fields`."""
+
+    def __init__(self, name: str, *fields: str) -> None:
+        super().__init__(name)
+        self.fields = fields
+
+    def infer(self, *inputs: Value | None, **attributes: Any) -> Sequence[Value]:
+        return ()
+
+    def lower(
+        self,
+        b: Lowering,
+        node: Node,
+        rates: Buffer,
+        corrections: Buffer | None,
+        grad: Buffer,
+        w: Buffer,
+        *moments: Buffer,
+    ) -> list[Buffer | None]:
+        arguments = dict(zip(self.fields, moments), **node.attributes)
+        if corrections is not None:
+            arguments["corrections"] = corrections
+        b.emit_flat(self.name, w, 8 + 5 * len(moments), w=w, grad=grad, rates=rates, **arguments)
+        return []
+
+    def writes(self, node: Node) -> Sequence[Value]:
+        return node.inputs[3:]
+
+
+class AdamAdvance(Op):
+    """Counts a step for each `active` parameter, and gives a row of two bias corrections for each."""
+
+    def infer(self, rates: Value, steps: Value, *, active: tuple[int, ...]) -> Value:
+        return Value((len(active), 2), FLOAT64)
+
+    def lower(self, b: Lowering, node: Node, rates: Buffer, steps: Buffer) -> Buffer:
+        active, corrections = b.indices(node.attributes["active"]), b.output(node.outputs[0])
+        b.emit(self.name, FLOAT64, steps=steps, active=active, count=active.size, corrections=corrections, rates=rates)
+        return corrections
+
+    def writes(self, node: Node) -> Sequence[Value]:
+        return node.inputs[1:]
+
+
+clip, adam_advance = Clip("clip"), AdamAdvance("adam_advance")
+sgd, adam = Update("sgd", "velocity"), Update("adam", "mean", "square")
