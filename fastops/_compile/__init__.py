@@ -1,0 +1,1 @@
+"""Functions of a graph: its gradient, the passes that fuse it, and its lowering to a program."""

@@ -1,0 +1,61 @@
+"""Reverse-mode differentiation. It adds nodes to the graph, so its results can be differentiated again."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import reduce
+
+from fastops._graph.graph import Graph, Node
+from fastops._graph.value import Value
+from fastops._ops import shapes
+from fastops._ops.elementwise import add
+from fastops._plan.buffer import INT64
+
+
+def gradient(graph: Graph, seeds: Iterable[tuple[Value, Value]], sources: Sequence[Value]) -> list[Value | None]:
+    """The gradient of each source, or None where no seed reaches it. A seed is a value and its gradient."""
+    before = graph.simplifying, graph.layers
+    try:
+        graph.simplifying = True
+        with graph.building():
+            return _Backward(graph, sources).derive(seeds)
+    finally:
+        graph.simplifying, graph.layers = before
+
+
+class _Backward:
+    def __init__(self, graph: Graph, sources: Sequence[Value]) -> None:
+        self.graph, self.sources, self.wanted = graph, sources, set(sources)
+        self.path: list[Node] = []  # the nodes that a source reaches
+        for node in graph.nodes:
+            if node.op.differentiable and not self.wanted.isdisjoint(node.operands):
+                self.wanted.update(value for value in node.outputs if value.dtype != INT64)
+                self.path.append(node)
+        self.sums: dict[Value, Value] = {}
+        self.placed: dict[Value, list[Value]] = defaultdict(list)  # the gradients of slices wait for each other
+
+    def derive(self, seeds: Iterable[tuple[Value, Value]]) -> list[Value | None]:
+        for value, seed in seeds:
+            self.give(value, seed)
+        for node in reversed(self.path):
+            self.graph.layers = node.layers
+            gradients = [self.total(value) for value in node.outputs]
+            if any(gradients):
+                wanted = [value in self.wanted for value in node.inputs]
+                for value, term in zip(node.inputs, node.op.vjp(node, wanted, *gradients)):
+                    if term is not None:
+                        self.give(value, term)
+        return [self.total(source) for source in self.sources]
+
+    def give(self, value: Value, term: Value) -> None:
+        if value not in self.wanted:
+            return
+        if self.graph.made_by(term, shapes.PLACE):
+            self.placed[value].append(term)
+        else:
+            self.sums[value] = add(term, self.sums[value]) if value in self.sums else term
+
+    def total(self, value: Value) -> Value | None:
+        if value in self.placed:
+            terms = shapes.merge_placed(self.placed.pop(value))
+            self.sums[value] = reduce(add, [*terms, self.sums[value]] if value in self.sums else terms)
+        return self.sums.get(value)

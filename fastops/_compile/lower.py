@@ -1,0 +1,80 @@
+"""Runs the passes over a graph's nodes, and has each node that is left emit its primitives."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fastops._compile import chains, epilogues, liveness
+from fastops._graph.graph import Graph, Node
+from fastops._graph.lowering import Lowering
+from fastops._graph.value import Value
+from fastops._plan import moves
+from fastops._plan.buffer import Buffer
+from fastops._plan.program import Program
+
+
+class Compilation:
+    """One program in the making. `buffers` says where each value lies that the nodes do not make themselves."""
+
+    def __init__(self, graph: Graph, buffers: dict[Value, Buffer] | None = None, earlier_inputs: int = 0) -> None:
+        self.graph, self.buffers, self.b = graph, dict(buffers or {}), Lowering()
+        self.b.input_count = earlier_inputs
+
+    def take_inputs(self, values: Sequence[Value | None], arrays: Sequence[np.ndarray | None]) -> None:
+        """The program will be run on arrays with the signature of these."""
+        for value, array in zip(values, arrays, strict=True):
+            buffer = self.b.input(None if value is None else array)
+            if value is not None:
+                self.buffers[value] = buffer
+
+    def lower(
+        self, nodes: Sequence[Node], kept: Sequence[Value], stores: Sequence[tuple[Value, np.ndarray]] = ()
+    ) -> None:
+        """Makes the `kept` values, and writes each of `stores` to its array."""
+        b, kept = self.b, [*kept, *(value for value, _ in stores)]
+        nodes = epilogues.fuse(self.graph, liveness.prune(nodes, kept), kept)
+        nodes = chains.join(self.graph, nodes, kept)
+        b.needed = {*kept, *(value for node in nodes for value in node.inputs)}
+        targets: dict[Value, list[Buffer]] = {}
+        for value, array in stores:
+            targets.setdefault(value, []).append(b.fixed(array))
+            b.targets[value] = targets[value][0]
+        for node in nodes:
+            self._lower_node(node)
+            for value in node.outputs:
+                self._store(value, targets.pop(value, []))
+                b.ends[value] = b.emitted
+        for value, remaining in targets.items():
+            self._store(value, remaining)
+
+    def assemble(self, results: Sequence[Value | None]) -> Program:
+        return self.b.assemble(moves.deliver(self.b, [value and self.buffer(value) for value in results]))
+
+    def buffer(self, value: Value) -> Buffer:
+        if value not in self.buffers:
+            self.buffers[value] = self.b.fixed(*self.graph.held[value])
+        return self.buffers[value]
+
+    def _lower_node(self, node: Node) -> None:
+        b, inputs = self.b, [value and self.buffer(value) for value in node.inputs]
+        fused = node.attributes.get("fused", ())
+        b.layers, b.fused = node.layers, {name: inputs.pop() for name in reversed(fused)}
+        if "activation" in node.attributes:
+            b.fused["activation"] = node.attributes["activation"]
+        made = node.op.lower(b, node, *inputs)
+        for value, buffer in zip(node.outputs, made if isinstance(made, list) else [made], strict=True):
+            if buffer is not None:
+                self.buffers[value] = buffer
+
+    def _store(self, value: Value, targets: list[Buffer]) -> None:
+        for target in targets:
+            if self.buffer(value) is not target:
+                moves.copy(self.b, self.buffer(value), target)
+
+
+def program_for(graph: Graph, arrays: Sequence[np.ndarray | None], results: Sequence[Value | None]) -> Program:
+    """For a graph that has no backward of its own."""
+    compilation = Compilation(graph)
+    compilation.take_inputs(graph.inputs, arrays)
+    compilation.lower(graph.nodes, [value for value in results if value])
+    return compilation.assemble(results)
