@@ -1,0 +1,159 @@
+"""NumPy's elementwise functions in a trace, with its rules for bools and integers."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from fastops._graph.value import Value
+from fastops._ops import activations, shapes, sums
+from fastops._ops import elementwise as ew
+from fastops._plan.buffer import FLOAT32, FLOAT64, INT64
+from fastops._trace.traced import FUNCTIONS, Traced, alike, condition, floats, implements, lift, operand
+
+Formula = Callable[..., Value]
+LARGEST_MULTIPLIED_POWER = 8  # beyond, exp(b log a) is as fast
+
+
+def _of_floats(formula: Formula, *operands: Any) -> Traced:
+    return Traced(formula(*floats(operands)))
+
+
+def _of_numbers(formula: Formula, for_integers: Formula, *operands: Any) -> Traced:
+    values = [x.value for x in alike(operands, bools=False)]
+    return Traced((for_integers if values[0].dtype == INT64 else formula)(*values))
+
+
+def _of_anything(formula: Formula, for_integers: Formula, for_bools: Formula, *operands: Any) -> Traced:
+    found = alike(operands)
+    chosen = for_bools if found[0].is_bool else for_integers if found[0].dtype == INT64 else formula
+    return found[0].like(chosen(*(x.value for x in found)))
+
+
+def _comparing(formula: Formula, a: Any, b: Any) -> Traced:
+    return Traced(formula(*(x.value for x in alike([a, b]))), is_bool=True)
+
+
+def _logical(formula: Formula, *operands: Any) -> Traced:
+    conditions = [condition(x) for x in operands]
+    return Traced(formula(*(ew.cast(x, conditions[0].dtype) for x in conditions)), is_bool=True)
+
+
+def _bitwise(formula: Formula, *operands: Any) -> Traced:
+    if any(operand(x).dtype.kind != "b" for x in operands):
+        raise TypeError("only bools can be traced through & | ^ and ~; compare first, as in (x > 0) & (n != 0)")
+    return _logical(formula, *operands)
+
+
+def _differ(a: Value, b: Value) -> Value:
+    return ew.logical_not(ew.equal(a, b))
+
+
+def _larger_integer(a: Value, b: Value) -> Value:
+    return ew.where(ew.less(a, b), b, a)
+
+
+def _smaller_integer(a: Value, b: Value) -> Value:
+    return ew.where(ew.less(b, a), b, a)
+
+
+def _negative_integer(x: Value) -> Value:
+    return ew.subtract(0, x)
+
+
+def _integer_size(x: Value) -> Value:
+    return _larger_integer(x, _negative_integer(x))
+
+
+def _integer_sign(x: Value) -> Value:
+    minus_one, one = (sums.filled((), number, INT64) for number in (-1, 1))
+    return _smaller_integer(_larger_integer(x, minus_one), one)
+
+
+def _same(x: Value) -> Value:
+    return shapes.ALIAS(x)
+
+
+def _register() -> None:
+    for function, formula in {
+        np.exp: ew.exp, np.expm1: ew.expm1, np.log: ew.log, np.log1p: ew.log1p, np.sqrt: ew.sqrt, np.sin: ew.sin,
+        np.cos: ew.cos, np.tanh: activations.tanh, np.logaddexp: activations.logaddexp, np.divide: ew.divide,
+        np.reciprocal: partial(ew.divide, 1), np.fabs: ew.absolute,
+    }.items():  # fmt: skip
+        FUNCTIONS[function] = partial(_of_floats, formula)
+    for function, formulas in {
+        np.subtract: (ew.subtract, ew.subtract), np.square: (ew.square, ew.square), np.positive: (_same, _same),
+        np.floor_divide: (ew.floor_divide, ew.floor_divide), np.remainder: (ew.remainder, ew.remainder),
+        np.negative: (ew.negative, _negative_integer), np.sign: (ew.sign, _integer_sign),
+    }.items():  # fmt: skip
+        FUNCTIONS[function] = partial(_of_numbers, *formulas)
+    for function, by_kind in {
+        np.add: (ew.add, ew.add, ew.maximum), np.multiply: (ew.multiply, ew.multiply, ew.multiply),
+        np.maximum: (ew.maximum, _larger_integer, ew.maximum), np.minimum: (ew.minimum, _smaller_integer, ew.minimum),
+        np.absolute: (ew.absolute, _integer_size, _same),
+    }.items():  # fmt: skip
+        FUNCTIONS[function] = partial(_of_anything, *by_kind)
+    comparisons: dict[np.ufunc, Formula] = {
+        np.less: ew.less, np.less_equal: ew.less_equal, np.equal: ew.equal, np.not_equal: _differ,
+        np.greater: lambda a, b: ew.less(b, a), np.greater_equal: lambda a, b: ew.less_equal(b, a),
+    }  # fmt: skip
+    FUNCTIONS.update({function: partial(_comparing, formula) for function, formula in comparisons.items()})
+    logic: list[tuple[np.ufunc, np.ufunc, Formula]] = [
+        (np.logical_and, np.bitwise_and, ew.multiply), (np.logical_or, np.bitwise_or, ew.maximum),
+        (np.logical_xor, np.bitwise_xor, _differ), (np.logical_not, np.invert, ew.logical_not),
+    ]  # fmt: skip
+    for logical, bitwise, rule in logic:
+        FUNCTIONS[logical], FUNCTIONS[bitwise] = partial(_logical, rule), partial(_bitwise, rule)
+
+
+_register()
+
+
+@implements(np.power)
+def power(base: Any, exponent: Any) -> Traced:
+    base, exponent = operand(base), operand(exponent)
+    known = exponent.item() if isinstance(exponent, np.ndarray) and exponent.ndim == 0 else None
+    if "f" not in (base.dtype.kind, exponent.dtype.kind):
+        if known is None or known < 0:
+            raise TypeError("an integer's exponent must be a constant of at least 0; or convert with astype(float)")
+        return Traced(_multiplied(alike([base], bools=False)[0].value, int(known)))
+    a, b = floats([base, exponent])
+    if known is None or not (abs(known) == 0.5 or (abs(known) <= LARGEST_MULTIPLIED_POWER and known == int(known))):
+        return Traced(ew.power(a, b))
+    size = ew.sqrt(a) if abs(known) == 0.5 else _multiplied(a, int(abs(known)))
+    return Traced(ew.divide(1, size) if known < 0 else size)
+
+
+def _multiplied(x: Value, exponent: int) -> Value:
+    if exponent < 2:
+        return x if exponent else sums.filled(x.shape, 1, x.dtype)
+    return reduce(ew.multiply, [x] * (exponent % 2), ew.square(_multiplied(x, exponent // 2)))
+
+
+@implements(np.where)
+def where(chosen: Any, yes: Any, no: Any) -> Traced:
+    first, second = alike([yes, no])
+    dtype = FLOAT64 if first.value.dtype == INT64 else first.value.dtype
+    return first.like(ew.where(ew.cast(condition(chosen), dtype), first.value, second.value))
+
+
+@implements(np.clip)
+def clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Traced:
+    for bound, other_name, formulas in (
+        (a_min, min, (ew.at_least, _larger_integer)),
+        (a_max, max, (ew.at_most, _smaller_integer)),
+    ):
+        if (bound := other_name if bound is None else bound) is not None:
+            x = _of_numbers(*formulas, x, bound)
+    return lift(x)
+
+
+@implements("astype", getattr(np, "astype", "astype"))
+def astype(x: Any, dtype: Any, copy: bool = True) -> Traced:
+    x, dtype = lift(x), np.dtype(dtype)
+    if dtype.kind == "b":
+        return Traced(condition(x), is_bool=True)
+    if dtype not in (FLOAT32, FLOAT64) and (dtype.kind != "i" or dtype.itemsize < 4):
+        raise TypeError(f"astype: a traced value is float32, float64, int64 or bool, and cannot become {dtype}")
+    return Traced(ew.cast(x.value, INT64 if dtype.kind == "i" else dtype))

@@ -1,0 +1,129 @@
+"""NumPy's products in a trace."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from fastops._graph.value import Value
+from fastops._ops import elementwise as ew
+from fastops._ops import products, shapes, sums
+from fastops._plan.buffer import FLOAT64, INT64
+from fastops._trace import selecting
+from fastops._trace.traced import Traced, alike, condition, implements
+
+Term = tuple[Value, list[str]]  # an operand of einsum, with a letter for each axis
+
+
+def _in_floats(formula: Callable[..., Value], operands: Sequence[Any]) -> Traced:
+    """Integers and bools are multiplied as float64, which is exact up to 2**53."""
+    found = alike(operands)
+    if found[0].dtype.kind == "f":
+        return Traced(formula(*(x.value for x in found)))
+    result = formula(*(ew.cast(x.value, FLOAT64) for x in found))
+    return Traced(condition(Traced(result)), is_bool=True) if found[0].is_bool else Traced(ew.cast(result, INT64))
+
+
+@implements(np.matmul)
+def matmul(a: Any, b: Any) -> Traced:
+    return _in_floats(products.matmul, [a, b])
+
+
+@implements(np.dot)
+def dot(a: Any, b: Any) -> Traced:
+    def formula(a: Value, b: Value) -> Value:
+        if not a.ndim or not b.ndim:
+            return ew.multiply(a, b)
+        if b.ndim <= 2:
+            return products.matmul(a, b)
+        b = shapes.move_axis(b, b.ndim - 2, 0)
+        flat = products.matmul(a, shapes.reshape(b, (b.shape[0], prod(b.shape[1:]))))
+        return shapes.reshape(flat, (*a.shape[:-1], *b.shape[1:]))
+
+    return _in_floats(formula, [a, b])
+
+
+@implements(np.einsum)
+def einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Traced:
+    if not isinstance(subscripts, str) or len(operands) not in (1, 2):
+        raise TypeError("only a string with one or two operands can be traced; chain several calls")
+    return _in_floats(lambda *values: _contract(subscripts.replace(" ", ""), values), operands)
+
+
+def _contract(subscripts: str, operands: Sequence[Value]) -> Value:
+    terms, result = _parse(subscripts, operands)
+    sizes: dict[str, int] = {}
+    for x, letters in terms:
+        for letter, size in zip(letters, x.shape):
+            if 1 not in (size, sizes.get(letter, 1)) and size != sizes[letter]:
+                raise ValueError(f"{subscripts!r} does not fit the shapes {[x.shape for x in operands]}")
+            sizes[letter] = sizes.get(letter, 1) if size == 1 else size
+    terms = [_diagonals(sums.broadcast(x, tuple(sizes[each] for each in letters)), letters) for x, letters in terms]
+    if len(terms) == 1:
+        return _shaped(_summed(terms[0], result), result)
+    first, second = _summed(terms[0], result + terms[1][1]), _summed(terms[1], result + terms[0][1])
+    shared = [letter for letter in first[1] if letter in second[1]]
+    batch, inner = [letter for letter in shared if letter in result], [x for x in shared if x not in result]
+    rows, columns = ([letter for letter in term[1] if letter not in shared] for term in (first, second))
+    if not inner or not (rows or columns):  # no element is used twice, so a matrix product would gain nothing
+        letters = [*result, *inner]
+        return sums.sum_over(
+            ew.multiply(_shaped(first, letters), _shaped(second, letters)), tuple(range(len(result), len(letters)))
+        )
+
+    def stack(term: Term, *groups: list[str]) -> Value:
+        shape = tuple(prod(sizes[letter] for letter in group) for group in groups)
+        return shapes.reshape(_shaped(term, sum(groups, [])), shape if batch else shape[1:])
+
+    product, letters = (
+        products.product(stack(first, batch, rows, inner), stack(second, batch, inner, columns)),
+        batch + rows + columns,
+    )
+    return _shaped((shapes.reshape(product, tuple(sizes[letter] for letter in letters)), letters), result)
+
+
+def _parse(subscripts: str, operands: Sequence[Value]) -> tuple[list[Term], list[str]]:
+    """The axes under an ellipsis get the names "1", "2", ..., from the last one."""
+    given, arrow, wanted = subscripts.partition("->")
+    texts = given.split(",")
+
+    def letters(text: str, hidden: int) -> list[str]:
+        before, dots, after = text.partition("...")
+        if not all(letter.isalpha() for letter in before + after):
+            raise ValueError(f"{subscripts!r} must hold letters, commas, '...' and '->' only")
+        return [*before, *(map(str, range(hidden, 0, -1)) if dots else []), *after]
+
+    terms = [(x, letters(text, x.ndim - len(text) + 3)) for x, text in zip(operands, texts)]
+    if len(texts) != len(operands) or any(len(names) != x.ndim for x, names in terms):
+        raise ValueError(f"{subscripts!r} does not fit the shapes {[x.shape for x in operands]}")
+    known = [name for _, names in terms for name in names]
+    hidden = len({name for name in known if name.isdigit()})
+    if not arrow:
+        wanted = "..." + "".join(sorted(name for name in known if name.isalpha() and known.count(name) == 1))
+    result = letters(wanted, hidden)
+    if len(set(result)) < len(result) or not set(result) <= set(known) or (hidden and "..." not in wanted):
+        raise ValueError(f"the result of {subscripts!r} must name axes of the operands, each once")
+    return terms, result
+
+
+def _diagonals(x: Value, letters: list[str]) -> Term:
+    """Each letter that repeats takes the diagonal of its axes."""
+    distinct = list(dict.fromkeys(letters))
+    if distinct == letters:
+        return x, letters
+    places = np.ix_(*(range(x.shape[letters.index(letter)]) for letter in distinct))
+    return selecting.index(Traced(x), tuple(places[distinct.index(letter)] for letter in letters)).value, distinct
+
+
+def _summed(term: Term, needed: list[str]) -> Term:
+    x, letters = term
+    axes = tuple(axis for axis, letter in enumerate(letters) if letter not in needed)
+    return sums.sum_over(x, axes), [letter for letter in letters if letter in needed]
+
+
+def _shaped(term: Term, order: list[str]) -> Value:
+    """With its axes in this order, and an axis of one element for each letter that it lacks."""
+    x, letters = term
+    turned = shapes.transpose(x, tuple(letters.index(letter) for letter in order if letter in letters))
+    return shapes.reshape(turned, tuple(x.shape[letters.index(letter)] if letter in letters else 1 for letter in order))

@@ -1,0 +1,169 @@
+"""NumPy's functions of shapes in a trace."""
+
+from collections.abc import Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from fastops import _checks
+from fastops._ops import shapes, sums
+from fastops._plan.buffer import INT64, Shape
+from fastops._trace import arithmetic, selecting
+from fastops._trace.traced import FUNCTIONS, Traced, alike, as_dtype, implements, lift, operand
+
+FUNCTIONS.update({np.shape: lambda x: x.shape, np.ndim: lambda x: x.ndim})
+FUNCTIONS[np.size] = lambda x, axis=None: x.size if axis is None else x.shape[axis]
+
+
+def _shape(given: Any, least: int = 0) -> Shape:
+    sizes = given if isinstance(given, (tuple, list, np.ndarray)) else [given]
+    return tuple(_checks.integer("a size", size, least) for size in sizes)
+
+
+def _reshaped(x: Traced, shape: Shape) -> Traced:
+    return x.like(shapes.reshape(x.value, shape))
+
+
+@implements(np.reshape)
+def reshape(x: Any, shape: Any) -> Traced:
+    x, shape = lift(x), _shape(shape, -1)
+    if -1 in shape:
+        known = -prod(shape)
+        if shape.count(-1) > 1 or not known or x.size % known:
+            raise ValueError(f"cannot reshape {x.shape} into {shape}")
+        shape = shapes.resized(shape, shape.index(-1), x.size // known)
+    return _reshaped(x, shape)
+
+
+FUNCTIONS[np.ravel] = partial(reshape, shape=-1)
+
+
+@implements(np.copy)
+def copy(x: Any) -> Traced:
+    x = lift(x)
+    return x.like(shapes.ALIAS(x.value))
+
+
+@implements(np.transpose)
+def transpose(x: Any, axes: Any = None) -> Traced:
+    x = lift(x)
+    order = tuple(reversed(range(x.ndim))) if axes is None else _checks.axes(axes, x.shape)
+    if len(order) != x.ndim:
+        raise ValueError(f"axes must name every axis of shape {x.shape}, got {axes}")
+    return x.like(shapes.transpose(x.value, order))
+
+
+@implements(np.swapaxes)
+def swapaxes(x: Any, axis1: Any, axis2: Any) -> Traced:
+    first, second = _checks.axis(axis1, x.shape), _checks.axis(axis2, x.shape)
+    return transpose(x, [{first: second, second: first}.get(axis, axis) for axis in range(x.ndim)])
+
+
+@implements(np.moveaxis)
+def moveaxis(x: Any, source: Any, destination: Any) -> Traced:
+    sources, destinations = _checks.axes(source, x.shape), _checks.axes(destination, x.shape)
+    if len(sources) != len(destinations):
+        raise ValueError(f"source and destination must name as many axes, got {source} and {destination}")
+    moved, others = dict(zip(destinations, sources)), (axis for axis in range(x.ndim) if axis not in sources)
+    return transpose(x, [moved[axis] if axis in moved else next(others) for axis in range(x.ndim)])
+
+
+@implements(np.squeeze)
+def squeeze(x: Any, axis: Any = None) -> Traced:
+    axes = [a for a, size in enumerate(x.shape) if size == 1] if axis is None else _checks.axes(axis, x.shape)
+    if any(x.shape[a] != 1 for a in axes):
+        raise ValueError(f"axis {axis} of shape {x.shape} must have one element")
+    return _reshaped(lift(x), tuple(size for a, size in enumerate(x.shape) if a not in axes))
+
+
+@implements(np.expand_dims)
+def expand_dims(x: Any, axis: Any) -> Traced:
+    rank = x.ndim + (len(axis) if isinstance(axis, (tuple, list)) else 1)
+    axes, sizes = _checks.axes(axis, (*x.shape, *[1] * (rank - x.ndim))), iter(x.shape)
+    return _reshaped(lift(x), tuple(1 if a in axes else next(sizes) for a in range(rank)))
+
+
+@implements(np.broadcast_to)
+def broadcast_to(x: Any, shape: Any) -> Traced:
+    x = lift(x)
+    return x.like(sums.broadcast(x.value, _shape(shape)))
+
+
+def _parts(arrays: Any) -> list[Traced]:
+    if not len(arrays):
+        raise ValueError("there must be at least one array, got none")
+    return alike([arrays[index] for index in range(len(arrays))])
+
+
+@implements(np.concatenate)
+def concatenate(arrays: Any, axis: Any = 0) -> Traced:
+    parts = _parts(arrays)
+    if axis is None:
+        parts, axis = [reshape(part, -1) for part in parts], 0
+    return parts[0].like(shapes.concatenate([part.value for part in parts], _checks.axis(axis, parts[0].shape)))
+
+
+@implements(np.stack)
+def stack(arrays: Any, axis: Any = 0) -> Traced:
+    parts = _parts(arrays)
+    if len({part.shape for part in parts}) > 1:
+        raise ValueError(f"the arrays must have one shape, got {[part.shape for part in parts]}")
+    return concatenate([expand_dims(part, axis) for part in parts], axis)
+
+
+@implements(np.split)
+def split(x: Any, indices_or_sections: Any, axis: Any = 0) -> list[Traced]:
+    x = lift(x)
+    axis = _checks.axis(axis, x.shape)
+    size, cuts = x.shape[axis], indices_or_sections
+    if not isinstance(cuts, (Sequence, np.ndarray)):
+        if size % (count := _checks.count("the number of parts", cuts)):
+            raise ValueError(f"axis {axis} of shape {x.shape} does not divide into {count} equal parts")
+        cuts = [size // count * part for part in range(1, count)]
+    return [x.like(shapes.cut(x.value, axis, range(size)[a:b])) for a, b in zip([0, *cuts], [*cuts, size])]
+
+
+@implements(np.flip)
+def flip(x: Any, axis: Any = None) -> Traced:
+    axes = _checks.axes(axis, x.shape)
+    return selecting.index(x, tuple(slice(None, None, -1 if a in axes else 1) for a in range(x.ndim)))
+
+
+@implements(np.pad)
+def pad(x: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Traced:
+    x = lift(x)
+    if not isinstance(mode, str) or mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
+        raise TypeError(f"mode {mode!r} cannot be traced; use 'constant', 'edge', 'reflect', 'symmetric' or 'wrap'")
+    fills = np.broadcast_to(operand(constant_values, "constant_values"), (x.ndim, 2))  # type: ignore[call-overload]
+    for axis, widths in enumerate(np.broadcast_to(pad_width, (x.ndim, 2)).tolist()):
+        before, after = (_checks.integer("pad_width", width, 0) for width in widths)
+        if not before + after:
+            continue
+        if mode != "constant":
+            x = selecting.take(x, np.pad(np.arange(x.shape[axis]), (before, after), mode), axis)  # type: ignore[call-overload]
+        elif isinstance(fills, np.ndarray) and not fills[axis].any():
+            x = x.like(shapes.place([x.value], axis, [before], before + x.shape[axis] + after))
+        else:
+            ends = [full_like(x, fills[axis, end], shape=shapes.resized(x.shape, axis, widths[end])) for end in (0, 1)]
+            x = concatenate([ends[0], x, ends[1]], axis)
+    return x
+
+
+@implements(np.full_like)
+def full_like(x: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Traced:
+    dtype, fill = lift(x).dtype if dtype is None else np.dtype(dtype), operand(fill_value, "fill_value")
+    if isinstance(fill, np.ndarray) and dtype.kind in "fi" and dtype.itemsize >= 4:  # it need not pass another dtype
+        fill = Traced(as_dtype(fill, INT64 if dtype.kind == "i" else dtype))
+    return broadcast_to(arithmetic.astype(fill, dtype), x.shape if shape is None else shape)
+
+
+@implements(np.zeros_like)
+def zeros_like(x: Any, dtype: Any = None, *, shape: Any = None) -> Traced:
+    return full_like(x, 0, dtype, shape=shape)
+
+
+@implements(np.ones_like)
+def ones_like(x: Any, dtype: Any = None, *, shape: Any = None) -> Traced:
+    return full_like(x, 1, dtype, shape=shape)

@@ -1,0 +1,130 @@
+"""Indexing in a trace, by NumPy's rules."""
+
+import operator
+import os
+import sys
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from fastops import _checks
+from fastops._graph.value import Value
+from fastops._ops import elementwise as ew
+from fastops._ops import indexing, shapes, sums
+from fastops._plan.buffer import INT64
+from fastops._trace.traced import Traced, as_dtype, implements, lift, operand
+
+Indices = Traced | np.ndarray
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def _users_line() -> str:
+    """A run-time error has no traceback into the traced code, so its message says where that is."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
+
+
+def _indices(given: Any) -> Indices:
+    found = operand(given, "an index")
+    if found.dtype.kind == "b":
+        raise TypeError(
+            "a boolean index cannot be traced, because the result's shape would depend on values. "
+            "Write np.where(mask, x, 0), and divide a sum by mask.sum(); or index by np.flatnonzero of a constant mask"
+        )
+    if found.dtype.kind == "f" and (found.size or isinstance(found, Traced)):
+        raise TypeError(f"an index must hold integers, got dtype {found.dtype}; convert it with astype(int)")
+    return found
+
+
+def _checked(indices: Indices, axis: int, size: int, name: str) -> Value:
+    """Counted from the start. Constants are checked now, and other indices in every run."""
+    if isinstance(indices, Traced):
+        return indexing.check_indices(indices.value, axis=axis, size=size, culprit=f"{name} in {_users_line()}")
+    for index in (indices.min(), indices.max()) if indices.size else ():
+        if not -size <= int(index) < size:
+            raise IndexError(f"{name}: {indexing.out_of_range(index, axis, size)}")
+    return as_dtype(indices.astype(INT64) % max(size, 1), INT64)
+
+
+def _gather(x: Value, first: int, indices: Sequence[Value]) -> Value:
+    """Puts the axes of the indices, which broadcast, in the place of as many axes of x, from `first` on."""
+    end, flat = first + len(indices), indices[0]
+    for size, index in zip(x.shape[first + 1 : end], indices[1:]):
+        flat = ew.add(ew.multiply(flat, size), index)
+    table = shapes.reshape(x, (prod(x.shape[:first]), prod(x.shape[first:end]), prod(x.shape[end:])))
+    taken = indexing.take(table, shapes.reshape(flat, (flat.size,)))
+    return shapes.reshape(taken, (*x.shape[:first], *flat.shape, *x.shape[end:]))
+
+
+def _is_whole_number(item: Any) -> bool:
+    return isinstance(item, (int, np.integer)) and not isinstance(item, bool)
+
+
+@implements("index")
+def index(x: Any, key: Any) -> Traced:
+    x, items = lift(x), list(key) if isinstance(key, tuple) else [key]
+    items = [i if i is None or i is ... or isinstance(i, slice) or _is_whole_number(i) else _indices(i) for i in items]
+    has_arrays = any(isinstance(item, (Traced, np.ndarray)) for item in items)
+    choosing = [place for place, i in enumerate(items) if not (i is None or i is ... or isinstance(i, slice))]
+    spare = x.ndim - sum(item is not None and item is not ... for item in items)
+    if spare < 0 or sum(item is ... for item in items) > 1:
+        raise IndexError(f"a value of shape {x.shape} takes at most {x.ndim} indices and one ellipsis")
+    if not any(item is ... for item in items):
+        items.append(...)
+    value, axis, shape, arrays = x.value, 0, list[int](), dict[int, Value]()  # arrays: by their axes in `shape`
+    for item in [each for given in items for each in ([slice(None)] * spare if given is ... else [given])]:
+        if item is None:
+            shape.append(1)
+            continue
+        size = x.shape[axis]
+        if isinstance(item, slice):
+            value = shapes.cut(value, axis, range(size)[item])
+            shape.append(value.shape[axis])
+        elif has_arrays:
+            arrays[len(shape)] = _checked(
+                item if isinstance(item, Traced) else np.asarray(item), axis, size, "indexing"
+            )
+            shape.append(size)
+        elif -size <= (place := operator.index(item)) < size:
+            value = shapes.cut(value, axis, range(place % size, place % size + 1))
+        else:
+            raise IndexError(f"indexing: {indexing.out_of_range(place, axis, size)}")
+        axis += 1
+    value = shapes.reshape(value, tuple(shape))
+    if not arrays:
+        return x.like(value)
+    with _checks.blaming("indexing"):
+        sums.broadcast_shapes(*(indices.shape for indices in arrays.values()))
+    if choosing[-1] - choosing[0] < len(choosing):  # side by side, the arrays' axes stay where they are
+        return x.like(_gather(value, min(arrays), list(arrays.values())))
+    others = [axis for axis in range(value.ndim) if axis not in arrays]
+    return x.like(_gather(shapes.transpose(value, (*arrays, *others)), 0, list(arrays.values())))
+
+
+def _with_axis(x: Traced, axis: Any) -> tuple[Value, int]:
+    return (shapes.reshape(x.value, (x.size,)), 0) if axis is None else (x.value, _checks.axis(axis, x.shape))
+
+
+@implements(np.take)
+def take(x: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Traced:
+    x, indices = lift(x), _indices(indices)
+    value, axis = _with_axis(x, axis)
+    if _checks.choice("mode", mode, ("raise", "wrap", "clip")) != "raise" and (size := value.shape[axis]):
+        indices = np.remainder(indices, size) if mode == "wrap" else np.clip(indices, 0, size - 1)
+    return x.like(_gather(value, axis, [_checked(indices, axis, value.shape[axis], "np.take")]))
+
+
+@implements(np.take_along_axis)
+def take_along_axis(x: Any, indices: Any, axis: Any = -1) -> Traced:
+    x, indices = lift(x), _indices(indices)
+    value, axis = _with_axis(x, axis)
+    if indices.ndim != value.ndim:
+        raise ValueError(f"the indices must have as many axes as shape {value.shape}, got shape {indices.shape}")
+    sums.broadcast_shapes(shapes.resized(value.shape, axis, 1), shapes.resized(indices.shape, axis, 1))
+    grid = [as_dtype(places, INT64) for places in np.ix_(*map(range, shapes.resized(value.shape, axis, 1)))]
+    grid[axis] = _checked(indices, axis, value.shape[axis], "np.take_along_axis")
+    return x.like(_gather(value, 0, grid))

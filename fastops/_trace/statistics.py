@@ -1,0 +1,83 @@
+"""NumPy's reductions in a trace."""
+
+from functools import partial
+from math import inf
+from typing import Any
+
+import numpy as np
+
+from fastops import _checks
+from fastops._ops import elementwise as ew
+from fastops._ops import reductions, shapes, sums
+from fastops._ops.reductions import MAX, MIN, Extreme
+from fastops._trace import arithmetic
+from fastops._trace.traced import FUNCTIONS, Traced, alike, floats, implements, lift
+
+
+def _axes(axis: Any, x: Traced) -> tuple[int, ...]:
+    return tuple(sorted(_checks.axes(axis, x.shape)))
+
+
+def _in_dtype(x: Any, dtype: Any) -> Any:
+    return x if dtype is None else arithmetic.astype(x, dtype)
+
+
+def _as_float(x: Any, dtype: Any = None) -> Traced:
+    return Traced(floats([_in_dtype(x, dtype)])[0])
+
+
+@implements(np.sum)
+def sum_(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
+    (x,) = alike([_in_dtype(x, dtype)], bools=False)
+    return Traced(sums.sum_over(x.value, _axes(axis, x), keepdims))
+
+
+@implements(np.mean)
+def mean(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
+    x = _as_float(x, dtype)
+    return Traced(reductions.mean(x.value, _axes(axis, x), keepdims))
+
+
+@implements(np.var)
+def var(x: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Traced:
+    x = _as_float(x, dtype)
+    return Traced(reductions.variance(x.value, _axes(axis, x), keepdims, _checks.number("ddof", ddof)))
+
+
+@implements(np.std)
+def std(x: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Traced:
+    return Traced(ew.root(var(x, axis, dtype, ddof=ddof, keepdims=keepdims).value))
+
+
+def _extreme(op: Extreme, x: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
+    x = lift(x)
+    return x.like(sums.reduced(op, x.value, _axes(axis, x), keepdims))
+
+
+def _place(op: Extreme, x: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
+    x = lift(x).value
+    if axis is not None:
+        return Traced(reductions.place_of(op, x, _checks.axis(axis, x.shape), keepdims))
+    place = reductions.place_of(op, shapes.reshape(x, (x.size,)), 0, False)
+    return Traced(shapes.reshape(place, (1,) * x.ndim * keepdims))
+
+
+FUNCTIONS.update(dict.fromkeys([np.max, np.amax], partial(_extreme, MAX)))
+FUNCTIONS.update(dict.fromkeys([np.min, np.amin], partial(_extreme, MIN)))
+FUNCTIONS.update({np.argmax: partial(_place, MAX), np.argmin: partial(_place, MIN)})
+
+
+@implements(np.linalg.norm)
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Traced:
+    x = _as_float(x)
+    axes = _axes(axis, x)
+    if ord is None or (ord, len(axes)) in (("fro", 2), (2, 1)):
+        return Traced(reductions.norm(x.value, axes, keepdims))
+    if len(axes) != 1 or isinstance(ord, str):
+        raise TypeError(f"ord={ord!r} can be traced along one axis only; over several, leave ord out")
+    size = Traced(ew.absolute(x.value))
+    if abs(_checks.number("ord", ord, finite=False)) == inf:
+        return _extreme(MAX if ord > 0 else MIN, size, axes, keepdims=keepdims)
+    if ord == 0:
+        return _as_float(sum_(size != 0, axes, keepdims=keepdims), x.dtype)
+    return arithmetic.power(sum_(arithmetic.power(size, ord), axes, keepdims=keepdims), 1 / ord)

@@ -1,0 +1,67 @@
+"""One recording of a function, and the arrays that it reads without being passed them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+
+from fastops import _checks
+from fastops._graph.graph import Graph
+from fastops._graph.value import Value
+from fastops._plan.buffer import FLOAT32, FLOAT64, INT64, Prepared, aligned_copy
+
+
+class Learned(Protocol):
+    """A Parameter."""
+
+    _data: np.ndarray
+
+
+class Trace:
+    def __init__(self, dtype: np.dtype) -> None:
+        self.graph = Graph()
+        self.dtype = dtype  # of parameters, and of floats that come from integers; each Module sets its own
+        self.token = object()  # its values hold this, and not the trace, which holds them
+        self.frozen: dict[int, Prepared] = {}  # by the ids of predictors' arrays, which never change
+        self.winograd = False
+        self.parameters: dict[Learned, Value] = {}  # those that are not frozen
+        self.refreshes: list[partial[None]] = []  # to be called before each run
+
+    def parameter(self, parameter: Learned) -> Value:
+        value = self.graph.hold(parameter._data, self.frozen.get(id(parameter._data)))
+        if id(parameter._data) not in self.frozen:
+            self.parameters[parameter] = value
+        return value
+
+    def buffer(self, array: np.ndarray) -> Value:
+        """An array whose edits show in the next run. Kernels read one of an odd dtype from a copy."""
+        if array.dtype not in (FLOAT32, FLOAT64, INT64) or not array.flags.c_contiguous:
+            dtype = INT64 if array.dtype.kind in "iu" else self.dtype
+            if id(array) in self.frozen:
+                return self.graph.constant(array, dtype)
+            source, array = array, aligned_copy(array, dtype)
+            self.refreshes.append(partial(np.copyto, array, source, "unsafe"))
+        return self.graph.hold(array, self.frozen.get(id(array)))
+
+    def constant(self, array: np.ndarray, dtype: np.dtype) -> Value:
+        return self.graph.constant(_checks.integers("an integer", array) if dtype == INT64 else array, dtype)
+
+    def noise_state(self) -> Value:
+        """The state of the stream that noise is drawn from."""
+        raise NotImplementedError
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        token = ACTIVE.set(self)
+        try:
+            with self.graph.building():
+                yield
+        finally:
+            ACTIVE.reset(token)
+
+
+ACTIVE: ContextVar[Trace | None] = ContextVar("the trace that is being recorded", default=None)
+EAGER: ContextVar[bool] = ContextVar("whether a Module's forward is running on real arrays", default=False)

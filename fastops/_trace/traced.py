@@ -1,0 +1,301 @@
+"""The traced value, and the array interface that it shares with Parameter."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from math import prod
+from opcode import opname
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+import numpy as np
+
+from fastops import _checks
+from fastops._graph.value import Value
+from fastops._ops import elementwise as ew
+from fastops._ops import shapes
+from fastops._plan.buffer import INT64, Shape
+from fastops._trace.trace import ACTIVE, Trace
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # what each of NumPy's functions does in a trace
+OPERATORS = dict(
+    add=np.add, sub=np.subtract, mul=np.multiply, truediv=np.divide, floordiv=np.floor_divide, mod=np.remainder,
+    pow=np.power, matmul=np.matmul, xor=np.bitwise_xor, **{"and": np.bitwise_and, "or": np.bitwise_or},
+)  # fmt: skip
+ONE_WAY_OPERATORS = dict(
+    lt=np.less, le=np.less_equal, gt=np.greater, ge=np.greater_equal,
+    neg=np.negative, pos=np.positive, abs=np.absolute, invert=np.invert,
+)  # fmt: skip
+METHODS = [
+    "sum",
+    "mean",
+    "var",
+    "std",
+    "max",
+    "min",
+    "argmax",
+    "argmin",
+    "dot",
+    "squeeze",
+    "swapaxes",
+    "take",
+    "ravel",
+    "copy",
+]
+
+
+def implements(*functions: Any) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        FUNCTIONS.update(dict.fromkeys(functions, rule))
+        return rule
+
+    return register
+
+
+class Operand:
+    """Something that NumPy's functions hand over to FUNCTIONS while a trace is recorded."""
+
+    __slots__ = ()
+    shape: Shape
+    dtype: np.dtype
+
+    def _in_trace(self, trace: Trace) -> Traced:
+        raise NotImplementedError
+
+    def _outside_trace(self) -> np.ndarray:
+        raise NotImplementedError
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def T(self) -> Any:
+        return self.transpose()
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a value of shape () has no length")
+        return self.shape[0]
+
+    def __getitem__(self, key: Any) -> Any:
+        if ACTIVE.get() is None:
+            return self._outside_trace()[key]
+        return FUNCTIONS["index"](self, key)
+
+    def reshape(self, *shape: Any) -> Any:
+        return _call(np.reshape, self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Any:
+        return _call(np.transpose, self, axes[0] if len(axes) == 1 else axes or None)
+
+    def flatten(self) -> Any:
+        return self.reshape(-1).copy()
+
+    def clip(self, min: Any = None, max: Any = None) -> Any:
+        return _call(np.clip, self, min, max)
+
+    def astype(self, dtype: Any, copy: bool = True) -> Any:
+        return self._outside_trace().astype(dtype) if ACTIVE.get() is None else FUNCTIONS["astype"](self, dtype)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return _call(function, *args, **kwargs)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if ACTIVE.get() is not None and "out" in kwargs:
+            caller = sys._getframe(1)
+            # `array += x` rebinds the name, so its result may be a new value. A call with `out=` would lose it.
+            if opname[caller.f_code.co_code[caller.f_lasti]].startswith(("BINARY_OP", "INPLACE_")):
+                kwargs = {}
+        return _call(ufunc if method == "__call__" else getattr(ufunc, method), *inputs, **kwargs)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if ACTIVE.get() is None:
+            return np.array(self._outside_trace(), dtype) if copy else np.asarray(self._outside_trace(), dtype)
+        raise TypeError(
+            "a traced value has no contents yet, so it cannot become an array. Use it as it is, and join several with "
+            "np.stack. To index a plain array by it, write F.detach(table)[index]. To look at values, use fo.eager()"
+        )
+
+    if TYPE_CHECKING:  # the methods and operators that are added below
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if ACTIVE.get() is None:
+        return function(*_plain(args), **{name: _plain(value) for name, value in kwargs.items()})
+    owner = getattr(function, "__self__", None)
+    name = f"np.{owner.__name__}.{function.__name__}" if isinstance(owner, np.ufunc) else f"np.{function.__name__}"
+    if function not in FUNCTIONS:
+        raise TypeError(
+            f"{name} cannot be traced. Write it with the operations that docs/tracing.md lists, "
+            "or compute it outside and pass the result in"
+        )
+    if kwargs.pop("out", None) is not None:
+        raise TypeError(f"{name}: out= cannot be traced; use the result instead, as in y = {name}(...)")
+    with _checks.blaming(name):
+        try:
+            return FUNCTIONS[function](*args, **kwargs)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next is None:  # the rule has no such argument
+                raise TypeError(f"cannot be traced with these arguments; it {str(error).partition('() ')[2]}") from None
+            raise
+
+
+def _plain(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return value._outside_trace() if isinstance(value, Operand) else value
+
+
+def _add_methods() -> None:
+    def method(function: Any) -> Callable[..., Any]:
+        return lambda self, *args, **kwargs: _call(function, self, *args, **kwargs)
+
+    for name, function in OPERATORS.items():
+        setattr(Operand, f"__{name}__", method(function))
+        setattr(Operand, f"__r{name}__", lambda self, other, function=function: _call(function, other, self))
+    for name, function in ONE_WAY_OPERATORS.items():
+        setattr(Operand, f"__{name}__", method(function))
+    for name in METHODS:
+        setattr(Operand, name, method(getattr(np, name)))
+
+
+_add_methods()
+
+
+class Traced(Operand):
+    """Stands for an array in a trace. A bool one has a float `value` that is 0 or 1."""
+
+    __slots__ = ("is_bool", "token", "value")
+
+    def __init__(self, value: Value, is_bool: bool = False) -> None:
+        self.value, self.is_bool, self.token = value, is_bool, active().token
+
+    @property
+    def shape(self) -> Shape:  # type: ignore[override]
+        return self.value.shape
+
+    @property
+    def dtype(self) -> np.dtype:  # type: ignore[override]
+        return np.dtype(bool) if self.is_bool else self.value.dtype
+
+    def like(self, value: Value) -> Traced:
+        """Another value with elements of the same kind."""
+        return Traced(value, self.is_bool)
+
+    def _in_trace(self, trace: Trace) -> Traced:
+        if trace.token is not self.token:
+            self._outside_trace()
+        return self
+
+    def _outside_trace(self) -> NoReturn:
+        raise TypeError("a traced value was used after its trace had ended. Return it from the traced function instead")
+
+    def __iter__(self) -> Iterator[Traced]:
+        return (self[index] for index in range(len(self)))
+
+    def __eq__(self, other: object) -> Any:
+        return False if other is None else _call(np.equal, self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return True if other is None else _call(np.not_equal, self, other)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "a traced value has no contents yet, so `if`, `while`, `and` and `or` cannot follow it. "
+            "Write np.where(condition, a, b), or pass the choice in as a bool or an int"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise TypeError(
+            "a traced value has no contents yet, so it cannot become a Python number. Keep computing with it, "
+            "with NumPy's functions rather than math's, or return it. To look at values, use fo.eager()"
+        )
+
+    __int__ = __index__ = __complex__ = item = tolist = __float__
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise TypeError(
+            "a traced value cannot be changed in place. Make a new one, with np.where, np.concatenate or np.pad"
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"a traced value has no attribute {name!r}")
+        raise UntraceableAttribute(f"ndarray.{name} cannot be traced. Use the operations that docs/tracing.md lists")
+
+    def __repr__(self) -> str:
+        return f"Traced(shape={self.shape}, dtype={self.dtype})"
+
+    def __format__(self, _: str) -> str:
+        return repr(self)
+
+
+class UntraceableAttribute(TypeError, AttributeError):
+    """`hasattr` still says no."""
+
+
+def active() -> Trace:
+    trace = ACTIVE.get()
+    assert trace is not None
+    return trace
+
+
+def holds_operands(x: Any) -> bool:
+    return isinstance(x, Operand) or (type(x) in (list, tuple) and any(map(holds_operands, x)))
+
+
+def operand(x: Any, name: str = "an operand") -> Traced | np.ndarray:
+    """A traced value, or the array that is to become a constant."""
+    if isinstance(x, Operand):
+        return x._in_trace(active())
+    if holds_operands(x):
+        parts = alike(x)
+        stacked = shapes.concatenate([shapes.reshape(part.value, (1, *part.shape)) for part in parts], 0)
+        return parts[0].like(stacked)
+    return _checks.real_array(name, x)
+
+
+def as_dtype(x: Traced | np.ndarray, dtype: np.dtype) -> Value:
+    return ew.cast(x.value, dtype) if isinstance(x, Traced) else active().constant(x, dtype)
+
+
+def float_dtype(operands: Sequence[Traced | np.ndarray]) -> np.dtype:
+    """That of the widest traced float, or else the trace's: a constant never widens."""
+    floats = [x.dtype for x in operands if isinstance(x, Traced) and x.dtype.kind == "f"]
+    return max(floats, key=lambda dtype: dtype.itemsize, default=active().dtype)
+
+
+def floats(things: Sequence[Any]) -> list[Value]:
+    operands = [operand(x) for x in things]
+    dtype = float_dtype(operands)
+    return [as_dtype(x, dtype) for x in operands]
+
+
+def alike(things: Sequence[Any], bools: bool = True) -> list[Traced]:
+    """In the one dtype that they have together. Without `bools`, those count as integers."""
+    operands = [operand(x) for x in things]
+    kinds = {x.dtype.kind for x in operands}
+    if bools and kinds == {"b"}:
+        dtype = next((x.value.dtype for x in operands if isinstance(x, Traced)), active().dtype)
+        return [Traced(as_dtype(x, dtype), is_bool=True) for x in operands]
+    dtype = float_dtype(operands) if "f" in kinds else INT64
+    return [Traced(as_dtype(x, dtype)) for x in operands]
+
+
+def lift(x: Any) -> Traced:
+    found = operand(x)
+    return found if isinstance(found, Traced) else alike([found])[0]
+
+
+def condition(x: Any) -> Value:
+    """1 where x is not 0."""
+    x = lift(x)
+    return x.value if x.is_bool else ew.logical_not(ew.equal(x.value, 0))
