@@ -1,0 +1,114 @@
+"""The arguments of a Module or a step: arrays and floats are passed in each run, and the rest is part of the plan."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from inspect import signature
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastops import _checks
+from fastops._core import native
+from fastops._plan.buffer import INT64
+from fastops._run.model import Arrays
+from fastops._trace import structure
+from fastops._trace.structure import Form
+from fastops._trace.trace import Trace
+from fastops._trace.traced import Operand, Traced
+
+FIXED_TYPES = (int, str, type(None), np.integer, np.bool_)
+
+
+class CallForm(NamedTuple):
+    """All of a call but its arrays. For arrays and None, by position, it is left out."""
+
+    parts: Form
+    floats: tuple[bool, ...]  # which of the arrays were single floats
+
+
+def is_data(x: Any) -> bool:
+    """Anything that is neither fixed nor a structure must be an array or a float. A list of numbers is an array."""
+    if isinstance(x, list):
+        first = x[0] if x else 0
+        return is_data(first) if isinstance(first, list) else _is_numbers(first)
+    return not isinstance(x, (*FIXED_TYPES, tuple, dict))
+
+
+def _is_numbers(x: Any) -> bool:
+    return isinstance(x, (int, float, np.number, np.bool_)) or (isinstance(x, tuple) and all(map(_is_numbers, x)))
+
+
+@cache
+def _positions(function: Callable[..., Any]) -> dict[str, int]:
+    return {name: index for index, name in enumerate(signature(function).parameters)}
+
+
+def in_order(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """As the function lists them, so that the order of gradients does not depend on how a call was written."""
+    if len(kwargs) < 2:
+        return kwargs
+    positions = _positions(function)
+    return dict(sorted(kwargs.items(), key=lambda item: positions.get(item[0], len(positions))))
+
+
+def native_array(name: str, x: Any) -> np.ndarray:
+    """One that has a signature."""
+    array = _checks.real_array(name, x)
+    return _checks.plain(array, array.dtype.newbyteorder("="))
+
+
+def split(args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, CallForm | None]:
+    if not kwargs and native.signature(args) is not None and all(x is None or x.dtype.kind in "fiub" for x in args):
+        return args, None
+    leaves: list[Any] = []
+    parts = structure.flatten((args, kwargs), leaves, is_data)
+    try:
+        arrays = tuple([native_array("an argument", x) for x in leaves])
+    except (TypeError, ValueError):
+        named = {**{f"argument {index + 1}": x for index, x in enumerate(args)}, **kwargs}
+        for name, x in named.items():  # once more, to say which
+            for path, leaf in structure.match(structure.flatten(x, [], is_data), x, name):
+                native_array(path, leaf)
+        raise
+    return arrays, CallForm(parts, tuple([isinstance(x, (float, np.floating)) for x in leaves]))
+
+
+def join(form: CallForm | None, leaves: Sequence[Any]) -> tuple[Arrays, dict[str, Any]]:
+    return (tuple(leaves), {}) if form is None else structure.build(form.parts, iter(leaves))
+
+
+def as_input(trace: Trace, array: np.ndarray | None, dtype: np.dtype) -> Traced | None:
+    """The graph's next input. Floats take this dtype; integers and bools keep their kind."""
+    if array is None:
+        trace.graph.inputs.append(None)
+        return None
+    return Traced(trace.graph.input(array.shape, INT64 if array.dtype.kind in "iu" else dtype), array.dtype.kind == "b")
+
+
+def map_data(thing: Any, convert: Callable[[Any], Any]) -> Any:
+    """The same structure with each array or float converted."""
+    leaves: list[Any] = []
+    form = structure.flatten(thing, leaves, is_data)
+    return structure.build(form, map(convert, leaves))
+
+
+def first_shape(thing: Any) -> tuple[int, ...]:
+    leaves: list[Any] = []
+    if not isinstance(thing, Operand):
+        structure.flatten(thing, leaves, is_data)
+        thing = next((x for x in leaves if getattr(x, "ndim", 0)), None)
+    return () if thing is None else thing.shape
+
+
+def converted(arrays: Arrays, dtypes: Sequence[np.dtype | None]) -> Arrays:
+    """Each array in its dtype; None leaves it as it is."""
+    return tuple(
+        [
+            x
+            if dtype is None
+            else _checks.integers("an integer argument", x)
+            if dtype == INT64
+            else _checks.plain(x, dtype)
+            for x, dtype in zip(arrays, dtypes)
+        ]
+    )

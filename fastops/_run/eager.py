@@ -1,0 +1,81 @@
+"""Runs Modules on real arrays, for debugging."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from fastops import _checks
+from fastops._plan.buffer import INT64
+from fastops._run import arguments
+from fastops._run.calls import Calls
+from fastops._run.model import Arrays, Model, Module
+from fastops._run.randomness import MaskStream
+from fastops._trace.trace import EAGER
+
+
+@contextmanager
+def eager() -> Iterator[None]:
+    """Inside the block a Module's `forward` runs on real arrays, for `print` and `breakpoint`. There is no backward."""
+    with Eager().in_charge():
+        yield
+
+
+class Eager(Calls):
+    def __init__(self) -> None:
+        super().__init__()
+        self.stream: MaskStream | None = None  # of the innermost Module
+        self._nested = 0  # layers that are running
+
+    def call(self, layer: Model, args: Arrays, kwargs: dict[str, Any], taps: Any) -> Any:
+        if not self._nested and not any(each._is_module for _, each in layer._walk()):
+            return layer._run(args, kwargs, taps)
+        try:
+            return super().call(layer, args, kwargs, taps)
+        finally:
+            if not self._nested:
+                self.log.clear()
+                layer._ran_eagerly()
+
+    def run(self, layer: Model, args: Arrays, kwargs: dict[str, Any]) -> Any:
+        self._nested += 1
+        try:
+            self.log.append((layer, result := layer._trace(self, *args, **kwargs)))
+        finally:
+            self._nested -= 1
+        return result
+
+    def child(self, layer: Model, x: Any) -> Any:
+        if not layer._is_custom:
+            return super().child(layer, x)
+        self.log.append((layer, result := layer.forward(np.asarray(x))))
+        return result
+
+    def built_in(self, layer: Model, inputs: Sequence[Any]) -> Any:
+        return layer._on_arrays(inputs)
+
+    def module(self, module: Module, args: Arrays, kwargs: dict[str, Any]) -> Any:
+        dtype = module._casts_to if self._nested > 1 else module.dtype
+
+        def clean(x: Any) -> Any:
+            if isinstance(x, float):
+                return x
+            array = _checks.real_array("an argument", x)  # copied, since `x += y` must stay a rebinding
+            return array.astype({"f": dtype or array.dtype, "b": array.dtype}.get(array.dtype.kind, INT64))
+
+        with _checks.blaming(module.name):
+            args, kwargs = arguments.map_data((args, kwargs), clean)
+        before, self.stream, token = self.stream, module._noise_stream(), EAGER.set(True)
+        self.depth += 1
+        try:
+            return arguments.map_data(module._users_forward(*args, **kwargs), lambda y: _narrowed(y, dtype))
+        finally:
+            self.depth, self.stream = self.depth - 1, before
+            EAGER.reset(token)
+
+
+def _narrowed(y: Any, dtype: np.dtype | None) -> np.ndarray:
+    """In NumPy a constant widens a value; in a trace it does not."""
+    array = np.asarray(y)
+    return array.astype(dtype or array.dtype) if array.dtype.kind == "f" else array

@@ -1,0 +1,267 @@
+"""Traces calls of layers.
+
+Only running a NumPy layer tells the shape of its result. So a model is traced one stage at a time: from one such
+layer to the next. The containers are walked from end to end for each stage, but outside it they record nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from weakref import ref
+
+import numpy as np
+
+from fastops import _checks
+from fastops._compile.compare import outline
+from fastops._compile.liveness import count_readers
+from fastops._graph.value import Value
+from fastops._ops.elementwise import CAST
+from fastops._plan.buffer import FLOAT32, INT64, Prepared, Shape
+from fastops._run import arguments, tuples
+from fastops._run.calls import Calls
+from fastops._run.model import Arrays, Model, Module, child_path, label, outside_numpy_layers
+from fastops._run.randomness import MaskStream
+from fastops._run.reads import Reads
+from fastops._trace import structure, traced
+from fastops._trace.structure import LEAF, Form
+from fastops._trace.trace import Trace
+from fastops._trace.traced import Traced
+from fastops.parameter import Parameter
+
+
+class Frozen(NamedTuple):
+    """What the plans of one `freeze` share."""
+
+    prepared: dict[int, Prepared]  # by the id of each of its arrays; it is one dict for all
+    winograd: bool
+
+
+class Cut:
+    """The NumPy layer at which a stage ends."""
+
+    def __init__(self, layer: Model, path: str) -> None:
+        self.layer, self.path, self.label = ref(layer), path, label(path, layer)
+        self.feeds_built_in = False
+
+
+class ModelTrace(Trace, Calls):
+    def __init__(self, dtype: np.dtype) -> None:
+        Trace.__init__(self, dtype)
+        Calls.__init__(self)
+        self.reads = Reads()
+        self.paths: dict[int, str] = {}  # each layer's first name, by its id
+        self.members: dict[str, ref[Model]] = {}  # the layers whose sizes and pipelines this trace answers for
+        self.input_shapes: dict[str, Shape] = {}
+        self.output_shapes: dict[str, Shape] = {}
+        self.made_here: list[object] = []  # layers that the traced code has constructed
+        self.in_users_code = self.ran_users_code = False
+        self.exits: list[Traced] = []  # what the stage hands out
+        self.entries: list[Traced | None] = []  # what it is handed
+        self.cut: Cut | None = None
+        self.cuts_ahead = 0  # NumPy layers before the stage begins; negative once it has ended
+        self.forms: tuple[Form, dict[str, Form]] = LEAF, {}  # of the result and of each tap, in `exits`
+        self._stream: MaskStream | None = None
+        self._serving = False
+        self._kept: list[list[Any]] = []
+        self._cut_result: Traced | None = None
+        self._dtypes: dict[int, np.dtype | None] = {}
+
+    def watch(self, root: Model, path: str | None = None) -> None:
+        """Makes the plan depend on a layer and on all inside it, and names them."""
+        if id(root) in self.paths:
+            return
+        if path is None:  # it is not part of the model that is traced
+            path = child_path(self.graph.layers[0], root.name)
+            path += f"#{len(self.paths)}" * (path in self.paths.values())
+        layers, reads = list(root._walk()), self.reads
+        for key, layer in layers:
+            if id(layer) in self.paths:
+                continue
+            self.paths[id(layer)] = child_path(path, key)
+            if not self._serving and not any(layer is other for other in self.made_here):
+                reads.watch(layer)
+                reads.arrays.update((p, p._data) for p in layer._own_parameters().values())
+                reads.before_each_call += layer._edit_checks()
+                if layer._stream is not None:
+                    reads.streams[layer._stream] = None
+        if not self._serving and any(layer._is_custom for _, layer in layers):
+            reads.streams.update((stream, None) for stream in root._mask_streams() if not stream.awaits_key)
+
+    def join(self, root: Model) -> None:
+        """Makes a layer that is called, and all inside it, members."""
+        if self._serving or self.paths[id(root)] in self.members:
+            return
+        for _, layer in outside_numpy_layers(list(root._walk())):
+            if id(layer) in self.reads.marks and (layer is root or not layer._is_custom):
+                self.members[self.paths[id(layer)]] = ref(layer)
+
+    def run(self, layer: Model, args: Arrays, kwargs: dict[str, Any]) -> Any:
+        before = self.in_users_code, self.graph.layers
+        self.in_users_code = False
+        try:
+            self.watch(layer)
+            self.join(layer)
+            path = self.paths[id(layer)]
+            self.graph.layers = (path,)
+            if not self.cuts_ahead:
+                self.input_shapes[path] = arguments.first_shape(
+                    args[0] if len(args) == 1 and not kwargs else (args, kwargs)
+                )
+            return self._finish(layer, layer._trace(self, *args, **kwargs))
+        finally:
+            self.in_users_code, self.graph.layers = before
+
+    def _finish(self, layer: Model, result: Any) -> Any:
+        if not self.cuts_ahead:
+            self.output_shapes[self.paths[id(layer)]] = arguments.first_shape(result)
+            self.log.append((layer, result))
+        return result
+
+    def child(self, layer: Model, x: Any) -> Any:
+        if layer._is_custom:
+            return self._finish(layer, self._cut_at(layer, x))
+        if layer._input_count != 1:
+            name = label(self.paths[id(layer)], layer)
+            raise TypeError(f"{name} takes {layer._input_count} inputs, so it cannot be in a container")
+        return self.run(layer, (x,), {})
+
+    def built_in(self, layer: Model, inputs: Sequence[Any]) -> Traced:
+        if self.cuts_ahead:
+            return self._skip(inputs)
+        with _checks.blaming(label(self.paths[id(layer)], layer)):
+            for x in inputs:
+                if isinstance(x, tuple) and traced.holds_operands(x):
+                    raise TypeError(f"it takes one array, but was given {tuples.describe(x)}; {tuples.ADVICE}")
+            return Traced(layer._describe_cast(self, [traced.operand(x, "x") for x in inputs]))
+
+    def module(self, module: Module, args: Arrays, kwargs: dict[str, Any]) -> Any:
+        if self.cuts_ahead:
+            return self._skip(args)
+        if id(module) not in self._dtypes:
+            self._dtypes[id(module)] = module._casts_to
+        with _checks.blaming(module.name):
+            leaves: list[Any] = []
+            form = structure.flatten((args, kwargs), leaves, arguments.is_data)
+            found = [x if isinstance(x, float) else traced.operand(x, "an argument") for x in leaves]
+            # One without parameters or a dtype of its own follows its arguments, as a built-in layer does.
+            widths = [x.dtype for x in found if isinstance(x, Traced) and x.dtype.kind == "f"]
+            dtype = self._dtypes[id(module)] or max(widths, default=self.dtype if self.depth else module.dtype)
+            args, kwargs = structure.build(form, (_as_argument(x, dtype) for x in found))
+        with module._reporting_reads(), self.users_code(dtype, module._noise_stream()):
+            result = module._users_forward(*args, **kwargs)
+            with _checks.blaming(f"{module.name}: the result of forward"):
+                return self.traced_result(result)
+
+    @staticmethod
+    def traced_result(result: Any) -> Any:
+        """The same structure, with a traced value for each array and number."""
+        if result is None:
+            raise TypeError("expected an array, or a tuple, list or dict of arrays, got None; is a return missing?")
+        leaves: list[Any] = []
+        form = structure.flatten(result, leaves, lambda x: not (x is None or isinstance(x, (tuple, list, dict))))
+        return structure.build(form, map(traced.lift, leaves))
+
+    @contextmanager
+    def users_code(self, dtype: np.dtype, stream: MaskStream) -> Iterator[None]:
+        before = self.dtype, self._stream, self.in_users_code, self.depth
+        self.dtype, self._stream, self.in_users_code, self.depth = dtype, stream, True, self.depth + 1
+        self.ran_users_code = True
+        try:
+            yield
+        finally:
+            self.dtype, self._stream, self.in_users_code, self.depth = before
+
+    @contextmanager
+    def serving(self, frozen: Frozen) -> Iterator[None]:
+        """For the layers of a predictor."""
+        before = self._serving, self.winograd
+        self.frozen.update(frozen.prepared)
+        self._serving, self.winograd = True, frozen.winograd
+        try:
+            yield
+        finally:
+            self._serving, self.winograd = before
+
+    def noise_state(self) -> Value:
+        assert self._stream is not None
+        self.reads.streams[self._stream] = None
+        return self.graph.hold(self._stream.state)
+
+    @contextmanager
+    def keeping(self, *values: list[Any]) -> Iterator[None]:
+        self._kept += values
+        try:
+            yield
+        finally:
+            del self._kept[-len(values) :]
+
+    def _cut_at(self, layer: Model, x: Any) -> Traced:
+        self.admit(layer)
+        result, kept = self._skip(()), list({id(each): each for values in self._kept for each in values}.values())
+        if not self.cuts_ahead:
+            self.exits = [traced.lift(each) for each in (x, *kept)]
+            self.cut, self._cut_result = Cut(layer, self.paths[id(layer)]), result
+        self.cuts_ahead -= 1
+        if not self.cuts_ahead:  # the stage begins: what stood in for these values becomes its inputs
+            for stand_in, entry in zip([result, *kept], self.entries, strict=True):
+                assert entry is not None
+                stand_in.value, stand_in.is_bool = entry.value, entry.is_bool
+            self.entries = [result, *kept]
+        return result
+
+    def _skip(self, inputs: Sequence[Any]) -> Traced:
+        if self.cut and any(x is self._cut_result for x in inputs):
+            self.cut.feeds_built_in = True
+        return Traced(Value((), FLOAT32))
+
+    def finish(self, floats_too: bool) -> None:
+        """An integer argument that is only cast to floats is converted before the run, straight from its own dtype."""
+        self.reads.arrays.update((p, p._data) for p in self.parameters if isinstance(p, Parameter))
+        self.reads.before_each_call += self.refreshes
+        graph = self.graph
+        casts = [node for node in graph.nodes if node.op is CAST and node.inputs[0] in graph.inputs]
+        readers = count_readers(graph.nodes, [each.value for each in self.exits]) if casts else {}
+        for node in casts:
+            (x,), (y,) = node.inputs, node.outputs
+            if readers[x] == 1 and y.dtype != INT64 and (floats_too or x.dtype == INT64):
+                graph.inputs[graph.inputs.index(x)] = y
+                graph.nodes.remove(graph.producers.pop(y))
+
+
+def _as_argument(x: Traced | np.ndarray | float, dtype: np.dtype) -> Any:
+    if isinstance(x, float):
+        return x
+    return Traced(traced.as_dtype(x, dtype)) if x.dtype.kind == "f" else traced.lift(x).like(traced.lift(x).value)
+
+
+class Vetting:
+    """Users' code is traced twice at first. If the traces differ, it computes something that a plan would freeze."""
+
+    MOST_STATES = 64
+
+    def __init__(self, name: str) -> None:
+        self._name, self._states = name, set[int]()
+
+    def trace(self, record: Callable[[], ModelTrace]) -> ModelTrace:
+        first = record()
+        if first.ran_users_code and first.reads.state not in self._states:
+            second = record()
+            if first.parameters.keys() != second.parameters.keys():
+                raise TypeError(
+                    f"{self._name}: it uses other Parameters each time it runs; make layers and Parameters in __init__"
+                )
+            if _outline(first) != _outline(second):
+                raise TypeError(
+                    f"{self._name}: it computes something else each time it runs, but is traced once. NumPy's random "
+                    "numbers would be the same at every step: use F.randn_like or F.rand_like, or pass them in"
+                )
+            if len(self._states) >= self.MOST_STATES:
+                self._states.clear()
+            self._states.add(first.reads.state)
+        return first
+
+
+def _outline(trace: ModelTrace) -> object:
+    return outline(trace.graph, [each.value for each in trace.exits])
