@@ -1,0 +1,107 @@
+"""Finds the stage for a call of a model, or traces it."""
+
+import logging
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from fastops import _checks
+from fastops._compile.liveness import count_readers
+from fastops._core import native
+from fastops._plan.buffer import FLOAT64
+from fastops._run import arguments
+from fastops._run.arguments import CallForm
+from fastops._run.calls import every_tap, find_taps
+from fastops._run.model import Arrays, Model, size_info
+from fastops._run.model_trace import Frozen, ModelTrace, Vetting
+from fastops._run.reads import TracedPlans
+from fastops._run.stage import Results, Stage
+from fastops._trace import structure
+from fastops._trace.traced import Traced
+
+_logger = logging.getLogger("fastops")
+
+
+class Planner:
+    """Of one model. Its stages keep what backward needs, unless they are `frozen` or not to `keep`."""
+
+    def __init__(self, name: str, frozen: Frozen | None = None, keeps: bool = True) -> None:
+        self._frozen, self._keeps = frozen, keeps and frozen is None
+        self._stages: TracedPlans[Stage] = TracedPlans()
+        self._vetting = Vetting(name)
+
+    def first_stage(
+        self, model: Model, args: Arrays, kwargs: dict[str, Any] | None, taps: tuple[str, ...]
+    ) -> tuple[Stage, Arrays, CallForm | None]:
+        """Checks the arguments and plans for them. Nothing else changes."""
+        stage = None if kwargs else self._stages.find((native.signature(args), None, taps, 0))
+        if stage is not None:
+            return stage, args, None
+        arrays, form = model._clean_arguments(args, kwargs or {})
+        return self.stage(model, form, taps, arrays, 0), arrays, form
+
+    def stage(self, model: Model, form: CallForm | None, taps: tuple[str, ...], arrays: Arrays, index: int) -> Stage:
+        """The one after `index` NumPy layers, for arrays that have a signature."""
+        key = (native.signature(arrays), form, taps, index)
+        stage = self._stages.find(key)
+        if stage is None:
+            trace = self._vetting.trace(lambda: self._record(model, arrays, form, taps, index))
+            passed = _passed_on(trace) if trace.cut or index else {}
+            kinds = [(y.shape, y.dtype if y.dtype.kind == "f" else None) for y in trace.exits]
+            stage = Stage(trace, arrays, Results(*trace.forms, kinds), passed, self._keeps)
+            if form is not None:
+                stage.is_argument = [not is_float for is_float in form.floats]
+            self._stages.add(key, stage)
+            _log_sizes(trace)
+        return stage
+
+    def _record(
+        self, model: Model, arrays: Arrays, form: CallForm | None, taps: tuple[str, ...], index: int
+    ) -> ModelTrace:
+        trace = ModelTrace(model.dtype if model._is_module else FLOAT64)
+        opaque = self._frozen is not None and model._is_custom  # a predictor runs its forward; a runner is run by that
+        with trace.recording(), trace.in_charge(), trace.serving(self._frozen) if self._frozen else nullcontext():
+            trace.watch(model, "")
+            tapped = find_taps(model, taps, opaque)
+            keeps_kinds = model._is_module or any(layer._is_module for _, layer in model._walk())
+            trace.entries = [_as_entry(trace, x, model, keeps_kinds) for x in arrays]
+            trace.cuts_ahead = index
+            args, kwargs = ((Traced(trace.graph.inputs[0]),), {}) if index else arguments.join(form, trace.entries)
+            result = trace.child(model, *args) if opaque else trace.run(model, args, kwargs)
+            main = structure.LEAF if trace.cut else structure.flatten(result, trace.exits, _is_traced)
+            found = trace.tap_results(tapped, 0)
+            found = found if trace.cut or index else every_tap(found, taps)
+            trace.forms = main, {key: structure.flatten(y, trace.exits, _is_traced) for key, y in found.items()}
+        trace.finish(floats_too=not model._is_module)
+        return trace
+
+
+def _is_traced(x: Any) -> bool:
+    return isinstance(x, Traced)
+
+
+def _as_entry(trace: ModelTrace, x: np.ndarray | None, model: Model, keeps_kinds: bool) -> Traced | None:
+    """Only a Module has a use for integers and bools. Other layers follow the function rule."""
+    if model._is_module or x is None:
+        return arguments.as_input(trace, x, trace.dtype)
+    if keeps_kinds and x.dtype.kind != "f":
+        return arguments.as_input(trace, x, model.dtype)
+    return Traced(trace.graph.input(x.shape, _checks.compute_dtype([x])))
+
+
+def _passed_on(trace: ModelTrace) -> dict[int, int]:
+    """The entry that each exit is, if it is one. Entries that nothing else reads are no inputs of the graph."""
+    places = {id(entry): index for index, entry in enumerate(trace.entries)}
+    passed = {index: places[id(each)] for index, each in enumerate(trace.exits) if id(each) in places}
+    read = count_readers(trace.graph.nodes, [y.value for index, y in enumerate(trace.exits) if index not in passed])
+    trace.graph.inputs = [x if x and read[x] else None for x in trace.graph.inputs]
+    return passed
+
+
+def _log_sizes(trace: ModelTrace) -> None:
+    if _logger.isEnabledFor(logging.DEBUG):
+        layers = {trace.paths[id(layer)]: layer for layer, _ in trace.log}
+        for path, x in trace.input_shapes.items():
+            if path in layers:
+                _logger.debug("%s", size_info(layers[path].name, layers[path]._sizes_for(x, trace.output_shapes[path])))

@@ -1,0 +1,215 @@
+"""A model's plan: all of it, or the stretch between two of its NumPy layers. It is one C call each way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastops import _checks
+from fastops._compile import compare, liveness
+from fastops._compile.gradient import gradient
+from fastops._compile.lower import Compilation
+from fastops._core import native
+from fastops._graph.graph import Graph, Node
+from fastops._graph.value import Value
+from fastops._ops import sums
+from fastops._ops.elementwise import add
+from fastops._plan.buffer import Shape
+from fastops._plan.pipeline import Pipeline
+from fastops._plan.program import Program
+from fastops._run import arguments
+from fastops._run.cache import Plans
+from fastops._run.model import Arrays
+from fastops._run.model_trace import ModelTrace
+from fastops._trace.structure import LEAF, Form, build
+from fastops.parameter import Parameter
+
+NODE_BYTES = 1000  # about what Python keeps for each node of a graph
+
+
+class Results(NamedTuple):
+    """How a flat list of arrays makes up a model's result, and then each tap."""
+
+    form: Form
+    taps: dict[str, Form]
+    kinds: list[tuple[Shape, np.dtype | None]]  # each array's shape, and its gradient's dtype if it has one
+
+    def pack(self, outputs: Sequence[Any], with_taps: bool) -> Any:
+        if self.form is LEAF and not with_taps:
+            return outputs[0]
+        leaves = iter(outputs)
+        result = build(self.form, leaves)
+        return (result, {key: build(form, leaves) for key, form in self.taps.items()}) if with_taps else result
+
+    def clean_seeds(self, seeds: Arrays, names: Sequence[str]) -> Arrays:
+        return tuple(
+            None if seed is None or dtype is None else _checks.shaped_array(name, seed, shape, dtype)
+            for seed, name, (shape, dtype) in zip(seeds, names, self.kinds)
+        )
+
+
+class Backward(NamedTuple):
+    program: Program  # takes the forward program's inputs and then the seeds; gives the inputs' gradients
+    written: list[Parameter]
+
+    @property
+    def nbytes(self) -> int:
+        return self.program.nbytes
+
+    @property
+    def used(self) -> int:
+        return self.program.used
+
+
+class TracedPlan:
+    """What any plan of a trace needs to take the callers' arrays and to hand out its results."""
+
+    def __init__(self, trace: ModelTrace, arrays: Arrays) -> None:
+        self.reads, self.members = trace.reads, trace.members
+        self.input_shapes, self.output_shapes = trace.input_shapes, trace.output_shapes
+        dtypes = [
+            None if value is None or value.dtype == x.dtype else value.dtype
+            for value, x in zip(trace.graph.inputs, arrays)
+        ]
+        self.dtypes = dtypes if any(dtype is not None for dtype in dtypes) else None  # that the arrays must be given
+        self.bools = [index for index, each in enumerate(trace.exits) if each.is_bool]
+        self.constant_bytes = sum(array.nbytes for array in trace.graph.constants())
+        self.program: Program
+
+    def convert(self, arrays: Arrays) -> Arrays:
+        return arrays if self.dtypes is None else arguments.converted(arrays, self.dtypes)
+
+    def with_bools(self, outputs: Arrays) -> Arrays:
+        return tuple(y.astype(bool) if index in self.bools and y is not None else y for index, y in enumerate(outputs))
+
+    @property
+    def used(self) -> int:
+        return self.program.used
+
+
+class Stage(TracedPlan):
+    """`program` takes the saved arena and then the arrays. Unless it `keeps`, there is no backward."""
+
+    def __init__(
+        self, trace: ModelTrace, arrays: Arrays, results: Results, passed: dict[int, int], keeps: bool
+    ) -> None:
+        super().__init__(trace, arrays)
+        self.results, self.cut, self.graph = results, trace.cut, trace.graph
+        self.passed = passed  # the exits that are entries, untouched; the program leaves them out
+        self.outputs = [None if index in passed else each.value for index, each in enumerate(trace.exits)]
+        self.learned = {p: value for p, value in trace.parameters.items() if isinstance(p, Parameter)}
+        # A backward leaves no older gradient on any of these.
+        members = filter(None, (member() for member in trace.members.values()))
+        self.parameters = (
+            list(dict.fromkeys([*self.learned, *(p for m in members for p in m._own_parameters().values())]))
+            if keeps
+            else []
+        )
+        self.takes_gradient = [each is not None and each.dtype.kind == "f" for each in trace.entries]
+        self.is_argument: list[bool] = [each is not None for each in trace.entries]  # not None, nor a single float
+
+        compilation = Compilation(self.graph, earlier_inputs=1)
+        compilation.take_inputs(self.graph.inputs, arrays := self.convert(arrays))
+        read, laid_out = self._read_by_backward() if keeps else ([], [])
+        compilation.lower(self.graph.nodes, [*filter(None, self.outputs), *read, *laid_out])
+        for value in read:
+            compilation.b.save(compilation.buffer(value))
+        self.program = compilation.assemble(self.outputs)
+        self._buffers = {x: compilation.buffer(x) for x in [*read, *laid_out, *filter(None, self.graph.inputs)]}
+        self._input_bytes = [x is not None and x.nbytes for x in arrays]
+        self._backwards: Plans[Backward] = Plans()
+        self.pipeline_fwd, self.pipeline_bwd, self.need_reset_bwd = self.program.primitives, Pipeline(), True
+        self.nbytes = self.program.nbytes + self.constant_bytes + NODE_BYTES * (len(self.graph.nodes) + 4)
+
+    def forward(self, arrays: Arrays, saved: np.ndarray | None, workspace: native.Workspace) -> tuple[Arrays, Arrays]:
+        """The outputs, and what backward needs."""
+        kept = (saved, *(arrays if self.dtypes is None else self.convert(arrays)))
+        outputs = self.program.run(kept, workspace)
+        return self.with_bools(outputs) if self.bools else outputs, kept
+
+    def is_current(self, kept: Arrays) -> bool:
+        """False if an input has been resized in place, so that backward would read past its end."""
+        return [x is not None and x.nbytes for x in kept[1:]] == self._input_bytes
+
+    def prepare_backward(self, seeds: Arrays, names: Sequence[str], wanted: tuple[bool, ...], accumulate: bool) -> Any:
+        """Checks the outputs' gradients, any of which may be None, and plans for them. Nothing else changes."""
+        if accumulate:
+            state: list[Any] = [p.requires_grad and (p._grad is None, True) for p in self.learned]
+        else:
+            state = [p.requires_grad for p in self.learned]
+        backward = self._backwards.entries.get((native.signature(seeds), wanted, *state))
+        if backward is None:
+            seeds = self.results.clean_seeds(seeds, names)
+            key = (native.signature(seeds), wanted, *state)
+            backward = self._backwards.entries.get(key)
+            if backward is None:
+                self._backwards.add(key, backward := self._plan_backward(seeds, wanted, accumulate))
+        return backward, seeds, accumulate
+
+    def backward(self, prepared: Any, kept: Arrays, workspace: native.Workspace) -> Arrays:
+        (program, written), seeds, accumulate = prepared
+        gradients = program.run(kept + seeds, workspace)
+        if not accumulate and len(written) < len(self.parameters):
+            for parameter in self.parameters:
+                parameter._grad = None
+        for parameter in written:
+            parameter._grad = parameter._storage_view
+        self.pipeline_bwd, self.need_reset_bwd = program.primitives, False
+        return gradients
+
+    @cached_property
+    def largest_batched_bytes(self) -> int:
+        """Of a value that has a row for each sample; 0 unless the samples can be run apart."""
+        return compare.largest_batched_bytes(self.graph, [*filter(None, self.outputs)])
+
+    @cached_property
+    def outline(self) -> object:
+        return compare.outline(self.graph, self.outputs)
+
+    def _derive(
+        self, seeded: Sequence[bool], sources: Sequence[Value]
+    ) -> tuple[Graph, list[Value | None], list[Value | None]]:
+        """A graph that goes on from the forward, its seeds, and the sources' gradients."""
+        graph = self.graph.branch()
+        seeds = [Value(y.shape, y.dtype) if y and given else None for y, given in zip(self.outputs, seeded)]
+        return graph, seeds, gradient(graph, [(y, seed) for y, seed in zip(self.outputs, seeds) if y and seed], sources)
+
+    def _backward_nodes(self, graph: Graph, wanted: Sequence[Value | None]) -> list[Node]:
+        nodes = liveness.prune(graph.nodes[len(self.graph.nodes) :], filter(None, wanted))
+        return liveness.recompute(self.graph.nodes, [*filter(None, self.outputs)], nodes)
+
+    def _read_by_backward(self) -> tuple[list[Value], list[Value]]:
+        """The forward values that the fullest backward reads, and those whose memory order it only follows."""
+        inputs = [x for x, is_float in zip(self.graph.inputs, self.takes_gradient) if x and is_float]
+        graph, _, gradients = self._derive(
+            [dtype is not None for _, dtype in self.results.kinds], [*inputs, *self.learned.values()]
+        )
+        nodes, made = self._backward_nodes(graph, gradients), self.graph.producers
+        read = dict.fromkeys(value for node in nodes for value in node.operands if value in made)
+        return list(read), [value for node in nodes for value in node.inputs if value in made and value not in read]
+
+    def _plan_backward(self, given: Arrays, wanted: tuple[bool, ...], accumulate: bool) -> Backward:
+        inputs = [
+            x if want and is_float else None
+            for x, want, is_float in zip(self.graph.inputs, wanted, self.takes_gradient)
+        ]
+        trained = {p: value for p, value in self.learned.items() if p.requires_grad}
+        sources = [*filter(None, inputs), *trained.values()]
+        graph, seeds, found = self._derive([seed is not None for seed in given], sources)
+        gradients, stores = dict(zip(sources, found)), {}
+        with graph.building():
+            results = [x and (gradients[x] or sums.filled(x.shape, 0, x.dtype)) for x in inputs]
+            for parameter, value in trained.items():
+                if (total := gradients[value]) is not None:
+                    if accumulate and parameter._grad is not None:
+                        graph.layers = graph.producers[total].layers if total in graph.producers else ("",)
+                        total = add(total, graph.hold(parameter._grad_storage()))
+                    stores[parameter] = total
+        compilation = Compilation(graph, self._buffers, earlier_inputs=1 + len(inputs))
+        compilation.take_inputs(seeds, given)
+        nodes = self._backward_nodes(graph, [*results, *stores.values()])
+        compilation.lower(nodes, [*filter(None, results)], [(value, p._grad_storage()) for p, value in stores.items()])
+        return Backward(compilation.assemble(results), list(stores))
