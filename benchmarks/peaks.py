@@ -6,6 +6,7 @@ import numpy as np
 from worker import seconds_per_call
 
 from fastops._core import native
+from fastops._plan import maps
 from fastops._plan.builder import Builder
 
 CHAINS = 12  # PEAK_CHAINS of fastops/kernels/peak.c
@@ -26,7 +27,7 @@ def measure(dtype: str) -> Peaks:
     x, out = np.ones(1 << 26, np.float32), np.ones(1 << 26, np.float32)
     b = Builder()
     from_x, to = b.input(x), b.input(out)
-    b.emit_flat("activate", to, 3, x=from_x, y=to, kind=1, alpha=1, streaming=True)  # ReLU: a copy in all but name
+    maps.emit(b, to.dtype, [maps.Step("copy", (0,), 1)], [from_x], [], {1: to})
     copy = b.assemble([])
     best = [
         min(seconds_per_call(step, 0.1) for _ in range(5))

@@ -9,9 +9,8 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from fastops._plan.buffer import Shape, check_size
+from fastops._plan.buffer import FLOAT32, FLOAT64, INT64, Shape, check_size
 
-FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 LARGEST_SETTING = 2**31 - 1  # of a count, kernel, stride, padding or dilation
 Check = Callable[[str, Any], Any]  # takes an argument's name and value; returns the clean value or raises
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
@@ -82,6 +81,13 @@ def plain(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     check_size(array.shape, dtype.itemsize)
     with np.errstate(over="ignore", under="ignore"):
         return array.astype(dtype)
+
+
+def integers(name: str, array: np.ndarray) -> np.ndarray:
+    """As `plain`, for int64."""
+    if array.size and array.dtype.kind == "u" and array.itemsize == 8 and array.max() >= 2**63:
+        raise ValueError(f"{name} must be below 2**63, got {array.max()}")
+    return plain(array, INT64)
 
 
 def shaped_array(name: str, value: Any, shape: Shape, dtype: np.dtype) -> np.ndarray:
@@ -165,6 +171,23 @@ def non_zero(name: str, value: Any) -> float:
 
 def threshold(name: str, value: Any) -> float | None:
     return None if value is None else number(name, value, finite=False)
+
+
+def axis(value: Any, shape: Shape) -> int:
+    """Counted from the front."""
+    if not -len(shape) <= integer("axis", value) < len(shape):
+        raise ValueError(f"axis {value} is out of range for shape {shape}")
+    return int(value) % len(shape)
+
+
+def axes(value: Any, shape: Shape) -> Shape:
+    """One axis, several, or None for all."""
+    if value is None:
+        return tuple(range(len(shape)))
+    found = tuple(axis(each, shape) for each in (value if np.iterable(value) else [value]))
+    if len(set(found)) < len(found):
+        raise ValueError(f"axis must name each axis once, got {value}")
+    return found
 
 
 def flag(name: str, value: Any) -> bool:

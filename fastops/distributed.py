@@ -12,6 +12,7 @@ import numpy as np
 
 from fastops import _checks, _cores, runtime
 from fastops._core import native
+from fastops._run.randomness import MaskStream
 from fastops.layers.base import Layer
 from fastops.parameter import Parameter
 
@@ -33,7 +34,7 @@ LOCAL_RANKS = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "MV2_COMM_WORLD_
 class DataParallel:
     """Keeps one model alike on all ranks of `comm`, by default the whole job. Every rank makes every call.
 
-    It copies rank 0's parameters and buffers to the others, gives each rank dropout masks of its own, and shares
+    It copies rank 0's parameters and buffers to the others, gives each rank dropout masks and noise of its own, and shares
     a machine's cores among its ranks, unless a thread count was set.
     """
 
@@ -51,10 +52,7 @@ class DataParallel:
         for array in model._live_state().values():
             for part in _messages(array.reshape(-1).view(np.uint8)):
                 self.comm.Bcast(part)
-        streams = list(model._mask_streams())
-        for stream, snapshot in zip(streams, self.comm.bcast([stream.snapshot() for stream in streams])):
-            stream.restore(snapshot)
-            stream.state[2] = self.rank
+        self._share_streams(list(model._mask_streams()))
         self._share_cores()
 
     def average_gradients(self, rows: int) -> None:
@@ -62,12 +60,16 @@ class DataParallel:
 
         A rank with no rows may skip forward and backward. Frozen parameters are left out, and get None.
         """
-        parameters, problem = self._model.parameters(), None
+        problem = None
         try:
             with _checks.blaming("average_gradients"):
                 rows = _checks.integer("rows", rows, 0, 2**40)
         except (TypeError, ValueError) as error:
             problem, rows = error, 0
+        self._average_or_raise("average_gradients", self._model.parameters(), rows, problem)
+
+    def _average_or_raise(self, caller: str, parameters: list[Parameter], rows: int, problem: Exception | None) -> None:
+        """If any rank has a problem, all raise."""
         # One small message tells every rank what the large ones hold, and whether any rank must raise.
         trained = [p for p in parameters if p.requires_grad]
         layout = (
@@ -76,9 +78,9 @@ class DataParallel:
         headers = np.empty((self.size, 3), np.int64)
         self.comm.Allgather(np.array([rows, problem is not None, layout], np.int64), headers)
         if headers[:, 1].any():
-            raise problem or ValueError(f"average_gradients: rank {headers[:, 1].argmax()} was given invalid rows")
+            raise problem or ValueError(f"{caller}: rank {headers[:, 1].argmax()} was given invalid rows or data")
         if (headers[:, 2] != layout).any():
-            raise ValueError("average_gradients: the ranks differ in their parameters, or in which of them are frozen")
+            raise ValueError(f"{caller}: the ranks differ in their parameters, or in which of them are frozen")
         total = int(headers[:, 0].sum())
         for parameter in parameters:
             if not parameter.requires_grad:  # a rank that skipped backward, or accumulates, would step on an old one
@@ -105,6 +107,12 @@ class DataParallel:
             self.comm.Allreduce(MPI.IN_PLACE, part)
         for parameter, view, holders in zip(parameters, views, flat[ends[-1] :]):
             parameter.grad = view if holders else None
+
+    def _share_streams(self, streams: list[MaskStream]) -> None:
+        """Rank 0's checkpoint then holds every rank's random state."""
+        for stream, snapshot in zip(streams, self.comm.bcast([stream.snapshot() for stream in streams])):
+            stream.restore(snapshot)
+            stream.state[2] = self.rank
 
     def _check_models_agree(self) -> None:
         mine = []

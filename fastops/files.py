@@ -14,11 +14,11 @@ from fastops import _checks
 from fastops._changes import Change, commit
 from fastops._disk import output, shards, tensor_file
 from fastops._disk.tensor_file import StoredTensor
-from fastops._run.randomness import MaskStream
+from fastops._run.randomness import MaskStream, NoiseStream
 from fastops.layers import state
-from fastops.layers.activation import Dropout
 from fastops.layers.base import Layer
 from fastops.optimizers import Optimizer
+from fastops.parameter import Parameter
 
 FORMAT_VERSION = 1
 VERSION_KEY, TRAINING_KEY, EXTRA_KEY = "fastops_format_version", "fastops_training", "fastops_extra"
@@ -47,9 +47,17 @@ def save(path: str | os.PathLike[str], model: Layer, optimizer: Optimizers = Non
             for index, arrays in each._live_state().items():
                 tensors.update({f"{OPTIMIZER_PREFIX}{number}.{names[index]}.{key}": a for key, a in arrays.items()})
         if optimizers:
-            dropout = {key: stream.snapshot() for key, stream in _streams(model).items()}
-            metadata[TRAINING_KEY] = json.dumps({"optimizers": records, "dropout": dropout})
+            streams = _streams(model, optimizers)
+            states = {kind: {key: stream.snapshot() for key, stream in streams[kind].items()} for kind in streams}
+            metadata[TRAINING_KEY] = json.dumps({"optimizers": records, **states})
         parts = tensor_file.encode(tensors, metadata)
+    saved = set(model.parameters())
+    if left_out := [key for key, thing in model._reachable() if isinstance(thing, Parameter) and thing not in saved]:
+        warnings.warn(
+            f"save: the file leaves out {state.listed(left_out)}, because a NumPy layer does not register what is in "
+            "its lists and dicts. Make that layer a Module, or give each of them an attribute",
+            stacklevel=2,
+        )
     output.write(path, parts)
 
 
@@ -121,8 +129,13 @@ def _parameter_names(model: Layer, optimizer: Optimizer) -> list[str]:
     return [names[parameter] for parameter in optimizer._params]
 
 
-def _streams(model: Layer) -> dict[str, MaskStream]:
-    return {path: layer._stream for path, layer in model._walk() if isinstance(layer, Dropout)}
+def _streams(model: Layer, optimizers: list[Optimizer]) -> dict[str, dict[str, MaskStream]]:
+    """The random state of dropout layers, and that of Modules and optimizers, each by its owner's first key."""
+    found = {path: thing._stream for path, thing in model._reachable() if isinstance(thing, Layer) and thing._stream}
+    noise: dict[str, MaskStream] = {key: stream for key, stream in found.items() if isinstance(stream, NoiseStream)}
+    dropout = {key: stream for key, stream in found.items() if key not in noise}
+    noise.update((f"{OPTIMIZER_PREFIX}{number}", each._stream) for number, each in enumerate(optimizers))
+    return {"dropout": dropout, "noise": noise}
 
 
 def _check_version(text: str) -> None:
@@ -169,7 +182,7 @@ def _with_ties(
 def _training_changes(
     weights: shards.Weights, keys: dict[str, str], model: Layer, optimizers: list[Optimizer], strict: bool
 ) -> list[Change]:
-    """Checks the state of each optimizer and of each dropout layer, and returns what takes it over."""
+    """Checks the state of each optimizer and of each random stream, and returns what takes it over."""
     tensors, training, changes = weights.tensors, _json(weights.metadata, TRAINING_KEY) or {"optimizers": []}, []
     try:
         found, given = (
@@ -190,13 +203,15 @@ def _training_changes(
             ]
             group = {**record["settings"], "params": names}
             changes += each._loading({"state": dict(enumerate(entries)), "param_groups": [group]})
-        # Dropout layers have no tensors for `rename` to see, so where their keys differ they go by position.
-        streams, snapshots = _streams(model), training["dropout"]
-        if streams.keys() != snapshots.keys() and len(streams) == len(snapshots):
-            snapshots = dict(zip(streams, snapshots.values()))
-        for key in streams.keys() & snapshots.keys():
-            snapshot = [_checks.integer("a dropout state", snapshots[key][word], 0) for word in (0, 1)]
-            changes.append(partial(streams[key].restore, snapshot))
+        stored = {"dropout": training["dropout"], "noise": training.get("noise", {})}  # older files have no noise
+        for kind, streams in _streams(model, optimizers).items():
+            # Streams have no tensors for `rename` to see, so where their keys differ they go by position.
+            snapshots = stored[kind]
+            if streams.keys() != snapshots.keys() and len(streams) == len(snapshots):
+                snapshots = dict(zip(streams, snapshots.values()))
+            for key in streams.keys() & snapshots.keys():
+                snapshot = [_checks.integer(f"a {kind} state", snapshots[key][word], 0) for word in (0, 1)]
+                changes.append(partial(streams[key].restore, snapshot))
         return changes
     except (KeyError, IndexError, TypeError, AttributeError) as error:
         raise ValueError(f"the file is damaged: its optimizer state is incomplete ({error})") from None

@@ -7,15 +7,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastops import _checks
-from fastops._plan import activations, gemm, linear, moves
-from fastops._plan import fsp as flow
-from fastops._plan.activations import Kind
-from fastops._plan.buffer import Buffer, Shape
-from fastops._plan.builder import Builder
-from fastops._run.operation import Operation
+from fastops._compile.gradient import gradient
+from fastops._graph.graph import current
+from fastops._graph.value import Value
+from fastops._ops import activations, products, sums
+from fastops._ops import elementwise as ew
+from fastops._ops.shapes import reshape, swap_last_two
+from fastops._run.function import Function, Operand, Role
 
 Gradient = np.ndarray | None
-Results = list[Buffer | None]
+# Each with what gives its gradient from its result.
+ACTIVATIONS = {
+    "relu": (activations.relu, activations.relu_grad),
+    "softplus": (activations.plain_softplus, activations.softplus_gate),
+}
 
 
 def fc(
@@ -80,17 +85,10 @@ def fsp_grad(
     return _FSP_GRAD.run((need_dx, need_dy), (dout, x, y))
 
 
-def _as_in_out(b: Builder, w: Buffer, weight_format: str) -> Buffer:
-    if weight_format == "io":
-        return moves.reshape(b, w, prod(w.shape[:-1]), w.shape[-1])
-    return moves.reshape(b, w, w.shape[0], prod(w.shape[1:])).transpose(1, 0)
-
-
-def _fc_shape(x: Buffer, w: Buffer, in_num_col_dims: Any, weight_format: Any) -> tuple[Shape, int]:
-    """The result's shape, and the number of values in a row of x."""
+def _fc(x: Value, w: Value, bias: Value | None, in_num_col_dims: Any, weight_format: Any, activation: Any) -> Value:
     _checks.choice("weight_format", weight_format, ("oi", "io"))
-    rows, features = linear.split(x.shape, _checks.integer("in_num_col_dims", in_num_col_dims))
-    if len(w.shape) not in (2, 4):
+    rows, features = products.split_rows(x.shape, _checks.integer("in_num_col_dims", in_num_col_dims))
+    if w.ndim not in (2, 4):
         raise ValueError(f"w must have 2 or 4 axes, got shape {w.shape}")
     readings = {"oi": (prod(w.shape[1:]), w.shape[0]), "io": (prod(w.shape[:-1]), w.shape[-1])}
     inputs, outputs = readings.pop(weight_format)
@@ -102,84 +100,55 @@ def _fc_shape(x: Buffer, w: Buffer, in_num_col_dims: Any, weight_format: Any) ->
             + f"; weight_format={other!r} would fit"
             * (other_inputs == features)
         )
-    return (*rows, outputs), features
-
-
-def _fused(activation: Any) -> Kind:
-    return Kind[(_checks.choice("activation", activation, (None, "relu", "softplus")) or "none").upper()]
-
-
-def _lower_fc(
-    b: Builder, x: Buffer, w: Buffer, bias: Buffer | None, k: Any, weight_format: Any, activation: Any
-) -> Results:
-    shape, features = _fc_shape(x, w, k, weight_format)
-    rows, outputs, post = prod(shape[:-1]), shape[-1], dict[str, Any]()
-    if bias is not None:
-        if bias.shape not in ((outputs,), (1, outputs)):
-            raise ValueError(f"bias must have shape ({outputs},) or (1, {outputs}), got {bias.shape}")
-        post["bias"] = moves.dense(b, bias)
-    if _fused(activation):
-        post["activation"] = _fused(activation)
-    y = b.temp(shape, x.dtype)
-    gemm.matmul(
-        b, moves.reshape(b, x, rows, features), _as_in_out(b, w, weight_format), y.reshape(rows, outputs), **post
+    if bias is not None and bias.shape not in ((outputs,), (1, outputs)):
+        raise ValueError(f"bias must have shape ({outputs},) or (1, {outputs}), got {bias.shape}")
+    w = reshape(w, (inputs, outputs)) if weight_format == "io" else swap_last_two(reshape(w, (outputs, inputs)))
+    y = products.product(reshape(x, (*rows, features)), w, bias)
+    return (
+        y if _checks.choice("activation", activation, (None, *ACTIVATIONS)) is None else ACTIVATIONS[activation][0](y)
     )
-    return [y]
 
 
-def _lower_fc_grad(
-    b: Builder,
-    dy: Buffer,
-    x: Buffer,
-    w: Buffer,
-    y: Buffer | None,
-    k: Any,
-    weight_format: Any,
-    activation: Any,
-    *needs: Any,
-) -> Results:
-    shape, features = _fc_shape(x, w, k, weight_format)
-    rows, outputs = prod(shape[:-1]), shape[-1]
-    _checks.same_shape("dy", dy.shape, shape, like="fc's result")
-    if _fused(activation):
+def _gradients(y: Value, dy: Value, sources: dict[str, Value], needs: tuple[Any, ...]) -> list[Value | None]:
+    wanted = [x for (name, x), need in zip(sources.items(), needs) if _checks.flag(f"need_{name}", need)]
+    found = dict(zip(wanted, gradient(current(), [(y, dy)], wanted)))
+    return [found.get(x) for x in sources.values()]
+
+
+def _fc_grad(
+    dy: Value, x: Value, w: Value, y: Value | None, k: Any, weight_format: Any, activation: Any, *needs: Any
+) -> list[Value | None]:
+    bias = sums.filled(_fc(x, w, None, k, weight_format, activation).shape[-1:], 0, x.dtype)
+    plain = _fc(x, w, bias, k, weight_format, None)  # only its gradient is run
+    _checks.same_shape("dy", dy.shape, plain.shape, like="fc's result")
+    if activation is not None:
         if y is None:
             raise ValueError(f"activation={activation!r} needs fc's result as y, got None")
-        _checks.same_shape("y", y.shape, shape, like="fc's result")
-        given, dy = moves.dense(b, dy), b.temp(shape, dy.dtype)
-        moves.combine(b, given, dy, gate=moves.dense(b, y), activation=_fused(activation))
-    dy = moves.reshape(b, dy, rows, outputs)
-    dx, dw, db = (
-        b.temp(shape, dy.dtype) if _checks.flag(f"need_{name}", need) else None
-        for name, need, shape in zip(("dx", "dw", "db"), needs, (x.shape, w.shape, (outputs,)))
-    )
-    if dx is not None:
-        gemm.matmul(b, dy, _as_in_out(b, w, weight_format).transpose(1, 0), dx.reshape(rows, features))
-    if dw is not None:
-        gemm.matmul(b, moves.reshape(b, x, rows, features).transpose(1, 0), dy, _as_in_out(b, dw, weight_format))
-    if db is not None:
-        moves.sum_rows(b, dy, db)
-    return [dx, dw, db]
+        _checks.same_shape("y", y.shape, plain.shape, like="fc's result")
+        dy = ACTIVATIONS[activation][1](y, dy)
+    return _gradients(plain, dy, dict(dx=x, dw=w, db=bias), needs)
 
 
-def _lower_softplus(b: Builder, x: Buffer, beta: Any, threshold: Any, dy: Buffer | None = None) -> Results:
-    function = activations.softplus(_checks.non_zero("beta", beta), _checks.threshold("threshold", threshold))
-    return [activations.apply(b, function, x, dy)]
+def _softplus(x: Value, beta: Any, threshold: Any) -> Value:
+    if isinstance(beta, Value):
+        return ew.divide(_softplus(ew.multiply(x, beta), 1.0, threshold), beta)
+    return activations.softplus(x, _checks.non_zero("beta", beta), _checks.threshold("threshold", threshold))
 
 
-def _lower_softplus_grad(b: Builder, dy: Buffer, x: Buffer, beta: Any, threshold: Any) -> Results:
+def _softplus_grad(dy: Value, x: Value, beta: Any, threshold: Any) -> list[Value | None]:
     _checks.same_shape("dy", dy.shape, x.shape, like="x")
-    return _lower_softplus(b, x, beta, threshold, dy)
+    return gradient(current(), [(_softplus(x, beta, threshold), dy)], [x])
 
 
-def _lower_fsp_grad(b: Builder, dout: Buffer, x: Buffer, y: Buffer, need_dx: Any, need_dy: Any) -> Results:
-    _checks.same_shape("dout", dout.shape, flow.result_shape(x.shape, y.shape), like="fsp's result")
-    dx = flow.grad(b, dout, x, y) if _checks.flag("need_dx", need_dx) else None
-    return [dx, flow.grad(b, dout.transpose(0, 2, 1), y, x) if _checks.flag("need_dy", need_dy) else None]
+def _fsp_grad(dout: Value, x: Value, y: Value, *needs: Any) -> list[Value | None]:
+    result = products.fsp(x, y)
+    _checks.same_shape("dout", dout.shape, result.shape, like="fsp's result")
+    return _gradients(result, dout, dict(dx=x, dy=y), needs)
 
 
-_FC = Operation("fc", "x w bias?", _lower_fc)
-_FC_GRAD = Operation("fc_grad", "dy x w y?", _lower_fc_grad)
-_SOFTPLUS = Operation("softplus", "x", _lower_softplus, in_place=True)
-_SOFTPLUS_GRAD = Operation("softplus_grad", "dy x", _lower_softplus_grad, in_place=True)
-_FSP = Operation("fsp", "x y", lambda b, x, y: [flow.forward(b, x, y)])
-_FSP_GRAD = Operation("fsp_grad", "dout x y", _lower_fsp_grad)
+_FC = Function("fc", _fc, "x", "w", Operand("bias", Role.OPTIONAL))
+_FC_GRAD = Function("fc_grad", _fc_grad, "dy", "x", "w", Operand("y", Role.OPTIONAL), instead="F.grad")
+_SOFTPLUS = Function("softplus", _softplus, "x", in_place=True)
+_SOFTPLUS_GRAD = Function("softplus_grad", _softplus_grad, "dy", "x", instead="F.grad", in_place=True)
+_FSP = Function("fsp", products.fsp, "x", "y")
+_FSP_GRAD = Function("fsp_grad", _fsp_grad, "dout", "x", "y", instead="F.grad")

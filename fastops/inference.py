@@ -2,35 +2,39 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from fastops import _checks
 from fastops._core import native
-from fastops._plan.buffer import even_block
-from fastops._plan.plan import remember
-from fastops._run.chain import Chain, CustomStage, build_stage
-from fastops._run.compiled import Arrays, CompiledStage, Frozen
-from fastops._run.wiring import Wiring, tap_keys
+from fastops._plan.buffer import Prepared, even_block
+from fastops._run.calls import CALLS, tap_keys
+from fastops._run.model import Arrays
+from fastops._run.model_trace import Cut, Frozen, ModelTrace
+from fastops._run.planner import Planner
+from fastops._run.relay import Relay, checked
+from fastops._run.runner import KeptNothing, Lean
+from fastops._run.stage import Stage
 from fastops.layers.base import Layer
+from fastops.parameter import Parameter
 
 LARGEST_VALUE = 16 << 20  # bytes; a batch that would have a larger array between two layers is run in parts
-KEPT_TAP_SETS = 8
 
 
 def freeze(model: Layer, *, winograd: bool = True) -> "Predictor":
-    """A snapshot of `model` for inference, always with eval behaviour: `predict(x, *, taps=None)`.
+    """A snapshot of `model` for inference, always with eval behaviour. It takes the model's arguments, and `taps`.
 
     Batch norm is folded into the weights, which are packed once. With `winograd`, 3x3 convolutions take
     Winograd's form where that is faster; it rounds a little more (docs/serving.md).
     """
     if not isinstance(model, Layer) or model._input_count != 1:
-        raise TypeError(f"freeze: model must be a Layer with one input, got {type(model).__name__}")
+        raise TypeError(f"freeze: model must be a Module, or a Layer with one input; got {type(model).__name__}")
     with _checks.blaming("freeze"):
         winograd = _checks.flag("winograd", winograd)
-    no_gradients: dict[int, Any] = {id(p._storage): None for p in model.parameters()}
+    no_gradients: dict[int, Any] = {id(p._storage): None for _, p in model._reachable() if isinstance(p, Parameter)}
     return Predictor(copy.deepcopy(model, no_gradients).eval(), winograd)
 
 
@@ -38,52 +42,92 @@ class Predictor:
     """Takes any batch and image size, from many threads at once, and pickles."""
 
     def __init__(self, snapshot: Layer, winograd: bool) -> None:
-        self._model, self._frozen = snapshot, Frozen({}, winograd)
-        self._wiring = Wiring(snapshot, as_custom=snapshot._is_custom)
-        self._stages: dict[tuple[str, ...], Any] = {}
-        self._workspace = native.Workspace(16 * LARGEST_VALUE)
+        registered = {id(layer) for _, layer in snapshot._walk()}
+        for _, thing in snapshot._reachable():
+            if isinstance(thing, Layer) and id(thing) not in registered:  # in a NumPy layer's list
+                thing.eval()
+        prepared: Prepared = {}
+        self._model = snapshot
+        self._frozen = Frozen(dict.fromkeys(map(id, snapshot._live_state().values()), prepared), winograd)
+        self._planner, self._workspace = Planner(snapshot.name, self._frozen), native.Workspace(16 * LARGEST_VALUE)
         # A NumPy layer keeps state on itself, so each running call borrows a copy.
-        self._idle_copies: dict[str, list[Layer]] = {step.path: [] for step in self._wiring.steps if step.custom}
+        self._idle_copies: dict[str, list[Layer]] = {}
+        self._runs_backward: set[str] = set()  # the NumPy layers whose forward calls a child's backward
 
-    def __call__(self, x: ArrayLike, *, taps: Sequence[str] | None = None) -> Any:
+    def __call__(self, /, *args: Any, taps: Sequence[str] | None = None, **kwargs: Any) -> Any:
         """The output or, with `taps`, the output and a dict of those children's outputs."""
+        model = self._model
+        if (kwargs or len(args) != 1) and not model._is_module:
+            args, kwargs = _one_input(*args, **kwargs), {}
+        if isinstance(trace := CALLS.get(), ModelTrace):
+            if model._is_custom:
+                trace.admit(model)
+            with trace.serving(self._frozen):
+                return trace.call(model, args, kwargs, taps)
         keys = () if taps is None else tap_keys(taps)
-        stage = self._stages.get(keys)
-        if stage is None:
-            stage = build_stage(self._wiring, keys, self._frozen)
-            remember(self._stages, keys, stage, KEPT_TAP_SETS)
-        if isinstance(stage, Chain):
-            outputs = stage.walk(stage.prepare((x,))[1][0], self._run)[0]
-        else:
-            outputs = self._run_compiled(stage, (x,))
-        return outputs[0] if taps is None else (outputs[0], dict(zip(keys, outputs[1:])))
+        stage, arrays, form = self._planner.first_stage(model, args, kwargs, keys)
+        if stage.cut is None:
+            return stage.results.pack(self._run_stage(form, keys, stage, arrays, 0)[0], taps is not None)
+        relay = Relay()
+        next_stage = partial(self._planner.stage, model, None, keys)
+        outputs = relay.run(stage, arrays, keys, next_stage, partial(self._run_stage, None, keys), self._run_layer)
+        return relay.results.pack(outputs, taps is not None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Predictor, (self._model, self._frozen.winograd)
 
-    def _run(self, stage: CompiledStage | CustomStage, arrays: Arrays) -> Arrays:
-        if isinstance(stage, CompiledStage):
-            return self._run_compiled(stage, arrays)
-        idle = self._idle_copies[stage.step.path]
+    def _run_layer(self, cut: Cut, x: np.ndarray) -> np.ndarray:
+        idle = self._idle_copies.setdefault(cut.path, [])
         try:
-            layer = idle.pop()
+            layer: Any = idle.pop()
         except IndexError:
-            layer = copy.deepcopy(dict(self._model._walk())[stage.step.path])
-        y = stage.checked("forward", layer.forward(arrays[0])).copy(order="K")  # the next call may reuse its array
+            layer = copy.deepcopy(cut.layer())
+        lean = cut.path not in self._runs_backward
+        try:
+            with Lean(self._workspace).in_charge() if lean else nullcontext():
+                result = layer.forward(x)
+        except KeptNothing:
+            if not lean:
+                raise
+            self._runs_backward.add(cut.path)
+            return self._run_layer(cut, x)
+        y = checked(cut, "forward", result).copy(order="K")  # the next call may reuse its array
         idle.append(layer)
-        return (y,)
+        return y
 
-    def _run_compiled(self, stage: CompiledStage, arrays: Arrays) -> Arrays:
-        plan, arrays = stage.prepare(arrays)
-        if plan.largest_value <= LARGEST_VALUE or not plan.treats_samples_apart or len(arrays[0]) == 1:
-            return plan.program.run((None, *arrays), self._workspace)
-        samples = len(arrays[0])
-        part = even_block(
-            samples, samples * LARGEST_VALUE // plan.largest_value
-        )  # by shape alone, as the bits depend on it
-        outputs = [np.empty(shape, dtype) for shape, dtype in plan.results]
-        for start in range(0, samples, part):
-            plan, inputs = stage.prepare(tuple(array[start : start + part] for array in arrays))
-            for output, result in zip(outputs, plan.program.run((None, *inputs), self._workspace)):
-                output[start : start + part] = result
-        return tuple(outputs)
+    def _run_stage(
+        self, form: Any, taps: tuple[str, ...], stage: Stage, arrays: Arrays, number: int
+    ) -> tuple[Arrays, Arrays]:
+        if stage.largest_batched_bytes <= LARGEST_VALUE:
+            return stage.forward(arrays, None, self._workspace)
+        batched = [value is not None and value.ndim > 0 for value in stage.graph.inputs]
+        samples = len(arrays[batched.index(True)])
+        size = even_block(samples, samples * LARGEST_VALUE // stage.largest_batched_bytes)  # the bits depend on it
+        parts = []
+        for start in range(0, samples, size):
+            part = tuple(x[start : start + size] if rows else x for x, rows in zip(arrays, batched))
+            parts.append((start, self._plan_part(form, taps, part, number), part))
+        if len(parts) == 1 or any(plan is None or plan.outline != stage.outline for _, plan, _ in parts):
+            return stage.forward(arrays, None, self._workspace)  # a forward may look at the batch's size
+        outputs: list[Any] = [None] * len(stage.outputs)
+        for start, plan, part in parts:
+            assert plan is not None
+            for index, y in enumerate(plan.forward(part, None, self._workspace)[0]):
+                if y is not None:
+                    if outputs[index] is None:
+                        outputs[index] = np.empty((samples, *y.shape[1:]), y.dtype)
+                    outputs[index][start : start + size] = y
+        return tuple(outputs), ()
+
+    def _plan_part(self, form: Any, taps: tuple[str, ...], arrays: Arrays, number: int) -> Stage | None:
+        try:
+            return self._planner.stage(self._model, form, taps, arrays, number)
+        except (ValueError, IndexError, AssertionError):  # it was written for the whole batch's size
+            return None
+
+
+def _one_input(x: Any) -> Arrays:
+    return (x,)
+
+
+_one_input.__qualname__ = "predict"

@@ -9,17 +9,18 @@ import numpy as np
 
 from fastops import _checks, _foreign_options
 from fastops._changes import Change, commit, copying
+from fastops._compile.lower import program_for
 from fastops._core import native
-from fastops._plan import moves
-from fastops._plan.buffer import Buffer, aligned_copy, aligned_empty, ceil_div
-from fastops._plan.builder import Builder
-from fastops._plan.plan import remember
+from fastops._graph.graph import Graph
+from fastops._graph.value import Value
+from fastops._ops import shapes, updates
+from fastops._plan.buffer import aligned_copy, aligned_empty
 from fastops._plan.program import Program
-from fastops._run.operation import Operation
+from fastops._run import clock
+from fastops._run.cache import Plans
+from fastops._run.function import Function, Operand, Role
+from fastops._run.randomness import NoiseStream
 from fastops.parameter import Parameter
-
-KEPT_PROGRAMS = 4
-SQUARES_RUN = 32  # the lanes of sum_squares, in fastops/kernels/reduce.c
 
 
 def _parameter_list(params: Any) -> list[Parameter]:
@@ -53,6 +54,9 @@ class Optimizer:
 
     _settings: ClassVar[dict[str, _checks.Check]]
     _moments: ClassVar[tuple[str, ...]]  # the arrays that it keeps for each parameter
+    _derived = ("_gate", "_workspace", "_programs", "_version")  # the attributes that copies and pickles leave out
+    _training = True  # plans watch it as they do a layer, but it has no modes
+    _version: int
     lr: float
     weight_decay: float
 
@@ -64,6 +68,7 @@ class Optimizer:
             vars(self).update(self._checked_settings(settings))
         self._state: dict[int, dict[str, np.ndarray]] = {}  # by position; made at a parameter's first step
         self._steps = np.zeros(len(self._params), np.int64)
+        self._stream = NoiseStream()  # for noise that a train_step draws outside any layer
         self._start_afresh()
 
     def step(self) -> None:
@@ -71,10 +76,7 @@ class Optimizer:
         # A program keeps its gradients' memory alive, so those ids stand for it. New weights come with new memory.
         key = (native.signature(()), *[p._grad is not None and id(p._storage) for p in self._params])
         with self._gate:
-            program = self._programs.get(key)
-            if program is None:
-                program = self._plan()
-                remember(self._programs, key, program, KEPT_PROGRAMS)
+            program = self._programs.entries.get(key) or self._plan(key)
             program.run((), self._workspace)
 
     def zero_grad(self) -> None:
@@ -103,10 +105,11 @@ class Optimizer:
         commit(partial(self._take_settings, settings, self._form()))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("_gate", "_workspace", "_programs")}
+        return {key: value for key, value in vars(self).items() if key not in self._derived}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self._stream = state.get("_stream") or NoiseStream()  # older pickles have none
         self._steps = self._steps.copy()  # a pickle may hand over read-only or shared memory
         self._state = {
             index: {name: aligned_copy(array, array.dtype) for name, array in arrays.items()}
@@ -122,9 +125,10 @@ class Optimizer:
         raise NotImplementedError
 
     def _form(self) -> Any:
-        """The settings that are built into a program."""
+        """What a plan depends on of the settings."""
 
-    def _lower(self, b: Builder, active: list[int]) -> None:
+    def _add_updates(self, graph: Graph, gradients: dict[int, Value]) -> None:
+        """Adds the nodes that update the parameters at these positions by these dense gradients."""
         raise NotImplementedError
 
     def _fixed_options(self) -> dict[str, Any]:
@@ -135,30 +139,33 @@ class Optimizer:
         vars(self).update(settings)
         self._rates[:] = self._rate_values()
         if self._form() != earlier_form:
-            self._programs.clear()
+            self._end_plans()
 
     def _start_afresh(self) -> None:
         self._gate, self._workspace = native.Gate(type(self).__name__), native.Workspace()
-        self._programs: dict[Any, Program] = {}
         self._rates = np.array(self._rate_values())
+        self._end_plans()
 
-    def _plan(self) -> Program:
-        b = Builder()
-        self._lower(b, [index for index, p in enumerate(self._params) if p.grad is not None])
-        return b.assemble([])
+    def _end_plans(self) -> None:
+        self._programs: Plans[Program] = Plans()
+        self._version = clock.tick()
 
-    def _update(self, b: Builder, kernel: str, index: int, fields: dict[str, str], **arguments: Any) -> None:
-        """Emits one parameter's update. `fields` maps the kernel's arguments to this optimizer's moments."""
-        data, grad = self._params[index]._data, self._params[index]._grad_storage()
-        if fields:
-            earlier, moments = self._state.get(index, {}), self._memory_for_moments(index)
-            for name, moment in moments.items():
-                if moment is not earlier.get(name):
-                    moment[...] = earlier.get(name, 0)
+    def _plan(self, key: tuple[Any, ...]) -> Program:
+        with Graph().building() as graph:
+            stepping = {index: p for index, p in enumerate(self._params) if p._grad is not None}
+            self._add_updates(graph, {index: graph.hold(p._grad_storage()) for index, p in stepping.items()})
+        self._programs.add(key, program := program_for(graph, (), ()))
+        return program
+
+    def _weights_and_moments(self, graph: Graph, index: int, with_moments: bool = True) -> list[Value]:
+        """A parameter's values for an update. Its moments are made now if it has none in its present dtype."""
+        moments = self._memory_for_moments(index) if with_moments else {}
+        for name, moment in moments.items():
+            if moment is not (earlier := self._state.get(index, {})).get(name):
+                moment[...] = earlier.get(name, 0)
+        if with_moments:
             self._state[index] = moments  # only now, so that it is whole
-            arguments.update({field: b.fixed(moments[name]) for field, name in fields.items()})
-        w = b.fixed(data)
-        b.emit_flat(kernel, w, 8 + 5 * len(fields), w=w, grad=b.fixed(grad), rates=b.fixed(self._rates), **arguments)
+        return [graph.hold(array) for array in (self._params[index]._data, *moments.values())]
 
     def _checked_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         return {name: check(name, settings[name]) for name, check in self._settings.items()}
@@ -239,19 +246,17 @@ class SGD(Optimizer):
         return checked
 
     def _rate_values(self) -> list[float]:
-        return [self.lr, self.weight_decay, self.momentum]
+        return [self.lr, self.weight_decay, self.momentum, self.nesterov]
 
     def _form(self) -> Any:
-        return self.momentum > 0, self.nesterov
+        return self.momentum > 0 or bool(self._state)  # whether there are velocities
 
     def _fixed_options(self) -> dict[str, Any]:
         return {"dampening": 0}
 
-    def _lower(self, b: Builder, active: list[int]) -> None:
-        for index in active:
-            self._update(
-                b, "sgd", index, {"velocity": "momentum_buffer"} if self.momentum else {}, nesterov=self.nesterov
-            )
+    def _add_updates(self, graph: Graph, gradients: dict[int, Value]) -> None:
+        for index, grad in gradients.items():
+            updates.sgd(graph.hold(self._rates), None, grad, *self._weights_and_moments(graph, index, self._form()))
 
 
 class Adam(Optimizer):
@@ -296,15 +301,12 @@ class Adam(Optimizer):
         if "foreach" in group and "amsgrad" not in group:  # nothing else tells these from PyTorch's Adam
             raise ValueError("the state is PyTorch's but lacks amsgrad, so it is RAdam's or Adamax's, not Adam's")
 
-    def _lower(self, b: Builder, active: list[int]) -> None:
-        corrections = b.temp((len(active), 2), moves.FLOAT64)
-        b.emit(
-            "adam_advance", moves.FLOAT64, steps=b.fixed(self._steps), active=b.indices(active), count=len(active),
-            corrections=corrections, rates=b.fixed(self._rates),
-        )  # fmt: skip
-        fields = dict(zip(("mean", "square"), self._moments))
-        for row, index in enumerate(active):
-            self._update(b, "adam", index, fields, corrections=corrections.slice(0, row, 1), decoupled=self._decoupled)
+    def _add_updates(self, graph: Graph, gradients: dict[int, Value]) -> None:
+        rates = graph.hold(self._rates)
+        corrections = updates.adam_advance(rates, graph.hold(self._steps), active=tuple(gradients))
+        for row, (index, grad) in enumerate(gradients.items()):
+            own = shapes.cut(corrections, 0, range(row, row + 1))
+            updates.adam(rates, own, grad, *self._weights_and_moments(graph, index), decoupled=self._decoupled)
 
 
 class AdamW(Adam):
@@ -331,27 +333,4 @@ def clip_grad_norm(params: Iterable[Parameter], max_norm: float) -> float:
     return sqrt(_CLIP.run((), (limit, *grads))[0].item())
 
 
-def _lower_clip(b: Builder, max_norm: Buffer, *grads: Buffer) -> list[Buffer]:
-    cycles = [grad.size / b.table(grad.dtype).lanes * 2 * moves.PASS_CYCLES for grad in grads]
-    blocks = [b.slab(grad.size, work, 8, 256, run=SQUARES_RUN) for grad, work in zip(grads, cycles)]
-    counts = [ceil_div(grad.size, block) for grad, block in zip(grads, blocks)]
-    partials, start = b.temp((sum(counts),), moves.FLOAT64), 0
-    for grad, work, block, count in zip(grads, cycles, blocks, counts):
-        b.emit(
-            "sum_squares",
-            grad.dtype,
-            count,
-            work,
-            x=grad,
-            partials=partials.slice(0, start, count),
-            size=grad.size,
-            block=block,
-        )
-        start += count
-    total = moves.sum_partials(b, partials)
-    for grad in grads:
-        b.emit_flat("clip", grad, moves.PASS_CYCLES, grad=grad, squared_norm=total, max_norm=max_norm)
-    return [total]
-
-
-_CLIP = Operation("clip_grad_norm", None, _lower_clip)
+_CLIP = Function("clip_grad_norm", updates.clip, Operand("grad", Role.OWN))

@@ -9,14 +9,18 @@ from numpy.typing import ArrayLike
 
 from fastops import _checks
 from fastops._changes import Change
-from fastops._plan.buffer import aligned_copy, aligned_empty
+from fastops._ops.elementwise import cast
+from fastops._plan.buffer import Shape, aligned_copy, aligned_empty
 from fastops._run import clock
+from fastops._trace.trace import ACTIVE, EAGER, Trace
+from fastops._trace.traced import Operand, Traced
 
 
-class Parameter:
+class Parameter(Operand):
     """Holds a C-contiguous copy of `data`: float64 if that is a float64 array, else float32.
 
     Plans hold the addresses of `data` and `grad`, so assigning to either copies the values in.
+    In formulas it stands for its data.
     """
 
     # Plans use `_data` and `_storage`. Users get views of them, which cannot be resized, and whose shapes and dtypes
@@ -37,11 +41,20 @@ class Parameter:
     @property
     def data(self) -> np.ndarray:
         """The values. An edit in place shows in the next call."""
-        return self._data_view
+        trace = ACTIVE.get()
+        return self._data_view if trace is None else self._in_trace(trace)  # type: ignore[return-value]
 
     @data.setter
     def data(self, value: ArrayLike) -> None:
         self._data[...] = self._checked("data", value)
+
+    @property
+    def shape(self) -> Shape:  # type: ignore[override]
+        return self._data.shape
+
+    @property
+    def dtype(self) -> np.dtype:  # type: ignore[override]
+        return self._data.dtype
 
     @property
     def grad(self) -> np.ndarray | None:
@@ -54,6 +67,35 @@ class Parameter:
             self._grad_storage()[...] = self._checked("grad", value)
         self._grad = None if value is None else self._storage_view
 
+    def __bool__(self) -> bool:
+        """True, so that `if layer.bias:` asks whether there is one."""
+        return True
+
+    def __eq__(self, other: object) -> Any:
+        """Identity, as lists and dicts need it; but in a trace it compares elements with numbers and arrays."""
+        if ACTIVE.get() is None or other is None or isinstance(other, Parameter):
+            return self is other
+        return self.data == other
+
+    def __ne__(self, other: object) -> Any:
+        return not equal if isinstance(equal := self == other, bool) else ~equal
+
+    __hash__ = object.__hash__
+
+    def __iadd__(self, other: Any) -> Any:
+        """Outside a trace, `p -= step` would rebind the name and leave the Parameter as it was."""
+        if ACTIVE.get() is None and not EAGER.get():
+            raise TypeError("Parameter: to change its values in place, write to its data, as in p.data -= step")
+        return NotImplemented
+
+    __isub__ = __imul__ = __itruediv__ = __iadd__
+
+    def _in_trace(self, trace: Trace) -> Traced:
+        return Traced(cast(trace.parameter(self), trace.dtype))
+
+    def _outside_trace(self) -> np.ndarray:
+        return self._data_view
+
     def __repr__(self) -> str:
         return f"Parameter(shape={self._data.shape}, dtype={self._data.dtype}, requires_grad={self.requires_grad})"
 
@@ -63,6 +105,10 @@ class Parameter:
 
     def _checked(self, name: str, value: ArrayLike) -> np.ndarray:
         with _checks.blaming("Parameter"):
+            if ACTIVE.get() is not None:
+                raise TypeError(
+                    f"{name} cannot be assigned in a traced function; return the value, and assign it outside"
+                )
             return _checks.shaped_array(name, value, self._data.shape, self._data.dtype)
 
     def _grad_storage(self) -> np.ndarray:
@@ -77,7 +123,9 @@ class Parameter:
         if dtype == self._data.dtype:
             return []
         twin = Parameter(_checks.plain(self._data, dtype))
-        twin.grad = None if self._grad is None else self._storage
+        if self._grad is not None:
+            twin._grad_storage()[...] = _checks.plain(self._grad_storage(), dtype)
+            twin._grad = twin._storage_view
 
         def take_over() -> None:
             self._data, self._data_view, self._grad = twin._data, twin._data_view, twin._grad

@@ -39,7 +39,7 @@ class Oracle:
 
     def _container(self, layer, path, x):
         outputs, backwards, chained = [], [], isinstance(layer, fo.Sequential)
-        for key, child in layer._children().items():
+        for key, child in layer.named_children():
             y, backward = self._run(child, f"{path}.{key}".lstrip("."), outputs[-1] if chained and outputs else x)
             outputs.append(y)
             backwards.append(backward)

@@ -10,11 +10,11 @@ from test_layers import LAYERS, build
 from test_losses import cases
 
 import fastops as fo
-from fastops import functions, losses, optimizers
 from fastops._core import native
 from fastops._plan import arena, builder, registry, winograd
 from fastops._plan.buffer import FIXED, Buffer
 from fastops._plan.program import Program
+from fastops._run import cache
 
 LIBC = ctypes.CDLL(None)
 
@@ -74,20 +74,16 @@ def kernels_run(request, monkeypatch):
                 original[...] = stand_in
         return tuple(None if output is None else output.copy(order="K") for output in outputs)
 
-    operations = [
-        value
-        for module in (functions, losses, optimizers)
-        for value in vars(module).values()
-        if isinstance(value, native.Dispatcher)
-    ]
+    def forget_plans():
+        for owner in filter(None, [each() for each in cache._owners.copy()]):
+            owner.entries.clear()
+
     monkeypatch.setattr(arena, "place", place)
     monkeypatch.setattr(builder.Builder, "assemble", guarded_assemble)
     monkeypatch.setattr(Program, "run", guarded_run)
-    for operation in operations:
-        operation.programs.clear()
+    forget_plans()
     yield seen
-    for operation in operations:
-        operation.programs.clear()
+    forget_plans()
 
 
 def finite(*arrays):

@@ -179,20 +179,19 @@ def test_fc_counts_its_rows_as_the_batch():
     assert (layer.bs, layer.ic, layer.oc) == (6, 4, 5)
 
 
-def test_nothing_occurs_twice():
-    layer, model = fo.FC(4, 4), mlp()
-    with pytest.raises(ValueError, match="'0' and '1.0'"):
-        fo.Sequential(layer, fo.Add(layer))
-    with pytest.raises(ValueError, match="twice"):
-        model[1] = model[0]
-    with pytest.raises(ValueError, match="twice"):
+def test_what_cannot_occur_twice():
+    scale, model, gated = Scale(4), mlp(), Gated()
+    with pytest.raises(ValueError, match="'0' and '1.0'.*runs once a call"):
+        fo.Sequential(scale, fo.Add(scale))
+    with pytest.raises(ValueError, match="cycle"):
         model[1] = model
     assert isinstance(model[1], fo.Softplus)
-    tied = fo.Sequential(layer, fo.FC(4, 4))
-    tied(X)
-    tied[1].weight = layer.weight
-    with pytest.raises(ValueError, match="Parameter occurs twice"):
-        tied(X)
+    with pytest.raises(ValueError, match="layer occurs twice"):
+        fo.Sequential(gated.inner, gated)
+    gated.other = fo.FC(4, 2)
+    gated.other.weight = gated.inner.weight
+    with pytest.raises(ValueError, match="Parameter occurs twice.*Module"):
+        gated.parameters()
 
 
 def test_plans_follow_every_change(rng):
@@ -332,7 +331,7 @@ def test_custom_layers_with_children_and_built_in_bases():
     assert_close(model.backward(np.ones((3, 3))), plain.backward(np.ones((3, 3))))
     assert list(model.state_dict()) == ["gate.calls", "gate.inner.weight", "gate.inner.bias", "out.weight", "out.bias"]
     assert (gated.calls, gated.bs, gated.ic, gated.oc, model["gate.inner"].oc, model.oc) == (1, 3, 4, 2, 2, 3)
-    assert [primitive.kernel for primitive in model.pipeline_fwd] == ["numpy", "activate", "numpy"]
+    assert [primitive.kernel for primitive in model.pipeline_fwd] == ["numpy", "map", "numpy"]
     assert_close(fo.freeze(model)(X), plain(X))
     assert_close(fo.freeze(doubled)(X[:, :2]), plain[2](X[:, :2]))
     model(X)

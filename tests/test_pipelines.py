@@ -109,9 +109,9 @@ BACKWARD = {
     ],
     halving_resnet_block: [
         "pool: pool_grad+gate+relu",
-        "sum.body.4: batch_norm_grad_sums sum_rows copy copy batch_norm_grad",
         "sum.skip.1: batch_norm_grad_sums sum_rows copy copy batch_norm_grad",
         "sum.skip.0: conv_filter_grad copy combine pack_filter conv",
+        "sum.body.4: batch_norm_grad_sums sum_rows copy copy batch_norm_grad",
         "sum.body.3: conv_filter_grad copy pack_filter conv+gate+relu",
         "sum.body.1: batch_norm_grad_sums sum_rows copy copy batch_norm_grad",
         "sum.body.0: conv_filter_grad copy" + " pack_filter conv+addend+gate+relu" * 4,  # the stride's phases

@@ -1,12 +1,12 @@
 # The short path from a function call to its kernels.
 
 cdef class Dispatcher:
-    cdef readonly dict programs
+    cdef dict programs
     cdef readonly Workspace workspace
     cdef readonly bint in_place
 
-    def __init__(self, Workspace workspace, bint in_place):
-        self.programs, self.workspace, self.in_place = {}, workspace, in_place
+    def __init__(self, dict programs, Workspace workspace, bint in_place):
+        self.programs, self.workspace, self.in_place = programs, workspace, in_place
 
     def run(self, tuple options, tuple arrays, out=None):
         try:

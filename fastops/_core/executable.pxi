@@ -1,6 +1,7 @@
 # A pipeline in the form that C runs.
 
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
+from libc.string cimport memcpy
 
 import numpy as np
 
@@ -8,6 +9,7 @@ cdef extern from "fastops/stream.h":
     enum:
         FO_MAX_WORDS
         FO_MAX_THREADS
+        FO_FAULT_SLOT
     ctypedef struct fo_primitive:
         fo_task_fn run
         int64_t tasks, scratch_stride, words, ends_wave
@@ -16,6 +18,9 @@ cdef extern from "fastops/stream.h":
     void fo_run(const fo_primitive *, int64_t count, const int64_t *slots, int threads, double *seconds) nogil
 
 MAX_THREADS = FO_MAX_THREADS
+PRIMITIVE_BYTES = sizeof(fo_primitive)
+
+cdef int64_t runs = 0
 
 cdef set listening = set()
 observers = listening
@@ -48,8 +53,12 @@ cdef class Executable:
     cdef readonly int threads
     cdef Py_ssize_t input_count
     cdef tuple layouts
+    cdef readonly tuple restored
+    cdef int64_t restored_bytes
+    cdef readonly int64_t used
 
-    def __init__(self, list primitives, int threads, Py_ssize_t input_count, tuple layouts, int64_t transient_bytes):
+    def __init__(self, list primitives, int threads, Py_ssize_t input_count, tuple layouts, int64_t transient_bytes,
+                 tuple restored):
         cdef fo_primitive *p
         self.pipeline = <fo_primitive *>PyMem_Calloc(len(primitives) + 1, sizeof(fo_primitive))
         if self.pipeline == NULL:
@@ -63,16 +72,21 @@ cdef class Executable:
                 p.word[i], p.slot[i] = words[i], slots[i]
             self.count += 1
         self.threads, self.input_count, self.layouts = threads, input_count, layouts
-        self.transient_bytes = transient_bytes
+        self.transient_bytes, self.used = transient_bytes, runs
+        self.restored, self.restored_bytes = restored, sum([array.nbytes for array in restored])
 
     def __dealloc__(self):
         PyMem_Free(self.pipeline)
 
     cpdef tuple run(self, tuple inputs, Workspace workspace, cnp.ndarray out=None):
-        cdef Py_ssize_t at = 2
+        global runs
+        cdef Py_ssize_t at = FO_FAULT_SLOT + 1
+        cdef int64_t[3] fault = [0, 0, 0]
         cdef cnp.ndarray block = None, times = None
         cdef double *seconds = NULL
         assert len(inputs) == self.input_count
+        runs += 1
+        self.used = runs
         if out is None:
             outputs = tuple([None if layout is None
                              else (<Layout>layout).allocate((<Layout>layout).nbytes >= SMALLEST_ALIGNED)
@@ -85,26 +99,40 @@ cdef class Executable:
             times = np.zeros(self.count)
             seconds = <double *>cnp.PyArray_DATA(times)
 
-        cdef int64_t *slots = <int64_t *>PyMem_Malloc(8 * (2 + len(inputs) + len(outputs)))
+        cdef int64_t *slots = <int64_t *>PyMem_Malloc(8 * (at + len(inputs) + len(outputs)) + self.restored_bytes)
         if slots == NULL:
             raise MemoryError
-        slots[0], slots[1] = 0, address_of(block)
+        slots[0], slots[1], slots[FO_FAULT_SLOT] = 0, address_of(block), <int64_t>&fault[0]
         for array in inputs:
             slots[at] = address_of(array)
             at += 1
         for array in outputs:
             slots[at] = address_of(array)
             at += 1
+        self.copy_restored(<char *>(slots + at), False)
         with nogil:
             fo_run(self.pipeline, self.count, slots, self.threads, seconds)
+        if fault[0]:
+            self.copy_restored(<char *>(slots + at), True)
         PyMem_Free(slots)
 
         if block is not None:
             workspace.give(block)
+        if fault[0]:
+            raise self.explain(fault[0], fault[1], fault[2])
         if times is not None:
             for report in listening.copy():
                 report(self, times)
         return outputs
+
+    cdef void copy_restored(self, char *backup, bint back):
+        cdef cnp.ndarray array
+        for array in self.restored:
+            if back:
+                memcpy(cnp.PyArray_DATA(array), backup, cnp.PyArray_NBYTES(array))
+            else:
+                memcpy(backup, cnp.PyArray_DATA(array), cnp.PyArray_NBYTES(array))
+            backup += cnp.PyArray_NBYTES(array)
 
     cpdef bint can_write(self, object out, tuple inputs, bint in_place):
         cdef Layout layout = self.layouts[0]

@@ -4,6 +4,7 @@ from typing import Any
 import numpy as np
 
 MAX_THREADS: int
+PRIMITIVE_BYTES: int
 
 def built_isas() -> list[tuple[str, bool]]:
     """Each instruction set's name, best first, and whether this machine runs it."""
@@ -48,11 +49,15 @@ class Workspace:
 class Executable:
     """Primitives as (address, tasks, scratch stride, words, slots, ends wave); see include/fastops/stream.h.
 
-    Slot 0 is zero, slot 1 the transient arena; then come the inputs, and then the outputs.
+    Slot 0 is zero, slot 1 the transient arena and slot 2 the fault; then come the inputs, and then the outputs.
+    When a check fails, the dense arrays `restored` get their values back, and `run` raises what the subclass's
+    `explain(check, position, value)` returns.
     """
 
     threads: int
     transient_bytes: int
+    restored: tuple[np.ndarray, ...]
+    used: int  # larger for an executable that was made or run later
     def __init__(
         self,
         primitives: list[tuple[int, int, int, list[int], list[int], bool]],
@@ -60,6 +65,7 @@ class Executable:
         input_count: int,
         layouts: tuple[Layout | None, ...],
         transient_bytes: int,
+        restored: tuple[np.ndarray, ...],
     ) -> None: ...
     def run(self, inputs: tuple[Any, ...], workspace: Workspace, out: np.ndarray | None = None) -> tuple[Any, ...]:
         """Returns the outputs. The inputs must have the signature that was planned for, and `out` pass `can_write`."""
@@ -69,10 +75,9 @@ class Executable:
 class Dispatcher:
     """Runs `programs[options, signature(arrays)]`, or else calls the subclass's `prepare_and_run`."""
 
-    programs: dict[Any, Any]
     workspace: Workspace
     in_place: bool
-    def __init__(self, workspace: Workspace, in_place: bool) -> None: ...
+    def __init__(self, programs: dict[Any, Any], workspace: Workspace, in_place: bool) -> None: ...
     def run(self, options: tuple[Any, ...], arrays: tuple[Any, ...], out: Any = None) -> tuple[Any, ...]: ...
 
 class Gate:

@@ -1,1 +1,1 @@
-"""Turns operations into pipelines of primitives. docs/architecture.md walks through it."""
+"""Cuts work on buffers into primitives, and assembles those into programs. All tuning policy is here."""

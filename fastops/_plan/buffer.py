@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -10,11 +12,13 @@ import numpy as np
 from fastops._core import native
 
 Shape = tuple[int, ...]
+Prepared = dict[Hashable, np.ndarray]  # what has been made, once, from arrays that never change
+FLOAT32, FLOAT64, INT64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
 CHANNELS_LAST = (0, 2, 3, 1)
 LARGEST_BYTES = 2**56  # sums and small multiples of such sizes still fit the kernels' 64-bit indices
 
 # Slots as native.Executable numbers them. In a model's programs the first input is the saved arena.
-FIXED, TRANSIENT, FIRST_INPUT = 0, 1, 2
+FIXED, TRANSIENT, FAULT, FIRST_INPUT = range(4)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -32,10 +36,11 @@ def even_block(total: int, largest: int, multiple: int = 1) -> int:
 
 
 def check_size(shape: Shape, itemsize: int) -> None:
-    if prod(max(size, 1) for size in shape) * itemsize > LARGEST_BYTES:
+    if (prod(shape) or prod(filter(None, shape))) * itemsize > LARGEST_BYTES:
         raise ValueError(f"an array of shape {shape} is too large to index: the limit is 2**56 bytes")
 
 
+@lru_cache(1024)
 def dense_strides(shape: Shape, order: Shape | None = None) -> Shape:
     """Strides without gaps; `order` lists the axes from slowest to fastest."""
     strides, step = [0] * len(shape), 1
@@ -43,6 +48,13 @@ def dense_strides(shape: Shape, order: Shape | None = None) -> Shape:
         strides[axis] = step
         step *= max(shape[axis], 1)
     return tuple(strides)
+
+
+@lru_cache(1024)
+def _axis_order(shape: Shape, strides: Shape) -> Shape:
+    moving = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis]]
+    by_stride = iter(sorted(moving, key=lambda axis: -abs(strides[axis])))
+    return tuple(next(by_stride) if axis in moving else axis for axis in range(len(shape)))
 
 
 def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
@@ -60,11 +72,12 @@ def aligned_copy(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 class Storage:
     """A block of memory. Until its program is assembled a temporary has no slot."""
 
-    __slots__ = ("array", "nbytes", "offset", "saved", "slot")
+    __slots__ = ("array", "nbytes", "offset", "prepared", "saved", "slot")
 
     def __init__(self, nbytes: int = 0, slot: int | None = None) -> None:
         self.nbytes, self.slot, self.offset = nbytes, slot, 0
         self.array: np.ndarray | None = None
+        self.prepared: Prepared | None = None  # only if the array never changes
         self.saved = False  # backward will read it
 
     def fix(self, array: np.ndarray) -> None:
@@ -106,14 +119,18 @@ class Buffer(NamedTuple):
     @property
     def order(self) -> Shape:
         """The axes from slowest to fastest. Axes of one element, and broadcast ones, keep their places."""
-        moving = [axis for axis, size in enumerate(self.shape) if size > 1 and self.strides[axis]]
-        by_stride = iter(sorted(moving, key=lambda axis: -abs(self.strides[axis])))
-        return tuple(next(by_stride) if axis in moving else axis for axis in range(len(self.shape)))
+        return _axis_order(self.shape, self.strides)
 
     def is_dense(self, order: Shape | None = None) -> bool:
         """Whether the elements lie without gaps in this order, by default C's."""
         wanted = dense_strides(self.shape, order)
-        return self.size == 0 or all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, wanted))
+        if self.strides == wanted or self.size == 0:
+            return True
+        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, wanted))
+
+    def broadcast_to(self, shape: Shape) -> Buffer:
+        strides = (stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides))
+        return self._replace(shape=shape, strides=(*[0] * (len(shape) - len(self.shape)), *strides))
 
     def transpose(self, *axes: int) -> Buffer:
         return self._replace(shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from math import ceil
-from typing import Any
+from math import ceil, prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastops._core import native
 from fastops._plan import arena, registry
 from fastops._plan.buffer import (
+    FAULT,
     FIRST_INPUT,
+    INT64,
     Buffer,
+    Prepared,
     Shape,
     Storage,
     aligned_empty,
@@ -23,7 +26,7 @@ from fastops._plan.buffer import (
     round_up,
 )
 from fastops._plan.pipeline import Primitive
-from fastops._plan.program import Call, Program
+from fastops._plan.program import Call, Explain, Program
 
 # Work is counted in rough cycles of one core.
 SMALLEST_TASK = 3_000  # handing a task to another core costs about a third of this
@@ -34,19 +37,24 @@ SLAB_BYTES = 1 << 20  # for all partial sums of one reduction
 LONGEST_CHAIN = 256  # additions to one number in a slab; each may round the same way, so errors grow with the count
 RESIDENT_BYTES = 768 << 10  # an operand up to this size can be expected in L2; a larger one is fetched ahead
 
-Constants = dict[Hashable, np.ndarray]
+
+class Unchanging(NamedTuple):
+    """Weights that never change, so that what is made from them can be kept."""
+
+    prepared: Prepared
+    key: Hashable
 
 
 class Builder:
-    """One program in the making. With `constants` it is for a frozen model, whose weights never change."""
+    """One program in the making."""
 
-    def __init__(self, constants: Constants | None = None) -> None:
+    def __init__(self) -> None:
         self.isa, self.threads = native.current_isa(), native.team_size()
-        self.constants = constants
         self.layers: tuple[str, ...] = ()  # credited with the primitives that follow
         self.input_count = 0
         self._calls: list[Call] = []
         self._saved: list[Storage] = []
+        self._checks: list[Explain] = []
 
     def table(self, dtype: np.dtype) -> registry.Table:
         return registry.table(self.isa, dtype.itemsize)
@@ -56,9 +64,10 @@ class Builder:
         self.input_count += 1
         return None if array is None else Buffer.of(array, Storage(slot=FIRST_INPUT + self.input_count - 1))
 
-    def fixed(self, array: np.ndarray) -> Buffer:
+    def fixed(self, array: np.ndarray, prepared: Prepared | None = None) -> Buffer:
         storage = Storage()
         storage.fix(array)
+        storage.prepared = prepared
         return Buffer.of(array, storage)
 
     def indices(self, values: Any) -> Buffer:
@@ -66,33 +75,32 @@ class Builder:
 
     def temp(self, shape: Shape, dtype: np.dtype, order: Shape | None = None) -> Buffer:
         check_size(shape, dtype.itemsize)
-        buffer = Buffer(Storage(), shape, dense_strides(shape, order), dtype)
-        buffer.storage.nbytes = buffer.nbytes
-        return buffer
+        return Buffer(Storage(prod(shape) * dtype.itemsize), shape, dense_strides(shape, order), dtype)
 
     def temp_like(self, other: Buffer) -> Buffer:
         return self.temp(other.shape, other.dtype, other.order)
 
-    def save(self, buffer: Buffer) -> Buffer:
+    def save(self, buffer: Buffer) -> None:
         """Keeps a buffer for backward."""
-        if self.constants is None and buffer.storage.slot is None and not buffer.storage.saved:
+        if buffer.storage.slot is None and not buffer.storage.saved:
             buffer.storage.saved = True
             self._saved.append(buffer.storage)
-        return buffer
 
-    def prepared(self, key: Hashable, shape: Shape, dtype: np.dtype, fill: Callable[[Builder, Buffer], None]) -> Buffer:
-        """A buffer that is made from weights alone: in every run, or once for a frozen model."""
-        if self.constants is None:
-            buffer = self.temp(shape, dtype)
+    def prepared(
+        self, source: Unchanging | None, form: Hashable, like: Buffer, fill: Callable[[Builder, Buffer], None]
+    ) -> Buffer:
+        """A dense buffer that is made from weights alone: in every run or, if they never change, once."""
+        if source is None:
+            buffer = self.temp(like.shape, like.dtype)
             fill(self, buffer)
             return buffer
-        key = (key, shape, self.isa)
-        if key not in self.constants:
-            array, once = aligned_empty(shape, dtype), Builder()
+        key = (source.key, form, like.shape, self.isa)
+        if key not in source.prepared:
+            array, once = aligned_empty(like.shape, like.dtype), Builder()
             fill(once, once.fixed(array))
             once.assemble([]).run((), native.Workspace())
-            self.constants.setdefault(key, array)
-        return self.fixed(self.constants[key])
+            source.prepared.setdefault(key, array)
+        return self.fixed(source.prepared[key])
 
     def task_goal(self, cycles: float) -> int:
         """How many tasks so much work is worth. This follows the thread count, so it must not shape a sum."""
@@ -148,6 +156,15 @@ class Builder:
         storage = Storage(stride * self.threads) if stride else None
         self._calls.append(Call(primitive, self.table(dtype).kernel(kernel), arguments, storage, stride, cycles))
 
+    @property
+    def emitted(self) -> int:
+        return len(self._calls)
+
+    def guard(self, explain: Explain) -> dict[str, Any]:
+        """The `guard` of a kernel that checks users' values; it must run as one task."""
+        self._checks.append(explain)
+        return dict(fault=Buffer(Storage(slot=FAULT), (3,), (1,), INT64), number=len(self._checks))
+
     def emit_flat(self, kernel: str, like: Buffer, vector_cycles: float, **arguments: Any) -> None:
         """Appends a primitive that walks dense arrays of one layout element by element."""
         cycles = like.size / self.table(like.dtype).lanes * vector_cycles
@@ -156,4 +173,4 @@ class Builder:
         self.emit(kernel, like.dtype, ceil_div(like.size, block), cycles, size=like.size, block=block, **arguments)
 
     def assemble(self, outputs: Sequence[Buffer | None]) -> Program:
-        return Program(self._calls, self._saved, self.input_count, outputs, self.threads)
+        return Program(self._calls, self._saved, self.input_count, outputs, self.threads, self._checks)

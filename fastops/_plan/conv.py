@@ -1,12 +1,12 @@
 """Lowers direct convolutions. Images are channels-last and filters (groups, taps_y, taps_x, channels, columns)."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from math import gcd, isqrt, prod
 from typing import Any, NamedTuple
 
-from fastops._plan import gemm, moves
+from fastops._plan import gemm, moves, reduce
 from fastops._plan.buffer import Buffer, ceil_div, even_block, round_up
-from fastops._plan.builder import RESIDENT_BYTES, Builder
+from fastops._plan.builder import RESIDENT_BYTES, Builder, Unchanging
 from fastops._plan.registry import Table
 
 Pair = tuple[int, int]
@@ -101,7 +101,13 @@ def _chain(steps: int) -> int:
 
 
 def forward(
-    b: Builder, x: Buffer, y: Buffer, g: Geometry, key: Hashable, make_filter: Callable[[Builder], Buffer], **post: Any
+    b: Builder,
+    x: Buffer,
+    y: Buffer,
+    g: Geometry,
+    source: Unchanging | None,
+    make_filter: Callable[[Builder], Buffer],
+    **post: Any,
 ) -> None:
     """y = the epilogue of the convolution. y's pixels may have gaps between them, and the padding may be negative."""
     if y.size == 0:
@@ -111,7 +117,7 @@ def forward(
     if g.is_depthwise(channels, outputs):
         like = x._replace(shape=(1, *g.taps, 1, channels))
         row = round_up(channels, table.lanes)
-        packed = gemm.pack_filter(b, key, like, lambda b: make_filter(b).transpose(4, 1, 2, 3, 0), row)
+        packed = gemm.pack_filter(b, source, like, lambda b: make_filter(b).transpose(4, 1, 2, 3, 0), row)
         cycles = pixels * row / table.lanes * (depth + 4)
         blocks = _cut_pixels(x, y, g, min(BLOCK_PIXELS, b.block(pixels, cycles)))
         arguments = dict(blocks.arguments, filter=packed, y=y, k_block=_chain(depth), **post)
@@ -121,7 +127,7 @@ def forward(
     columns = outputs // g.groups
     panel, paired, cycles = _choose_panels(table, x, y, g)
     like = x._replace(shape=(g.groups, *g.taps, channels // g.groups, columns))
-    packed = gemm.pack_filter(b, key, like, make_filter, panel, paired)
+    packed = gemm.pack_filter(b, source, like, make_filter, panel, paired)
     panels, goal = packed.shape[0], b.task_goal(cycles)
     # Tasks split the larger of the input and the filter, so that each reads only its part of that one.
     panel_parts = min(panels, goal) if packed.size > x.size else 1
@@ -209,7 +215,7 @@ def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> N
     total = partials
     if slabs != 1:
         total = b.temp((dw.size,), x.dtype)
-        moves.sum_rows(b, partials, total)
+        reduce.sum_rows(b, partials, total)
     inputs = channels // g.groups >> paired, 1 << paired
     total = total.reshape(*g.taps, inputs[0], outputs, inputs[1]).transpose(3, 2, 4, 0, 1)
     moves.copy(b, total, dw.reshape(outputs, *inputs, *g.taps))

@@ -1,13 +1,13 @@
 """Lowers matrix products: picks the form, the packing and the blocks."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from math import gcd
 from typing import Any, NamedTuple
 
-from fastops._plan import moves
+from fastops._plan import moves, reduce
 from fastops._plan.arena import LINE
 from fastops._plan.buffer import Buffer, ceil_div, even_block, round_up
-from fastops._plan.builder import LONGEST_CHAIN, RESIDENT_BYTES, SMALLEST_TASK, Builder
+from fastops._plan.builder import LONGEST_CHAIN, RESIDENT_BYTES, SMALLEST_TASK, Builder, Unchanging
 from fastops._plan.registry import Table
 
 K_BLOCK_BYTES = 2048  # of one row of A; a strip of such rows stays in L1
@@ -30,7 +30,12 @@ class Packed(NamedTuple):
 
 
 def pack_filter(
-    b: Builder, key: Hashable, like: Buffer, make: Callable[[Builder], Buffer], panel: int, paired: bool = False
+    b: Builder,
+    source: Unchanging | None,
+    like: Buffer,
+    make: Callable[[Builder], Buffer],
+    panel: int,
+    paired: bool = False,
 ) -> Buffer:
     """Weights of shape (groups, taps_y, taps_x, channels, columns) as (groups * panels, depth, panel).
 
@@ -51,7 +56,7 @@ def pack_filter(
             **dict(zip(("w_group", "w_y", "w_x", "w_channel", "w_column"), w.strides)),
         )  # fmt: skip
 
-    return b.prepared((key, paired), (panels, taps_y * taps_x * channels >> paired, panel), like.dtype, fill)
+    return b.prepared(source, paired, like._replace(shape=(panels, taps_y * taps_x * channels >> paired, panel)), fill)
 
 
 def _batched(matrix: Buffer) -> Buffer:
@@ -134,7 +139,7 @@ def matmul(b: Builder, left: Buffer, right: Buffer | Packed, result: Buffer, sca
     if slabs > 1:
         if (bias := epilogue.get("bias")) is not None:  # to sum_rows, each element of the result is a column
             epilogue["bias"] = moves.dense(b, bias._replace(shape=result.shape, strides=(0, 0, 1)))
-        moves.sum_rows(b, target.reshape(slabs, result.size), result, **epilogue)
+        reduce.sum_rows(b, target.reshape(slabs, result.size), result, **epilogue)
 
 
 def _dot_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k: int) -> dict[str, Any]:

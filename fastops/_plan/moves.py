@@ -1,4 +1,4 @@
-"""Lowers copies, changes of layout and dtype, and plain sums."""
+"""Lowers copies, and changes of layout and dtype."""
 
 from collections.abc import Sequence
 from math import prod
@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fastops._plan.buffer import Buffer, Shape, ceil_div, even_block
+from fastops._plan.buffer import INT64, Buffer, Shape, Storage, ceil_div, even_block
 from fastops._plan.builder import Builder
 
-FLOAT64 = np.dtype(np.float64)
 PASS_CYCLES = 3  # for one vector of a pass that only moves memory
 
 
@@ -60,7 +59,8 @@ def cast(b: Builder, x: Buffer, dtype: np.dtype) -> Buffer:
     if x.dtype == dtype:
         return x
     y = b.temp(x.shape, dtype, x.order)
-    b.emit_flat("convert", y, 2 * PASS_CYCLES, x=dense(b, x, x.order), y=y)
+    kernel = "to_integers" if dtype == INT64 else "from_integers" if x.dtype == INT64 else "convert"
+    b.emit_flat(kernel, x if dtype == INT64 else y, 2 * PASS_CYCLES, x=dense(b, x, x.order), y=y)
     return y
 
 
@@ -78,41 +78,23 @@ def combine(b: Builder, x: Buffer | None, y: Buffer, **epilogue: Any) -> None:
     b.emit_flat("combine", y, 3 * PASS_CYCLES, x=x, y=y, **epilogue)
 
 
-def sum_rows(b: Builder, x: Buffer, y: Buffer, **epilogue: Any) -> None:
-    """y = the epilogue of the sum of the rows of the matrix x."""
-    (rows, columns), lanes = x.shape, b.table(x.dtype).lanes
-    if x.strides[1] != 1:
-        x = dense(b, x)
-    cycles = rows * ceil_div(columns, lanes) * PASS_CYCLES
-    slab = max(b.slab(rows, cycles, columns * x.dtype.itemsize, run=rows), 64)  # the kernel takes any length
-    slabs = max(1, ceil_div(rows, slab))
-    result = y if slabs == 1 else b.temp((slabs, columns), x.dtype)
-    block = b.block(columns, cycles, 4 * lanes) if slabs < b.threads else max(columns, 1)
-    b.emit(
-        "sum_rows", x.dtype, slabs * ceil_div(columns, block), cycles, detail=f"{rows}x{columns}",
-        x=x, y=result, rows=rows, columns=columns, x_row=x.strides[0], row_slab=slab, column_block=block,
-        **(epilogue if slabs == 1 else {}),
-    )  # fmt: skip
-    if slabs > 1:
-        sum_rows(b, result, y, **epilogue)
-
-
-def sum_partials(b: Builder, partials: Buffer, scale: float = 1.0) -> Buffer:
-    total = b.temp((), FLOAT64)
-    b.emit("sum_partials", FLOAT64, partials=partials, total=total, count=partials.size, scale=scale)
-    return total
+def private(b: Builder, x: Buffer, taken: set[Storage], order: Shape | None) -> Buffer:
+    """x as a whole temporary in this order that is not saved and not among `taken`, which it joins."""
+    storage = x.storage
+    if (
+        storage.slot is not None
+        or storage.saved
+        or storage in taken
+        or x.nbytes != storage.nbytes
+        or not x.is_dense(order)
+    ):
+        source, x = x, b.temp(x.shape, x.dtype, order)
+        copy(b, source, x)
+    taken.add(x.storage)
+    return x
 
 
 def deliver(b: Builder, results: Sequence[Buffer | None]) -> list[Buffer | None]:
-    """Makes results fit to hand out: each is copied unless it is a whole temporary that nothing else keeps."""
-    taken, outputs = set(), []
-    for result in results:
-        if result is not None:
-            storage = result.storage
-            whole = result.nbytes == storage.nbytes and result.is_dense(result.order)
-            if storage.slot is not None or storage.saved or storage in taken or not whole:
-                source, result = result, b.temp_like(result)
-                copy(b, source, result)
-            taken.add(result.storage)
-        outputs.append(result)
-    return outputs
+    """Makes results fit to hand out: nothing else keeps them."""
+    taken: set[Storage] = set()
+    return [result and private(b, result, taken, result.order) for result in results]

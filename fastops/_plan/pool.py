@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from fastops._plan.buffer import CHANNELS_LAST, Buffer, ceil_div
 from fastops._plan.builder import Builder
 
-Axis = list[tuple[int, int, int]]  # for each output: its first input, the input after its last, an average's divisor
+# For each output: its first input, the input after its last, and an average's divisor.
+Axis = tuple[tuple[int, int, int], ...]
 LARGEST_WINDOW = 1 << 24  # a place in a window is stored as a float
 
 
@@ -25,13 +26,13 @@ def sliding(size: int, kernel: int, stride: int, padding: int, ceil_mode: bool, 
     for start in range(-padding, count * stride - padding, stride):
         first, end = max(start, 0), min(start + kernel, size)
         axis.append((first, end, min(start + kernel, size + padding) - start if count_padding else end - first))
-    return axis
+    return tuple(axis)
 
 
 def adaptive(size: int, count: int) -> Axis:
     _check_side(size)
     bounds = [(i * size // count, ceil_div((i + 1) * size, count)) for i in range(count)]
-    return [(first, end, end - first) for first, end in bounds]
+    return tuple((first, end, end - first) for first, end in bounds)
 
 
 def _holders(axis: Axis, size: int) -> list[tuple[int, int]]:
@@ -71,9 +72,6 @@ class Windows(NamedTuple):
         return y
 
     def maximum(self, b: Builder, x: Buffer, with_places: bool) -> tuple[Buffer, Buffer | None]:
-        tallest, widest = self.extent
-        if tallest * widest > LARGEST_WINDOW:
-            raise ValueError(f"a max-pool window holds at most 2**24 pixels, got {tallest}x{widest}")
         y = self._output(b, x)
         places = self._output(b, x) if with_places else None
         self._emit(b, "max_pool", x, y, x=x, y=y, places=places)

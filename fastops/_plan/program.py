@@ -1,8 +1,8 @@
 """Assembles primitives into a program that C can run."""
 
 import struct
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,28 +12,41 @@ from fastops._plan.buffer import FIRST_INPUT, FIXED, TRANSIENT, Buffer, Storage,
 from fastops._plan.pipeline import Pipeline, Primitive
 
 SMALLEST_REGION = 14_000  # cycles of shareable work below which a pipeline stays on the calling thread
+DESCRIPTION_BYTES = 500  # about what Python keeps for each primitive
 
 
-class Call(NamedTuple):
-    """A primitive whose temporaries have no place yet."""
+Explain = Callable[[int, int], Exception]  # makes the error of a failed check, from a position and a value
 
-    primitive: Primitive
-    kernel: registry.Kernel
-    arguments: dict[str, Any]
-    scratch: Storage | None  # for all threads, `scratch_stride` bytes each
-    scratch_stride: int
-    cycles: float
 
-    @property
-    def operands(self) -> dict[str, Storage]:
-        return {name: value.storage for name, value in self.arguments.items() if isinstance(value, Buffer)}
+class Call:
+    """A primitive whose temporaries have no place yet. `scratch` is for all threads, `scratch_stride` bytes each."""
+
+    def __init__(
+        self,
+        primitive: Primitive,
+        kernel: registry.Kernel,
+        arguments: dict[str, Any],
+        scratch: Storage | None,
+        scratch_stride: int,
+        cycles: float,
+    ) -> None:
+        self.primitive, self.kernel, self.arguments, self.cycles = primitive, kernel, arguments, cycles
+        self.scratch, self.scratch_stride = scratch, scratch_stride
+        # Each storage that it touches, and whether it writes it.
+        self.uses = [(arg.storage, name in kernel.written) for name, arg in arguments.items() if type(arg) is Buffer]
 
 
 class Program(native.Executable):
     """Each of `results` must be a whole temporary of its own; see `moves.deliver`."""
 
     def __init__(
-        self, calls: list[Call], saved: list[Storage], input_count: int, results: Sequence[Buffer | None], threads: int
+        self,
+        calls: list[Call],
+        saved: list[Storage],
+        input_count: int,
+        results: Sequence[Buffer | None],
+        threads: int,
+        checks: list[Explain],
     ) -> None:
         for index, result in enumerate(results):
             if result is not None:
@@ -44,35 +57,49 @@ class Program(native.Executable):
         waves = _waves(calls) if threads > 1 else list(range(len(calls)))
 
         lifetimes: dict[Storage, tuple[int, int]] = {}
+        self._arrays: list[np.ndarray] = []  # it holds their addresses, so it keeps them alive
         for wave, call in zip(waves, calls):
-            for storage in *call.operands.values(), call.scratch:
-                assert storage is None or storage.slot != TRANSIENT, f"{call.primitive} reads what forward did not save"
-                if storage is not None and storage.slot is None:
+            for storage, _ in [*call.uses, (call.scratch, True)] if call.scratch else call.uses:
+                assert storage.slot != TRANSIENT, f"{call.primitive} reads what forward did not save"
+                if storage.slot is None:
                     lifetimes[storage] = (lifetimes.get(storage, (wave, wave))[0], wave)
+                elif storage.array is not None:
+                    self._arrays.append(storage.array)
         transient_bytes = arena.place(lifetimes, TRANSIENT)
         check_size((self.saved_bytes + transient_bytes,), 1)
 
         encoded = [(*_encode(call), wave != following) for call, wave, following in zip(calls, waves, [*waves[1:], -1])]
         layouts = tuple(None if out is None else native.Layout(out.shape, out.strides, out.dtype) for out in results)
-        super().__init__(encoded, threads, input_count, layouts, transient_bytes)
-        self.primitives, self.results = Pipeline(call.primitive for call in calls), results
-        # It holds these arrays' addresses, so it keeps them alive.
-        storages = [storage for call in calls for storage in (*call.operands.values(), call.scratch) if storage]
-        self._arrays: list[np.ndarray] = [storage.array for storage in storages if storage.array is not None]
+        last_check = max((index for index, call in enumerate(calls) if "fault" in call.arguments), default=0)
+        super().__init__(encoded, threads, input_count, layouts, transient_bytes, _written(calls[:last_check]))
+        self.primitives, self.results, self.checks = Pipeline(call.primitive for call in calls), results, checks
+        self.written = _written(calls)
+        tables = sum(array.nbytes for array in self._arrays if array.flags.owndata and array.dtype.kind == "i")
+        self.nbytes = (len(calls) + 2) * (native.PRIMITIVE_BYTES + DESCRIPTION_BYTES) + tables
+
+    def explain(self, check: int, position: int, value: int) -> Exception:
+        return self.checks[check - 1](position, value)
+
+
+def _written(calls: list[Call]) -> tuple[np.ndarray, ...]:
+    """The arrays outside the program that these calls change."""
+    return tuple(used.array for call in calls for used, writes in call.uses if writes and used.array is not None)
 
 
 def _waves(calls: list[Call]) -> list[int]:
     """Numbers the runs of primitives in which none writes what another touches. Threads need not wait within a run."""
     waves, wave = [], 0
-    overlapping = _overlapping({storage for call in calls for storage in call.operands.values()})
+    overlapping = _overlapping({storage for call in calls for storage, _ in call.uses})
     touched: dict[Storage, bool] = {}  # and whether it was written
     for call in calls:
-        uses = [(overlapping.get(used, used), name in call.kernel.written) for name, used in call.operands.items()]
+        uses = [(overlapping.get(storage, storage), writes) for storage, writes in call.uses]
         if any(memory in touched and (writes or touched[memory]) for memory, writes in uses):
             wave, touched = wave + 1, {}
         for memory, writes in uses:
             touched[memory] = writes or touched.get(memory, False)
         waves.append(wave)
+        if "fault" in call.arguments:  # nothing may start until a check has passed
+            wave, touched = wave + 1, {}
     return waves
 
 
@@ -90,12 +117,13 @@ def _overlapping(storages: set[Storage]) -> dict[Storage, Storage]:
 def _encode(call: Call) -> tuple[int, int, int, list[int], list[int]]:
     count = len(call.kernel.fields) + 1  # the last word is the scratch
     words, slots = [0] * count, [FIXED] * count
+    fields, floats = call.kernel.fields, call.kernel.floats
     for name, value in call.arguments.items():
-        index = call.kernel.fields[name]
-        if isinstance(value, Buffer):
+        index = fields[name]
+        if type(value) is Buffer:
             assert value.storage.slot is not None
             words[index], slots[index] = value.storage.offset + value.offset * value.dtype.itemsize, value.storage.slot
-        elif name in call.kernel.floats:
+        elif name in floats:
             (words[index],) = struct.unpack("q", struct.pack("d", value))
         elif value is not None:
             words[index] = int(value)

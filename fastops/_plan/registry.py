@@ -22,6 +22,7 @@ class Table:
     def __init__(self, isa: int, itemsize: int) -> None:
         self.lanes, self.wide_lanes, self.tile_rows, self._entries = native.read_table(isa, itemsize)
         self.itemsize = itemsize
+        self.operations = {name: number for number, name in enumerate(self._entries["operations"][0].split())}
         self._kernels: dict[str, Kernel] = {}
 
     def kernel_names(self) -> list[str]:
@@ -38,13 +39,18 @@ class Table:
         return self._kernels[name]
 
     def _parse(self, declaration: str) -> list[tuple[str, str]]:
-        """The name and type of each field of a C struct, with records spelled out; a pointer is "*" or "const *"."""
+        """The name and type of each field of a C struct, with records spelled out, and x[2] as x0 and x1.
+
+        A pointer's type is "*" or "const *".
+        """
         fields = []
-        for const, kind, names in re.findall(r"(const )?(\w+) ([\w\s,*]+);", declaration):
+        for const, kind, names in re.findall(r"(const )?(\w+) ([\w\s,*\[\]]+);", declaration):
             if kind in self._entries:
                 fields += self._parse(self._entries[kind][0])
-            else:
-                fields += [(name.strip("* "), f"{const}*" if "*" in name else kind) for name in names.split(",")]
+                continue
+            for star, name, count in re.findall(r"(\*?)(\w+)(?:\[(\d+)\])?", names):
+                spelled = [f"{name}{index}" for index in range(int(count))] if count else [name]
+                fields += [(each, f"{const}*" if star else kind) for each in spelled]
         return fields
 
     def panel(self, columns: int, rows: int = LOWEST_TILE) -> int:

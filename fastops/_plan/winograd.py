@@ -1,6 +1,6 @@
 """Lowers 3x3 convolutions of frozen models to Winograd's form, where that is faster."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from fastops._plan import gemm
 from fastops._plan.buffer import Buffer, ceil_div, even_block, round_up
-from fastops._plan.builder import RESIDENT_BYTES, Builder
+from fastops._plan.builder import RESIDENT_BYTES, Builder, Unchanging
 from fastops._plan.conv import Geometry
 
 # The finite points for each side of an output tile, as in fastops/kernels/winograd.c.
@@ -55,7 +55,7 @@ def forward(
     y: Buffer,
     g: Geometry,
     side: int,
-    key: Hashable,
+    source: Unchanging | None,
     make_filter: Callable[[Builder], Buffer],
     **post: Any,
 ) -> None:
@@ -68,7 +68,7 @@ def forward(
         matrix = b.fixed(np.broadcast_to(_filter_transform(side).astype(x.dtype), (panels, points, 9)))
         gemm.matmul(b, matrix, taps.reshape(panels, 9, channels * panel), transformed)
 
-    transformed = b.prepared((key, "winograd"), (panels, points, channels * panel), x.dtype, fill)
+    transformed = b.prepared(source, "winograd", x._replace(shape=(panels, points, channels * panel)), fill)
     tiles = images * ceil_div(out_height, side) * ceil_div(out_width, side)
     cycles = tiles * points * ceil_div(outputs, table.lanes) * (channels / 2 + 10)
     goal, strip = b.task_goal(cycles), table.tile_rows[panel // table.lanes - 1]

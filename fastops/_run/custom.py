@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,12 +13,18 @@ from fastops import _checks
 from fastops._core import native
 from fastops._plan.pipeline import Pipeline, Primitive
 from fastops._run import clock, randomness, tuples
+from fastops._run.calls import CALLS
+from fastops._run.model import Model
 from fastops._run.runner import NO_FORWARD
 
-if TYPE_CHECKING:
-    from fastops.layers.base import Layer
-
 Method = Callable[..., Any]
+
+
+class NumPyLayer(Model, Protocol):
+    _custom_record: CustomRecord | None
+
+    def size_info(self) -> str: ...
+    def zero_grad(self) -> None: ...
 
 
 class CustomRecord:
@@ -51,18 +57,19 @@ def _outermost(around: Callable[..., Any], method: Method, name: str) -> Method:
     """Only the layer's own class does the bookkeeping, not a base class that it reaches through super()."""
 
     @functools.wraps(method)
-    def wrapper(layer: Layer, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(layer: NumPyLayer, *args: Any, **kwargs: Any) -> Any:
         if getattr(type(layer), name) is not wrapper:
             return method(layer, *args, **kwargs)
-        if layer._custom_record is None:
-            layer._custom_record = CustomRecord(layer.name)
-        with layer._custom_record.gate:
-            return around(layer, layer._custom_record, lambda: method(layer, *args, **kwargs), args, kwargs)
+        if (calls := CALLS.get()) is not None:
+            calls.admit(layer)
+        record = layer._custom_record or vars(layer).setdefault("_custom_record", CustomRecord(layer.name))
+        with record.gate:
+            return around(layer, record, lambda: method(layer, *args, **kwargs), args, kwargs)
 
     return wrapper
 
 
-def _forward(layer: Layer, record: CustomRecord, call: Method, args: Any, kwargs: Any) -> Any:
+def _forward(layer: NumPyLayer, record: CustomRecord, call: Method, args: Any, kwargs: Any) -> Any:
     if record.checked_at != (now := clock.now):
         randomness.separate(layer._mask_streams())
         record.checked_at = now
@@ -80,7 +87,7 @@ def _forward(layer: Layer, record: CustomRecord, call: Method, args: Any, kwargs
     return result
 
 
-def _backward(layer: Layer, record: CustomRecord, call: Method, args: Any, kwargs: Any) -> Any:
+def _backward(layer: NumPyLayer, record: CustomRecord, call: Method, args: Any, kwargs: Any) -> Any:
     if record.why_not:
         raise RuntimeError(f"{layer.name}: cannot run backward: {record.why_not}")
     if args and isinstance(args[0], np.ndarray):
@@ -104,6 +111,6 @@ def _backward(layer: Layer, record: CustomRecord, call: Method, args: Any, kwarg
     return result
 
 
-def track(kind: type[Layer]) -> None:
+def track(kind: type[NumPyLayer]) -> None:
     for name, around in ("forward", _forward), ("backward", _backward):
         setattr(kind, name, _outermost(around, getattr(kind, name), name))

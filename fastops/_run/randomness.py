@@ -1,7 +1,8 @@
-"""The random state behind initial weights and dropout."""
+"""The random state behind initial weights, dropout and noise."""
 
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -9,35 +10,60 @@ import numpy as np
 from fastops import _checks
 from fastops._run import clock
 
-_seed: int | None = None
-_seeded_at = 0
+WEIGHTS, DROPOUT, NOISE = range(3)  # each has a generator of its own, so that one does not shift another's draws
+
+
+class _Seed:
+    def __init__(self, n: int | None) -> None:
+        self.n, self.generators = n, dict[int, "np.random.Generator"]()
+        self.stream: NoiseStream | None = None
+
+    def generator(self, purpose: int) -> "np.random.Generator":
+        """Made at first use, because importing numpy.random takes longer than importing fastops."""
+        if purpose not in self.generators:
+            self.generators.setdefault(purpose, np.random.default_rng(None if self.n is None else [purpose, self.n]))
+        return self.generators[purpose]
+
+
+_global, _seeded_at = _Seed(None), 0
+_LOCAL: ContextVar[_Seed | None] = ContextVar("the seed of a seeded block", default=None)
 
 
 def seed(n: int) -> None:
-    """Seeds the initial weights of layers made from now on, and every dropout layer."""
-    global _seed, _seeded_at
+    """Seeds the initial weights of layers made from now on, and all dropout and noise."""
+    global _global, _seeded_at
     with _checks.blaming("seed"):
-        _seed = _checks.integer("n", n, 0, 2**128)
-    generator.cache_clear()
+        _global = _Seed(_checks.integer("n", n, 0, 2**128))
     _seeded_at = clock.tick()
 
 
-@cache
+@contextmanager
+def seeded(n: int) -> Iterator[None]:
+    """As `seed`, but only for what this thread makes inside the block."""
+    with _checks.blaming("seeded"):
+        token = _LOCAL.set(_Seed(_checks.integer("n", n, 0, 2**128)))
+    try:
+        yield
+    finally:
+        _LOCAL.reset(token)
+
+
 def generator(purpose: int) -> "np.random.Generator":
-    """Made at first use, because importing numpy.random takes longer than importing fastops."""
-    return np.random.default_rng(None if _seed is None else [purpose, _seed])
+    """For something that is being made."""
+    return (_LOCAL.get() or _global).generator(purpose)
 
 
-WEIGHTS, DROPOUT = 0, 1
 REKEY_FACTOR = 6364136223846793005  # Knuth's for MMIX: with any odd increment, no key comes twice
 
 
 class MaskStream:
-    """One dropout layer's state: (key, masks drawn so far, rank). The kernel counts the masks."""
+    """The state of one dropout layer: (key, draws so far, rank). The kernel counts the draws."""
+
+    _purpose = DROPOUT
 
     def __init__(self) -> None:
-        self.state, self._keyed_at = np.zeros(3, np.uint64), -1
-        self.refresh()
+        self.state = np.zeros(3, np.int64)
+        self.restore([int(generator(self._purpose).integers(2**63)), 0])
 
     @property
     def awaits_key(self) -> bool:
@@ -46,7 +72,7 @@ class MaskStream:
 
     def refresh(self) -> None:
         if self.awaits_key:
-            self.restore([int(generator(DROPOUT).integers(2**63)), 0])
+            self.restore([int(_global.generator(self._purpose).integers(2**63)), 0])
 
     def snapshot(self) -> list[int]:
         self.refresh()
@@ -60,8 +86,22 @@ class MaskStream:
         return self.snapshot(), int(self.state[2])
 
     def __setstate__(self, state: Any) -> None:
-        self.state = np.array([0, 0, state[1]], np.uint64)
+        self.state = np.array([0, 0, state[1]], np.int64)
         self.restore(state[0])
+
+
+class NoiseStream(MaskStream):
+    """That of a Module or an optimizer."""
+
+    _purpose = NOISE
+
+
+def loose_noise() -> NoiseStream:
+    """The stream of noise that is drawn outside any Module or step."""
+    owner = _LOCAL.get() or _global
+    if owner.stream is None:
+        owner.stream = NoiseStream()
+    return owner.stream
 
 
 def separate(streams: Iterable[MaskStream]) -> None:

@@ -3,133 +3,203 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
+from weakref import ref
+
+import numpy as np
 
 from fastops import _checks
 from fastops._core import native
+from fastops._plan.buffer import aligned_empty
 from fastops._plan.pipeline import Pipeline
-from fastops._plan.plan import remember
-from fastops._run import clock, randomness
-from fastops._run.chain import build_stage
-from fastops._run.compiled import Arrays, Memory
-from fastops._run.wiring import Wiring, child_path, fingerprint, tap_keys
+from fastops._run import clock
+from fastops._run.calls import Calls, find_taps, tap_keys
+from fastops._run.model import Arrays, Model, is_inside
+from fastops._run.planner import Planner
+from fastops._run.reads import Reads
+from fastops._run.relay import Relay
+from fastops._run.stage import Stage
+from fastops._trace.structure import LEAF, match
 
-if TYPE_CHECKING:
-    from fastops.layers.base import Layer
-
-KEPT_WIRINGS = 2  # training and eval
-KEPT_TAP_SETS = 4
 NO_FORWARD = "each forward permits one backward, and there is no forward left"
+KEPT_NOTHING = "its last forward ran inside a predictor, which keeps nothing for it"
 
 
-class Runner:
-    """The runner that last ran a layer is its `_owner`, and answers for its sizes and pipelines."""
+class KeptNothing(RuntimeError):
+    """A NumPy layer's forward has asked a child for a backward."""
+
+
+class Owner:
+    """What last ran a layer is its `_owner`, and answers for its sizes and pipelines."""
 
     def __init__(self, name: str) -> None:
-        self._gate, self._memory = native.Gate(name), Memory()
-        self._wirings: dict[Any, tuple[Wiring, dict[tuple[str, ...], Any]]] = {}  # each with its stages, by taps
-        self._wiring: Wiring  # the one in use, from the first forward on
-        self._stages: dict[tuple[str, ...], Any] = {}
-        self._checked_at = -1  # the clock when the model was last found to match `_stages`, and claimed
-        self._kept: Any = None  # for backward, while one is permitted
-        self._why_not = NO_FORWARD
-        self._plan: Any = None  # of the last forward
+        self.gate = native.Gate(name)
+        self.last: Any = None  # the shapes and pipelines of the last forward
         self.runs = 0
+        self.members: dict[str, ref[Model]] = {}
+        self.claimed_at = -1  # the clock when it was last found to own them
 
-    def forward(self, model: Layer, arrays: Arrays, taps: Any) -> Any:
-        keys = () if taps is None else tap_keys(taps)
-        with self._gate:
-            stage = self._stages.get(keys) if self._checked_at == clock.now else None
-            if stage is None:
-                plan, arrays = self._take_charge(model, keys, arrays)
-            else:
-                plan, arrays = stage.prepare(arrays)
-            self._kept, self._why_not = None, NO_FORWARD
-            self.runs += 1
-            outputs, kept = plan.forward(arrays, self._memory)
-            self._plan, self._taps, self._kept = plan, keys, kept
-        return outputs[0] if taps is None else (outputs[0], dict(zip(keys, outputs[1:])))
-
-    def _take_charge(self, model: Layer, keys: tuple[str, ...], arrays: Arrays) -> tuple[Any, Arrays]:
-        now, mark = clock.now, fingerprint(model)
-        wiring, stages = self._wirings.get(mark) or (Wiring(model), {})
-        stage = stages.get(keys) or build_stage(wiring, keys)
-        prepared = stage.prepare(arrays)
-        for owner in {layer._owner for _, layer in wiring.members} - {None, self}:
+    def claim(self, members: dict[str, ref[Model]]) -> None:
+        """Call it inside the gate, before each run."""
+        if self.claimed_at == (now := clock.now) and members == self.members:
+            self.members = members
+            return
+        layers = {path: vars(layer) for path, member in members.items() if (layer := member()) is not None}
+        for owner in {layer.get("_owner") for layer in layers.values()} - {None, self}:
             assert owner is not None
-            with owner._gate:
+            with owner.gate:
                 owner.dismiss("one of its layers has run on its own, or in another model, since the forward")
-        randomness.separate(wiring.streams)
-        self._release_layers()
-        for path, layer in wiring.members:
-            layer._owner, layer._owner_key = self, path
-        remember(stages, keys, stage, KEPT_TAP_SETS)
-        self._wiring, self._stages, self._checked_at, self._plan = wiring, stages, now, None
-        remember(self._wirings, mark, (wiring, stages), KEPT_WIRINGS)
-        return prepared
-
-    def _release_layers(self) -> None:
-        """So that a layer that was taken out of the model no longer counts as part of it."""
-        for _, layer in self._wiring.members if self._wirings else ():
-            with suppress(ReferenceError):
-                if layer._owner is self:
-                    layer._owner = None
+                owner.claimed_at = -1
+        for member in self.members.values():  # a layer that was taken out no longer counts as part of the model
+            if getattr(former := member(), "_owner", None) is self:
+                vars(former)["_owner"] = None
+        for path, layer in layers.items():
+            layer.update(_owner=self, _owner_key=path)
+        self.members, self.claimed_at = members, now
 
     def dismiss(self, reason: str) -> None:
-        """Withdraws the permission for a backward, and makes the next forward look at the model again."""
-        if self._kept is not None:
-            self._kept, self._why_not = None, reason
-        self._checked_at = -1
+        """Withdraws the permission for a backward."""
 
-    def backward(self, model: Layer, dy: Any, wanted: tuple[bool, ...], accumulate: bool, taps: Any) -> Arrays:
-        with self._gate:
-            if self._checked_at != clock.now and self._kept is not None and not self._wiring.has_its_arrays():
+    def shapes(self, path: str) -> Any:
+        """The shapes of a layer's input and output in the last forward, or None."""
+        if self.last is None or path not in (outputs := self.last.output_shapes):
+            return None
+        return [self.last.input_shapes.get(path, ()), outputs[path]]
+
+    def need_reset_bwd(self) -> bool:
+        return self.last is None or self.last.need_reset_bwd
+
+    def pipeline(self, path: str, direction: str) -> Pipeline:
+        """The primitives that a layer, or any layer inside it, has a part in."""
+        return Pipeline(p for p in getattr(self.last, direction, ()) if any(is_inside(key, path) for key in p.layers))
+
+
+class Runner(Owner):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._planner, self._lean_planner = Planner(name), Planner(name, keeps=False)
+        self._workspace = native.Workspace()
+        self._arenas: dict[int, np.ndarray] = {}  # what each stage saves; each grows to the largest need
+        self._first_arena = 0  # or -1, the spare one
+        self._kept: Any = None  # for backward, while one is permitted
+        self._reads: Reads
+        self._why_not = NO_FORWARD
+
+    def forward(
+        self, model: Model, args: Arrays, kwargs: dict[str, Any] | None, taps: Any, lean: native.Workspace | None = None
+    ) -> Any:
+        """With `lean` it works there, and keeps nothing."""
+        keys, planner = () if taps is None else tap_keys(taps), self._planner if lean is None else self._lean_planner
+        with self.gate:
+            stage, arrays, _ = planner.first_stage(model, args, kwargs, keys)
+            if stage.members is not self.members or self.claimed_at != clock.now:
+                self.claim(stage.members)
+            plan: Stage | Relay = stage
+            if lean is None and stage.cut is None and stage.program.checks and self._kept is not None:
+                # A check may fail, and must then leave the earlier forward its backward.
+                outputs, kept = stage.forward(arrays, self._arena(~self._first_arena, stage), self._workspace)
+                self._first_arena = ~self._first_arena
+            else:
+                self._kept, self._why_not = None, NO_FORWARD if lean is None else KEPT_NOTHING
+                if stage.cut is None:
+                    outputs, kept = self._run_stage(stage, arrays, self._first_arena, lean)
+                else:
+                    plan = kept = Relay()
+                    outputs = self._run_relay(plan, planner, model, stage, arrays, keys, lean)
+            self.runs += 1
+            self.last, self._reads, self._kept = plan, stage.reads, kept if lean is None else None
+        return plan.results.pack(outputs, taps is not None)
+
+    def _arena(self, number: int, stage: Stage) -> np.ndarray:
+        nbytes = stage.program.saved_bytes
+        if number not in self._arenas or len(self._arenas[number]) < nbytes:
+            self._arenas.pop(number, None)  # before its replacement is made
+            self._arenas[number] = aligned_empty((nbytes,), np.dtype(np.uint8))
+        return self._arenas[number]
+
+    def _run_stage(
+        self, stage: Stage, arrays: Arrays, arena: int, lean: native.Workspace | None
+    ) -> tuple[Arrays, Arrays]:
+        if lean is not None:
+            return stage.forward(arrays, None, lean)[0], ()
+        return stage.forward(arrays, self._arena(arena, stage), self._workspace)
+
+    def _run_relay(
+        self, relay: Relay, planner: Planner, model: Model, first: Stage, arrays: Arrays, taps: tuple[str, ...],
+        lean: native.Workspace | None,
+    ) -> Arrays:  # fmt: skip
+        before: list[tuple[np.ndarray, np.ndarray]] = []  # a late stage may reject its input after an early one has run
+
+        def run_stage(stage: Stage, arrays: Arrays, number: int) -> tuple[Arrays, Arrays]:
+            before.extend((array, array.copy()) for array in stage.program.written)
+            return self._run_stage(stage, arrays, number, lean)
+
+        try:
+            return relay.run(first, arrays, taps, partial(planner.stage, model, None, taps), run_stage)
+        except BaseException:
+            for array, copy in reversed(before):
+                array[...] = copy
+            raise
+
+    def dismiss(self, reason: str) -> None:
+        if self._kept is not None:
+            self.forbid_backward(reason)
+
+    def forbid_backward(self, reason: str) -> None:
+        self._kept, self._why_not = None, reason
+
+    def backward(self, model: Model, dy: Any, wanted: bool | tuple[bool, ...], accumulate: bool, taps: Any) -> Arrays:
+        """A gradient or None for each of the forward's arrays."""
+        with self.gate:
+            if self._kept is not None and self._reads.checked_at != clock.now and not self._reads.has_its_arrays():
                 self.dismiss("one of its parameters has changed dtype since the forward")
-            kept = self._kept
+            kept, plan = self._kept, self.last
             if kept is None:
-                raise RuntimeError(f"{model.name}: cannot run backward: {self._why_not}")
-            plan = self._plan
+                error = KeptNothing if self._why_not is KEPT_NOTHING else RuntimeError
+                raise error(f"{model.name}: cannot run backward: {self._why_not}")
             if not plan.is_current(kept):
                 raise RuntimeError(
                     f"{model.name}: cannot run backward: since the forward, the input has been resized, "
                     "or a custom layer has run or changed mode"
                 )
+            if not isinstance(wanted, tuple):
+                wanted = tuple(plan.is_argument) if wanted else (False,) * len(plan.is_argument)
             try:
-                if taps is None and dy is not None and not self._taps:
+                if taps is None and dy is not None and plan.results.form is LEAF and not plan.results.taps:
                     prepared = plan.prepare_backward((dy,), model._gradient_names, wanted, accumulate)
                 else:
-                    names = [*model._gradient_names, *(f"taps[{key!r}]" for key in self._taps)]
-                    prepared = plan.prepare_backward(self._seeds(dy, taps), names, wanted, accumulate)
+                    prepared = plan.prepare_backward(*self._seeds(model, dy, taps), wanted, accumulate)
             except (TypeError, ValueError):
                 with _checks.blaming(f"{model.name}.backward"):
                     raise
-            self._kept = None
-            return plan.backward(prepared, kept, self._memory)
+            self._kept, self._why_not = None, NO_FORWARD
+            return plan.backward(prepared, kept, self._workspace)
 
-    def _seeds(self, dy: Any, taps: Any) -> Arrays:
-        taps = {} if taps is None else taps
+    def _seeds(self, model: Model, dy: Any, taps: Any) -> tuple[Arrays, Arrays]:
+        """A gradient or None for each output, and their names."""
+        taps, results = {} if taps is None else taps, self.last.results
         if not isinstance(taps, Mapping):
             raise TypeError(f"taps must be a dict of dotted keys and gradients, got {type(taps).__name__}")
-        self._wiring.tap_ports(tuple(taps))
         for key in taps:
-            if key not in self._taps:
-                raise ValueError(f"taps: {key!r} must be among the taps of the forward, which were {list(self._taps)}")
-        seeds = (dy, *(taps.get(key) for key in self._taps))
-        if all(seed is None for seed in seeds):
+            if key not in results.taps:
+                find_taps(model, [key])
+                raise ValueError(
+                    f"taps: {key!r} must be among the taps of the forward, which were {list(results.taps)}"
+                )
+        named = match(results.form, dy, model._gradient_names[0])
+        named += [leaf for key, form in results.taps.items() for leaf in match(form, taps.get(key), f"taps[{key!r}]")]
+        if all(seed is None for _, seed in named):
             raise TypeError("dy must be an array, unless taps holds a gradient; got None")
-        return seeds
+        return tuple(seed for _, seed in named), tuple(name for name, _ in named)
 
-    def shapes(self, path: str) -> Any:
-        """The shapes of a layer's input and output in the last forward, or None."""
-        if self._plan is None or path not in self._wiring.ports:
-            return None
-        return [self._plan.shapes[port] for port in self._wiring.ports[path]]
 
-    def need_reset_bwd(self) -> bool:
-        return self._plan is None or self._plan.need_reset_bwd
+class Lean(Calls):
+    """Inside a predictor's NumPy layer, built-in layers work in the predictor's memory."""
 
-    def pipeline(self, path: str, direction: str) -> Pipeline:
-        """The primitives that a layer, or any layer inside it, has a part in."""
-        whole, inside = getattr(self._plan, direction, Pipeline()), child_path(path, "")
-        return Pipeline(p for p in whole if not path or any(key == path or key.startswith(inside) for key in p.layers))
+    def __init__(self, workspace: native.Workspace) -> None:
+        super().__init__()
+        self._workspace = workspace
+
+    def call(self, layer: Model, args: Arrays, kwargs: dict[str, Any], taps: Any) -> Any:
+        return layer._run(args, kwargs, taps, self._workspace)

@@ -16,6 +16,8 @@ def first_shape(value: Any) -> Shape:
     """A tuple has the sizes of its first array."""
     while isinstance(value, tuple) and value:
         value = value[0]
+    if isinstance(value, dict):
+        return first_shape(tuple(value.values()))
     try:
         return np.shape(value)
     except ValueError:  # a list of unequal arrays

@@ -5,7 +5,7 @@
 // `moments` is (3, channels): the mean, 1 / the standard deviation, and that times the weight.
 enum { MOMENT_MEAN, MOMENT_INVERSE, MOMENT_SCALE };
 
-#define NORM_RUN 32 // rows that are summed in one go, from L1; as in fastops/_plan/nodes/batch_norm.py
+#define NORM_RUN 32 // rows that are summed in one go, from L1; as in fastops/_ops/batch_norm.py
 
 // A task sums one slab of rows into partials[slab], which is (2, channels).
 RECORD(norm_slabs, {

@@ -37,6 +37,33 @@ KERNEL(convert, {
     for (dim i = s.start; i < s.end; i++) p->y[i] = (real)p->x[i];
 }
 
+KERNEL(from_integers, {
+    const dim *x;
+    real *y;
+    dim size, block;
+}) {
+    span s = block_of(task, p->block, p->size);
+    for (dim i = s.start; i < s.end; i++) p->y[i] = (real)p->x[i];
+}
+
+// Rounds towards zero; what int64 cannot hold gives its lowest number. With a check, x must be whole, and the
+// fault's value is the bits of a double.
+KERNEL(to_integers, {
+    const real *x;
+    dim *y;
+    dim size, block;
+    guard check;
+}) {
+    span s = block_of(task, p->block, p->size);
+    for (dim i = s.start; i < s.end; i++) p->y[i] = fabs(p->x[i]) < 0x1p63 ? (dim)p->x[i] : INT64_MIN;
+    for (dim i = s.start, bits; p->check.fault && i < s.end; i++) {
+        if ((real)p->y[i] == p->x[i]) continue;
+        memcpy(&bits, &(double){p->x[i]}, sizeof bits);
+        fail(&p->check, i, bits);
+        return;
+    }
+}
+
 // As copy_matrix with padding, but each two rows of the source are interleaved into one.
 static void interleave_rows(real *to, dim to_row, const real *from, dim from_row, dim from_column, dim rows,
                             dim columns) {

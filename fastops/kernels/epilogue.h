@@ -4,8 +4,8 @@
 
 #include "fastops/kernel.h"
 
-// fastops/_plan/activations.py has the same numbers. An epilogue takes the first three.
-enum { NONE, RELU, SOFTPLUS, SOFTPLUS_BETA, TANH, SIGMOID, ELU, GELU };
+// fastops/_graph/lowering.py has the same numbers.
+enum { NONE, RELU, SOFTPLUS };
 
 // Forward: result = activation(value + bias + addend).
 // Backward, with a gate: result = (value + addend) * the activation's slope where it gave `gate`.

@@ -3,26 +3,27 @@
 #include "fastops/kernel.h"
 
 // fastops/optimizers.py fills `rates` in this order.
-enum { RATE_LR, RATE_DECAY, RATE_BETA1, RATE_BETA2, RATE_EPS };
+enum { RATE_LR, RATE_DECAY, RATE_BETA1, RATE_BETA2, RATE_EPS, RATE_NESTEROV = RATE_BETA2 };
 
 KERNEL(sgd, {
     real *w, *velocity; // no velocity: no momentum
     const real *grad;
     const double *rates;
-    dim size, block, nesterov;
+    dim size, block;
 }) {
     const sgd_args q = *p;
     const vec minus_lr = vset((real)-q.rates[RATE_LR]), decay = vset((real)q.rates[RATE_DECAY]);
     const vec momentum = vset((real)q.rates[RATE_BETA1]);
-    const int decays = q.rates[RATE_DECAY] != 0;
+    const int decays = q.rates[RATE_DECAY] != 0, nesterov = q.rates[RATE_NESTEROV] != 0;
+    const int has_momentum = q.velocity && q.rates[RATE_BETA1] != 0;
     span s = block_of(task, q.block, q.size);
     FOR_VECTORS (i, n, s.start, s.end) {
         vec w = vload_n(q.w + i, n), g = vload_n(q.grad + i, n);
         if (decays) g = vfma(decay, w, g);
-        if (q.velocity) {
+        if (has_momentum) {
             vec velocity = vfma(momentum, vload_n(q.velocity + i, n), g);
             vstore_n(q.velocity + i, velocity, n);
-            g = q.nesterov ? vfma(momentum, velocity, g) : velocity;
+            g = nesterov ? vfma(momentum, velocity, g) : velocity;
         }
         vstore_n(q.w + i, vfma(minus_lr, g, w), n);
     }

@@ -99,7 +99,7 @@ KERNEL(lrn, {
             vstore(squares + q.before + c, vload_n(x + c, n) * vload_n(x + c, n));
         FOR_VECTORS (c, n, 0, q.columns) {
             const vec base = vfma(window_sum(squares + c, size), vset((real)q.gain), vset((real)q.k));
-            const vec factor = q.beta == 0 ? vset(1) : vpow(base, (real)-q.beta);
+            const vec factor = q.beta == 0 ? vset(1) : vexp_whole(vlog(base) * vset((real)-q.beta));
             const vec direct = vload_n(q.dy ? q.dy + row + c : x + c, n) * factor;
             vstore_n(y + c, direct, n);
             if (q.dy) vstore(pulls + q.after + c, vfirst(direct * vload_n(x + c, n) / base, n, 0));

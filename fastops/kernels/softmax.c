@@ -58,6 +58,22 @@ KERNEL(softmax, {
     }
 }
 
+KERNEL(log_softmax, {
+    const real *x;
+    real *y;
+    dim rows, columns, block;
+}) {
+    const dim columns = p->columns;
+    span s = block_of(task, p->block, p->rows);
+    for (dim i = s.start; i < s.end; i++) {
+        const real *x = p->x + i * columns;
+        real *y = p->y + i * columns;
+        const softmax_terms t = exponentiate(y, x, columns, 1);
+        const vec offset = vset(log_of_one_plus(t.rest));
+        FOR_VECTORS (j, n, 0, columns) vstore_n(y + j, below(vload_n(x + j, n), t.largest) - offset, n);
+    }
+}
+
 KERNEL(softmax_grad, {
     const real *y, *dy;
     real *dx;
@@ -75,32 +91,33 @@ KERNEL(softmax_grad, {
     }
 }
 
-enum { LABELS_FIRST_BAD, LABELS_WEIGHT, CLASSES_WEIGHT };
+enum { LABELS_WEIGHT, CLASSES_WEIGHT };
 #define LABELS_RUN 4096 // weights that are added in one chain
 
-// summary = (the first row whose label is out of range or -1, the labels' total weight, the classes' total
-// weight).
+// Checks the labels, and copies them, so that what is checked is what is used.
+// summary = (the labels' total weight, the classes' total weight).
 KERNEL(weigh_labels, {
     const dim *labels;
     const real *weight; // or none: all ones
+    dim *checked;
     double *summary;
     dim rows, classes, ignored;
+    guard check;
 }) {
     double total = 0, run = 0;
-    dim bad = -1;
-    for (dim i = 0; i < p->rows && bad < 0; i++) {
+    for (dim i = 0; i < p->rows; i++) {
         if (i % LABELS_RUN == 0) total += run, run = 0;
-        const dim label = p->labels[i];
+        const dim label = p->checked[i] = p->labels[i];
         if (label == p->ignored) continue;
-        if (label < 0 || label >= p->classes)
-            bad = i;
-        else
-            run += p->weight ? p->weight[label] : 1;
+        if (label < 0 || label >= p->classes) {
+            fail(&p->check, i, label);
+            return;
+        }
+        run += p->weight ? p->weight[label] : 1;
     }
     double classes = p->weight ? 0 : (double)p->classes;
     for (dim j = 0; p->weight && j < p->classes; j++) classes += p->weight[j];
-    p->summary[LABELS_FIRST_BAD] = (double)bad, p->summary[LABELS_WEIGHT] = total + run,
-    p->summary[CLASSES_WEIGHT] = classes;
+    p->summary[LABELS_WEIGHT] = total + run, p->summary[CLASSES_WEIGHT] = classes;
 }
 
 // Takes the spread targets off a row's gradient, and returns their sum of target * (largest - x).
@@ -118,29 +135,30 @@ NOINLINE double smooth_row(real *grad, const real *x, const real *weight, dim cl
 }
 
 // A row's loss is -sum over classes of target * log p, where target = spread * weight, plus `own` at the
-// label.
+// label. `losses` gets each row's, or `partials` each task's sum; with `mean`, over the labels' total weight.
 KERNEL(cross_entropy, {
     const real *logits, *weight;
     const dim *labels;
     const double *summary;
-    real *grad;
+    real *grad, *losses;
     double *partials;
-    dim rows, classes, block, ignored;
+    dim rows, classes, block, ignored, mean;
     double smoothing;
 }) {
     const cross_entropy_args q = *p;
     real *exps = scratch; // whole vectors, so that reading them back need not wait for a masked store
     const double spread = q.smoothing / (double)q.classes;
     const double spread_weight = spread == 0 ? 0 : spread * q.summary[CLASSES_WEIGHT];
-    const double inverse = q.summary[LABELS_WEIGHT] == 0 ? 0 : 1 / q.summary[LABELS_WEIGHT];
-    double loss = 0;
-    span s = block_of(task, q.block, q.summary[LABELS_FIRST_BAD] < 0 ? q.rows : 0);
+    const double inverse = !q.mean ? 1 : q.summary[LABELS_WEIGHT] == 0 ? 0 : 1 / q.summary[LABELS_WEIGHT];
+    double total = 0;
+    span s = block_of(task, q.block, q.rows);
     for (dim i = s.start; i < s.end; i++) {
         const real *x = q.logits + i * q.classes;
         real *grad = q.grad + i * q.classes;
         const dim label = q.labels[i];
         if (label == q.ignored) {
             memset(grad, 0, (size_t)q.classes * sizeof(real));
+            if (q.losses) q.losses[i] = 0;
             continue;
         }
         const softmax_terms t = exponentiate(exps, x, q.classes, 1);
@@ -148,26 +166,28 @@ KERNEL(cross_entropy, {
         const double all = own + spread_weight, share = inverse / (1.0 + t.rest);
         const vec scale = vset((real)(all * share));
         FOR_VECTORS (j, n, 0, q.classes) vstore_n(grad + j, vload_n(exps + j, n) * scale, n);
-        if (spread != 0) loss += smooth_row(grad, x, q.weight, q.classes, t.largest, spread, inverse);
+        double loss = spread == 0 ? 0 : smooth_row(grad, x, q.weight, q.classes, t.largest, spread, inverse);
         // all * p - own, in a form that does not cancel where p is nearly 1.
         const double e = exps[label], excess = spread_weight * e - own * ((1 - e) + t.rest);
         grad[label] = (real)(excess * share - spread * label_weight * inverse);
         loss += all * log_of_one_plus(t.rest);
         if (own != 0 && x[label] != t.largest) loss += own * ((double)t.largest - x[label]);
+        if (q.losses) q.losses[i] = (real)loss;
+        total += loss;
     }
-    q.partials[task] = loss * inverse;
+    if (q.partials) q.partials[task] = inverse == 0 ? NAN : total * inverse;
 }
 
-// Sums KL(teacher || student) at the temperature; the gradient is that of T^2 times its mean.
+// scale * T^2 KL(teacher || student) at the temperature T, for each row or summed for each task.
 //
 // With the teacher's p, the student's q and d = log(p / q), a class adds p d + q - p, which is never
 // negative. The q - p sum to 0, but without them the terms cancel when the two distributions are close.
 KERNEL(kd_loss, {
     const real *student, *teacher;
-    real *grad;
+    real *grad, *losses;
     double *partials;
     dim rows, classes, block;
-    double temperature;
+    double temperature, scale;
 }) {
     const kd_loss_args q = *p;
     const real cooling = (real)(1 / q.temperature);
@@ -197,9 +217,11 @@ KERNEL(kd_loss, {
             const vec series = pd * d * POLYNOMIAL(EXP_TAIL, -d); // p (e^-d - 1 + d)
             add_term(&divergence, vfirst(vselect(close, series, (given - wanted) + pd), n, 0));
             const vec slope = vselect(close, series - pd, given - wanted);
-            vstore_n(grad + j, slope * vset((real)(q.temperature / (double)q.rows)), n);
+            vstore_n(grad + j, slope * vset((real)(q.temperature * q.scale)), n);
         }
-        loss += whole_sum(divergence);
+        const double own = whole_sum(divergence) * q.temperature * q.temperature * q.scale;
+        if (q.losses) q.losses[i] = (real)own;
+        loss += own;
     }
-    q.partials[task] = loss;
+    if (q.partials) q.partials[task] = loss;
 }

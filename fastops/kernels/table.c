@@ -4,14 +4,14 @@
 #include "conv.c"
 #include "copy.c"
 #include "depthwise.c"
-#include "dropout.c"
-#include "eltwise.c"
 #include "gemm.c"
 #include "gemm_dot.c"
-#include "loss.c"
+#include "index.c"
+#include "map.c"
 #include "optim.c"
 #include "peak.c"
 #include "pool.c"
+#include "random.c"
 #include "reduce.c"
 #include "row_norm.c"
 #include "softmax.c"
@@ -21,20 +21,20 @@
 #define ENTRY(name) {#name, name##_args_fields, sizeof(name##_args), name##_task}
 
 static const fo_kernel KERNELS[] = {
-    RECORD_ENTRY(activation_pass),
+    {"operations", operation_names, 0, NULL},
     RECORD_ENTRY(conv_panels),
     RECORD_ENTRY(depthwise_problem),
     RECORD_ENTRY(epilogue),
-    RECORD_ENTRY(loss_pass),
+    RECORD_ENTRY(guard),
+    RECORD_ENTRY(lookup),
     RECORD_ENTRY(matrices),
     RECORD_ENTRY(norm_slabs),
     RECORD_ENTRY(pooling),
+    RECORD_ENTRY(reduction),
     RECORD_ENTRY(tile_form),
     RECORD_ENTRY(unpooling),
     RECORD_ENTRY(window),
     RECORD_ENTRY(winograd_problem),
-    ENTRY(activate),
-    ENTRY(activate_grad),
     ENTRY(adam),
     ENTRY(adam_advance),
     ENTRY(average_pool),
@@ -43,7 +43,7 @@ static const fo_kernel KERNELS[] = {
     ENTRY(batch_norm_grad_sums),
     ENTRY(batch_norm_moments),
     ENTRY(batch_norm_sums),
-    ENTRY(bce_loss),
+    ENTRY(check_indices),
     ENTRY(clip),
     ENTRY(combine),
     ENTRY(conv),
@@ -54,24 +54,32 @@ static const fo_kernel KERNELS[] = {
     ENTRY(depthwise),
     ENTRY(depthwise_filter_grad),
     ENTRY(dropout),
-    ENTRY(dropout_key),
     ENTRY(fma_peak),
+    ENTRY(from_integers),
     ENTRY(gemm),
     ENTRY(gemm_dot),
     ENTRY(kd_loss),
     ENTRY(layer_norm),
     ENTRY(layer_norm_grad),
+    ENTRY(log_softmax),
     ENTRY(lrn),
+    ENTRY(map),
     ENTRY(max_pool),
-    ENTRY(mse_loss),
     ENTRY(pack_filter),
     ENTRY(pool_grad),
+    ENTRY(random_key),
+    ENTRY(reduce),
+    ENTRY(reduce_integers),
+    ENTRY(scatter_add),
     ENTRY(sgd),
     ENTRY(softmax),
     ENTRY(softmax_grad),
+    ENTRY(sum_in_double),
     ENTRY(sum_partials),
     ENTRY(sum_rows),
-    ENTRY(sum_squares),
+    ENTRY(take),
+    ENTRY(to_integers),
+    ENTRY(uniform),
     ENTRY(weigh_labels),
     ENTRY(winograd),
 };

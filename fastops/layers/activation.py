@@ -7,50 +7,48 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastops import _checks
-from fastops._plan import activations
-from fastops._plan.activations import Activation, Kind
-from fastops._plan.graph import Graph, Value
-from fastops._plan.nodes import elementwise, rowwise
-from fastops._run.operation import check_writable
+from fastops._graph.value import Value
+from fastops._ops import activations, noise, rowwise
+from fastops._ops.elementwise import Elementwise
+from fastops._run.calls import CALLS
+from fastops._run.function import check_writable
 from fastops._run.randomness import MaskStream
+from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
 
 
 class _Elementwise(Layer):
-    _kind: ClassVar[Kind]
+    _op: ClassVar[Elementwise]
 
-    def _function(self) -> Activation:
-        return Activation(self._kind)
-
-    def _describe(self, graph: Graph, x: Value) -> Value:
-        return graph.add(elementwise.Activate(x, self._function()))
+    def _describe(self, trace: Trace, x: Value) -> Value:
+        return self._op(x)
 
 
 class ReLU(_Elementwise):
     """max(x, 0)."""
 
-    _kind = Kind.RELU
+    _op = activations.relu
 
 
 class Tanh(_Elementwise):
     """tanh(x)."""
 
-    _kind = Kind.TANH
+    _op = activations.tanh
 
 
 class Sigmoid(_Elementwise):
     """1 / (1 + e^-x)."""
 
-    _kind = Kind.SIGMOID
+    _op = activations.sigmoid
 
 
 class GELU(_Elementwise):
     """x times the standard normal distribution function: the exact form, not the tanh approximation."""
 
-    _kind = Kind.GELU
+    _op = activations.gelu
 
 
-class ELU(_Elementwise):
+class ELU(Layer):
     """x where x > 0, else alpha (e^x - 1)."""
 
     _settings = {"alpha": _checks.number}
@@ -59,14 +57,14 @@ class ELU(_Elementwise):
         super().__init__(name=name, dtype=dtype)
         self.alpha = alpha
 
-    def _function(self) -> Activation:
-        return Activation(Kind.ELU, self.alpha)
+    def _describe(self, trace: Trace, x: Value) -> Value:
+        return activations.elu(x, alpha=self.alpha)
 
 
-class Softplus(_Elementwise):
+class Softplus(Layer, built_in=True):
     """log(1 + e^(beta x)) / beta; see `fastops.softplus`.
 
-    With `inplace`, a call of this layer itself writes the result over x. In a container the plan decides.
+    With `inplace`, a call of this layer itself writes the result over x. In a container or a Module the plan decides.
     """
 
     _settings = {"beta": _checks.non_zero, "threshold": _checks.threshold, "inplace": _checks.flag}
@@ -84,7 +82,7 @@ class Softplus(_Elementwise):
         self.beta, self.threshold, self.inplace = beta, threshold, inplace
 
     def forward(self, x: ArrayLike, *, taps: Sequence[str] | None = None) -> Any:
-        if not self.inplace:
+        if not self.inplace or getattr(CALLS.get(), "depth", 0):
             return Layer.forward(self, x, taps=taps)
         with _checks.blaming(self.name):
             if not isinstance(x, np.ndarray) or x.dtype.kind != "f" or x.itemsize not in (4, 8):
@@ -95,8 +93,8 @@ class Softplus(_Elementwise):
         x[...] = result if taps is None else result[0]
         return x if taps is None else (x, result[1])
 
-    def _function(self) -> Activation:
-        return activations.softplus(self.beta, self.threshold)
+    def _describe(self, trace: Trace, x: Value) -> Value:
+        return activations.softplus(x, self.beta, self.threshold)
 
 
 class Softmax(Layer):
@@ -108,25 +106,23 @@ class Softmax(Layer):
         super().__init__(name=name, dtype=dtype)
         self.axis = axis
 
-    def _describe(self, graph: Graph, x: Value) -> Value:
-        return graph.add(rowwise.Softmax(x, self.axis))
+    def _describe(self, trace: Trace, x: Value) -> Value:
+        return rowwise.softmax(x, axis=_checks.axis(self.axis, x.shape))
 
 
 class Dropout(Layer):
     """In training mode, zeroes each element with probability `p` and divides the others by 1 - p."""
 
     _settings = {"p": _checks.fraction}
+    _live_settings = ("p",)
+    _stream: MaskStream
 
     def __init__(self, p: float = 0.5, *, name: str | None = None, dtype: DTypeLike | None = None) -> None:
         super().__init__(name=name, dtype=dtype)
         self.p = p
         self._stream = MaskStream()
 
-    def _describe(self, graph: Graph, x: Value) -> Value:
-        return graph.add(elementwise.Dropout(x, self.p, self._stream.state)) if self.training and self.p else x
-
-    def _refresh(self) -> None:
-        self._stream.refresh()
-
-    def _running_state(self) -> list[np.ndarray]:
-        return [self._stream.state]
+    def _describe(self, trace: Trace, x: Value) -> Value:
+        if not self.training:
+            return x
+        return noise.dropout(x, trace.graph.hold(self._stream.state), trace.graph.hold(self._live_setting("p")))

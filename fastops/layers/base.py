@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any, ClassVar, overload
 
@@ -10,17 +10,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastops import _checks
+from fastops._core import native
+from fastops._graph.value import Value
 from fastops._plan.buffer import Shape, aligned_copy, aligned_empty
-from fastops._plan.graph import Graph, Value
-from fastops._plan.nodes.elementwise import Cast
 from fastops._plan.pipeline import Pipeline
-from fastops._run import compiled, custom, randomness
-from fastops._run.runner import Runner
-from fastops._run.wiring import Wiring
+from fastops._run import arguments, custom, randomness, tuples
+from fastops._run.calls import CALLS, Calls
+from fastops._run.model import Arrays, size_info, sizes
+from fastops._run.runner import Owner, Runner
+from fastops._trace import traced
+from fastops._trace.trace import Trace
 from fastops.layers.state import Stateful
 from fastops.parameter import Parameter
 
-LONGEST_LAYER_LIST = 1000  # a longer list in a NumPy layer holds data, such as a history, and is not searched
+_BUILT_IN_METHODS: set[object] = set()  # a forward or backward that is not among these makes a NumPy layer
 
 
 def _size(name: str, meaning: str) -> Any:
@@ -30,22 +33,28 @@ def _size(name: str, meaning: str) -> Any:
 class Layer(Stateful):
     """A layer holds its parameters, its sizes, and the pipelines of primitives that it runs.
 
-    For a layer of your own, subclass this with `forward(self, x)` and
+    For a layer of your own, subclass `Module`. To write the gradient by hand, subclass this with `forward(self, x)` and
     `backward(self, dy, *, need_dx=True, accumulate=False)` in NumPy. Attributes that are Parameters or Layers are
     registered under their names.
     """
 
-    _is_custom: ClassVar[bool] = False
+    _is_module: ClassVar[bool] = False
     _input_count: ClassVar[int] = 1
     _gradient_names: ClassVar[tuple[str, ...]] = ("dy",)
+    # The attributes that copies and pickles leave out.
+    _derived: ClassVar[tuple[str, ...]] = (
+        "_runner", "_owner", "_owner_key", "_custom_record", "_traced_reads", "_live_arrays"
+    )  # fmt: skip
     _runner: Runner | None = None  # runs this layer as a model
-    _owner: Runner | None = None  # ran it last, as its own model or at `_owner_key` in another
+    _owner: Owner | None = None  # ran it last, as its own model or at `_owner_key` in another
     _owner_key = ""
     _custom_record: custom.CustomRecord | None = None
 
-    def __init_subclass__(cls, **keywords: Any) -> None:
+    def __init_subclass__(cls, built_in: bool = False, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        if any(not method.__module__.startswith("fastops.layers.") for method in (cls.forward, cls.backward)):
+        if built_in:
+            _BUILT_IN_METHODS.update(() if cls._is_module else (cls.forward, cls.backward))
+        elif not {cls.forward, cls.backward} <= _BUILT_IN_METHODS | {Layer.forward, Layer.backward}:
             cls._is_custom = True
             custom.track(cls)
 
@@ -58,9 +67,11 @@ class Layer(Stateful):
 
         Leave `x` unchanged until `backward`.
         """
-        return (self._runner or self._new_runner()).forward(self, (x,), taps)
+        if (calls := CALLS.get()) is not None:
+            return calls.call(self, (x,), {}, taps)
+        return (self._runner or self._new_runner()).forward(self, (x,), None, taps)
 
-    def __call__(self, *inputs: Any, **keywords: Any) -> Any:
+    def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
         return self.forward(*inputs, **keywords)
 
     def backward(
@@ -88,21 +99,21 @@ class Layer(Stateful):
     @property
     def pipeline_fwd(self) -> Pipeline:
         """The primitives of the last forward that this layer has a part in."""
-        return self._witness.pipeline(self._owner_key, "pipeline_fwd") if self._witness else Pipeline()
+        return self._last_run.pipeline(self._owner_key, "pipeline_fwd") if self._last_run else Pipeline()
 
     @property
     def pipeline_bwd(self) -> Pipeline:
         """Likewise for backward; empty while `need_reset_bwd` is true."""
-        return self._witness.pipeline(self._owner_key, "pipeline_bwd") if self._witness else Pipeline()
+        return self._last_run.pipeline(self._owner_key, "pipeline_bwd") if self._last_run else Pipeline()
 
     @property
     def need_reset_bwd(self) -> bool:
         """True until a backward has been planned for the current forward plan."""
-        return self._witness is None or self._witness.need_reset_bwd()
+        return self._last_run is None or self._last_run.need_reset_bwd()
 
     def size_info(self) -> str:
         """The name and the sizes, in one line."""
-        return compiled.size_info(self.name, self._last_sizes())
+        return size_info(self.name, self._last_sizes())
 
     def __repr__(self) -> str:
         settings = [f"{name}={getattr(self, name)!r}" for name in self._settings]
@@ -110,11 +121,7 @@ class Layer(Stateful):
         return head + "".join(f"\n{key}: {child!r}" for key, child in self._children().items()).replace("\n", "\n  ")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            key: value
-            for key, value in vars(self).items()
-            if key not in ("_runner", "_owner", "_owner_key", "_custom_record")
-        }
+        return {key: value for key, value in vars(self).items() if key not in self._derived}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -124,22 +131,20 @@ class Layer(Stateful):
 
     # What a built-in layer defines.
 
-    def _describe(self, graph: Graph, x: Value) -> Value:
+    def _describe(self, trace: Trace, x: Value) -> Value:
         """Adds this layer's nodes to the graph and returns its output. Raises ValueError for a wrong shape."""
         raise NotImplementedError(f"{self.name}: a layer of your own must define forward and backward")
 
-    def _wire(self, wiring: Wiring, path: str, inputs: tuple[int, ...]) -> int:
-        return wiring.step(self, path, inputs)
+    def _trace(self, calls: Calls, /, *args: Any, **kwargs: Any) -> Any:
+        """Hands a call to what traces it, or runs it eagerly. A container calls its children here."""
+        return calls.built_in(self, args)
 
-    def _refresh(self) -> None:
-        """Called before a forward if any model, or the seed, has changed since the last one."""
-
-    def _running_state(self) -> list[np.ndarray]:
-        """The arrays that a forward changes."""
-        return list(self._own_buffers().values())
+    def _on_arrays(self, inputs: Sequence[Any]) -> Any:
+        """What `_describe` describes, done now."""
+        return self._run(tuple(inputs), {}, None)
 
     def _sizes_for(self, x: Shape, y: Shape) -> dict[str, int]:
-        return compiled.sizes(x, y)
+        return sizes(x, y)
 
     def _create_parameter(self, name: str, *, fill: float = 0, bound: float = 0) -> None:
         """Constant, or uniform in (-bound, bound)."""
@@ -172,52 +177,61 @@ class Layer(Stateful):
         """None where the function rule holds."""
         return self.dtype if self._built_in_state else self._asked_dtype
 
-    def _describe_cast(self, graph: Graph, inputs: list[Value]) -> Value:
+    def _run(self, args: Arrays, kwargs: dict[str, Any], taps: Any, lean: native.Workspace | None = None) -> Any:
+        return self._new_runner().forward(self, args, kwargs, taps, lean)
+
+    def _clean_arguments(self, args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, Any]:
+        """The arrays of a call, and all else about it that a plan depends on."""
+        with _checks.blaming(self.name):
+            tuples.check_argument(args[0])
+            return (arguments.native_array("x", args[0]),), None
+
+    def _describe_cast(self, trace: Trace, inputs: Sequence[Any]) -> Value:
         """`_describe`, after the checks and casts that keep kernels within their arrays."""
-        dtype = self._casts_to or np.result_type(*(value.dtype for value in inputs))
+        dtype = self._casts_to or traced.float_dtype(inputs)
         shapes = self._parameter_shapes()
         for name in self._built_in_state:
-            held = getattr(self, name)
+            held = vars(self)[name]
             if held is not None:
                 array = held._data if isinstance(held, Parameter) else held
                 _checks.same_shape(name, array.shape, shapes[name])
                 if array.dtype.kind == "f" and array.dtype != dtype:
                     raise TypeError(f"{name} must have the layer's dtype, {dtype}, got {array.dtype}")
-        return self._describe(graph, *(x if x.dtype == dtype else graph.add(Cast(x, dtype)) for x in inputs))
+        return self._describe(trace, *(traced.as_dtype(x, dtype) for x in inputs))
 
-    def _new_runner(self) -> Runner:
+    def _state_values(self, trace: Trace) -> list[Any]:
+        """The value of each of its parameters and buffers, or None for an absent one."""
+        state = [vars(self)[name] for name in self._built_in_state]
+        return [
+            trace.parameter(x) if isinstance(x, Parameter) else None if x is None else trace.buffer(x) for x in state
+        ]
+
+    def _check_runnable(self) -> None:
         if type(self)._describe is Layer._describe:
             raise NotImplementedError(f"{self.name}: a layer of your own must define both forward and backward")
+
+    def _ran_eagerly(self) -> None:
+        self._new_runner().forbid_backward("the last forward ran inside fo.eager(), which keeps nothing for it")
+
+    def _new_runner(self) -> Runner:
+        self._check_runnable()
         return vars(self).get("_runner") or vars(self).setdefault("_runner", Runner(self.name))
 
     @property
-    def _witness(self) -> Runner | custom.CustomRecord | None:
+    def _last_run(self) -> Owner | custom.CustomRecord | None:
         return self._custom_record or self._owner
 
     def _last_sizes(self) -> dict[str, int]:
-        shapes = self._witness.shapes(self._owner_key) if self._witness else None
-        return self._sizes_for(*shapes) if shapes else compiled.sizes((0,) * 4, (0,) * 4)
+        shapes = self._last_run.shapes(self._owner_key) if self._last_run else None
+        return self._sizes_for(*shapes) if shapes else sizes((0,) * 4, (0,) * 4)
 
     def _dismiss(self, reason: str) -> None:
-        for witness in self._owner, self._custom_record:
-            if witness is not None:
-                witness.dismiss(reason)
-
-    def _mask_streams(self) -> Iterator[randomness.MaskStream]:
-        """Those of all dropout layers inside this one, also in the lists and dicts of NumPy layers."""
-        stack: list[object] = [self]
-        seen = set()
-        while stack:
-            if id(thing := stack.pop()) in seen:
-                continue
-            seen.add(id(thing))
-            if isinstance(thing, randomness.MaskStream):
-                yield thing
-            elif isinstance(thing, Layer):
-                stack += reversed([*thing._children().values(), *vars(thing).values()])
-            elif isinstance(thing, (list, tuple, dict)) and len(thing) <= LONGEST_LAYER_LIST:
-                stack += reversed(thing.values() if isinstance(thing, dict) else thing)
+        for record in self._owner, self._custom_record:
+            if record is not None:
+                record.dismiss(reason)
 
     def _run_marks(self) -> list[Any]:
         """Differs after this layer, or any inside it, has run or changed mode."""
-        return [(layer._training, layer._witness, layer._witness and layer._witness.runs) for _, layer in self._walk()]
+        return [
+            (layer._training, layer._last_run, layer._last_run and layer._last_run.runs) for _, layer in self._walk()
+        ]

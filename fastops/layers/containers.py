@@ -1,20 +1,22 @@
-"""Layers that wire other layers together."""
+"""Layers that are made of other layers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from fastops import _checks
 from fastops._changes import commit
+from fastops._graph.value import Value
 from fastops._plan.buffer import Shape
-from fastops._plan.graph import Graph, Value
-from fastops._plan.nodes.elementwise import Sum
-from fastops._plan.nodes.shaping import Join
-from fastops._run.wiring import Wiring, child_path
+from fastops._run.calls import Calls
+from fastops._run.model import child_path
+from fastops._trace.trace import Trace
+from fastops._trace.traced import Traced
 from fastops.layers.base import Layer
 from fastops.layers.tree import check_key
 
@@ -43,7 +45,7 @@ class Container(Layer):
                     hint = "; unpack a list with *" if isinstance(layer, (list, tuple)) else ""
                     raise TypeError(f"child {key!r} must be a Layer, got {layer!r}{hint}")
         self._items = items
-        self.parameters()  # raises for a layer or Parameter that occurs twice
+        self.parameters()  # raises for a cycle, and for what cannot be shared
 
     def __len__(self) -> int:
         return len(self._items)
@@ -60,7 +62,8 @@ class Container(Layer):
         """Replaces the child at a position, or the layer at a dotted key."""
         parent, name = self._locate(key)
         if not isinstance(parent, Container):
-            raise TypeError(f"{self.name}: {key!r} is an attribute of a custom layer; assign it there")
+            raise TypeError(f"{self.name}: {key!r} is an attribute of a layer of your own; assign it there")
+        parent._check_not_traced(name)
         before = parent._items
         try:
             parent._adopt({**before, name: layer})
@@ -85,12 +88,13 @@ class Container(Layer):
             if not -len(self) <= index < len(self):
                 raise IndexError(f"{self.name}: index {index} is out of range for {len(self)} children")
             return self, list(self._items)[index]
-        child: Layer = self
-        for name in key.split("."):
-            parent, children = child, child._children()
-            if name not in children:
-                raise KeyError(f"{self.name} has no layer {key!r}: {name!r} is not among {list(children)}")
-            child = children[name]
+        parent, name = self, ""
+        for part in key.split("."):
+            if name in parent._children():
+                parent, name = parent._children()[name], ""
+            name = child_path(name, part) if part else "."  # a Module's keys have dots of their own
+        if name not in parent._children():
+            raise KeyError(f"{self.name} has no layer {key!r}: {name!r} is not among {list(parent._children())}")
         return parent, name
 
     def _children(self) -> dict[str, Any]:
@@ -105,16 +109,13 @@ class Sequential(Container):
             return Sequential(dict(list(self._items.items())[key]))
         return super().__getitem__(key)
 
-    def _wire(self, wiring: Wiring, path: str, inputs: tuple[int, ...]) -> int:
-        if not self._items:
-            return wiring.step(self, path, inputs)
-        port = inputs[0]
-        for key, child in self._items.items():
-            port = wiring.connect(child, child_path(path, key), port)
-        return port
+    def _trace(self, calls: Calls, /, *args: Any, **kwargs: Any) -> Any:
+        return (
+            reduce(lambda x, child: calls.child(child, x), self, *args) if self._items else calls.built_in(self, args)
+        )
 
-    def _describe(self, graph: Graph, x: Value) -> Value:
-        return x  # only an empty one is a step
+    def _describe(self, trace: Trace, x: Value) -> Value:
+        return x  # only an empty one comes here
 
 
 class _Branches(Container):
@@ -123,11 +124,17 @@ class _Branches(Container):
             raise ValueError(f"{self.name}: expected at least one branch, got none")
         super()._adopt(items)
 
-    def _wire(self, wiring: Wiring, path: str, inputs: tuple[int, ...]) -> int:
-        ports = tuple(wiring.connect(child, child_path(path, key), inputs[0]) for key, child in self._items.items())
-        return wiring.step(self, path, ports)
+    def _trace(self, calls: Calls, /, *args: Any, **kwargs: Any) -> Any:
+        inputs, outputs = [*args] * len(self), list[Any]()
+        with calls.keeping(inputs, outputs):
+            for child in self:
+                outputs.append(calls.child(child, inputs.pop()))
+        return calls.built_in(self, outputs)
 
-    def _check_agreement(self, outputs: tuple[Value, ...], what_counts: list[Shape], rule: str) -> None:
+    def _describe(self, trace: Trace, *outputs: Value) -> Value:
+        return self._on_arrays([Traced(output) for output in outputs]).value
+
+    def _check_agreement(self, outputs: Sequence[Any], what_counts: list[Shape], rule: str) -> None:
         if len(set(what_counts)) > 1:
             shapes = ", ".join(f"{key!r} gives {output.shape}" for key, output in zip(self._items, outputs))
             raise ValueError(f"the branches' outputs must {rule}, but {shapes}")
@@ -136,17 +143,16 @@ class _Branches(Container):
 class Add(_Branches):
     """Gives one input to every branch and sums their outputs: `Add(body, Identity())` is a residual block."""
 
-    def _describe(self, graph: Graph, *outputs: Value) -> Value:
-        self._check_agreement(outputs, [output.shape for output in outputs], "have one shape")
-        return reduce(lambda total, term: graph.add(Sum(total, term)), outputs)
+    def _on_arrays(self, inputs: Sequence[Any]) -> Any:
+        self._check_agreement(inputs, [x.shape for x in inputs], "have one shape")
+        return reduce(np.add, inputs)
 
 
 class Concat(_Branches):
     """Gives one input to every branch and joins their outputs along axis 1."""
 
-    def _describe(self, graph: Graph, *outputs: Value) -> Value:
-        if any(len(output.shape) < 2 for output in outputs):
-            raise ValueError(f"the branches' outputs must have an axis 1, got shapes {[o.shape for o in outputs]}")
-        others = [(output.shape[0], *output.shape[2:]) for output in outputs]
-        self._check_agreement(outputs, others, "agree on every axis but axis 1")
-        return graph.add(Join(outputs))
+    def _on_arrays(self, inputs: Sequence[Any]) -> Any:
+        if any(x.ndim < 2 for x in inputs):
+            raise ValueError(f"the branches' outputs must have an axis 1, got shapes {[x.shape for x in inputs]}")
+        self._check_agreement(inputs, [(x.shape[0], *x.shape[2:]) for x in inputs], "agree on every axis but axis 1")
+        return np.concatenate(inputs, axis=1)

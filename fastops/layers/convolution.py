@@ -5,10 +5,11 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from fastops import _checks
+from fastops._graph.value import Value
+from fastops._ops.convolution import conv2d
 from fastops._plan.buffer import Shape
 from fastops._plan.conv import Geometry
-from fastops._plan.graph import Graph, Value
-from fastops._plan.nodes.weighted import Convolution
+from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
 from fastops.parameter import Parameter
 
@@ -62,6 +63,7 @@ class Conv2d(Layer):
             )
         return {"weight": (outputs, inputs // self.groups, *self.kernel_size), "bias": (outputs,)}
 
-    def _describe(self, graph: Graph, x: Value) -> Value:
+    def _describe(self, trace: Trace, x: Value) -> Value:
         geometry = Geometry(self.kernel_size, self.stride, self.padding, self.dilation, self.groups)
-        return graph.add(Convolution(x, self.weight, self.bias, geometry, graph.winograd))
+        weight, bias = self._state_values(trace)
+        return conv2d(x, weight, bias, geometry, trace.winograd)

@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastops import _checks
+from fastops._graph.value import Value
+from fastops._ops import products, shapes
 from fastops._plan.buffer import Shape
-from fastops._plan.graph import Graph, Value
-from fastops._plan.nodes.shaping import Reshape
-from fastops._plan.nodes.spatial import Flow
-from fastops._plan.nodes.weighted import Linear
-from fastops._run import compiled
+from fastops._run import tuples
+from fastops._run.calls import CALLS
+from fastops._run.model import Arrays, sizes
+from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
 from fastops.parameter import Parameter
 
@@ -51,18 +52,21 @@ class FC(Layer):
     def _parameter_shapes(self) -> dict[str, Shape]:
         return {"weight": (self.out_features, self.in_features), "bias": (self.out_features,)}
 
-    def _describe(self, graph: Graph, x: Value) -> Value:
-        return graph.add(Linear(x, self.weight, self.bias, self.in_num_col_dims))
+    def _describe(self, trace: Trace, x: Value) -> Value:
+        (rows, features), (weight, bias) = products.split_rows(x.shape, self.in_num_col_dims), self._state_values(trace)
+        if features != self.in_features:
+            raise ValueError(f"x must have {self.in_features} values in a row, got {features} (shape {x.shape})")
+        return products.product(shapes.reshape(x, (*rows, features)), shapes.swap_last_two(weight), bias)
 
     def _sizes_for(self, x: Shape, y: Shape) -> dict[str, int]:
         rows = prod(y[:-1])
-        return compiled.sizes(x if len(x) == 4 else (rows, self.in_features), y if len(y) == 4 else (rows, y[-1]))
+        return sizes(x if len(x) == 4 else (rows, self.in_features), y if len(y) == 4 else (rows, y[-1]))
 
     def _in_paddle(self, name: str, array: np.ndarray) -> tuple[str, np.ndarray]:
         return name, array.T if name == "weight" else array
 
 
-class FSP(Layer):
+class FSP(Layer, built_in=True):
     """The flow-of-solution-procedure matrix of two feature maps; see `fastops.fsp`."""
 
     _input_count = 2
@@ -70,30 +74,38 @@ class FSP(Layer):
 
     def forward(self, x: ArrayLike, y: ArrayLike) -> np.ndarray:  # type: ignore[override]
         """(N, Cx, H, W) and (N, Cy, H, W) give (N, Cx, Cy)."""
-        return self._new_runner().forward(self, (x, y), None)
+        calls = CALLS.get()
+        return self._run((x, y), {}, None) if calls is None else calls.call(self, (x, y), {}, None)
 
     def backward(self, dout: ArrayLike, *, need_dx: bool = True, need_dy: bool = True) -> Any:  # type: ignore[override]
         """Returns (dx, dy)."""
         return self._new_runner().backward(self, dout, (bool(need_dx), bool(need_dy)), False, None)
 
-    def _describe(self, graph: Graph, *maps: Value) -> Value:
-        return graph.add(Flow(*maps))
+    def _describe(self, trace: Trace, *maps: Value) -> Value:
+        return products.fsp(*maps)
+
+    def _clean_arguments(self, args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, Any]:
+        with _checks.blaming(self.name):
+            for x in args:
+                tuples.check_argument(x)
+            arrays = [_checks.real_array(name, x) for name, x in zip("xy", args)]
+            return tuple(_checks.plain(x, self._casts_to or _checks.compute_dtype(args, arrays)) for x in arrays), None
 
     def _sizes_for(self, x: Shape, y: Shape) -> dict[str, int]:
-        return compiled.sizes(x, (*y, 1))
+        return sizes(x, (*y, 1))
 
 
 class Flatten(Layer):
     """(N, ...) to (N, everything else), in logical order."""
 
-    def _describe(self, graph: Graph, x: Value) -> Value:
+    def _describe(self, trace: Trace, x: Value) -> Value:
         if not x.shape:
             raise ValueError("x must have a batch axis, got shape ()")
-        return graph.add(Reshape(x, (x.shape[0], prod(x.shape[1:]))))
+        return shapes.reshape(x, (x.shape[0], prod(x.shape[1:])))
 
 
 class Identity(Layer):
     """Passes its input on; in a container it costs nothing."""
 
-    def _describe(self, graph: Graph, x: Value) -> Value:
+    def _describe(self, trace: Trace, x: Value) -> Value:
         return x

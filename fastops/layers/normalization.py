@@ -6,10 +6,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastops import _checks
+from fastops._graph.value import Value
+from fastops._ops import rowwise
+from fastops._ops.batch_norm import batch_norm
 from fastops._plan.buffer import Shape
-from fastops._plan.graph import Graph, Value
-from fastops._plan.nodes.batch_norm import BatchNormalise, Statistics
-from fastops._plan.nodes.rowwise import LayerNormalise, ResponseNormalise
+from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
 from fastops.parameter import Parameter
 
@@ -60,9 +61,8 @@ class BatchNorm(Layer):
         channels = dict.fromkeys(["weight", "bias", "running_mean", "running_var"], (self.num_features,))
         return {**channels, "num_batches_tracked": ()}
 
-    def _describe(self, graph: Graph, x: Value) -> Value:
-        statistics = Statistics(self.running_mean, self.running_var, self.num_batches_tracked)
-        return graph.add(BatchNormalise(x, self.weight, self.bias, statistics, self.eps, self.momentum, self.training))
+    def _describe(self, trace: Trace, x: Value) -> Value:
+        return batch_norm(x, self._state_values(trace), self.eps, self.momentum, self.training)
 
     def _in_paddle(self, name: str, array: np.ndarray) -> tuple[str, np.ndarray] | None:
         if name == "num_batches_tracked":
@@ -88,8 +88,9 @@ class LayerNorm(Layer):
     def _parameter_shapes(self) -> dict[str, Shape]:
         return dict.fromkeys(["weight", "bias"], (self.features,) if isinstance(self.features, int) else self.features)
 
-    def _describe(self, graph: Graph, x: Value) -> Value:
-        return graph.add(LayerNormalise(x, self.weight, self.bias, self.eps))
+    def _describe(self, trace: Trace, x: Value) -> Value:
+        weight, bias = self._state_values(trace)
+        return rowwise.layer_norm(x, weight, bias, self.eps)
 
     def _in_paddle(self, name: str, array: np.ndarray) -> tuple[str, np.ndarray]:
         return name, array.reshape(-1)
@@ -113,5 +114,5 @@ class LRN(Layer):
         super().__init__(name=name, dtype=dtype)
         self.size, self.alpha, self.beta, self.k = size, alpha, beta, k
 
-    def _describe(self, graph: Graph, x: Value) -> Value:
-        return graph.add(ResponseNormalise(x, self.size, self.alpha, self.beta, self.k))
+    def _describe(self, trace: Trace, x: Value) -> Value:
+        return rowwise.response_norm(x, self.size, self.alpha, self.beta, self.k)

@@ -5,10 +5,11 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from fastops import _checks
+from fastops._graph.value import Value
+from fastops._ops.pooling import average_pool, max_pool
+from fastops._ops.shapes import reshape
 from fastops._plan import pool
-from fastops._plan.graph import Graph, Value
-from fastops._plan.nodes.shaping import Reshape
-from fastops._plan.nodes.spatial import Pool
+from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
 from fastops.layers.convolution import IntOrPair
 
@@ -65,8 +66,8 @@ class _SlidingPool(Layer):
 class MaxPool2d(_SlidingPool):
     """The largest value of each window. Of equal ones, the first gets the gradient."""
 
-    def _describe(self, graph: Graph, x: Value) -> Value:
-        return graph.add(Pool(x, self._windows(x, False), maximum=True))
+    def _describe(self, trace: Trace, x: Value) -> Value:
+        return max_pool(x, windows=self._windows(x, False))
 
 
 class AvgPool2d(_SlidingPool):
@@ -88,13 +89,13 @@ class AvgPool2d(_SlidingPool):
         super().__init__(kernel_size, stride, padding, ceil_mode=ceil_mode, name=name, dtype=dtype)
         self.count_include_pad = count_include_pad
 
-    def _describe(self, graph: Graph, x: Value) -> Value:
-        return graph.add(Pool(x, self._windows(x, self.count_include_pad), maximum=False))
+    def _describe(self, trace: Trace, x: Value) -> Value:
+        return average_pool(x, windows=self._windows(x, self.count_include_pad))
 
 
 class GlobalAvgPool2d(Layer):
     """(N, C, H, W) to (N, C): the mean of each channel."""
 
-    def _describe(self, graph: Graph, x: Value) -> Value:
+    def _describe(self, trace: Trace, x: Value) -> Value:
         windows = pool.Windows(*(pool.adaptive(size, 1) for size in _image_size(x)))
-        return graph.add(Reshape(graph.add(Pool(x, windows, maximum=False)), x.shape[:2]))
+        return reshape(average_pool(x, windows=windows), x.shape[:2])

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from fastops import _checks
 from fastops._changes import Change, commit, copying
 from fastops._disk.tensor_file import StoredTensor, widen_bfloat16
-from fastops._run.wiring import child_path
+from fastops._run.model import child_path
 from fastops.layers.tree import Tree
 
 OPTIONAL = "num_batches_tracked"
@@ -103,12 +103,30 @@ def _with_bfloat16(name: str, value: ArrayLike | StoredTensor) -> np.ndarray | S
 
 def _match(targets: dict[str, np.ndarray], state: Mapping[str, Any], strict: bool) -> Match:
     """Checks a state against the arrays that it is for."""
-    missing = [key for key in targets if key not in state and key.rpartition(".")[2] != OPTIONAL]
+    names: dict[object, list[str]] = {}  # the keys of each array: a shared one has several
+    for key, target in targets.items():
+        names.setdefault((target.ctypes.data, target.shape, target.strides) if target.size else key, []).append(key)
+    given = [[key for key in keys if key in state] for keys in names.values()]
+    absent = {key for keys, found in zip(names.values(), given) if not found for key in keys}
+    missing = [key for key in targets if key in absent and key.rpartition(".")[2] != OPTIONAL]
     unexpected = [key for key in state if key not in targets]
     if strict and (missing or unexpected):
         problems = [
             f"{kind} keys {listed(keys)}" for kind, keys in (("missing", missing), ("unexpected", unexpected)) if keys
         ]
         raise ValueError(f"the state does not match the model: {'; '.join(problems)}")
-    copies = [copying(repr(key), target, state[key]) for key, target in targets.items() if key in state]
+    copies = []
+    for first, *others in filter(None, given):
+        copies.append(copying(repr(first), targets[first], state[first]))
+        for other in others:
+            if not np.array_equal(*(_loaded(key, targets[key], state[key]) for key in (first, other)), equal_nan=True):
+                raise ValueError(
+                    f"{first!r} and {other!r} are one shared array, but the state gives them different values"
+                )
     return Match(copies, missing, unexpected)
+
+
+def _loaded(key: str, like: np.ndarray, source: Any) -> np.ndarray:
+    array = np.empty_like(like)
+    copying(repr(key), array, source)()
+    return array

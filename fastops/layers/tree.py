@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -13,10 +13,14 @@ from fastops import _checks
 from fastops._changes import Change, commit
 from fastops._plan.buffer import aligned_copy
 from fastops._run import clock
-from fastops._run.wiring import child_path
+from fastops._run.model import child_path
+from fastops._run.model_trace import ModelTrace
+from fastops._run.randomness import MaskStream
+from fastops._trace.trace import ACTIVE
 from fastops.parameter import Parameter
 
 Self = TypeVar("Self", bound="Tree")
+LONGEST_LAYER_LIST = 1000  # a longer list holds data, such as a history, unless it starts with a layer or a Parameter
 
 
 class Tree:
@@ -25,15 +29,21 @@ class Tree:
     # The check of each attribute that a built-in layer's plans depend on; it runs at every assignment.
     _settings: ClassVar[dict[str, _checks.Check]] = {}
     _optional_parameters: ClassVar[tuple[str, ...]] = ()  # these may be None
+    _live_settings: ClassVar[tuple[str, ...]] = ()  # plans read these in every run, from `_live_setting`
+    _is_custom: ClassVar[bool] = False  # a NumPy layer
     _buffers: tuple[str, ...] = ()  # names
     _built_in_state: tuple[str, ...] = ()  # the parameters and buffers that kernels read; their shapes are fixed
     _name: str | None = None
     _asked_dtype: np.dtype | None = None  # only if it was asked for
     _training = True
     _version = 0
+    _stream: MaskStream | None = None  # of its dropout masks or its noise
+    _traced_reads: Collection[str] = ()  # the attributes that users' traced code has read
 
     @_checks.shared_constructor
     def __init__(self, *, name: str | None = None, dtype: DTypeLike | None = None) -> None:
+        if isinstance(trace := ACTIVE.get(), ModelTrace):
+            trace.made_here.append(self)
         if name is not None:
             self.name = name
         if dtype is not None:
@@ -49,14 +59,12 @@ class Tree:
     def name(self, value: str) -> None:
         if not isinstance(value, str):
             raise TypeError(f"{self.name}: name must be a str, got {value!r}")
-        self._name, self._version = value, clock.tick()
+        vars(self).update(_name=value, _version=clock.tick())
 
     @property
     def dtype(self) -> np.dtype:
         """The dtype of the parameters. Assigning one converts this layer and all inside it."""
-        if self._asked_dtype is not None:
-            return self._asked_dtype
-        return next((p._data.dtype for p in self.parameters()), _checks.FLOAT32)
+        return self._inferred_dtype() if self._asked_dtype is None else self._asked_dtype
 
     @dtype.setter
     def dtype(self, value: DTypeLike) -> None:
@@ -96,10 +104,16 @@ class Tree:
         return [parameter for _, parameter in self.named_parameters()]
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
-        """The parameters with their dotted names."""
-        return [
-            (child_path(path, name), p) for path, layer in self._walk() for name, p in layer._own_parameters().items()
-        ]
+        """The parameters with their dotted names. One that is shared comes once, under its first name."""
+        names: dict[Parameter, str] = {}
+        for path, layer in self._walk():
+            for name, parameter in layer._own_parameters().items():
+                names.setdefault(parameter, child_path(path, name))
+        return [(name, parameter) for parameter, name in names.items()]
+
+    def named_children(self) -> list[tuple[str, Any]]:
+        """The layers directly inside this one, with their keys."""
+        return list(self._children().items())
 
     def zero_grad(self) -> None:
         """Sets every `grad` to None. Only `accumulate=True` needs it: otherwise backward overwrites."""
@@ -112,21 +126,24 @@ class Tree:
             check_key(name)
             if hasattr(self, name) and name not in self._buffers:
                 raise ValueError(f"name must be new, but {name!r} is an attribute already")
-            copy = np.array(_checks.real_array("array", array), order="C")
+            copy = self._buffer_from("array", array)
         if name in self._buffers:
             setattr(self, name, copy)
         else:
-            vars(self).update({name: copy, "_buffers": (*self._buffers, name)})
+            self._check_not_traced(name)
+            commit(self._storing(**{name: copy}, _buffers=(*self._buffers, name)), partial(self._note_assignment, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = vars(self).get(name)
+        if ACTIVE.get() is not None and not (name == "training" and bool(value) == self._training):
+            self._check_not_traced(name)
         if name in self._buffers:
             self._set_buffer(name, value)
         elif name in self._settings:
             with _checks.blaming(self.name):
                 value = self._settings[name](name, value)
             if value != old or name not in vars(self):
-                commit(self._storing(**{name: value}), self._changed)
+                commit(self._storing(**{name: value}), partial(self._take_setting, name))
         elif name in self._built_in_state:
             with _checks.blaming(self.name):
                 self._check_parameter(name, value)
@@ -134,8 +151,38 @@ class Tree:
             commit(*conversion, self._storing(**{name: value}), self._changed)
         elif isinstance(value, (Parameter, Tree)) or isinstance(old, (Parameter, Tree)):
             self._set_part(name, value, old)
+        elif name in self._traced_reads and not _is_same_constant(value, old) and not _is_property(self, name):
+            commit(partial(object.__setattr__, self, name, value), self._changed)
         else:
             object.__setattr__(self, name, value)
+
+    def _check_not_traced(self, name: str) -> None:
+        trace = ACTIVE.get()
+        if isinstance(trace, ModelTrace) and self._version and not any(self is new for new in trace.made_here):
+            raise TypeError(
+                f"{self.name}: {name} cannot be assigned in traced code, which runs only once. "
+                "Return the value, and assign it outside"
+            )
+
+    def _note_assignment(self, name: str) -> None:
+        if name in self._traced_reads:
+            self._changed()
+
+    def _take_setting(self, name: str) -> None:
+        if name in self._live_settings:
+            self._live_setting(name)[...] = vars(self)[name]
+        if name in self._live_settings and name not in self._traced_reads and self._version:
+            self._dismiss("a setting has been changed since the forward")
+        else:
+            self._changed()
+
+    def _live_setting(self, name: str) -> np.ndarray:
+        return vars(self).setdefault("_live_arrays", {}).setdefault(name, np.array(vars(self)[name], np.float64))
+
+    def _buffer_from(self, name: str, value: Any) -> np.ndarray:
+        """A NumPy layer's is an ordinary array. Plans may hold the address of any other, so it cannot be resized."""
+        array = _checks.real_array(name, value)
+        return np.array(array, order="C") if self._is_custom else aligned_copy(array, array.dtype)
 
     def _set_buffer(self, name: str, value: Any) -> None:
         old = vars(self)[name]
@@ -143,19 +190,26 @@ class Tree:
             if name in self._built_in_state:  # plans hold its address
                 old[...] = _checks.shaped_array(name, value, old.shape, old.dtype)
             elif value is not old:
-                vars(self)[name] = np.array(_checks.real_array(name, value), order="C")
+                new = self._buffer_from(name, value)
+                if name in self._traced_reads and (new.shape, new.dtype) == (old.shape, old.dtype):
+                    old[...] = new  # the plans stay
+                else:
+                    commit(self._storing(**{name: new}), partial(self._note_assignment, name))
 
     def _set_part(self, name: str, value: Any, old: Any) -> None:
         """Assigns a custom layer's Parameter or child, or something else in the place of one."""
         if isinstance(old, Parameter) and not (value is None or isinstance(value, Parameter)):
             raise TypeError(f"{self.name}: {name} must stay a Parameter; to change its values, assign to {name}.data")
+        if isinstance(value, Tree) and not self._is_custom and any(layer is self for _, layer in value._walk()):
+            raise ValueError(f"{self.name}: {name} would make a cycle, since it holds this layer")
         commit(partial(object.__setattr__, self, name, value), *self._conversion_of(value), self._changed)
 
     def __delattr__(self, name: str) -> None:
         if name in self._settings or name in self._built_in_state:
             raise AttributeError(f"{self.name}: {name} cannot be deleted")
+        self._check_not_traced(name)
         object.__delattr__(self, name)
-        self._buffers = tuple(other for other in self._buffers if other != name)
+        vars(self)["_buffers"] = tuple(other for other in self._buffers if other != name)
         self._changed()
 
     def _check_parameter(self, name: str, value: Any) -> None:
@@ -174,9 +228,9 @@ class Tree:
     def _conversion_to(self, dtype: np.dtype) -> list[Change]:
         """Makes the arrays of this layer and of all inside it in another dtype, and returns what puts them in place."""
         changes: list[Change] = []
+        for parameter in self.parameters():
+            changes += parameter._conversion_to(dtype)
         for _, layer in self._walk():
-            for parameter in layer._own_parameters().values():
-                changes += parameter._conversion_to(dtype)
             floats = {name: array for name, array in layer._own_buffers().items() if array.dtype.kind == "f"}
             buffers = {name: aligned_copy(array, dtype) for name, array in floats.items() if array.dtype != dtype}
             changes += layer._storing(_asked_dtype=dtype, **buffers), layer._changed
@@ -188,47 +242,121 @@ class Tree:
             return []
         return part._conversion_to(self._asked_dtype)
 
+    def _inferred_dtype(self) -> np.dtype:
+        return next((p._data.dtype for p in self.parameters()), _checks.FLOAT32)
+
+    def _edit_checks(self) -> list[Callable[[], object]]:
+        """What a plan must call before each run, so that changes which pass no assignment are noticed."""
+        return []
+
     def _parameter_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shapes that a built-in layer's settings ask of its parameters."""
         return {}
 
     def _changed(self) -> None:
-        self._version = clock.tick()
+        vars(self)["_version"] = clock.tick()
         self._dismiss("the model has been changed since the forward")
 
     def _dismiss(self, reason: str) -> None:
         """Called when a backward for the last forward would no longer be right."""
 
     def _own_parameters(self) -> dict[str, Parameter]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Parameter)}
+        return {name: value for name, value in vars(self).copy().items() if isinstance(value, Parameter)}
 
     def _own_buffers(self) -> dict[str, np.ndarray]:
         return {name: vars(self)[name] for name in self._buffers}
 
     def _children(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tree)}
+        return {name: value for name, value in vars(self).copy().items() if isinstance(value, Tree)}
 
     def _walk(self) -> Iterator[tuple[str, Any]]:
-        """This layer and all inside it, parents first, with their dotted keys."""
-        seen: dict[int, str] = {}
+        """This layer and all inside it, parents first, with their dotted keys. A shared one comes under each."""
+        seen: dict[int, _Place] = {}
 
-        def once(thing: Any, path: str) -> None:
-            if id(thing) in seen:
+        def meet(thing: Tree | Parameter, place: _Place) -> None:
+            first = seen.setdefault(id(thing), place)
+            if first is not place and (problem := _why_not_shared(thing, first, place)):
                 kind = "Parameter" if isinstance(thing, Parameter) else "layer"
                 raise ValueError(
-                    f"{self.name}: one {kind} occurs twice, as {seen[id(thing)]!r} and {path!r}; "
-                    f"each place needs a {kind} of its own"
+                    f"{self.name}: one {kind} occurs twice, as {first.path!r} and {place.path!r}; {problem}"
                 )
-            seen[id(thing)] = path
 
-        stack: list[tuple[str, Tree]] = [("", self)]
+        stack = [(self, _Place("", (), None, ""))]
         while stack:
-            path, layer = stack.pop()
-            once(layer, path)
+            layer, place = stack.pop()
+            meet(layer, place)
             for name, parameter in layer._own_parameters().items():
-                once(parameter, child_path(path, name))
-            yield path, layer
-            stack += [(child_path(path, key), child) for key, child in reversed(layer._children().items())]
+                meet(parameter, place.below(layer, name))
+            yield place.path, layer
+            stack += [(child, place.below(layer, key)) for key, child in reversed(layer._children().items())]
+
+    def _reachable(self) -> Iterator[tuple[str, Any]]:
+        """Each layer, Parameter and stream once, with its key: also those in lists that a NumPy layer keeps."""
+        stack: list[tuple[str, object]] = [("", self)]
+        seen = set()
+        while stack:
+            path, thing = stack.pop()
+            if id(thing) in seen:
+                continue
+            seen.add(id(thing))
+            if isinstance(thing, (Tree, Parameter, MaskStream)):
+                yield path, thing
+            if isinstance(thing, Tree):
+                inside = [*thing._children().items(), *vars(thing).copy().items()]
+                stack += [(child_path(path, key), item) for key, item in reversed(inside)]
+            elif is_searched(thing):
+                stack += [(child_path(path, str(key)), item) for key, item in reversed(contents(thing).items())]
+
+    def _mask_streams(self) -> Iterator[MaskStream]:
+        return (thing for _, thing in self._reachable() if isinstance(thing, MaskStream))
+
+
+class _Place(NamedTuple):
+    """Where a walk has met something."""
+
+    path: str
+    above: tuple[int, ...]  # the ids of the layers that it is in
+    outer_numpy_layer: str | None  # the path of the outermost of them that is a NumPy layer
+    run_apart_as: str  # the path of the innermost one's child that it is in; a NumPy layer runs each child on its own
+
+    def below(self, layer: Tree, key: str) -> _Place:
+        path, above = child_path(self.path, key), (*self.above, id(layer))
+        if not layer._is_custom:
+            return _Place(path, above, self.outer_numpy_layer, self.run_apart_as)
+        return _Place(path, above, self.path if self.outer_numpy_layer is None else self.outer_numpy_layer, path)
+
+
+def _why_not_shared(thing: Tree | Parameter, first: _Place, second: _Place) -> str:
+    """Gradients add up wherever one plan, or one container, sees all the uses."""
+    if id(thing) in second.above:
+        return "that makes a cycle"
+    if isinstance(thing, Tree) and thing._is_custom:
+        return "a NumPy layer runs once a call, so each place needs one of its own"
+    apart = first.run_apart_as != second.run_apart_as
+    if apart and (isinstance(thing, Tree) or first.outer_numpy_layer == second.outer_numpy_layer):
+        return "a NumPy layer's children cannot share it. Make that layer a Module"
+    return ""
+
+
+def is_searched(thing: Any) -> bool:
+    """Whether it is a list, tuple or dict that may hold layers."""
+    if not isinstance(thing, (list, tuple, dict)):
+        return False
+    first = next(iter(thing.values() if isinstance(thing, dict) else thing), None)
+    return len(thing) <= LONGEST_LAYER_LIST or isinstance(first, (Tree, Parameter))
+
+
+def contents(container: Any) -> dict[Any, Any]:
+    return dict(container if isinstance(container, dict) else enumerate(container))
+
+
+def _is_same_constant(value: object, old: object) -> bool:
+    return type(value) is type(old) and isinstance(value, (int, float, str, np.generic)) and value == old
+
+
+def _is_property(layer: Tree, name: str) -> bool:
+    """Then it is what its setter assigns that counts."""
+    return isinstance(getattr(type(layer), name, None), property)
 
 
 def check_key(key: Any) -> None:

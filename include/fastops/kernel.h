@@ -5,9 +5,11 @@
 #include "fastops/table.h"
 #include "fastops/simd/vec.h"
 #include "fastops/simd/math.h"
+#include "fastops/simd/elementary.h"
 
 // Declares a struct that the planner fills in by field name. Every field is 8 bytes wide: a pointer, a
-// `dim`, a double, or another record, whose fields count as this one's. A field that is not given is zero.
+// `dim`, a double, an array of those, or another record, whose fields count as this one's. A field that is
+// not given is zero.
 #define RECORD(name, ...)                                                                                    \
     typedef struct __VA_ARGS__ name;                                                                         \
     static const char name##_fields[] = #__VA_ARGS__
@@ -18,6 +20,17 @@
     static void name(const name##_args *p, dim task, void *scratch);                                         \
     static void name##_task(const void *p, int64_t task, void *scratch) { name(p, task, scratch); }          \
     static void name(const name##_args *p, dim task, void *scratch)
+
+// For a kernel that checks users' values. It runs as one task, and after `fail` the pipeline goes no further.
+RECORD(guard, {
+    dim *fault; // see FO_FAULT_SLOT in stream.h
+    dim number; // from 1
+});
+
+INLINE void fail(const guard *g, dim position, dim value) {
+    g->fault[1] = position, g->fault[2] = value;
+    __atomic_store_n(g->fault, g->number, __ATOMIC_RELAXED);
+}
 
 // Visits [start, end) a vector at a time; `n` is the number of lanes in use.
 #define FOR_VECTORS(i, n, start, end)                                                                        \

@@ -6,6 +6,9 @@
 
 #define FO_MAX_WORDS 48
 #define FO_MAX_THREADS 1024
+// This slot holds the address of three words: the number of the check that failed or 0, a position and a
+// value.
+#define FO_FAULT_SLOT 2
 
 // A kernel with fixed arguments. Argument i is `word[i] + slots[slot[i]]`. Slot 0 holds zero, so
 // numbers and fixed addresses use it; the other slots hold the addresses that are bound at each call.
@@ -19,6 +22,7 @@ typedef struct {
 } fo_primitive;
 
 // Runs the primitives in order on at most `threads` threads. With `seconds`, adds each one's time to it.
+// It stops after the wave in which a check fails.
 void fo_run(const fo_primitive *pipeline, int64_t count, const int64_t *slots, int threads, double *seconds);
 
 #endif

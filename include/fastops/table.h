@@ -8,7 +8,7 @@
 // Runs one task of a primitive. `scratch` belongs to the calling thread until the task returns.
 typedef void (*fo_task_fn)(const void *arguments, int64_t task, void *scratch);
 
-// A kernel, or (with no `run`) a record that kernels embed in their arguments.
+// A kernel, or (with no `run`) a record that kernels embed in their arguments, or a list of names.
 typedef struct {
     const char *name;
     const char *fields; // the C declaration of the arguments; the planner fills them in by name

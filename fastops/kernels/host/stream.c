@@ -93,6 +93,8 @@ static double work(const stream *s, int thread) {
     const uint64_t mode = get_float_mode();
     set_float_mode(KERNEL_FLOAT_MODE);
     double *seconds = thread == 0 ? s->seconds : NULL, waited = 0;
+    // Checks run on thread 0 and end their wave, so no thread that leaves early is still waited for.
+    const int64_t *fault = (const int64_t *)(intptr_t)s->slots[FO_FAULT_SLOT];
     for (int64_t index = 0, goal = 0; index < s->count; index++) {
         const fo_primitive *p = s->pipeline + index;
         if (seconds) seconds[index] -= fo_now();
@@ -104,6 +106,7 @@ static double work(const stream *s, int thread) {
             run_alone(p, s->slots);
         }
         if (seconds) seconds[index] += fo_now();
+        if (p->ends_wave && __atomic_load_n(fault, __ATOMIC_RELAXED)) break;
     }
     set_float_mode(mode);
     return waited;

@@ -42,6 +42,8 @@ static const real NORMAL_TAIL[] = {4.02213785e-5, 3.18925108e-5, -0.000392715219
 #define EXPONENT_BIAS BY_DTYPE(127, 1023)
 #define REAL_MAX BY_DTYPE(FLT_MAX, DBL_MAX)
 #define LN2 0.69314718055994531
+#define LN2_HIGH BY_DTYPE(0.693359375, 0.693147180369123816490) // its product with an exponent is exact
+#define LN2_LOW BY_DTYPE(-2.12194440e-4, 1.90821492927058770002e-10)
 #define POLYNOMIAL(table, x) vpolynomial(table, sizeof table / sizeof(real), x)
 
 // x, with the largest finite numbers in place of infinities.
@@ -77,14 +79,12 @@ INLINE vec vpolynomial(const real *coefficients, int count, vec x) {
 INLINE void vexp_parts_each(const int N, vec *x, vec *power, vec *slope) {
     // Adding this rounds to an integer and leaves n + bias in the low bits.
     const vec shifter = vset((real)(3ull << (MANTISSA_BITS - 1)) + EXPONENT_BIAS);
-    const real ln2_high = BY_DTYPE(0.693359375, 0.693147180369123816490); // n * ln2_high is exact
-    const real ln2_low = BY_DTYPE(-2.12194440e-4, 1.90821492927058770002e-10);
     vec n[BUNCH];
     EACH(x[v] = vmax(vset(-EXPONENT_BIAS * LN2), x[v])); // from here down, power is 0
     EACH(n[v] = vfma(x[v], vset(1 / LN2), shifter));
     EACH((power[v] = (vec)((vbits)n[v] << MANTISSA_BITS), n[v] -= shifter));
-    EACH(x[v] = vfma(n[v], vset(-ln2_high), x[v]));
-    EACH(x[v] = vfma(n[v], vset(-ln2_low), x[v]));
+    EACH(x[v] = vfma(n[v], vset(-LN2_HIGH), x[v]));
+    EACH(x[v] = vfma(n[v], vset(-LN2_LOW), x[v]));
     POLYNOMIAL_EACH(EXP_TAIL, x, slope);
     EACH(slope[v] = vfma(slope[v], x[v], vset(1)));
 }
@@ -113,17 +113,6 @@ INLINE void vlog1p_each(const int N, vec *t) {
 INLINE vec vexp(vec x) { return vexp_each(1, &x), x; }
 INLINE vec vexpm1(vec x) { return vexpm1_each(1, &x), x; }
 INLINE vec vlog1p(vec t) { return vlog1p_each(1, &t), t; }
-
-// x^y for x >= 0 and y != 0, to about |y log x| + 2 ULP.
-INLINE vec vpow(vec x, real y) {
-    const vec shifter = vset((real)(1ull << MANTISSA_BITS)), infinity = vset(INFINITY);
-    vec exponent = (vec)((vbits)x >> MANTISSA_BITS | (vbits)shifter) - (shifter + vset(EXPONENT_BIAS));
-    vec mantissa = (vec)(((vbits)x & (((real_bits)1 << MANTISSA_BITS) - 1)) | (vbits)vset(1));
-    vec logarithm = vfma(exponent, vset(LN2), vlog1p(mantissa - vset(1)));
-    logarithm = vselect(vless(x, infinity), logarithm, x);
-    logarithm = vselect(vless_equal(x, vzero()), vselect(vless(x, vzero()), vset(NAN), -infinity), logarithm);
-    return vexp(vmin(vset((EXPONENT_BIAS + 1) * LN2), logarithm * vset(y)));
-}
 
 // log(1 + e^x), within 4 ULP wherever the result is normal.
 INLINE void vsoftplus_each(const int N, vec *x) {
