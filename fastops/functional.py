@@ -1,0 +1,282 @@
+"""Functions for a Module's forward and a step's loss: `import fastops.functional as F`.
+
+Each takes traced values or plain arrays, and returns one result. docs/api.md lists them.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from fastops import _checks
+from fastops._compile.gradient import gradient
+from fastops._graph.value import Value
+from fastops._ops import activations, convolution, noise, products, reductions, rowwise, shapes, sums
+from fastops._ops import elementwise as ew
+from fastops._plan.conv import Geometry
+from fastops._run import randomness
+from fastops._run.calls import CALLS
+from fastops._run.function import Function, Operand, Role
+from fastops._trace import traced
+from fastops._trace.trace import ACTIVE
+from fastops._trace.traced import Traced
+from fastops.functions import fsp, softplus
+from fastops.losses import _DEFINITIONS, _four_maps
+from fastops.parameter import Parameter
+
+__all__ = [
+    "bce_with_logits", "conv2d", "cross_entropy", "detach", "elu", "fsp", "fsp_loss", "gelu", "grad", "hardsigmoid",
+    "hardswish", "huber_loss", "kd_loss", "l1_loss", "leaky_relu", "linear", "log_softmax", "logsumexp", "mse_loss",
+    "normalize", "rand_like", "randn_like", "relu", "sigmoid", "silu", "softmax", "softplus",
+]  # fmt: skip
+
+Array = Any  # a traced value, a Parameter, or anything that np.asarray takes
+IntOrPair = int | tuple[int, int]
+
+
+def relu(x: Array) -> Array:
+    """max(x, 0)."""
+    return _RELU.run((), (x,))[0]
+
+
+def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
+    """x where x > 0, else negative_slope * x."""
+    return _LEAKY_RELU.run((negative_slope,), (x,))[0]
+
+
+def elu(x: Array, alpha: float = 1.0) -> Array:
+    """x where x > 0, else alpha (e^x - 1)."""
+    return _ELU.run((alpha,), (x,))[0]
+
+
+def gelu(x: Array, approximate: str = "none") -> Array:
+    """x times the standard normal distribution function or, with "tanh", times its approximation."""
+    return _GELU.run((approximate,), (x,))[0]
+
+
+def silu(x: Array) -> Array:
+    """x * sigmoid(x)."""
+    return _SILU.run((), (x,))[0]
+
+
+def sigmoid(x: Array) -> Array:
+    """1 / (1 + e^-x)."""
+    return _SIGMOID.run((), (x,))[0]
+
+
+def hardswish(x: Array) -> Array:
+    """x * hardsigmoid(x)."""
+    return _HARDSWISH.run((), (x,))[0]
+
+
+def hardsigmoid(x: Array) -> Array:
+    """x / 6 + 1 / 2, clipped to [0, 1]."""
+    return _HARDSIGMOID.run((), (x,))[0]
+
+
+def softmax(x: Array, axis: int = -1) -> Array:
+    """e^x, scaled to sum to 1 along `axis`."""
+    return _SOFTMAX.run((axis,), (x,))[0]
+
+
+def log_softmax(x: Array, axis: int = -1) -> Array:
+    """The logarithm of `softmax`, without its underflow."""
+    return _LOG_SOFTMAX.run((axis,), (x,))[0]
+
+
+def logsumexp(x: Array, axis: int | tuple[int, ...] | None = -1, keepdims: bool = False) -> Array:
+    """log(sum(e^x)), without overflow."""
+    return _scalar(_LOGSUMEXP.run((axis, keepdims), (x,))[0])
+
+
+def normalize(x: Array, axis: int | tuple[int, ...] | None = -1, *, eps: float = 1e-12) -> Array:
+    """x over its L2 norm along `axis`, or over `eps` where the norm is smaller."""
+    return _NORMALIZE.run((axis, eps), (x,))[0]
+
+
+def linear(x: Array, w: Array, bias: Array | None = None) -> Array:
+    """x @ w.T + bias, for x of shape (..., in) and w of shape (out, in)."""
+    return _LINEAR.run((), (x, w, bias))[0]
+
+
+def conv2d(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    stride: IntOrPair = 1,
+    padding: IntOrPair = 0,
+    dilation: IntOrPair = 1,
+    groups: int = 1,
+) -> Array:
+    """As the layer `Conv2d`, with w of shape (out, in / groups, kernel height, kernel width)."""
+    return _CONV2D.run((stride, padding, dilation, groups), (x, w, bias))[0]
+
+
+def cross_entropy(
+    logits: Array,
+    labels: Array,
+    *,
+    weight: Array | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+) -> Array:
+    """The value of `fastops.cross_entropy`. `weight` gets no gradient."""
+    return _loss("cross_entropy", (ignore_index, label_smoothing, reduction), logits, labels, weight)
+
+
+def bce_with_logits(
+    logits: Array, targets: Array, *, pos_weight: Array | None = None, reduction: str = "mean"
+) -> Array:
+    """The value of `fastops.bce_with_logits`."""
+    return _loss("bce_with_logits", (reduction,), logits, targets, pos_weight)
+
+
+def mse_loss(prediction: Array, target: Array, *, reduction: str = "mean") -> Array:
+    """The mean squared difference."""
+    return _loss("mse_loss", (reduction,), prediction, target)
+
+
+def l1_loss(prediction: Array, target: Array, *, reduction: str = "mean") -> Array:
+    """The mean absolute difference."""
+    return _loss("l1_loss", (reduction,), prediction, target)
+
+
+def huber_loss(prediction: Array, target: Array, *, delta: float = 1.0, reduction: str = "mean") -> Array:
+    """Half the squared difference up to `delta`, and linear beyond."""
+    return _loss("huber_loss", (delta, reduction), prediction, target)
+
+
+def kd_loss(
+    student_logits: Array, teacher_logits: Array, *, temperature: float = 4.0, reduction: str = "mean"
+) -> Array:
+    """The value of `fastops.kd_loss`."""
+    return _loss("kd_loss", (temperature, reduction), student_logits, teacher_logits)
+
+
+def fsp_loss(student_pair: Sequence[Array], teacher_pair: Sequence[Array], *, reduction: str = "mean") -> Array:
+    """The value of `fastops.fsp_loss`."""
+    return _loss("fsp_loss", (reduction,), *_four_maps(student_pair, teacher_pair))
+
+
+def detach(x: Array) -> Array:
+    """x as a constant: no gradient passes it. In a trace, a plain array becomes a traced value."""
+    with _checks.blaming("detach"):
+        if ACTIVE.get() is None:
+            return np.array(_checks.real_array("x", x))
+        x = traced.lift(x)
+        return x.like(ew.detach(x.value))
+
+
+def rand_like(x: Array) -> Array:
+    """Uniform noise in [0, 1), new in every run. It follows `fastops.seed`."""
+    return _noise(_RAND, noise.uniform, x)
+
+
+def randn_like(x: Array) -> Array:
+    """Standard normal noise, new in every run. It follows `fastops.seed`."""
+    return _noise(_RANDN, noise.normal, x)
+
+
+def grad(y: Array, x: Array) -> Array:
+    """In a trace: the gradient of `y.sum()` for x. It can be trained through, and differentiated again."""
+    if (trace := ACTIVE.get()) is None:
+        raise TypeError("grad: it needs a trace, so call it in a Module's forward or a step's loss, outside fo.eager()")
+    with _checks.blaming("grad"):
+        for name, given in ("y", y), ("x", x):
+            if not isinstance(given, (Traced, Parameter)) or given.dtype.kind != "f":
+                kind = given.dtype if isinstance(given, Traced) else type(given).__name__
+                raise TypeError(f"{name} must be a traced float value or a Parameter, got {kind}")
+        y, source = traced.lift(y).value, trace.parameter(x) if isinstance(x, Parameter) else traced.lift(x).value
+        graph = trace.graph
+        if y is not source and source in graph.producers and not any(source in node.inputs for node in graph.nodes):
+            raise ValueError(
+                "nothing was computed from x. A slice is a new value: take it first, and compute y from it"
+            )
+    (found,) = gradient(graph, [(y, sums.filled(y.shape, 1, y.dtype))], [source])
+    return Traced(ew.cast(found or sums.filled(source.shape, 0, source.dtype), traced.lift(x).dtype))
+
+
+def _scalar(result: Array) -> Array:
+    return result[()] if isinstance(result, np.ndarray) and not result.ndim else result
+
+
+def _number(name: str, x: Value | float) -> Value | float:
+    return x if isinstance(x, Value) else _checks.number(name, x)
+
+
+def _elu(x: Value, alpha: Value | float) -> Value:
+    if isinstance(alpha, Value):
+        return ew.where(ew.less(0, x), x, ew.multiply(activations.elu(x, alpha=1.0), alpha))
+    return activations.elu(x, alpha=_checks.number("alpha", alpha))
+
+
+def _gelu(x: Value, approximate: str) -> Value:
+    exact = _checks.choice("approximate", approximate, ("none", "tanh")) == "none"
+    return activations.gelu(x) if exact else activations.tanh_gelu(x)
+
+
+def _logsumexp(x: Value, axis: Any, keepdims: bool) -> Value:
+    return reductions.logsumexp(x, _checks.axes(axis, x.shape), _checks.flag("keepdims", keepdims))
+
+
+def _normalize(x: Value, axis: Any, eps: Value | float) -> Value:
+    return ew.divide(x, ew.at_least(reductions.norm(x, _checks.axes(axis, x.shape), True), _number("eps", eps)))
+
+
+def _check_bias(bias: Value | None, w: Value) -> None:
+    if bias is not None:
+        _checks.same_shape("bias", bias.shape, w.shape[:1])
+
+
+def _linear(x: Value, w: Value, bias: Value | None) -> Value:
+    if w.ndim != 2 or x.shape[-1:] != w.shape[1:]:
+        raise ValueError(f"x must have shape (..., in) and w (out, in), got {x.shape} and {w.shape}")
+    _check_bias(bias, w)
+    rows = x if x.ndim > 1 else shapes.reshape(x, (1, x.size))
+    return shapes.reshape(products.product(rows, shapes.swap_last_two(w), bias), (*x.shape[:-1], w.shape[0]))
+
+
+def _conv2d(x: Value, w: Value, bias: Value | None, stride: Any, padding: Any, dilation: Any, groups: Any) -> Value:
+    groups = _checks.count("groups", groups)
+    if w.ndim != 4 or not w.size or w.shape[0] % groups:
+        raise ValueError(f"w must have shape (out, in / groups, H, W), with out a multiple of {groups}; got {w.shape}")
+    _check_bias(bias, w)
+    steps = _checks.pair("stride", stride), _checks.padding("padding", padding), _checks.pair("dilation", dilation)
+    geometry = Geometry((w.shape[2], w.shape[3]), *steps, groups)
+    return convolution.conv2d(x, w, bias, geometry, traced.active().winograd)
+
+
+@cache
+def _loss_function(name: str) -> Function:
+    formula, operands = _DEFINITIONS[name]
+    return Function(name, lambda *arguments: ew.cast(formula(*arguments), arguments[0].dtype), *operands)
+
+
+def _loss(name: str, options: tuple[Any, ...], *operands: Array) -> Array:
+    return _scalar(_loss_function(name).run(options, operands)[0])
+
+
+def _noise(function: Function, formula: Callable[[Value, Value], Value], x: Array) -> Array:
+    if (trace := ACTIVE.get()) is not None:
+        like = traced.operand(x, "x")
+        return Traced(formula(Value(like.shape, traced.float_dtype([like])), trace.noise_state()))
+    stream = getattr(CALLS.get(), "stream", None) or randomness.loose_noise()
+    stream.refresh()
+    return function.run((), (x, stream.state))[0]
+
+
+_RELU, _SILU = Function("relu", activations.relu, "x"), Function("silu", activations.silu, "x")
+_LEAKY_RELU = Function("leaky_relu", lambda x, slope: activations.leaky_relu(x, _number("negative_slope", slope)), "x")
+_ELU, _GELU = Function("elu", _elu, "x"), Function("gelu", _gelu, "x")
+_SIGMOID = Function("sigmoid", activations.sigmoid, "x")
+_HARDSWISH = Function("hardswish", activations.hardswish, "x")
+_HARDSIGMOID = Function("hardsigmoid", activations.hardsigmoid, "x")
+_SOFTMAX = Function("softmax", lambda x, axis: rowwise.softmax(x, axis=_checks.axis(axis, x.shape)), "x")
+_LOG_SOFTMAX = Function("log_softmax", lambda x, axis: rowwise.log_softmax(x, axis=_checks.axis(axis, x.shape)), "x")
+_LOGSUMEXP, _NORMALIZE = Function("logsumexp", _logsumexp, "x"), Function("normalize", _normalize, "x")
+_LINEAR = Function("linear", _linear, "x", "w", Operand("bias", Role.OPTIONAL))
+_CONV2D = Function("conv2d", _conv2d, "x", "w", Operand("bias", Role.OPTIONAL))
+_RAND = Function("rand_like", noise.uniform, "x", Operand("state", Role.OWN))
+_RANDN = Function("randn_like", noise.normal, "x", Operand("state", Role.OWN))
