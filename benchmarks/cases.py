@@ -6,6 +6,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from models import MODELS
 
 # A network is a list of layers: ("fc", in, out), ("conv", in, out, kernel, stride, groups), ("bn", channels),
 # ("relu",), ("softplus",), ("maxpool", kernel, stride, padding), ("mean",), ("flatten",) or ("add", branch, branch).
@@ -108,14 +109,18 @@ def random_shapes(count: int) -> list[list[int]]:
     return [shape for shape in shapes if 2e4 < prod(shape) < 1e9][:count]
 
 
-def mlp_step(batch: int, floor: float, *widths: int) -> Case:
+def mlp_step(batch: int, floor: float, *widths: int, table: str = "MLP training loop", kind: str = "train") -> Case:
     products = 3 * sum(a * b for a, b in zip(widths, widths[1:])) - widths[0] * widths[1]
     name = f"{joined(widths, '-')}, batch {batch}"
-    return Case("MLP training step", name, "train", (mlp(*widths), (batch, widths[0])), floor, 2 * batch * products)
+    return Case(table, name, kind, (mlp(*widths), (batch, widths[0])), floor, 2 * batch * products)
+
+
+def whole_mlp_step(batch: int, floor: float, *widths: int) -> Case:
+    return mlp_step(batch, floor, *widths, table="MLP train_step", kind="train_step")
 
 
 def cnn_step(name: str, network: Network, batch: int, floor: float | None) -> Case:
-    return Case("CNN training step", f"{name}, batch {batch}", "train", (network, (batch, 1, 28, 28)), floor)
+    return Case("CNN training loop", f"{name}, batch {batch}", "train", (network, (batch, 1, 28, 28)), floor)
 
 
 def convolutions(
@@ -158,6 +163,20 @@ SUITES: dict[str, list[Case]] = {
     "mlp": [
         mlp_step(32, 4, 64, 64, 64, 10), mlp_step(64, 2.5, 784, 256, 128, 10), mlp_step(256, 1.4, 784, 1024, 1024, 10),
         mlp_step(50, 2, 123, 301, 77, 7), mlp_step(7, 2, 30, 333, 333, 3), mlp_step(200, 2, 400, 250, 250, 250, 26),
+    ],
+    "step": [
+        whole_mlp_step(32, 7, 64, 64, 64, 10), whole_mlp_step(64, 2.5, 784, 256, 128, 10),
+        whole_mlp_step(16, 3, 13, 100, 100, 3), whole_mlp_step(50, 3, 123, 177, 77, 7),
+        whole_mlp_step(128, 3, 30, 200, 200, 5), whole_mlp_step(200, 3, 200, 200, 200, 200, 26),
+    ],
+    "models": [Case("Users' models", name, "users_model", ()) for name in MODELS],
+    "plan": [
+        Case("Planning", f"{name}, {how}", "plan" if how == "loop" else "plan_step", (network, shape))
+        for name, network, shape in [
+            ("ResNet-20", resnet(3), (2, 1, 8, 8)), ("MLP of 30 layers", mlp(*[16] * 31), (4, 16)),
+            ("MLP of 300 layers", mlp(*[16] * 301), (4, 16)),
+        ]
+        for how in ("loop", "train_step")
     ],
     "conv": [
         case

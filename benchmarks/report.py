@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from cases import Case
 
-NAMES = {"fastops": "fastops", "numpy": "NumPy", "torch": "PyTorch", "jax": "JAX", "onnxruntime": "ONNX Runtime"}
+NAMES = {
+    "fastops": "fastops", "numpy": "NumPy", "torch": "PyTorch", "jax": "JAX", "onnxruntime": "ONNX Runtime",
+    "release": "earlier release",
+}  # fmt: skip
 
 
 class Result(NamedTuple):

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 EXTRA_SUITES = ["threads", "footprint", "guest", "mpi"]
-SPEED_SUITES = ["fc", "shapes", "softplus", "fsp", "mlp", "conv", "cnn", "serve"]
+SPEED_SUITES = ["fc", "shapes", "softplus", "fsp", "mlp", "step", "models", "plan", "conv", "cnn", "serve"]
 PEERS = ["numpy", "torch", "jax", "onnxruntime"]
 
 
@@ -17,7 +17,7 @@ def parse_arguments() -> argparse.Namespace:
     suites, cores = SPEED_SUITES + EXTRA_SUITES, len(os.sched_getaffinity(0))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(suites)}; by default all")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--peers", nargs="*", choices=[*PEERS, "release"], default=PEERS)
     parser.add_argument("--threads", type=int, choices=range(1, cores + 1), default=cores)
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
     parser.add_argument("--match", default="", help="only the cases whose name matches this regular expression")

@@ -194,7 +194,7 @@ def grad(y: Array, x: Array) -> Array:
             raise ValueError(
                 "nothing was computed from x. A slice is a new value: take it first, and compute y from it"
             )
-    (found,) = gradient(graph, [(y, sums.filled(y.shape, 1, y.dtype))], [source])
+    (found,) = gradient(graph, [(y, None)], [source])
     return Traced(ew.cast(found or sums.filled(source.shape, 0, source.dtype), traced.lift(x).dtype))
 
 

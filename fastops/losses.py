@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from fastops._compile.gradient import gradient
 from fastops._graph.graph import current
 from fastops._graph.value import Value
-from fastops._ops import losses, sums
+from fastops._ops import losses
 from fastops._run.function import Function, Operand, Role
 
 Loss = tuple[Any, np.ndarray]
@@ -97,7 +97,7 @@ def _with_gradient(name: str, learned: int = 1) -> Function:
 
     def both(*arguments: Any) -> list[Value | None]:
         loss = formula(*arguments)
-        return [loss, *gradient(current(), [(loss, sums.filled(loss.shape, 1, loss.dtype))], arguments[:learned])]
+        return [loss, *gradient(current(), [(loss, None)], arguments[:learned])]
 
     return Function(name, both, *operands, instead=f"F.{name}")
 

@@ -11,7 +11,7 @@ from fastops._compile.gradient import gradient
 from fastops._compile.lower import Compilation
 from fastops._core import native
 from fastops._graph.value import Value
-from fastops._ops import shapes, sums, updates
+from fastops._ops import shapes, updates
 from fastops._plan.buffer import Shape
 from fastops._plan.pipeline import Pipeline
 from fastops._run import arguments, clock
@@ -114,7 +114,7 @@ def _gradients(trace: ModelTrace, parameters: list[Parameter]) -> dict[Parameter
     """Of the trace's first result, for those parameters that it reaches."""
     graph, loss = trace.graph, trace.exits[0].value
     used, forward = [p for p in parameters if p in trace.parameters], list(graph.nodes)
-    found = gradient(graph, [(loss, sums.filled((), 1, loss.dtype))], [trace.parameters[p] for p in used])
+    found = gradient(graph, [(loss, None)], [trace.parameters[p] for p in used])
     graph.nodes[len(forward) :] = liveness.recompute(forward, (), graph.nodes[len(forward) :])
     return {p: grad for p, grad in zip(used, found) if grad is not None}
 

@@ -1,8 +1,10 @@
 from time import perf_counter
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from cases import Case, Network
+from models import MODELS
 
 import fastops as fo
 from libraries import Modes
@@ -98,6 +100,52 @@ def train(case: Case) -> Modes:
         return loss
 
     yield "", step, lambda: [[step(), step()]]
+
+
+def train_step(case: Case) -> Modes:
+    model, (x, labels) = model_of(case), case.batch()
+    step = fo.train_step(lambda x, labels: fo.functional.cross_entropy(model(x), labels), fo.Adam(model.parameters()))
+    yield "", lambda: step(x, labels), lambda: [[step(x, labels), step(x, labels)]]
+
+
+def users_model(case: Case) -> Modes:
+    F = fo.functional
+
+    def derivatives(function: Any, x: Any, t: Any) -> list[Any]:
+        u = function(x, t)
+        return [u, F.grad(u, t), u_x := F.grad(u, x), F.grad(u_x, x)]
+
+    ops = SimpleNamespace(
+        **{name: getattr(F, name) for name in F.__all__}, derivatives=derivatives, rows=lambda table, i: table[i],
+        **{name: getattr(np, name) for name in "exp tanh concatenate take_along_axis minimum clip".split()},
+        summed_bce=lambda logits, x: F.bce_with_logits(logits, x, reduction="sum"),
+    )  # fmt: skip
+    model = MODELS[case.name]
+    arrays, batch = model.arrays(case.dtype)
+    weights = [fo.Parameter(array) for array in arrays]
+    step = fo.train_step(lambda *batch: model.loss(ops, weights, *batch), fo.Adam(weights))
+    yield "", lambda: step(*batch), lambda: [[step(*batch), step(*batch)]]
+
+
+def _planning(case: Case, modes: Any) -> Modes:
+    """A new model's first step, less its second."""
+
+    def first_step() -> dict[str, float]:
+        (_, step, _), times = next(modes(case)), [perf_counter()]
+        for _ in range(2):
+            step()
+            times.append(perf_counter())
+        return {"seconds": (times[1] - times[0]) - (times[2] - times[1])}
+
+    yield "", first_step, lambda: []
+
+
+def plan(case: Case) -> Modes:
+    return _planning(case, train)
+
+
+def plan_step(case: Case) -> Modes:
+    return _planning(case, train_step)
 
 
 def export(case: Case, path: str) -> None:

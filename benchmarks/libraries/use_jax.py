@@ -1,8 +1,11 @@
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from cases import Case
+from models import MODELS
 
 from libraries import Modes
 
@@ -73,30 +76,76 @@ def fsp(case: Case) -> Modes:
     yield "", step, step
 
 
-def train(case: Case) -> Modes:
-    if len(case.sizes[1]) != 2:  # MLPs only
-        return
-    (x,), labels = _arrays(case, case.sizes[1]), jnp.array(case.batch()[1])
+def _training(loss_of: Any, weights: list[Any], batch: list[Any]) -> tuple[Any, Any]:
+    """A jitted step of Adam that updates its state in place, and its results."""
 
-    def loss_of(weights: list[Any], x: Any, labels: Any) -> Any:
-        for index in range(0, len(weights), 2):
-            x = (jax.nn.softplus(x) if index else x) @ weights[index] + weights[index + 1]
-        return -jnp.take_along_axis(jax.nn.log_softmax(x), labels[:, None], 1).mean()
-
-    def update(state: Any, x: Any, labels: Any) -> Any:
+    def update(state: Any, *batch: Any) -> Any:
         weights, means, squares, t = state
-        loss, grads = jax.value_and_grad(loss_of)(weights, x, labels)
+        loss, grads = jax.value_and_grad(loss_of)(weights, *batch)
         means = [0.9 * m + 0.1 * g for m, g in zip(means, grads)]
         squares = [0.999 * v + 0.001 * g * g for v, g in zip(squares, grads)]
         rate, correction = 1e-3 / (1 - 0.9**t), 1 / (1 - 0.999**t)
         weights = [w - rate * m / (jnp.sqrt(v * correction) + 1e-8) for w, m, v in zip(weights, means, squares)]
         return loss, [weights, means, squares, t + 1]
 
-    compiled, weights = jax.jit(update, donate_argnums=0), [jnp.array(w.T) for w in case.weights()]
-    state = [weights, [*map(jnp.zeros_like, weights)], [*map(jnp.zeros_like, weights)], jnp.ones((), case.dtype)]
+    compiled, weights, batch = jax.jit(update, donate_argnums=0), [*map(jnp.array, weights)], [*map(jnp.array, batch)]
+    state = [weights, [*map(jnp.zeros_like, weights)], [*map(jnp.zeros_like, weights)], jnp.ones((), weights[0].dtype)]
 
     def step() -> Any:
-        loss, state[:] = compiled(state, x, labels)
+        loss, state[:] = compiled(state, *batch)
         return loss.block_until_ready()
 
-    yield "", step, lambda: [[step(), step()]]
+    return step, lambda: [[step(), step()]]
+
+
+def _cross_entropy(logits: Any, labels: Any) -> Any:
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], 1).mean()
+
+
+def train(case: Case) -> Modes:
+    if len(case.sizes[1]) != 2:  # MLPs only
+        return
+    jax.config.update("jax_enable_x64", case.dtype == "float64")
+
+    def loss_of(weights: list[Any], x: Any, labels: Any) -> Any:
+        for index in range(0, len(weights), 2):
+            x = (jax.nn.softplus(x) if index else x) @ weights[index] + weights[index + 1]
+        return _cross_entropy(x, labels)
+
+    yield "", *_training(loss_of, [w.T for w in case.weights()], list(case.batch()))
+
+
+train_step = train
+
+
+def _reverse_derivatives(function: Any, x: Any, t: Any) -> list[Any]:
+    def first(x: Any) -> Any:
+        u, pull = jax.vjp(function, x, t)
+        u_x, u_t = pull(jnp.ones_like(u))
+        return u_x.sum(), [u, u_t, u_x]
+
+    u_xx, others = jax.grad(first, has_aux=True)(x)
+    return [*others, u_xx]
+
+
+def _forward_derivatives(function: Any, x: Any, t: Any) -> list[Any]:
+    ones = (jnp.ones_like(x),)
+    (u, u_x), (_, u_xx) = jax.jvp(lambda x: jax.jvp(lambda x: function(x, t), (x,), ones), (x,), ones)
+    return [u, jax.jvp(partial(function, x), (t,), ones)[1], u_x, u_xx]
+
+
+def users_model(case: Case) -> Modes:
+    jax.config.update("jax_enable_x64", case.dtype == "float64")
+    model = MODELS[case.name]
+    weights, batch = model.arrays(case.dtype)
+    weights[model.tables :] = [w.T for w in weights[model.tables :]]
+    modes = {"reverse": _reverse_derivatives, "forward": _forward_derivatives}
+    for name, derivatives in modes.items() if model.loss.__name__ == "burgers" else [("", None)]:
+        ops = SimpleNamespace(
+            **{name: getattr(jax.nn, name) for name in "relu silu softplus sigmoid log_softmax".split()},
+            **{name: getattr(jnp, name) for name in "exp tanh concatenate take_along_axis minimum clip".split()},
+            linear=lambda x, w, bias: x @ w + bias, cross_entropy=_cross_entropy, derivatives=derivatives,
+            normalize=lambda x: x / jnp.linalg.norm(x, axis=1, keepdims=True), rows=lambda table, i: table[i],
+            summed_bce=lambda logits, x: (jax.nn.softplus(logits) - logits * x).sum(),
+        )  # fmt: skip
+        yield name, *_training(partial(model.loss, ops), weights, batch)

@@ -1,8 +1,10 @@
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from cases import Case, Network
+from models import MODELS
 from torch import nn
 from torch.nn import functional as F
 
@@ -109,8 +111,8 @@ def _in_layout(case: Case, model: nn.Module) -> tuple[nn.Module, torch.Tensor]:
     return model.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)
 
 
-def train(case: Case) -> Modes:
-    labels = torch.from_numpy(case.batch()[1])
+def _training(make: Any, can_compile: bool = True) -> Modes:
+    """`make()` gives a function for the loss, and its parameters."""
 
     def step(loss_of: Any, optimizer: Any) -> float:
         optimizer.zero_grad()
@@ -119,12 +121,47 @@ def train(case: Case) -> Modes:
         optimizer.step()
         return loss.item()
 
-    for name, prepare in ("eager", lambda f: f), ("compiled", torch.compile):
-        model, x = _in_layout(case, model_of(case))
-        loss_of = prepare(lambda model=model, x=x: F.cross_entropy(model(x), labels))
-        run = partial(step, loss_of, torch.optim.Adam(model.parameters(), fused=True))
+    for name, prepare in [("eager", lambda f: f), ("compiled", torch.compile)][: 1 + can_compile]:
+        loss_of, parameters = make()
+        run = partial(step, prepare(loss_of), torch.optim.Adam(parameters, fused=True))
         yield name, run, lambda run=run: [[run(), run()]]
     torch.compiler.reset()
+
+
+def train(case: Case) -> Modes:
+    def make() -> tuple[Any, Any]:
+        (model, x), labels = _in_layout(case, model_of(case)), torch.from_numpy(case.batch()[1])
+        return lambda: F.cross_entropy(model(x), labels), model.parameters()
+
+    return _training(make)
+
+
+train_step = train
+
+
+def _derivatives(function: Any, x: torch.Tensor, t: torch.Tensor) -> list[torch.Tensor]:
+    u = function(x.requires_grad_(), t.requires_grad_())
+    u_t, u_x = torch.autograd.grad(u.sum(), [t, x], create_graph=True)
+    return [u, u_t, u_x, *torch.autograd.grad(u_x.sum(), x, create_graph=True)]
+
+
+OPS = SimpleNamespace(
+    **{name: getattr(F, name) for name in "linear relu silu softplus cross_entropy normalize".split()},
+    **{name: getattr(torch, name) for name in "exp tanh sigmoid concatenate minimum clip".split()},
+    log_softmax=partial(F.log_softmax, dim=-1), take_along_axis=lambda x, index, axis: x.gather(axis, index),
+    summed_bce=partial(F.binary_cross_entropy_with_logits, reduction="sum"), derivatives=_derivatives,
+    rows=lambda table, index: F.embedding(index, table),
+)  # fmt: skip
+
+
+def users_model(case: Case) -> Modes:
+    model = MODELS[case.name]
+
+    def make() -> tuple[Any, Any]:
+        weights, batch = ([torch.from_numpy(x).clone() for x in arrays] for arrays in model.arrays(case.dtype))
+        return lambda: model.loss(OPS, weights, *batch), [w.requires_grad_() for w in weights]
+
+    return _training(make, can_compile=model.loss.__name__ != "burgers")  # it cannot compile a second backward
 
 
 def export(case: Case, path: str) -> None:

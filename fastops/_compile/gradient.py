@@ -6,13 +6,15 @@ from functools import reduce
 
 from fastops._graph.graph import Graph, Node
 from fastops._graph.value import Value
-from fastops._ops import shapes
+from fastops._ops import shapes, sums
 from fastops._ops.elementwise import add
 from fastops._plan.buffer import INT64
 
+Seed = tuple[Value, Value | None]  # a value and its gradient; None stands for ones
 
-def gradient(graph: Graph, seeds: Iterable[tuple[Value, Value]], sources: Sequence[Value]) -> list[Value | None]:
-    """The gradient of each source, or None where no seed reaches it. A seed is a value and its gradient."""
+
+def gradient(graph: Graph, seeds: Iterable[Seed], sources: Sequence[Value]) -> list[Value | None]:
+    """The gradient of each source, or None where no seed reaches it."""
     before = graph.simplifying, graph.layers
     try:
         graph.simplifying = True
@@ -33,9 +35,9 @@ class _Backward:
         self.sums: dict[Value, Value] = {}
         self.placed: dict[Value, list[Value]] = defaultdict(list)  # the gradients of slices wait for each other
 
-    def derive(self, seeds: Iterable[tuple[Value, Value]]) -> list[Value | None]:
+    def derive(self, seeds: Iterable[Seed]) -> list[Value | None]:
         for value, seed in seeds:
-            self.give(value, seed)
+            self.give(value, seed or sums.filled(value.shape, 1, value.dtype))
         for node in reversed(self.path):
             self.graph.layers = node.layers
             gradients = [self.total(value) for value in node.outputs]

@@ -67,6 +67,18 @@ class Multiply(Elementwise):
         return b if numbers.get(a) == 1 else a if numbers.get(b) == 1 else None
 
 
+class Divide(Elementwise):
+    def shortcut(self, *inputs: Value) -> Value | None:
+        (a, b), numbers = inputs, current().numbers
+        return current().number(numbers[a] / numbers[b], a.dtype) if a in numbers and numbers.get(b) else None
+
+
+class Negative(Elementwise):
+    def shortcut(self, *inputs: Value) -> Value | None:
+        (x,), numbers = inputs, current().numbers
+        return current().number(-numbers[x], x.dtype) if x in numbers else None
+
+
 class Comparison(Elementwise):
     """Gives 0 or 1, as a float of its operands' width."""
 
@@ -141,14 +153,14 @@ def _root_grad(dy: Value, y: Value, x: Value) -> Value:
 # fmt: off
 add: Elementwise = Elementwise("add", CHEAP, passed, passed)
 subtract: Elementwise = Elementwise("subtract", CHEAP, passed, lambda dy, y, a, b: negative(dy))
-negative: Elementwise = Elementwise("negative", CHEAP, lambda dy, y, x: negative(dy))
+negative: Elementwise = Negative("negative", CHEAP, lambda dy, y, x: negative(dy))
 multiply: Elementwise = Multiply(
     "multiply", CHEAP, lambda dy, y, a, b: multiply(dy, b), lambda dy, y, a, b: multiply(dy, a))
 square: Elementwise = Elementwise("square", CHEAP, lambda dy, y, x: multiply(x, multiply(dy, 2)), computed_as="multiply")
 # a * b, where an `a` of 0 gives 0 for an infinite b too.
 weighted: Elementwise = Elementwise(
     "weighted", 4, lambda dy, y, a, b: weighted(dy, b), lambda dy, y, a, b: weighted(a, dy))
-divide: Elementwise = Elementwise(
+divide: Elementwise = Divide(
     "divide", 6, lambda dy, y, a, b: divide(dy, b), lambda dy, y, a, b: negative(multiply(divide(dy, b), y)))
 floor_divide: Elementwise = Elementwise("floor_divide", 200)
 remainder: Elementwise = Elementwise(

@@ -62,7 +62,7 @@ class Reduction(Op):
     @staticmethod
     def with_all_axes(node: Node, y: Value) -> Value:
         """Something like the result, shaped to broadcast against the input."""
-        return reshape(y, with_ones(node.inputs[0].shape, node.attributes["axes"]))
+        return y if not y.shape else reshape(y, with_ones(node.inputs[0].shape, node.attributes["axes"]))
 
 
 class Sum(Reduction):

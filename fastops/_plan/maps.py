@@ -16,7 +16,6 @@ UNIT_VECTORS = 4  # MAP_UNIT, there
 CHUNK_BYTES = 4096  # of each place: enough to hide the cost of starting a step
 ALL_CHUNKS_BYTES = 24 << 10  # of all places together, which stay in L1
 STREAMING_BYTES = 16 << 20  # a result this large would only push its own operands out of the cache
-STREAMING_CHUNK_BYTES = 512  # short, so that loads, arithmetic and stores overlap
 SMALLEST_TRANSPOSED = 256  # elements from which `copy` turns an input faster than `map` gathers it
 NAMED_STEPS = 8
 
@@ -56,11 +55,14 @@ def emit(
         return
     inputs = [_turned(b, x, like) for x in inputs]
     layouts = [_axes(x, like) for x in inputs]
-    code, registers = _encode(table.operations, steps, len(inputs), len(constants), list(outputs))
     unit, streaming = UNIT_VECTORS * table.lanes, like.nbytes >= STREAMING_BYTES
+    code, registers = _encode(table.operations, steps, len(inputs), len(constants), list(outputs), streaming)
     moving = registers + len(outputs) + sum(map(bool, layouts))
-    chunk_bytes = min(STREAMING_CHUNK_BYTES if streaming else CHUNK_BYTES, ALL_CHUNKS_BYTES // moving)
-    chunk = min(max(chunk_bytes // dtype.itemsize // unit, 1) * unit, round_up(like.size, unit))
+    chunk = max(min(CHUNK_BYTES, ALL_CHUNKS_BYTES // moving) // dtype.itemsize // unit, 1) * unit
+    chunk = room = min(chunk, round_up(like.size, unit))
+    if len(steps) == 1 and all(axes in ([], [(like.size, 1)]) for axes in layouts):
+        chunk, room = round_up(like.size, unit), unit  # only the ends pass through the scratch
+    room += table.lanes
     places = len(inputs) + len(outputs) + len(constants) + registers
     numbers = [np.int64(number).view(dtype) if isinstance(number, int) else number for number in constants]
     names = " ".join(step.operation for step in steps[:NAMED_STEPS])
@@ -69,13 +71,13 @@ def emit(
         constant_table = b.fixed(np.array(numbers, dtype))
     b.emit_flat(
         "map", like._replace(dtype=dtype), sum(step.cycles for step in steps) + moving - registers,
-        detail=f"{names}{more} {like.size}", scratch=[16 * places, places * (chunk + table.lanes) * dtype.itemsize],
+        detail=f"{names}{more} {like.size}", scratch=[16 * places, places * room * dtype.itemsize],
         **{f"x{index}": x for index, x in enumerate(inputs)},
         **{f"y{index}": y for index, y in enumerate(outputs.values())},
         layouts=b.indices([word for axes in layouts for word in (len(axes), *sum(axes, ()))]),
         constants=constant_table, steps=b.indices(code),
         inputs=len(inputs), outputs=len(outputs), constant_count=len(constants), registers=registers,
-        step_count=len(steps), chunk=chunk, streaming=streaming,
+        step_count=len(steps), chunk=chunk, room=room, streaming=streaming,
     )  # fmt: skip
 
 
@@ -99,7 +101,7 @@ def _turned(b: Builder, x: Buffer, like: Buffer) -> Buffer:
 
 
 def _encode(
-    numbers: dict[str, int], steps: Sequence[Step], inputs: int, constants: int, outputs: list[int]
+    numbers: dict[str, int], steps: Sequence[Step], inputs: int, constants: int, outputs: list[int], streaming: bool
 ) -> tuple[np.ndarray, int]:
     """The kernel's `map_step`s, and how many registers they use."""
     first_register, first_result = inputs + len(outputs) + constants, inputs + constants
@@ -117,5 +119,6 @@ def _encode(
             places.append(free.pop() if free else first_register + registers)
             registers = max(registers, places[-1] - first_register + 1)
         a, b, c = [*operands, 0, 0][:3]
-        code += struct.pack("5q2d", numbers[step.operation], places[-1], a, b, c, step.alpha, step.threshold)
+        streams = streaming and first_result + index not in last_reader
+        code += struct.pack("6q2d", numbers[step.operation], places[-1], a, b, c, streams, step.alpha, step.threshold)
     return np.frombuffer(code, np.int64), registers

@@ -12,6 +12,7 @@ from fastops._plan.buffer import FIRST_INPUT, FIXED, TRANSIENT, Buffer, Storage,
 from fastops._plan.pipeline import Pipeline, Primitive
 
 SMALLEST_REGION = 14_000  # cycles of shareable work below which a pipeline stays on the calling thread
+HANDOVER = 12_000  # cycles that each further shared primitive must save: it moves data between the cores' caches
 DESCRIPTION_BYTES = 500  # about what Python keeps for each primitive
 
 
@@ -52,7 +53,7 @@ class Program(native.Executable):
             if result is not None:
                 result.storage.slot = FIRST_INPUT + input_count + index
         self.saved_bytes = arena.place(dict.fromkeys(saved, (0, 0)), FIRST_INPUT)
-        if sum(call.cycles for call in calls if call.primitive.tasks > 1) < SMALLEST_REGION:
+        if sum(call.cycles - HANDOVER for call in calls if call.primitive.tasks > 1) + HANDOVER < SMALLEST_REGION:
             threads = 1
         waves = _waves(calls) if threads > 1 else list(range(len(calls)))
 

@@ -1,12 +1,14 @@
 // Any chain of elementwise operations in one pass over memory: a short program runs on one chunk at a time,
 // and its intermediate results stay in L1. fastops/_plan/maps.py writes the programs.
 #include "operations.h"
+#include "pack.h"
 
 #define MAP_UNIT (BUNCH * LANES) // a step's loop has no remainder: it runs on multiples of this
 
 // The numbers y, a, b and c are places: the inputs, the outputs, the constants and then the registers.
 typedef struct {
     dim operation, y, a, b, c;
+    dim streaming; // y is an output far larger than the cache, and no later step reads it
     double alpha, threshold;
 } map_step;
 
@@ -16,6 +18,13 @@ typedef struct {
     dim mask;
 } map_place;
 
+INLINE void put(real *y, vec value, int streaming) {
+    if (streaming)
+        vstream(y, value);
+    else
+        vstore(y, value);
+}
+
 #define MAP_OPERAND(place, v) vload((place).at + (i & (place).mask) + (v) * LANES)
 #define MAP_CASE(name, turn, value)                                                                          \
     case OPERATION_##name:                                                                                   \
@@ -24,16 +33,16 @@ typedef struct {
             FOR_UNROLLED (v, turn) {                                                                         \
                 const vec a = MAP_OPERAND(first, v), b = MAP_OPERAND(second, v), c = MAP_OPERAND(third, v);  \
                 (void)s, (void)b, (void)c;                                                                   \
-                vstore(y + i + v * LANES, value);                                                            \
+                put(y + i + v * LANES, value, streaming);                                                    \
             }                                                                                                \
         }                                                                                                    \
         break;
 
-NOINLINE void run_step(const map_step *step, const map_place *places, dim count) {
+NOINLINE void run_step(const map_step *step, const map_place *places, dim count, int whole) {
     const map_place first = places[step->a], second = places[step->b], third = places[step->c];
     const double alpha = step->alpha, threshold = step->threshold;
     real *y = places[step->y].at;
-    const int N = BUNCH;
+    const int N = BUNCH, streaming = step->streaming && whole && (uintptr_t)y % VECTOR_BYTES == 0;
     vec x[BUNCH], decay[BUNCH];
     switch (step->operation) {
         REAL_OPERATIONS(MAP_CASE)
@@ -42,7 +51,7 @@ NOINLINE void run_step(const map_step *step, const map_place *places, dim count)
         for (dim i = 0; i < count; i += MAP_UNIT) {
             EACH(x[v] = MAP_OPERAND(first, v));
             vsoftplus_each(N, x);
-            EACH(vstore(y + i + v * LANES, x[v]));
+            EACH(put(y + i + v * LANES, x[v], streaming));
         }
         break;
     case OPERATION_softplus_grad:
@@ -50,7 +59,7 @@ NOINLINE void run_step(const map_step *step, const map_place *places, dim count)
             EACH((x[v] = MAP_OPERAND(first, v), decay[v] = vnegative_abs(x[v])));
             vexp_each(N, decay);
             EACH(x[v] = MAP_OPERAND(second, v) * vsigmoid_of(x[v], decay[v]));
-            EACH(vstore(y + i + v * LANES, x[v]));
+            EACH(put(y + i + v * LANES, x[v], streaming));
         }
     }
 }
@@ -83,14 +92,6 @@ static void gather_chunk(real *to, const real *x, const dim *axes, dim rank, dim
     }
 }
 
-static void put_chunk(real *y, const real *from, dim count, int streaming) {
-    if (streaming && (uintptr_t)y % VECTOR_BYTES == 0 && count % LANES == 0) {
-        for (dim i = 0; i < count; i += LANES) vstream(y + i, vload(from + i));
-    } else {
-        FOR_VECTORS (i, n, 0, count) vstore_n(y + i, vload(from + i), n);
-    }
-}
-
 INLINE map_place repeated(real *to, const real *number) {
     FOR_UNROLLED (v, BUNCH) vstore(to + v * LANES, vset(*number));
     return (map_place){to, 0};
@@ -105,10 +106,11 @@ KERNEL(map, {
     const map_step *steps;
     dim inputs, outputs, constant_count, registers, step_count;
     dim size, block, chunk;
-    dim streaming; // the arrays are far larger than the cache
+    dim room;      // of each place in the scratch
+    dim streaming; // some step is
 }) {
     const dim first_constant = p->inputs + p->outputs, first_register = first_constant + p->constant_count;
-    const dim room = p->chunk + LANES; // of each place, in the scratch
+    const dim room = p->room;
     map_place *places = carve(&scratch, first_register + p->registers, sizeof(map_place));
     real *const own = scratch;
     for (dim k = first_constant; k < first_register + p->registers; k++) {
@@ -122,7 +124,7 @@ KERNEL(map, {
     for (dim start = s.start, count; start < s.end; start += count) {
         count = start == s.start && lead ? lead : min_dim(p->chunk, s.end - start);
         if (count > MAP_UNIT) count -= count % MAP_UNIT;
-        const int whole = count % MAP_UNIT == 0, direct = whole && !p->streaming; // else through the scratch
+        const int whole = count % MAP_UNIT == 0; // else all goes through the scratch
         const dim *layout = p->layouts;
         for (dim k = 0; k < p->inputs; k++, layout += 1 + 2 * layout[0]) {
             if (layout[0] == 0) {
@@ -137,10 +139,11 @@ KERNEL(map, {
             }
         }
         for (dim k = p->inputs; k < first_constant; k++)
-            places[k] = (map_place){direct ? p->y[k - p->inputs] + start : own + k * room, -1};
-        for (dim i = 0; i < p->step_count; i++) run_step(p->steps + i, places, round_up(count, MAP_UNIT));
-        for (dim k = 0; !direct && k < p->outputs; k++)
-            put_chunk(p->y[k] + start, places[p->inputs + k].at, count, p->streaming != 0);
+            places[k] = (map_place){whole ? p->y[k - p->inputs] + start : own + k * room, -1};
+        for (dim i = 0; i < p->step_count; i++)
+            run_step(p->steps + i, places, round_up(count, MAP_UNIT), whole);
+        for (dim k = 0; !whole && k < p->outputs; k++)
+            copy_run(p->y[k] + start, places[p->inputs + k].at, count);
     }
     if (p->streaming) vstream_done();
 }
