@@ -21,6 +21,8 @@ class _Chain:
 
 
 def join(graph: Graph, nodes: Sequence[Node], kept: Sequence[Value]) -> list[Node]:
+    if not any(isinstance(node.op, Elementwise) for node in nodes):
+        return list(nodes)
     joiner = _Joiner(graph, nodes, kept)
     read = {value for node in nodes if not node.op.writes(node) for value in node.inputs}
     for index, node in enumerate(nodes):

@@ -1,6 +1,5 @@
 """Fuses a node into the one that makes its operand: a bias, a residual, an activation, or a frozen batch norm."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -34,12 +33,15 @@ class _Fusion:
         self.graph, self.readers = graph, count_readers(nodes, kept)
         self.placed: list[Node | None] = []
         self.made_at: dict[Value, int] = {}
-        self.reads_so_far: Counter[Value] = Counter()
+        self.read_so_far: set[Value] = set()
 
     def append(self, node: Node) -> None:
-        if not any(self.merge(node, value) for value in self.candidates(node)):
+        for value in self.candidates(node):
+            if self.merge(node, value):
+                break
+        else:
             self.put(node, len(self.placed))
-        self.reads_so_far.update(node.inputs)
+        self.read_so_far.update(node.inputs)
 
     def put(self, node: Node, at: int) -> None:
         self.placed[at : at + 1] = [node]
@@ -70,7 +72,7 @@ class _Fusion:
             self.made_at[value],
         )
         if any(self.made_at.get(operand, -1) > at for operand in merged.inputs):  # then it takes the later place
-            passed_by = any(self.reads_so_far[other] for other in producer.outputs[1:])
+            passed_by = not self.read_so_far.isdisjoint(producer.outputs[1:])
             if passed_by or any(self.readers[state] > 1 for state in producer.op.writes(producer)):
                 return False
             self.placed[at], at = None, len(self.placed)

@@ -42,7 +42,8 @@ class Compilation:
         for node in nodes:
             self._lower_node(node)
             for value in node.outputs:
-                self._store(value, targets.pop(value, []))
+                if value in targets:
+                    self._store(value, targets.pop(value))
                 b.ends[value] = b.emitted
         for value, remaining in targets.items():
             self._store(value, remaining)
@@ -58,7 +59,7 @@ class Compilation:
     def _lower_node(self, node: Node) -> None:
         b, inputs = self.b, [value and self.buffer(value) for value in node.inputs]
         fused = node.attributes.get("fused", ())
-        b.layers, b.fused = node.layers, {name: inputs.pop() for name in reversed(fused)}
+        b.layers, b.fused = node.layers, {name: inputs.pop() for name in reversed(fused)} if fused else {}
         if "activation" in node.attributes:
             b.fused["activation"] = node.attributes["activation"]
         made = node.op.lower(b, node, *inputs)

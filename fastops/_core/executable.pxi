@@ -60,16 +60,28 @@ cdef class Executable:
     def __init__(self, list primitives, int threads, Py_ssize_t input_count, tuple layouts, int64_t transient_bytes,
                  tuple restored):
         cdef fo_primitive *p
+        cdef Py_ssize_t word
+        cdef double number
         self.pipeline = <fo_primitive *>PyMem_Calloc(len(primitives) + 1, sizeof(fo_primitive))
         if self.pipeline == NULL:
             raise MemoryError
-        for address, tasks, scratch_stride, words, slots, ends_wave in primitives:
-            assert len(words) <= FO_MAX_WORDS
+        for address, tasks, scratch_stride, fields, floats, arguments, scratch, ends_wave in primitives:
+            assert len(fields) < FO_MAX_WORDS
             p = &self.pipeline[self.count]
-            p.run, p.tasks, p.scratch_stride, p.words = <fo_task_fn><size_t>address, tasks, scratch_stride, len(words)
-            p.ends_wave = ends_wave
-            for i in range(p.words):
-                p.word[i], p.slot[i] = words[i], slots[i]
+            p.run, p.tasks, p.scratch_stride = <fo_task_fn><size_t>address, tasks, scratch_stride
+            p.words, p.ends_wave = len(fields) + 1, ends_wave
+            for name, value in (<dict>arguments).items():
+                word = (<dict>fields)[name]
+                if isinstance(value, tuple):
+                    storage, _, _, dtype, offset = value
+                    p.word[word], p.slot[word] = storage.offset + offset * dtype.itemsize, storage.slot
+                elif name in floats:
+                    number = value
+                    memcpy(&p.word[word], &number, 8)
+                elif value is not None:
+                    p.word[word] = int(value)
+            if scratch is not None:
+                p.word[p.words - 1], p.slot[p.words - 1] = scratch.offset, scratch.slot
             self.count += 1
         self.threads, self.input_count, self.layouts = threads, input_count, layouts
         self.transient_bytes, self.used = transient_bytes, runs
@@ -145,5 +157,5 @@ cdef class Executable:
         return True
 
 
-cdef inline int64_t address_of(object array):
+cpdef inline int64_t address_of(object array):
     return 0 if array is None else <int64_t>cnp.PyArray_DATA(<cnp.ndarray>array)

@@ -24,6 +24,7 @@ def set_team_limit(threads: int) -> None: ...
 def bound_cpus() -> set[int]:
     """The CPUs among which OpenMP binds its threads, if it does; see include/fastops/team.h."""
 
+def address_of(array: np.ndarray) -> int: ...
 def signature(arrays: tuple[Any, ...]) -> bytes | None:
     """What a plan depends on: the instruction set, the thread count, and each array's dtype, shape and strides.
 
@@ -47,8 +48,10 @@ class Workspace:
     def give(self, block: np.ndarray) -> None: ...
 
 class Executable:
-    """Primitives as (address, tasks, scratch stride, words, slots, ends wave); see include/fastops/stream.h.
+    """Primitives as include/fastops/stream.h describes them.
 
+    Each is (address, tasks, scratch stride, each field's word, the fields that are doubles, arguments, scratch,
+    ends wave). An argument is a number, None or a Buffer, and the scratch a Storage or None; all have their places.
     Slot 0 is zero, slot 1 the transient arena and slot 2 the fault; then come the inputs, and then the outputs.
     When a check fails, the dense arrays `restored` get their values back, and `run` raises what the subclass's
     `explain(check, position, value)` returns.
@@ -60,7 +63,7 @@ class Executable:
     used: int  # larger for an executable that was made or run later
     def __init__(
         self,
-        primitives: list[tuple[int, int, int, list[int], list[int], bool]],
+        primitives: list[tuple[int, int, int, dict[str, int], frozenset[str], dict[str, Any], Any, bool]],
         threads: int,
         input_count: int,
         layouts: tuple[Layout | None, ...],

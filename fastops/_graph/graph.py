@@ -29,7 +29,8 @@ class Node(NamedTuple):
     @property
     def operands(self) -> list[Value]:
         """The inputs whose contents it reads."""
-        return [x for index, x in enumerate(self.inputs) if x is not None and index != self.op.layout_input]
+        unread = self.op.layout_input
+        return [*filter(None, self.inputs if unread is None else self.inputs[:unread] + self.inputs[unread + 1 :])]
 
 
 class Op:

@@ -29,6 +29,7 @@ def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
 
 
+@lru_cache(1024)
 def even_block(total: int, largest: int, multiple: int = 1) -> int:
     """The size of the fewest nearly equal blocks, of about `largest` at most, that cover `total`."""
     total = max(total, 1)
@@ -81,7 +82,7 @@ class Storage:
         self.saved = False  # backward will read it
 
     def fix(self, array: np.ndarray) -> None:
-        self.slot, self.offset, self.array = FIXED, array.__array_interface__["data"][0], array
+        self.slot, self.offset, self.array = FIXED, native.address_of(array), array
 
     def span(self) -> tuple[int, int]:
         """For a fixed one: the addresses of its lowest byte, and of the one after its highest."""
@@ -105,8 +106,9 @@ class Buffer(NamedTuple):
 
     @classmethod
     def of(cls, array: np.ndarray, storage: Storage) -> Buffer:
-        check_size(array.shape, array.itemsize)
-        return cls(storage, array.shape, tuple(stride // array.itemsize for stride in array.strides), array.dtype)
+        shape, itemsize = array.shape, array.itemsize
+        check_size(shape, itemsize)
+        return cls(storage, shape, tuple([stride // itemsize for stride in array.strides]), array.dtype)
 
     @property
     def size(self) -> int:
@@ -133,9 +135,12 @@ class Buffer(NamedTuple):
         return self._replace(shape=shape, strides=(*[0] * (len(shape) - len(self.shape)), *strides))
 
     def transpose(self, *axes: int) -> Buffer:
-        return self._replace(shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
+        storage, shape, strides, dtype, offset = self
+        return Buffer(storage, tuple([shape[a] for a in axes]), tuple([strides[a] for a in axes]), dtype, offset)
 
     def slice(self, axis: int, start: int, count: int, step: int = 1) -> Buffer:
+        if (start, count, step) == (0, self.shape[axis], 1):
+            return self
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = count, strides[axis] * step
         return Buffer(self.storage, tuple(shape), tuple(strides), self.dtype, self.offset + start * self.strides[axis])
@@ -143,7 +148,7 @@ class Buffer(NamedTuple):
     def try_reshape(self, shape: Shape) -> Buffer | None:
         """The same elements in the same logical order, if strides can express that."""
         if self.is_dense():
-            return self._replace(shape=shape, strides=dense_strides(shape))
+            return Buffer(self.storage, shape, dense_strides(shape), self.dtype, self.offset)
         runs: list[tuple[int, int]] = []  # (elements, stride) of each stretch of axes that merge, slowest first
         for size, stride in zip(self.shape, self.strides):
             if size > 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from math import ceil, prod
 from typing import Any, NamedTuple
 
@@ -43,6 +44,15 @@ class Unchanging(NamedTuple):
 
     prepared: Prepared
     key: Hashable
+
+
+@lru_cache(256)
+def task_goal(threads: int, cycles: float) -> int:
+    """How many tasks so much work is worth. This follows the thread count, so it must not shape a sum."""
+    tasks = max(1, min(int(cycles // SMALLEST_TASK), threads))
+    if threads == 1 or tasks < threads:
+        return tasks
+    return tasks * max(1, min(int(cycles // (8 * SMALLEST_TASK * tasks)), TASKS_PER_THREAD))
 
 
 class Builder:
@@ -103,19 +113,14 @@ class Builder:
         return self.fixed(source.prepared[key])
 
     def task_goal(self, cycles: float) -> int:
-        """How many tasks so much work is worth. This follows the thread count, so it must not shape a sum."""
-        if self.threads == 1:
-            return 1
-        tasks = max(1, min(int(cycles // SMALLEST_TASK), self.threads))
-        if tasks < self.threads:
-            return tasks
-        return tasks * max(1, min(int(cycles // (8 * SMALLEST_TASK * tasks)), TASKS_PER_THREAD))
+        return task_goal(self.threads, cycles)
 
     def block(self, items: int, cycles: float, multiple: int = 1) -> int:
         """The items of one task, when all of them take `cycles`."""
         return even_block(items, ceil_div(items, self.task_goal(cycles)), multiple)
 
     @staticmethod
+    @lru_cache(256)
     def slab_count(items: int, cycles: float, partial_bytes: int, run: float = 1) -> int:
         """The parts of a long sum. They follow the shape alone, so any thread count gives the same bits.
 
@@ -147,13 +152,16 @@ class Builder:
         scratch, detail, flops = arguments.pop("scratch", ()), arguments.pop("detail", ""), arguments.pop("flops", 0)
         if tasks == 0:
             return
-        stride = sum(round_up(part, arena.LINE) for part in scratch)
-        check_size((stride, self.threads), 1)
-        fused = [name for name in ("bias", "addend", "gate") if arguments.get(name) is not None]
+        stride, storage = 0, None
+        if scratch and (stride := sum([-(-part // arena.LINE) for part in scratch]) * arena.LINE):
+            check_size((stride, self.threads), 1)
+            storage = Storage(stride * self.threads)
+        for name in "bias", "addend", "gate":
+            if arguments.get(name) is not None:
+                detail += f" +{name}"
         if arguments.get("activation"):
-            fused.append(arguments["activation"].name.lower())
-        primitive = Primitive(kernel, " +".join([detail, *fused]).strip(), tasks, self.layers, flops)
-        storage = Storage(stride * self.threads) if stride else None
+            detail += f" +{arguments['activation'].name.lower()}"
+        primitive = Primitive(kernel, detail.strip(), tasks, self.layers, flops)
         self._calls.append(Call(primitive, self.table(dtype).kernel(kernel), arguments, storage, stride, cycles))
 
     @property

@@ -1,11 +1,12 @@
 """Lowers direct convolutions. Images are channels-last and filters (groups, taps_y, taps_x, channels, columns)."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from math import gcd, isqrt, prod
 from typing import Any, NamedTuple
 
 from fastops._plan import gemm, moves, reduce
-from fastops._plan.buffer import Buffer, ceil_div, even_block, round_up
+from fastops._plan.buffer import Buffer, Shape, ceil_div, even_block, round_up
 from fastops._plan.builder import RESIDENT_BYTES, Builder, Unchanging
 from fastops._plan.registry import Table
 
@@ -48,8 +49,14 @@ class _Blocks(NamedTuple):
 
 def _cut_pixels(x: Buffer, y: Buffer, g: Geometry, most_pixels: int) -> _Blocks:
     """Cuts y into blocks of whole images, or of whole rows, or of parts of a row."""
-    (images, channels, height, width), (out_height, out_width), size = x.shape, y.shape[2:], x.dtype.itemsize
-    staged = any(g.padding[a] or g.reach(a, y.shape[2 + a]) > x.shape[2 + a] for a in (0, 1))
+    number, pixels, scratch, arguments = _blocks(x.shape, y.shape, y.strides, x.dtype.itemsize, g, most_pixels)
+    return _Blocks(number, pixels, scratch, dict(arguments, x=x))
+
+
+@lru_cache(256)  # a network repeats its layers
+def _blocks(x: Shape, y: Shape, y_strides: Shape, size: int, g: Geometry, most_pixels: int) -> _Blocks:
+    (images, channels, height, width), (out_height, out_width) = x, y[2:]
+    staged = any(g.padding[a] or g.reach(a, y[2 + a]) > x[2 + a] for a in (0, 1))
     # Pixels a multiple of 1 KiB apart would fall into very few sets of the cache.
     pixel = channels + (64 // size if staged and channels * size % 1024 == 0 else 0)
     block = [1, 1, 1]
@@ -71,25 +78,26 @@ def _cut_pixels(x: Buffer, y: Buffer, g: Geometry, most_pixels: int) -> _Blocks:
     count = prod(ceil_div(total, part) for total, part in zip((images, out_height, out_width), block))
     depth = prod(g.taps) * channels // g.groups
     arguments = dict(
-        x=x, images=images, height=height, width=width, channels=channels, groups=g.groups,
+        images=images, height=height, width=width, channels=channels, groups=g.groups,
         out_height=out_height, out_width=out_width,
-        out_image=y.strides[0], out_row=y.strides[2], out_pixel=y.strides[3],
+        out_image=y_strides[0], out_row=y_strides[2], out_pixel=y_strides[3],
         block_images=block[0], block_height=block[1], block_width=block[2], staged_pixel=pixel * staged,
-        detail=f"{images}x{channels}x{height}x{width} to {y.shape[1]}, {g.taps[0]}x{g.taps[1]}",
-        flops=2 * y.size * depth,
+        detail=f"{images}x{channels}x{height}x{width} to {y[1]}, {g.taps[0]}x{g.taps[1]}",
+        flops=2 * prod(y) * depth,
     )  # fmt: skip
     for name, pair in ("taps", g.taps), ("stride", g.stride), ("dilation", g.dilation), ("pad", g.padding):
         arguments[f"{name}_y"], arguments[f"{name}_x"] = pair
     return _Blocks(count, prod(block), [8 * prod(block), 8 * prod(block), 8 * depth, stage_bytes() * staged], arguments)
 
 
-def _choose_panels(table: Table, x: Buffer, y: Buffer, g: Geometry) -> tuple[int, bool, float]:
+@lru_cache(256)
+def _choose_panels(table: Table, x: Shape, y: Shape, g: Geometry) -> tuple[int, bool, float]:
     """A panel's lanes, whether input channels are read in pairs (fastops/kernels/tile.h), and the cycles of it all."""
-    channels, columns = x.shape[1] // g.groups, y.shape[1] // g.groups
+    channels, columns = x[1] // g.groups, y[1] // g.groups
 
     def cycles(paired: bool) -> float:
         vectors, steps = ceil_div(columns << paired, table.lanes), prod(g.taps) * channels >> paired
-        return y.size / columns * vectors * (steps * (0.7 if vectors == 1 else 0.5) + 4)
+        return prod(y) / columns * vectors * (steps * (0.7 if vectors == 1 else 0.5) + 4)
 
     paired = table.wide_lanes and channels % 2 == 0 and cycles(True) < 0.97 * cycles(False)
     return table.panel(columns << paired), paired, cycles(paired)
@@ -125,7 +133,7 @@ def forward(
         return
 
     columns = outputs // g.groups
-    panel, paired, cycles = _choose_panels(table, x, y, g)
+    panel, paired, cycles = _choose_panels(table, x.shape, y.shape, g)
     like = x._replace(shape=(g.groups, *g.taps, channels // g.groups, columns))
     packed = gemm.pack_filter(b, source, like, make_filter, panel, paired)
     panels, goal = packed.shape[0], b.task_goal(cycles)
@@ -154,6 +162,7 @@ class _Phase(NamedTuple):
     dilation: int
 
 
+@lru_cache(256)
 def _phases(g: Geometry, axis: int, size: int) -> list[_Phase]:
     """Only those that a tap reaches."""
     stride, padding, dilation = g.stride[axis], g.padding[axis], g.dilation[axis]
@@ -188,7 +197,7 @@ def input_grad(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, 
 def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> None:
     table, channels, outputs = b.table(x.dtype), x.shape[1], dy.shape[1]
     depthwise, columns = g.is_depthwise(channels, outputs), outputs // g.groups
-    panel, paired, cycles = _choose_panels(table, x, dy, g)
+    panel, paired, cycles = _choose_panels(table, x.shape, dy.shape, g)
     if depthwise:
         cycles = dy.size / outputs * ceil_div(outputs, table.lanes) * (prod(g.taps) + 4)
     blocks = _cut_pixels(x, dy, g, GRAD_BLOCK_PIXELS)

@@ -1,13 +1,14 @@
 """Lowers copies, and changes of layout and dtype."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from fastops._plan.buffer import INT64, Buffer, Shape, Storage, ceil_div, even_block
-from fastops._plan.builder import Builder
+from fastops._plan.builder import Builder, task_goal
 
 PASS_CYCLES = 3  # for one vector of a pass that only moves memory
 
@@ -16,8 +17,17 @@ def copy(b: Builder, x: Buffer, y: Buffer) -> None:
     """y = x, for any strides of x."""
     if x.size == 0:
         return
+    tasks, cycles, arguments, outer = _cut_copy(x.shape, x.strides, y.strides, b.table(x.dtype).lanes, b.threads)
+    b.emit("copy", x.dtype, tasks, cycles, x=x, y=y, outer=b.indices(outer) if outer else None, **arguments)
+
+
+@lru_cache(256)  # a network repeats its layers
+def _cut_copy(
+    shape: Shape, x_strides: Shape, y_strides: Shape, lanes: int, threads: int
+) -> tuple[int, float, dict[str, Any], list[tuple[int, int, int]]]:
+    """The tasks, cycles and arguments of a copy, and the axes along which its matrices are stacked."""
     axes: list[tuple[int, int, int]] = []  # (size, stride in x, stride in y), y's fastest first, merged where possible
-    for size, x_stride, y_stride in sorted(zip(x.shape, x.strides, y.strides), key=lambda axis: axis[2]):
+    for size, x_stride, y_stride in sorted(zip(shape, x_strides, y_strides), key=lambda axis: axis[2]):
         if size == 1:
             continue
         if axes and (x_stride, y_stride) == (axes[-1][0] * axes[-1][1], axes[-1][0] * axes[-1][2]):
@@ -28,22 +38,21 @@ def copy(b: Builder, x: Buffer, y: Buffer) -> None:
     # As rows, take the axis along which x is contiguous: the kernel then transposes whole vectors.
     row_axis = next((index for index, axis in enumerate(axes) if axis[1] == 1), 0)
     rows, x_row, y_row = axes.pop(row_axis) if axes else (1, 0, 0)
-    matrices, lanes = prod(axis[0] for axis in axes), b.table(x.dtype).lanes
-    cycles = x.size / min(lanes, columns) * PASS_CYCLES * (1 if x_column == 1 else 2 if x_row == 1 else 5)
+    matrices = prod(axis[0] for axis in axes)
+    cycles = prod(shape) / min(lanes, columns) * PASS_CYCLES * (1 if x_column == 1 else 2 if x_row == 1 else 5)
 
-    goal = b.task_goal(cycles)
+    goal = task_goal(threads, cycles)
     transposing = x_column != 1 and x_row == 1
     matrix_block = ceil_div(matrices, goal)
     row_parts = ceil_div(goal, matrices)
     row_block = even_block(rows, min(ceil_div(rows, row_parts), 256 if transposing else rows), lanes)
     column_block = even_block(columns, ceil_div(columns, ceil_div(row_parts, ceil_div(rows, row_block))), 64)
     tasks = ceil_div(matrices, matrix_block) * ceil_div(rows, row_block) * ceil_div(columns, column_block)
-    b.emit(
-        "copy", x.dtype, tasks, cycles, detail=f"{matrices}x{rows}x{columns}{' transposed' * transposing}",
-        x=x, y=y, outer=b.indices(axes) if axes else None, outer_axes=len(axes),
+    return tasks, cycles, dict(
+        detail=f"{matrices}x{rows}x{columns}{' transposed' * transposing}", outer_axes=len(axes),
         matrices=matrices, rows=rows, columns=columns, x_row=x_row, x_column=x_column, y_row=y_row,
         matrix_block=matrix_block, row_block=row_block, column_block=column_block,
-    )  # fmt: skip
+    ), axes  # fmt: skip
 
 
 def dense(b: Builder, x: Buffer, order: Shape | None = None) -> Buffer:

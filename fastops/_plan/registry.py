@@ -13,7 +13,7 @@ class Kernel(NamedTuple):
     address: int
     fields: dict[str, int]  # name -> word
     floats: frozenset[str]
-    written: frozenset[str]  # the pointers that are not const
+    pointers: tuple[tuple[str, bool], ...]  # each with whether the kernel writes through it: it is not const
 
 
 class Table:
@@ -34,8 +34,9 @@ class Table:
             fields = self._parse(declaration)
             words = {field: word for word, (field, _) in enumerate(fields)}
             assert 8 * len(words) == size, f"{name}'s fields must be 8 bytes wide and have distinct names"
-            floats, written = (frozenset(f for f, kind in fields if kind == wanted) for wanted in ("double", "*"))
-            self._kernels[name] = Kernel(address, words, floats, written)
+            floats = frozenset(field for field, kind in fields if kind == "double")
+            pointers = tuple((field, kind == "*") for field, kind in fields if "*" in kind)
+            self._kernels[name] = Kernel(address, words, floats, pointers)
         return self._kernels[name]
 
     def _parse(self, declaration: str) -> list[tuple[str, str]]:

@@ -55,8 +55,8 @@ class ModelTrace(Trace, Calls):
         self.members: dict[str, ref[Model]] = {}  # the layers whose sizes and pipelines this trace answers for
         self.input_shapes: dict[str, Shape] = {}
         self.output_shapes: dict[str, Shape] = {}
-        self.made_here: list[object] = []  # layers that the traced code has constructed
-        self.in_users_code = self.ran_users_code = False
+        self.made_here: dict[int, object] = {}  # the layers that the traced code has constructed, by id
+        self.in_users_code = self.ran_users_code = self.holds_modules = False
         self.exits: list[Traced] = []  # what the stage hands out
         self.entries: list[Traced | None] = []  # what it is handed
         self.cut: Cut | None = None
@@ -66,6 +66,7 @@ class ModelTrace(Trace, Calls):
         self._serving = False
         self._kept: list[list[Any]] = []
         self._cut_result: Traced | None = None
+        self._walks: dict[int, list[tuple[str, Model]]] = {}
         self._dtypes: dict[int, np.dtype | None] = {}
 
     def watch(self, root: Model, path: str | None = None) -> None:
@@ -75,12 +76,13 @@ class ModelTrace(Trace, Calls):
         if path is None:  # it is not part of the model that is traced
             path = child_path(self.graph.layers[0], root.name)
             path += f"#{len(self.paths)}" * (path in self.paths.values())
-        layers, reads = list(root._walk()), self.reads
+        layers, reads = self._walks.setdefault(id(root), list(root._walk())), self.reads
+        self.holds_modules |= any(layer._is_module for _, layer in layers)
         for key, layer in layers:
             if id(layer) in self.paths:
                 continue
             self.paths[id(layer)] = child_path(path, key)
-            if not self._serving and not any(layer is other for other in self.made_here):
+            if not self._serving and id(layer) not in self.made_here:
                 reads.watch(layer)
                 reads.arrays.update((p, p._data) for p in layer._own_parameters().values())
                 reads.before_each_call += layer._edit_checks()
@@ -91,9 +93,9 @@ class ModelTrace(Trace, Calls):
 
     def join(self, root: Model) -> None:
         """Makes a layer that is called, and all inside it, members."""
-        if self._serving or self.paths[id(root)] in self.members:
+        if self._serving:
             return
-        for _, layer in outside_numpy_layers(list(root._walk())):
+        for _, layer in outside_numpy_layers(self._walks.get(id(root)) or list(root._walk())):
             if id(layer) in self.reads.marks and (layer is root or not layer._is_custom):
                 self.members[self.paths[id(layer)]] = ref(layer)
 
@@ -101,8 +103,9 @@ class ModelTrace(Trace, Calls):
         before = self.in_users_code, self.graph.layers
         self.in_users_code = False
         try:
-            self.watch(layer)
-            self.join(layer)
+            if self.paths.get(id(layer)) not in self.members:
+                self.watch(layer)
+                self.join(layer)
             path = self.paths[id(layer)]
             self.graph.layers = (path,)
             if not self.cuts_ahead:
@@ -130,11 +133,14 @@ class ModelTrace(Trace, Calls):
     def built_in(self, layer: Model, inputs: Sequence[Any]) -> Traced:
         if self.cuts_ahead:
             return self._skip(inputs)
-        with _checks.blaming(label(self.paths[id(layer)], layer)):
+        try:
             for x in inputs:
                 if isinstance(x, tuple) and traced.holds_operands(x):
                     raise TypeError(f"it takes one array, but was given {tuples.describe(x)}; {tuples.ADVICE}")
             return Traced(layer._describe_cast(self, [traced.operand(x, "x") for x in inputs]))
+        except (TypeError, ValueError):
+            with _checks.blaming(label(self.paths[id(layer)], layer)):
+                raise
 
     def module(self, module: Module, args: Arrays, kwargs: dict[str, Any]) -> Any:
         if self.cuts_ahead:

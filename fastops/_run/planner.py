@@ -64,8 +64,7 @@ class Planner:
         with trace.recording(), trace.in_charge(), trace.serving(self._frozen) if self._frozen else nullcontext():
             trace.watch(model, "")
             tapped = find_taps(model, taps, opaque)
-            keeps_kinds = model._is_module or any(layer._is_module for _, layer in model._walk())
-            trace.entries = [_as_entry(trace, x, model, keeps_kinds) for x in arrays]
+            trace.entries = [_as_entry(trace, x, model) for x in arrays]
             trace.cuts_ahead = index
             args, kwargs = ((Traced(trace.graph.inputs[0]),), {}) if index else arguments.join(form, trace.entries)
             result = trace.child(model, *args) if opaque else trace.run(model, args, kwargs)
@@ -81,11 +80,11 @@ def _is_traced(x: Any) -> bool:
     return isinstance(x, Traced)
 
 
-def _as_entry(trace: ModelTrace, x: np.ndarray | None, model: Model, keeps_kinds: bool) -> Traced | None:
+def _as_entry(trace: ModelTrace, x: np.ndarray | None, model: Model) -> Traced | None:
     """Only a Module has a use for integers and bools. Other layers follow the function rule."""
     if model._is_module or x is None:
         return arguments.as_input(trace, x, trace.dtype)
-    if keeps_kinds and x.dtype.kind != "f":
+    if trace.holds_modules and x.dtype.kind != "f":
         return arguments.as_input(trace, x, model.dtype)
     return Traced(trace.graph.input(x.shape, _checks.compute_dtype([x])))
 

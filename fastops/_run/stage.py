@@ -64,6 +64,12 @@ class Backward(NamedTuple):
         return self.program.used
 
 
+class Derivation(NamedTuple):
+    graph: Graph  # goes on from the forward
+    seeds: list[Value | None]
+    gradients: dict[Value, Value | None]
+
+
 class TracedPlan:
     """What any plan of a trace needs to take the callers' arrays and to hand out its results."""
 
@@ -108,6 +114,7 @@ class Stage(TracedPlan):
             if keeps
             else []
         )
+        self._fullest: Derivation | None = None  # until the first backward, which can mostly be cut from it
         self.takes_gradient = [each is not None and each.dtype.kind == "f" for each in trace.entries]
         self.is_argument: list[bool] = [each is not None for each in trace.entries]  # not None, nor a single float
 
@@ -119,6 +126,7 @@ class Stage(TracedPlan):
             compilation.b.save(compilation.buffer(value))
         self.program = compilation.assemble(self.outputs)
         self._buffers = {x: compilation.buffer(x) for x in [*read, *laid_out, *filter(None, self.graph.inputs)]}
+        self._buffers.update((x, compilation.buffers[x]) for x in self.learned.values() if keeps and x in compilation.buffers)
         self._input_bytes = [x is not None and x.nbytes for x in arrays]
         self._backwards: Plans[Backward] = Plans()
         self.pipeline_fwd, self.pipeline_bwd, self.need_reset_bwd = self.program.primitives, Pipeline(), True
@@ -169,13 +177,14 @@ class Stage(TracedPlan):
     def outline(self) -> object:
         return compare.outline(self.graph, self.outputs)
 
-    def _derive(
-        self, seeded: Sequence[bool], sources: Sequence[Value]
-    ) -> tuple[Graph, list[Value | None], list[Value | None]]:
-        """A graph that goes on from the forward, its seeds, and the sources' gradients."""
+    def _derive(self, seeded: Sequence[bool], sources: Sequence[Value]) -> Derivation:
+        fullest, self._fullest = self._fullest, None
+        if fullest and [seed is not None for seed in fullest.seeds] == seeded:
+            return fullest
         graph = self.graph.branch()
         seeds = [Value(y.shape, y.dtype) if y and given else None for y, given in zip(self.outputs, seeded)]
-        return graph, seeds, gradient(graph, [(y, seed) for y, seed in zip(self.outputs, seeds) if y and seed], sources)
+        found = gradient(graph, [(y, seed) for y, seed in zip(self.outputs, seeds) if y and seed], sources)
+        return Derivation(graph, seeds, dict(zip(sources, found)))
 
     def _backward_nodes(self, graph: Graph, wanted: Sequence[Value | None]) -> list[Node]:
         nodes = liveness.prune(graph.nodes[len(self.graph.nodes) :], filter(None, wanted))
@@ -184,10 +193,9 @@ class Stage(TracedPlan):
     def _read_by_backward(self) -> tuple[list[Value], list[Value]]:
         """The forward values that the fullest backward reads, and those whose memory order it only follows."""
         inputs = [x for x, is_float in zip(self.graph.inputs, self.takes_gradient) if x and is_float]
-        graph, _, gradients = self._derive(
-            [dtype is not None for _, dtype in self.results.kinds], [*inputs, *self.learned.values()]
-        )
-        nodes, made = self._backward_nodes(graph, gradients), self.graph.producers
+        seeded = [dtype is not None for _, dtype in self.results.kinds]
+        self._fullest = graph, _, gradients = self._derive(seeded, [*inputs, *self.learned.values()])
+        nodes, made = self._backward_nodes(graph, [*gradients.values()]), self.graph.producers
         read = dict.fromkeys(value for node in nodes for value in node.operands if value in made)
         return list(read), [value for node in nodes for value in node.inputs if value in made and value not in read]
 
@@ -197,9 +205,8 @@ class Stage(TracedPlan):
             for x, want, is_float in zip(self.graph.inputs, wanted, self.takes_gradient)
         ]
         trained = {p: value for p, value in self.learned.items() if p.requires_grad}
-        sources = [*filter(None, inputs), *trained.values()]
-        graph, seeds, found = self._derive([seed is not None for seed in given], sources)
-        gradients, stores = dict(zip(sources, found)), {}
+        seeded, stores = [seed is not None for seed in given], {}
+        graph, seeds, gradients = self._derive(seeded, [*filter(None, inputs), *trained.values()])
         with graph.building():
             results = [x and (gradients[x] or sums.filled(x.shape, 0, x.dtype)) for x in inputs]
             for parameter, value in trained.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -20,6 +20,7 @@ from fastops._trace.trace import ACTIVE
 from fastops.parameter import Parameter
 
 Self = TypeVar("Self", bound="Tree")
+_Place = tuple[str, Any, Any]  # where a walk has met something: its path, its parent, and the parent's place
 LONGEST_LAYER_LIST = 1000  # a longer list holds data, such as a history, unless it starts with a layer or a Parameter
 
 
@@ -43,7 +44,7 @@ class Tree:
     @_checks.shared_constructor
     def __init__(self, *, name: str | None = None, dtype: DTypeLike | None = None) -> None:
         if isinstance(trace := ACTIVE.get(), ModelTrace):
-            trace.made_here.append(self)
+            trace.made_here[id(self)] = self
         if name is not None:
             self.name = name
         if dtype is not None:
@@ -158,7 +159,7 @@ class Tree:
 
     def _check_not_traced(self, name: str) -> None:
         trace = ACTIVE.get()
-        if isinstance(trace, ModelTrace) and self._version and not any(self is new for new in trace.made_here):
+        if isinstance(trace, ModelTrace) and self._version and id(self) not in trace.made_here:
             raise TypeError(
                 f"{self.name}: {name} cannot be assigned in traced code, which runs only once. "
                 "Return the value, and assign it outside"
@@ -272,23 +273,33 @@ class Tree:
     def _walk(self) -> Iterator[tuple[str, Any]]:
         """This layer and all inside it, parents first, with their dotted keys. A shared one comes under each."""
         seen: dict[int, _Place] = {}
-
-        def meet(thing: Tree | Parameter, place: _Place) -> None:
-            first = seen.setdefault(id(thing), place)
-            if first is not place and (problem := _why_not_shared(thing, first, place)):
-                kind = "Parameter" if isinstance(thing, Parameter) else "layer"
-                raise ValueError(
-                    f"{self.name}: one {kind} occurs twice, as {first.path!r} and {place.path!r}; {problem}"
-                )
-
-        stack = [(self, _Place("", (), None, ""))]
+        stack: list[tuple[Tree, _Place]] = [(self, ("", None, None))]
         while stack:
             layer, place = stack.pop()
-            meet(layer, place)
+            path = place[0]
+            if seen.setdefault(id(layer), place) is not place:
+                self._check_sharing(layer, seen[id(layer)], place)
             for name, parameter in layer._own_parameters().items():
-                meet(parameter, place.below(layer, name))
-            yield place.path, layer
-            stack += [(child, place.below(layer, key)) for key, child in reversed(layer._children().items())]
+                if seen.setdefault(id(parameter), own := (child_path(path, name), layer, place)) is not own:
+                    self._check_sharing(parameter, seen[id(parameter)], own)
+            yield path, layer
+            for key, child in reversed(layer._children().items()):
+                stack.append((child, (child_path(path, key), layer, place)))
+
+    def _check_sharing(self, thing: Tree | Parameter, first: _Place, second: _Place) -> None:
+        """Gradients add up wherever one plan, or one container, sees all uses. A NumPy layer runs each child apart."""
+        apart = [[path for path, above in _ancestry(place) if above._is_custom] for place in (first, second)]
+        holders = [{id(above) for _, above in _ancestry(place) if above._is_custom} for place in (first, second)]
+        if any(above is thing for _, above in _ancestry(second)):
+            problem = "that makes a cycle"
+        elif isinstance(thing, Tree) and thing._is_custom:
+            problem = "a NumPy layer runs once a call, so each place needs one of its own"
+        elif apart[0] != apart[1] and (isinstance(thing, Tree) or holders[0] & holders[1]):
+            problem = "a NumPy layer's children cannot share it. Make that layer a Module"
+        else:
+            return
+        kind = "Parameter" if isinstance(thing, Parameter) else "layer"
+        raise ValueError(f"{self.name}: one {kind} occurs twice, as {first[0]!r} and {second[0]!r}; {problem}")
 
     def _reachable(self) -> Iterator[tuple[str, Any]]:
         """Each layer, Parameter and stream once, with its key: also those in lists that a NumPy layer keeps."""
@@ -311,31 +322,12 @@ class Tree:
         return (thing for _, thing in self._reachable() if isinstance(thing, MaskStream))
 
 
-class _Place(NamedTuple):
-    """Where a walk has met something."""
-
-    path: str
-    above: tuple[int, ...]  # the ids of the layers that it is in
-    outer_numpy_layer: str | None  # the path of the outermost of them that is a NumPy layer
-    run_apart_as: str  # the path of the innermost one's child that it is in; a NumPy layer runs each child on its own
-
-    def below(self, layer: Tree, key: str) -> _Place:
-        path, above = child_path(self.path, key), (*self.above, id(layer))
-        if not layer._is_custom:
-            return _Place(path, above, self.outer_numpy_layer, self.run_apart_as)
-        return _Place(path, above, self.path if self.outer_numpy_layer is None else self.outer_numpy_layer, path)
-
-
-def _why_not_shared(thing: Tree | Parameter, first: _Place, second: _Place) -> str:
-    """Gradients add up wherever one plan, or one container, sees all the uses."""
-    if id(thing) in second.above:
-        return "that makes a cycle"
-    if isinstance(thing, Tree) and thing._is_custom:
-        return "a NumPy layer runs once a call, so each place needs one of its own"
-    apart = first.run_apart_as != second.run_apart_as
-    if apart and (isinstance(thing, Tree) or first.outer_numpy_layer == second.outer_numpy_layer):
-        return "a NumPy layer's children cannot share it. Make that layer a Module"
-    return ""
+def _ancestry(place: _Place) -> Iterator[tuple[str, Tree]]:
+    """Each layer above a place, with the path of its part that leads there."""
+    path, parent, above = place
+    while parent is not None:
+        yield path, parent
+        path, parent, above = above
 
 
 def is_searched(thing: Any) -> bool:
