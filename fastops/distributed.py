@@ -34,8 +34,8 @@ LOCAL_RANKS = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "MV2_COMM_WORLD_
 class DataParallel:
     """Keeps one model alike on all ranks of `comm`, by default the whole job. Every rank makes every call.
 
-    It copies rank 0's parameters and buffers to the others, gives each rank dropout masks and noise of its own, and shares
-    a machine's cores among its ranks, unless a thread count was set.
+    It copies rank 0's parameters and buffers to the others, gives each rank dropout masks and noise of its own,
+    and shares a machine's cores among its ranks, unless a thread count was set.
     """
 
     def __init__(self, model: Layer, comm: Any = None) -> None:

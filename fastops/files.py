@@ -131,7 +131,8 @@ def _parameter_names(model: Layer, optimizer: Optimizer) -> list[str]:
 
 def _streams(model: Layer, optimizers: list[Optimizer]) -> dict[str, dict[str, MaskStream]]:
     """The random state of dropout layers, and that of Modules and optimizers, each by its owner's first key."""
-    found = {path: thing._stream for path, thing in model._reachable() if isinstance(thing, Layer) and thing._stream}
+    layers = {path: thing for path, thing in model._reachable() if isinstance(thing, Layer)}
+    found = {path: stream for path, layer in layers.items() if (stream := layer._own_stream())}
     noise: dict[str, MaskStream] = {key: stream for key, stream in found.items() if isinstance(stream, NoiseStream)}
     dropout = {key: stream for key, stream in found.items() if key not in noise}
     noise.update((f"{OPTIMIZER_PREFIX}{number}", each._stream) for number, each in enumerate(optimizers))

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -84,8 +83,7 @@ class Predictor:
             layer = copy.deepcopy(cut.layer())
         lean = cut.path not in self._runs_backward
         try:
-            with Lean(self._workspace).in_charge() if lean else nullcontext():
-                result = layer.forward(x)
+            result = Lean(self._workspace).in_charge_of(lambda: layer.forward(x)) if lean else layer.forward(x)
         except KeptNothing:
             if not lean:
                 raise
@@ -122,7 +120,7 @@ class Predictor:
     def _plan_part(self, form: Any, taps: tuple[str, ...], arrays: Arrays, number: int) -> Stage | None:
         try:
             return self._planner.stage(self._model, form, taps, arrays, number)
-        except (ValueError, IndexError, AssertionError):  # it was written for the whole batch's size
+        except Exception:  # the forward was written for the whole batch's size
             return None
 
 

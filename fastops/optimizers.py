@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fastops import _checks, _foreign_options
+from fastops import _checks, _clock, _foreign_options
 from fastops._changes import Change, commit, copying
 from fastops._compile.lower import program_for
 from fastops._core import native
@@ -16,7 +16,6 @@ from fastops._graph.value import Value
 from fastops._ops import shapes, updates
 from fastops._plan.buffer import aligned_copy, aligned_empty
 from fastops._plan.program import Program
-from fastops._run import clock
 from fastops._run.cache import Plans
 from fastops._run.function import Function, Operand, Role
 from fastops._run.randomness import NoiseStream
@@ -148,7 +147,7 @@ class Optimizer:
 
     def _end_plans(self) -> None:
         self._programs: Plans[Program] = Plans()
-        self._version = clock.tick()
+        self._version = _clock.tick()
 
     def _plan(self, key: tuple[Any, ...]) -> Program:
         with Graph().building() as graph:

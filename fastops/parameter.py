@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastops import _checks
+from fastops import _checks, _clock
 from fastops._changes import Change
 from fastops._ops.elementwise import cast
 from fastops._plan.buffer import Shape, aligned_copy, aligned_empty
-from fastops._run import clock
 from fastops._trace.trace import ACTIVE, EAGER, Trace
 from fastops._trace.traced import Operand, Traced
 
@@ -130,6 +129,6 @@ class Parameter(Operand):
         def take_over() -> None:
             self._data, self._data_view, self._grad = twin._data, twin._data_view, twin._grad
             self._storage, self._storage_view = twin._storage, twin._storage_view
-            clock.tick()  # it does not know the models that hold it, so all of them look again
+            _clock.tick()  # it does not know the models that hold it, so all of them look again
 
         return [take_over]

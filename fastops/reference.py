@@ -134,8 +134,27 @@ def _normal_cdf(x: Array) -> Array:
     return np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)) / 2
 
 
-def gelu(x: Any) -> Array:
-    return _weighted(_normal_cdf(_f64(x)), _f64(x))
+def leaky_relu(x: Any, negative_slope: float = 0.01) -> Array:
+    return np.where(_f64(x) > 0, x, _weighted(negative_slope, _f64(x)))
+
+
+def silu(x: Any) -> Array:
+    return _weighted(sigmoid(x), _f64(x))
+
+
+def hardsigmoid(x: Any) -> Array:
+    return np.clip(_f64(x) / 6 + 0.5, 0, 1)
+
+
+def hardswish(x: Any) -> Array:
+    return _weighted(hardsigmoid(x), _f64(x))
+
+
+def gelu(x: Any, approximate: str = "none") -> Array:
+    x = _f64(x)
+    return _weighted(
+        _normal_cdf(x) if approximate == "none" else sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)), x
+    )
 
 
 def gelu_grad(dy: Any, x: Any) -> Array:
@@ -155,6 +174,19 @@ def log_softmax(x: Any, axis: int = -1) -> Array:
 
 def softmax(x: Any, axis: int = -1) -> Array:
     return np.exp(log_softmax(x, axis))
+
+
+def logsumexp(x: Any, axis: Any = -1, keepdims: bool = False) -> Array:
+    top = np.nan_to_num(_f64(x).max(axis, keepdims=True, initial=-np.inf), posinf=0, neginf=0)
+    return np.log(np.exp(_f64(x) - top).sum(axis, keepdims=keepdims)) + (top if keepdims else top.squeeze(axis))
+
+
+def normalize(x: Any, axis: Any = -1, *, eps: float = 1e-12) -> Array:
+    return x / np.maximum(np.sqrt((_f64(x) ** 2).sum(axis, keepdims=True)), eps)
+
+
+def linear(x: Any, w: Any, bias: Any = None) -> Array:
+    return _f64(x) @ _f64(w).T + (0 if bias is None else bias)
 
 
 def softmax_grad(dy: Any, x: Any, axis: int = -1) -> Array:
@@ -345,47 +377,78 @@ def lrn_grad(dy: Any, x: Any, size: int, alpha: float = 1e-4, beta: float = 0.75
 # Losses: (value, gradient)
 
 
+def _reduced(losses: Array, grad: Array, reduction: str, count: float | None = None) -> tuple[Any, Array]:
+    """From each loss and the gradient of their sum. The mean is over `count`, by default their number."""
+    if reduction == "none":
+        return losses, grad
+    count = 1 if reduction == "sum" else losses.size if count is None else count
+    return (float(losses.sum() / count), grad / count) if count else (math.nan, np.zeros_like(grad))
+
+
 def cross_entropy(
-    logits: Any, labels: Any, *, weight: Any = None, ignore_index: int = -100, label_smoothing: float = 0.0
-) -> tuple[float, Array]:
-    log_p, labels = log_softmax(logits), np.asarray(labels)[:, None]
-    classes = np.arange(log_p.shape[1])
-    weights = _weighted(labels != ignore_index, np.ones(len(classes)) if weight is None else _f64(weight))
-    total = _weighted(labels == classes, weights).sum()
-    if total == 0:
-        return math.nan, np.zeros_like(log_p)
-    target = _weighted((1 - label_smoothing) * (labels == classes) + label_smoothing / len(classes), weights) / total
-    whole = target.sum(1, keepdims=True)  # the gradient is whole * p - target, which cancels where p is nearly 1
+    logits: Any,
+    labels: Any,
+    *,
+    weight: Any = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+) -> tuple[Any, Array]:
+    log_p, labels = np.moveaxis(log_softmax(logits, 1), 1, -1), np.asarray(labels)
+    classes, count = np.arange(log_p.shape[-1]), None
+    weights = np.ones(len(classes)) if weight is None else _f64(weight)
+    if labels.dtype.kind == "f" and labels.shape == np.shape(logits):
+        wanted, ignored = np.moveaxis(_f64(labels), 1, -1), np.zeros(log_p.shape[:-1], bool)
+    else:
+        labels = labels.reshape(*log_p.shape[:-1], 1)
+        wanted, ignored = labels == classes, labels[..., 0] == ignore_index
+        weights = _weighted(labels != ignore_index, weights)
+        count = _weighted(wanted, weights).sum()
+    target = _weighted((1 - label_smoothing) * wanted + label_smoothing / len(classes), weights)
+    whole = target.sum(-1, keepdims=True)  # the gradient is whole * p - target, which cancels where p is nearly 1
     grad = np.where(log_p > -1, whole * np.expm1(log_p) + (whole - target), whole * np.exp(log_p) - target)
-    grad[labels[:, 0] == ignore_index] = 0
-    return float(-(target * np.where(target == 0, 0, log_p)).sum()), grad
+    grad[ignored] = 0
+    return _reduced(-(target * np.where(target == 0, 0, log_p)).sum(-1), np.moveaxis(grad, -1, 1), reduction, count)
 
 
-def bce_with_logits(logits: Any, targets: Any, *, pos_weight: Any = None) -> tuple[float, Array]:
+def bce_with_logits(logits: Any, targets: Any, *, pos_weight: Any = None, reduction: str = "mean") -> tuple[Any, Array]:
     x, off = _f64(logits), 1 - _f64(targets)
     on = _weighted(_f64(targets), 1 if pos_weight is None else _f64(pos_weight))
     losses = _weighted(on, softplus(-x)) + _weighted(off, softplus(x))
-    return float(losses.mean()), (off * sigmoid(x) - on * sigmoid(-x)) / x.size
+    return _reduced(losses, off * sigmoid(x) - on * sigmoid(-x), reduction)
 
 
-def mse_loss(prediction: Any, target: Any) -> tuple[float, Array]:
+def mse_loss(prediction: Any, target: Any, *, reduction: str = "mean") -> tuple[Any, Array]:
     gap = _f64(prediction) - _f64(target)
-    return float((gap**2).mean()), 2 * gap / gap.size
+    return _reduced(gap**2, 2 * gap, reduction)
 
 
-def kd_loss(student_logits: Any, teacher_logits: Any, *, temperature: float = 4.0) -> tuple[float, Array]:
+def l1_loss(prediction: Any, target: Any, *, reduction: str = "mean") -> tuple[Any, Array]:
+    gap = _f64(prediction) - _f64(target)
+    return _reduced(np.abs(gap), np.sign(gap), reduction)
+
+
+def huber_loss(prediction: Any, target: Any, *, delta: float = 1.0, reduction: str = "mean") -> tuple[Any, Array]:
+    gap = _f64(prediction) - _f64(target)
+    losses = np.where(np.abs(gap) < delta, gap**2 / 2, delta * (np.abs(gap) - delta / 2))
+    return _reduced(losses, np.clip(gap, -delta, delta), reduction)
+
+
+def kd_loss(
+    student_logits: Any, teacher_logits: Any, *, temperature: float = 4.0, reduction: str = "mean"
+) -> tuple[Any, Array]:
     student, teacher = log_softmax(_f64(student_logits) / temperature), log_softmax(_f64(teacher_logits) / temperature)
     p, q = np.exp(teacher), np.exp(student)
     gap = np.subtract(teacher, student, out=np.zeros_like(p), where=p != 0)  # 0 log 0 = 0
-    return float(temperature**2 * (p * gap).sum(1).mean()), temperature * (q - p) / len(student)
+    return _reduced(temperature**2 * (p * gap).sum(1), temperature * (q - p), reduction)
 
 
-def fsp_loss(student_pair: Any, teacher_pair: Any) -> tuple[float, tuple[Array, ...]]:
+def fsp_loss(student_pair: Any, teacher_pair: Any, *, reduction: str = "mean") -> tuple[Any, tuple[Array, ...]]:
     def windows(pair: Any) -> list[Windows]:
         return [adaptive_windows(np.shape(m), np.minimum(*(np.shape(n)[2:] for n in pair))) for m in pair]
 
     student, teacher = (list(map(max_pool2d, pair, windows(pair))) for pair in (student_pair, teacher_pair))
-    value, dout = mse_loss(fsp(*student), fsp(*teacher))
+    value, dout = mse_loss(fsp(*student), fsp(*teacher), reduction=reduction)
     return value, tuple(map(max_pool2d_grad, fsp_grad(dout, *student), student_pair, windows(student_pair)))
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from fastops import _checks
+from fastops import _checks, _clock
 from fastops._compile import liveness
 from fastops._compile.gradient import gradient
 from fastops._compile.lower import Compilation
@@ -14,7 +14,7 @@ from fastops._graph.value import Value
 from fastops._ops import shapes, updates
 from fastops._plan.buffer import Shape
 from fastops._plan.pipeline import Pipeline
-from fastops._run import arguments, clock
+from fastops._run import arguments
 from fastops._run.arguments import CallForm
 from fastops._run.calls import CALLS
 from fastops._run.model import Arrays
@@ -52,7 +52,7 @@ def train_step(
     `loss` is traced as a Module's forward is. It returns a scalar, or a tuple that starts with one; scalars come back
     as floats. `clip_norm` limits the gradients' joint norm, and `group` averages them over its ranks.
     """
-    optimizers = list(optimizer) if isinstance(optimizer, (list, tuple)) else [optimizer]
+    optimizers: list[Any] = list(optimizer) if isinstance(optimizer, (list, tuple)) else [optimizer]
     with _checks.blaming("train_step"):
         if not callable(loss):
             raise TypeError(f"loss must be a function, got {type(loss).__name__}")
@@ -101,7 +101,7 @@ class _StepPlan(TracedPlan):
         self.report = _Report(
             self.input_shapes, self.output_shapes, Pipeline(whole[:forward]), Pipeline(whole[forward:])
         )
-        self.nbytes = self.program.nbytes + self.constant_bytes
+        self.nbytes = self.program.nbytes + graph.constant_bytes()
 
     def pack(self, outputs: Arrays) -> Any:
         if self.form is structure.LEAF:
@@ -167,6 +167,8 @@ class Step:
 
     def _run(self, plan: _StepPlan, arrays: Arrays) -> Arrays:
         owner = self._owner
+        if plan.members is not owner.members or owner.claimed_at != _clock.now:
+            owner.claim(plan.members)
         try:
             outputs = plan.program.run(arrays if plan.dtypes is None else plan.convert(arrays), self._workspace)
         except (ValueError, IndexError):
@@ -176,8 +178,6 @@ class Step:
             raise
         finally:
             plan.states_before = []
-        if plan.members is not owner.members or owner.claimed_at != clock.now:
-            owner.claim(plan.members)
         owner.last, owner.runs, self._pipeline = plan.report, owner.runs + 1, plan.program.primitives
         return outputs
 
@@ -186,18 +186,22 @@ class Step:
         for each in self._optimizers:
             trace.reads.watch(each)
         trace.reads.arrays.update((p, p._data) for p in self._parameters)
-        with trace.recording(), trace.in_charge():
+
+        def run_loss() -> Any:
             trace.entries = [arguments.as_input(trace, x, trace.dtype) for x in arrays]
             args, kwargs = arguments.join(form, trace.entries)
             with reporting_reads(), trace.users_code(trace.dtype, self._optimizers[0]._stream):
                 result = self._loss(*args, **kwargs)
                 with _checks.blaming("train_step: the result of loss"):
-                    result = trace.traced_result(result)
+                    return trace.traced_result(result)
+
+        result = trace.record(run_loss)
         loss = result[0] if isinstance(result, (tuple, list)) and result else result
         if not isinstance(loss, Traced) or loss.shape or loss.dtype.kind != "f":
             given = f"{loss.dtype} of shape {loss.shape}" if isinstance(loss, Traced) else type(loss).__name__
             raise ValueError(
-                f"train_step: loss must return a float scalar, such as a mean, or a tuple that starts with one; got {given}"
+                "train_step: loss must return a float scalar, such as a mean, or a tuple that starts with one; "
+                f"got {given}"
             )
         if trace.parameters.keys().isdisjoint(self._parameters):
             raise ValueError("train_step: loss uses none of the optimizer's parameters, so it would train nothing")

@@ -117,7 +117,7 @@ def users_model(case: Case) -> Modes:
 
     ops = SimpleNamespace(
         **{name: getattr(F, name) for name in F.__all__}, derivatives=derivatives, rows=lambda table, i: table[i],
-        **{name: getattr(np, name) for name in "exp tanh concatenate take_along_axis minimum clip".split()},
+        **{name: getattr(np, name) for name in ["exp", "tanh", "concatenate", "take_along_axis", "minimum", "clip"]},
         summed_bce=lambda logits, x: F.bce_with_logits(logits, x, reduction="sum"),
     )  # fmt: skip
     model = MODELS[case.name]

@@ -142,8 +142,9 @@ def users_model(case: Case) -> Modes:
     modes = {"reverse": _reverse_derivatives, "forward": _forward_derivatives}
     for name, derivatives in modes.items() if model.loss.__name__ == "burgers" else [("", None)]:
         ops = SimpleNamespace(
-            **{name: getattr(jax.nn, name) for name in "relu silu softplus sigmoid log_softmax".split()},
-            **{name: getattr(jnp, name) for name in "exp tanh concatenate take_along_axis minimum clip".split()},
+            **{name: getattr(jax.nn, name) for name in ["relu", "silu", "softplus", "sigmoid", "log_softmax"]},
+            **{name: getattr(jnp, name) for name in ["exp", "tanh", "concatenate", "take_along_axis", "minimum"]},
+            clip=jnp.clip,
             linear=lambda x, w, bias: x @ w + bias, cross_entropy=_cross_entropy, derivatives=derivatives,
             normalize=lambda x: x / jnp.linalg.norm(x, axis=1, keepdims=True), rows=lambda table, i: table[i],
             summed_bce=lambda logits, x: (jax.nn.softplus(logits) - logits * x).sum(),

@@ -146,8 +146,8 @@ def _derivatives(function: Any, x: torch.Tensor, t: torch.Tensor) -> list[torch.
 
 
 OPS = SimpleNamespace(
-    **{name: getattr(F, name) for name in "linear relu silu softplus cross_entropy normalize".split()},
-    **{name: getattr(torch, name) for name in "exp tanh sigmoid concatenate minimum clip".split()},
+    **{name: getattr(F, name) for name in ["linear", "relu", "silu", "softplus", "cross_entropy", "normalize"]},
+    **{name: getattr(torch, name) for name in ["exp", "tanh", "sigmoid", "concatenate", "minimum", "clip"]},
     log_softmax=partial(F.log_softmax, dim=-1), take_along_axis=lambda x, index, axis: x.gather(axis, index),
     summed_bce=partial(F.binary_cross_entropy_with_logits, reduction="sum"), derivatives=_derivatives,
     rows=lambda table, index: F.embedding(index, table),

@@ -49,7 +49,7 @@ class Compilation:
             self._store(value, remaining)
 
     def assemble(self, results: Sequence[Value | None]) -> Program:
-        return self.b.assemble(moves.deliver(self.b, [value and self.buffer(value) for value in results]))
+        return self.b.assemble(moves.deliver(self.b, [self.buffer(value) if value else None for value in results]))
 
     def buffer(self, value: Value) -> Buffer:
         if value not in self.buffers:

@@ -137,6 +137,9 @@ class Graph:
     def constants(self) -> list[np.ndarray]:
         return [held.array for held in self.held.values() if held.prepared is self._prepared]
 
+    def constant_bytes(self) -> int:
+        return sum(array.nbytes for array in [*self.constants(), *self._prepared.values()])
+
     def branch(self) -> Graph:
         """A graph that can grow while this one stays as it is."""
         twin = copy(self)

@@ -150,13 +150,15 @@ def _root_grad(dy: Value, y: Value, x: Value) -> Value:
     return where(at_zero, 0, divide(dy, where(at_zero, 1, add(y, y))))
 
 
+less, less_equal, equal = Comparison("less", CHEAP), Comparison("less_equal", CHEAP), Comparison("equal", CHEAP)
 # fmt: off
 add: Elementwise = Elementwise("add", CHEAP, passed, passed)
 subtract: Elementwise = Elementwise("subtract", CHEAP, passed, lambda dy, y, a, b: negative(dy))
 negative: Elementwise = Negative("negative", CHEAP, lambda dy, y, x: negative(dy))
 multiply: Elementwise = Multiply(
     "multiply", CHEAP, lambda dy, y, a, b: multiply(dy, b), lambda dy, y, a, b: multiply(dy, a))
-square: Elementwise = Elementwise("square", CHEAP, lambda dy, y, x: multiply(x, multiply(dy, 2)), computed_as="multiply")
+square: Elementwise = Elementwise(
+    "square", CHEAP, lambda dy, y, x: multiply(x, multiply(dy, 2)), computed_as="multiply")
 # a * b, where an `a` of 0 gives 0 for an infinite b too.
 weighted: Elementwise = Elementwise(
     "weighted", 4, lambda dy, y, a, b: weighted(dy, b), lambda dy, y, a, b: weighted(a, dy))
@@ -182,7 +184,6 @@ at_least: Elementwise = Elementwise(
 at_most: Elementwise = Elementwise(
     "at_most", CHEAP, lambda dy, y, x, bound: where(less(bound, x), 0, dy),
     lambda dy, y, x, bound: where(less(bound, x), dy, 0), computed_as="minimum")
-less, less_equal, equal = Comparison("less", CHEAP), Comparison("less_equal", CHEAP), Comparison("equal", CHEAP)
 where: Elementwise = Elementwise(
     "where", 3, None, lambda dy, y, c, a, b: where(c, dy, 0), lambda dy, y, c, a, b: where(c, 0, dy))
 sqrt: Elementwise = Elementwise("sqrt", 8, lambda dy, y, x: divide(dy, add(y, y)))
@@ -193,7 +194,7 @@ expm1: Elementwise = Elementwise("expm1", COSTLY, lambda dy, y, x: multiply(dy, 
 log: Elementwise = Elementwise("log", COSTLY, lambda dy, y, x: divide(dy, x))
 log1p: Elementwise = Elementwise("log1p", 2 * COSTLY, lambda dy, y, x: divide(dy, add(x, 1)))
 power: Elementwise = Elementwise(
-    "power", 3 * COSTLY, _power_for_base, lambda dy, y, a, b: multiply(dy, weighted(y, log(a))))
+    "power", 3 * COSTLY, _power_for_base, lambda dy, y, a, b: multiply(dy, multiply(y, log(where(equal(a, 0), 1, a)))))
 sin: Elementwise = Elementwise("sin", 2 * COSTLY, lambda dy, y, x: multiply(dy, cos(x)))
 cos: Elementwise = Elementwise("cos", 2 * COSTLY, lambda dy, y, x: multiply(dy, negative(sin(x))))
 _detach: Elementwise = Elementwise("detach", CHEAP, computed_as="copy")

@@ -35,8 +35,8 @@ def _look_up(b: Lowering, kernel: str, x: Buffer, indices: Buffer, y: Buffer, ta
     cycles = (tables * indices.size * ROW_CYCLES + written) * vectors * moves.PASS_CYCLES
     block = b.block(written, cycles)
     b.emit(
-        kernel, x.dtype, ceil_div(written, block) if y.size else 0, cycles, detail=f"{indices.size} of {rows}x{columns}",
-        x=moves.dense(b, x), y=y, indices=moves.dense(b, indices),
+        kernel, x.dtype, ceil_div(written, block) if y.size else 0, cycles,
+        detail=f"{indices.size} of {rows}x{columns}", x=moves.dense(b, x), y=y, indices=moves.dense(b, indices),
         tables=tables, rows=rows, columns=columns, count=indices.size, block=block, **arguments,
     )  # fmt: skip
 

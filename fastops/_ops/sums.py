@@ -1,6 +1,7 @@
 """Broadcasting and summing, of which each is the other's gradient."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import numpy as np
 
@@ -15,10 +16,10 @@ from fastops._plan.buffer import Buffer, Shape
 def broadcast_shapes(*shapes: Shape) -> Shape:
     if all(shape in ((), shapes[0]) for shape in shapes):
         return shapes[0]
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ValueError(f"shapes {' and '.join(map(str, shapes))} do not broadcast together") from None
+    sizes = [set(axis) - {1} for axis in zip_longest(*map(reversed, shapes), fillvalue=1)]
+    if any(len(axis) > 1 for axis in sizes):
+        raise ValueError(f"shapes {' and '.join(map(str, shapes))} do not broadcast together")
+    return tuple([axis.pop() if axis else 1 for axis in reversed(sizes)])
 
 
 def with_ones(shape: Shape, axes: Shape) -> Shape:

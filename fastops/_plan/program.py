@@ -99,7 +99,9 @@ def _waves(calls: list[Call]) -> list[int]:
     overlapping = _overlapping({storage for call in calls for storage, _ in call.uses if storage.slot == FIXED})
     touched: dict[Storage, bool] = {}  # and whether it was written
     for call in calls:
-        uses = [(overlapping.get(storage, storage), writes) for storage, writes in call.uses] if overlapping else call.uses
+        uses = (
+            [(overlapping.get(storage, storage), writes) for storage, writes in call.uses] if overlapping else call.uses
+        )
         for memory, writes in uses:
             if memory in touched and (writes or touched[memory]):
                 wave, touched = wave + 1, {}

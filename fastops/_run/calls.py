@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 from fastops._run.model import Arrays, Model, Module, outside_numpy_layers
+from fastops._trace.trace import Result
 
 
 class Calls:
-    """Layers hand their calls to the one in CALLS. A layer's `_trace` says which of the three kinds it is."""
+    """Layers hand their calls to the one in CALLS. A layer's `_hand_call_to` says which of the three kinds it is."""
 
     def __init__(self) -> None:
         self.depth = 0  # of the Modules, and the step, that are running
@@ -52,7 +53,7 @@ class Calls:
 
     def tap_results(self, tapped: dict[str, Model], since: int) -> dict[str, Any]:
         """Of the tapped layers that have run."""
-        found = {}
+        found: dict[str, Any] = {}
         for key, layer in tapped.items():
             results = [result for ran, result in self.log[since:] if ran is layer]
             if len(results) > 1:
@@ -60,13 +61,11 @@ class Calls:
             found.update((key, result) for result in results)
         return found
 
-    @contextmanager
-    def in_charge(self) -> Iterator[None]:
-        token = CALLS.set(self)
-        try:
-            yield
-        finally:
-            CALLS.reset(token)
+    def in_charge_of(self, function: Callable[[], Result]) -> Result:
+        """Takes the calls of layers that a function makes."""
+        context = copy_context()
+        context.run(CALLS.set, self)
+        return context.run(function)
 
 
 CALLS: ContextVar[Calls | None] = ContextVar("what takes the calls of layers", default=None)

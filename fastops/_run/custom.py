@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fastops import _checks
+from fastops import _checks, _clock
 from fastops._core import native
 from fastops._plan.pipeline import Pipeline, Primitive
-from fastops._run import clock, randomness, tuples
+from fastops._run import randomness, tuples
 from fastops._run.calls import CALLS
 from fastops._run.model import Model
 from fastops._run.runner import NO_FORWARD
@@ -70,7 +70,7 @@ def _outermost(around: Callable[..., Any], method: Method, name: str) -> Method:
 
 
 def _forward(layer: NumPyLayer, record: CustomRecord, call: Method, args: Any, kwargs: Any) -> Any:
-    if record.checked_at != (now := clock.now):
+    if record.checked_at != (now := _clock.now):
         randomness.separate(layer._mask_streams())
         record.checked_at = now
     x = args[0] if args else kwargs.get("x")

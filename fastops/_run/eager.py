@@ -9,7 +9,7 @@ import numpy as np
 from fastops import _checks
 from fastops._plan.buffer import INT64
 from fastops._run import arguments
-from fastops._run.calls import Calls
+from fastops._run.calls import CALLS, Calls
 from fastops._run.model import Arrays, Model, Module
 from fastops._run.randomness import MaskStream
 from fastops._trace.trace import EAGER
@@ -18,8 +18,11 @@ from fastops._trace.trace import EAGER
 @contextmanager
 def eager() -> Iterator[None]:
     """Inside the block a Module's `forward` runs on real arrays, for `print` and `breakpoint`. There is no backward."""
-    with Eager().in_charge():
+    token = CALLS.set(Eager())
+    try:
         yield
+    finally:
+        CALLS.reset(token)
 
 
 class Eager(Calls):
@@ -30,7 +33,7 @@ class Eager(Calls):
 
     def call(self, layer: Model, args: Arrays, kwargs: dict[str, Any], taps: Any) -> Any:
         if not self._nested and not any(each._is_module for _, each in layer._walk()):
-            return layer._run(args, kwargs, taps)
+            return layer._run_as_model(args, kwargs, taps)
         try:
             return super().call(layer, args, kwargs, taps)
         finally:
@@ -41,7 +44,7 @@ class Eager(Calls):
     def run(self, layer: Model, args: Arrays, kwargs: dict[str, Any]) -> Any:
         self._nested += 1
         try:
-            self.log.append((layer, result := layer._trace(self, *args, **kwargs)))
+            self.log.append((layer, result := layer._hand_call_to(self, *args, **kwargs)))
         finally:
             self._nested -= 1
         return result

@@ -99,8 +99,7 @@ class Function(native.Dispatcher):
             trace = Trace(_checks.compute_dtype(arrays))
             trace.graph.inputs = [None if x is None else Value(x.shape, x.dtype) for x in arrays]
             settings = [np.asarray(x) if isinstance(x, traced.Operand) else x for x in options]
-            with trace.recording():
-                results = self._formula(*trace.graph.inputs, *settings)
+            results = trace.record(lambda: self._formula(*trace.graph.inputs, *settings))
             program = program_for(trace.graph, arrays, [results] if isinstance(results, Value) else results)
             if keyed:
                 self._plans.add(key, program)

@@ -26,7 +26,7 @@ from fastops._run.randomness import MaskStream
 from fastops._run.reads import Reads
 from fastops._trace import structure, traced
 from fastops._trace.structure import LEAF, Form
-from fastops._trace.trace import Trace
+from fastops._trace.trace import Result, Trace
 from fastops._trace.traced import Traced
 from fastops.parameter import Parameter
 
@@ -69,6 +69,9 @@ class ModelTrace(Trace, Calls):
         self._walks: dict[int, list[tuple[str, Model]]] = {}
         self._dtypes: dict[int, np.dtype | None] = {}
 
+    def record(self, function: Callable[[], Result]) -> Result:
+        return super().record(lambda: self.in_charge_of(function))
+
     def watch(self, root: Model, path: str | None = None) -> None:
         """Makes the plan depend on a layer and on all inside it, and names them."""
         if id(root) in self.paths:
@@ -86,8 +89,8 @@ class ModelTrace(Trace, Calls):
                 reads.watch(layer)
                 reads.arrays.update((p, p._data) for p in layer._own_parameters().values())
                 reads.before_each_call += layer._edit_checks()
-                if layer._stream is not None:
-                    reads.streams[layer._stream] = None
+                if stream := layer._own_stream():
+                    reads.streams[stream] = None
         if not self._serving and any(layer._is_custom for _, layer in layers):
             reads.streams.update((stream, None) for stream in root._mask_streams() if not stream.awaits_key)
 
@@ -112,7 +115,7 @@ class ModelTrace(Trace, Calls):
                 self.input_shapes[path] = arguments.first_shape(
                     args[0] if len(args) == 1 and not kwargs else (args, kwargs)
                 )
-            return self._finish(layer, layer._trace(self, *args, **kwargs))
+            return self._finish(layer, layer._hand_call_to(self, *args, **kwargs))
         finally:
             self.in_users_code, self.graph.layers = before
 
@@ -205,7 +208,7 @@ class ModelTrace(Trace, Calls):
 
     def _cut_at(self, layer: Model, x: Any) -> Traced:
         self.admit(layer)
-        result, kept = self._skip(()), list({id(each): each for values in self._kept for each in values}.values())
+        result, kept = self.stand_in(), list({id(each): each for values in self._kept for each in values}.values())
         if not self.cuts_ahead:
             self.exits = [traced.lift(each) for each in (x, *kept)]
             self.cut, self._cut_result = Cut(layer, self.paths[id(layer)]), result
@@ -220,6 +223,11 @@ class ModelTrace(Trace, Calls):
     def _skip(self, inputs: Sequence[Any]) -> Traced:
         if self.cut and any(x is self._cut_result for x in inputs):
             self.cut.feeds_built_in = True
+        return self.stand_in()
+
+    @staticmethod
+    def stand_in() -> Traced:
+        """For a value outside the stage."""
         return Traced(Value((), FLOAT32))
 
     def finish(self, floats_too: bool) -> None:

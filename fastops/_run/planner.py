@@ -61,17 +61,21 @@ class Planner:
     ) -> ModelTrace:
         trace = ModelTrace(model.dtype if model._is_module else FLOAT64)
         opaque = self._frozen is not None and model._is_custom  # a predictor runs its forward; a runner is run by that
-        with trace.recording(), trace.in_charge(), trace.serving(self._frozen) if self._frozen else nullcontext():
+
+        def walk() -> None:
             trace.watch(model, "")
             tapped = find_taps(model, taps, opaque)
             trace.entries = [_as_entry(trace, x, model) for x in arrays]
             trace.cuts_ahead = index
-            args, kwargs = ((Traced(trace.graph.inputs[0]),), {}) if index else arguments.join(form, trace.entries)
+            args, kwargs = ((trace.stand_in(),), {}) if index else arguments.join(form, trace.entries)
             result = trace.child(model, *args) if opaque else trace.run(model, args, kwargs)
             main = structure.LEAF if trace.cut else structure.flatten(result, trace.exits, _is_traced)
             found = trace.tap_results(tapped, 0)
             found = found if trace.cut or index else every_tap(found, taps)
             trace.forms = main, {key: structure.flatten(y, trace.exits, _is_traced) for key, y in found.items()}
+
+        with trace.serving(self._frozen) if self._frozen else nullcontext():
+            trace.record(walk)
         trace.finish(floats_too=not model._is_module)
         return trace
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastops import _checks
-from fastops._run import clock
+from fastops import _checks, _clock
 
 WEIGHTS, DROPOUT, NOISE = range(3)  # each has a generator of its own, so that one does not shift another's draws
 
@@ -34,7 +33,7 @@ def seed(n: int) -> None:
     global _global, _seeded_at
     with _checks.blaming("seed"):
         _global = _Seed(_checks.integer("n", n, 0, 2**128))
-    _seeded_at = clock.tick()
+    _seeded_at = _clock.tick()
 
 
 @contextmanager
@@ -80,7 +79,7 @@ class MaskStream:
 
     def restore(self, snapshot: list[int]) -> None:
         self.state[:2], self._keyed_at = snapshot, _seeded_at
-        clock.tick()  # another stream of its model may have this key
+        _clock.tick()  # another stream of its model may have this key
 
     def __getstate__(self) -> Any:
         return self.snapshot(), int(self.state[2])

@@ -6,7 +6,8 @@ from weakref import ref
 
 import numpy as np
 
-from fastops._run import clock, randomness
+from fastops import _clock
+from fastops._run import randomness
 from fastops._run.cache import Cached, Plans
 from fastops._run.randomness import MaskStream
 from fastops.parameter import Parameter
@@ -50,7 +51,7 @@ class Reads:
         """Whether the plan is right for the next call. If so, all is made ready for that."""
         for notice in self.before_each_call:
             notice()
-        if self.checked_at == (now := clock.now):
+        if self.checked_at == (now := _clock.now):
             return True
         if self.is_outdated() or any(getattr(w(), "_training", None) != mode for w, _, mode in self.marks.values()):
             return False
@@ -94,8 +95,8 @@ class TracedPlans(Generic[Plan]):
     def add(self, key: Hashable, plan: Plan) -> None:
         plan.reads.hold()
         entries = self._plans.entries
-        if self._swept_at != clock.now:  # outdated plans may keep old weights alive
-            self._swept_at = clock.now
+        if self._swept_at != _clock.now:  # outdated plans may keep old weights alive
+            self._swept_at = _clock.now
             for other, modes in entries.copy().items():
                 if any(each.reads.is_outdated() for each in modes):
                     self.discard(other)

@@ -9,11 +9,10 @@ from weakref import ref
 
 import numpy as np
 
-from fastops import _checks
+from fastops import _checks, _clock
 from fastops._core import native
 from fastops._plan.buffer import aligned_empty
 from fastops._plan.pipeline import Pipeline
-from fastops._run import clock
 from fastops._run.calls import Calls, find_taps, tap_keys
 from fastops._run.model import Arrays, Model, is_inside
 from fastops._run.planner import Planner
@@ -42,11 +41,11 @@ class Owner:
 
     def claim(self, members: dict[str, ref[Model]]) -> None:
         """Call it inside the gate, before each run."""
-        if self.claimed_at == (now := clock.now) and members == self.members:
+        if self.claimed_at == (now := _clock.now) and members == self.members:
             self.members = members
             return
         layers = {path: vars(layer) for path, member in members.items() if (layer := member()) is not None}
-        for owner in {layer.get("_owner") for layer in layers.values()} - {None, self}:
+        for owner in {attributes.get("_owner") for attributes in layers.values()} - {None, self}:
             assert owner is not None
             with owner.gate:
                 owner.dismiss("one of its layers has run on its own, or in another model, since the forward")
@@ -54,8 +53,8 @@ class Owner:
         for member in self.members.values():  # a layer that was taken out no longer counts as part of the model
             if getattr(former := member(), "_owner", None) is self:
                 vars(former)["_owner"] = None
-        for path, layer in layers.items():
-            layer.update(_owner=self, _owner_key=path)
+        for path, attributes in layers.items():
+            attributes.update(_owner=self, _owner_key=path)
         self.members, self.claimed_at = members, now
 
     def dismiss(self, reason: str) -> None:
@@ -93,7 +92,7 @@ class Runner(Owner):
         keys, planner = () if taps is None else tap_keys(taps), self._planner if lean is None else self._lean_planner
         with self.gate:
             stage, arrays, _ = planner.first_stage(model, args, kwargs, keys)
-            if stage.members is not self.members or self.claimed_at != clock.now:
+            if stage.members is not self.members or self.claimed_at != _clock.now:
                 self.claim(stage.members)
             plan: Stage | Relay = stage
             if lean is None and stage.cut is None and stage.program.checks and self._kept is not None:
@@ -105,7 +104,7 @@ class Runner(Owner):
                 if stage.cut is None:
                     outputs, kept = self._run_stage(stage, arrays, self._first_arena, lean)
                 else:
-                    plan = kept = Relay()
+                    plan, kept = Relay(), ()
                     outputs = self._run_relay(plan, planner, model, stage, arrays, keys, lean)
             self.runs += 1
             self.last, self._reads, self._kept = plan, stage.reads, kept if lean is None else None
@@ -152,7 +151,7 @@ class Runner(Owner):
     def backward(self, model: Model, dy: Any, wanted: bool | tuple[bool, ...], accumulate: bool, taps: Any) -> Arrays:
         """A gradient or None for each of the forward's arrays."""
         with self.gate:
-            if self._kept is not None and self._reads.checked_at != clock.now and not self._reads.has_its_arrays():
+            if self._kept is not None and self._reads.checked_at != _clock.now and not self._reads.has_its_arrays():
                 self.dismiss("one of its parameters has changed dtype since the forward")
             kept, plan = self._kept, self.last
             if kept is None:
@@ -202,4 +201,4 @@ class Lean(Calls):
         self._workspace = workspace
 
     def call(self, layer: Model, args: Arrays, kwargs: dict[str, Any], taps: Any) -> Any:
-        return layer._run(args, kwargs, taps, self._workspace)
+        return layer._run_as_model(args, kwargs, taps, self._workspace)

@@ -82,7 +82,6 @@ class TracedPlan:
         ]
         self.dtypes = dtypes if any(dtype is not None for dtype in dtypes) else None  # that the arrays must be given
         self.bools = [index for index, each in enumerate(trace.exits) if each.is_bool]
-        self.constant_bytes = sum(array.nbytes for array in trace.graph.constants())
         self.program: Program
 
     def convert(self, arrays: Arrays) -> Arrays:
@@ -126,11 +125,13 @@ class Stage(TracedPlan):
             compilation.b.save(compilation.buffer(value))
         self.program = compilation.assemble(self.outputs)
         self._buffers = {x: compilation.buffer(x) for x in [*read, *laid_out, *filter(None, self.graph.inputs)]}
-        self._buffers.update((x, compilation.buffers[x]) for x in self.learned.values() if keeps and x in compilation.buffers)
+        self._buffers.update(
+            (x, compilation.buffers[x]) for x in self.learned.values() if keeps and x in compilation.buffers
+        )
         self._input_bytes = [x is not None and x.nbytes for x in arrays]
         self._backwards: Plans[Backward] = Plans()
         self.pipeline_fwd, self.pipeline_bwd, self.need_reset_bwd = self.program.primitives, Pipeline(), True
-        self.nbytes = self.program.nbytes + self.constant_bytes + NODE_BYTES * (len(self.graph.nodes) + 4)
+        self.nbytes = self.program.nbytes + self.graph.constant_bytes() + NODE_BYTES * (len(self.graph.nodes) + 4)
 
     def forward(self, arrays: Arrays, saved: np.ndarray | None, workspace: native.Workspace) -> tuple[Arrays, Arrays]:
         """The outputs, and what backward needs."""

@@ -71,43 +71,38 @@ def _integer_sign(x: Value) -> Value:
     return _smaller_integer(_larger_integer(x, minus_one), one)
 
 
-def _same(x: Value) -> Value:
-    return shapes.ALIAS(x)
-
-
-def _register() -> None:
-    for function, formula in {
-        np.exp: ew.exp, np.expm1: ew.expm1, np.log: ew.log, np.log1p: ew.log1p, np.sqrt: ew.sqrt, np.sin: ew.sin,
-        np.cos: ew.cos, np.tanh: activations.tanh, np.logaddexp: activations.logaddexp, np.divide: ew.divide,
-        np.reciprocal: partial(ew.divide, 1), np.fabs: ew.absolute,
-    }.items():  # fmt: skip
-        FUNCTIONS[function] = partial(_of_floats, formula)
-    for function, formulas in {
-        np.subtract: (ew.subtract, ew.subtract), np.square: (ew.square, ew.square), np.positive: (_same, _same),
-        np.floor_divide: (ew.floor_divide, ew.floor_divide), np.remainder: (ew.remainder, ew.remainder),
-        np.negative: (ew.negative, _negative_integer), np.sign: (ew.sign, _integer_sign),
-    }.items():  # fmt: skip
-        FUNCTIONS[function] = partial(_of_numbers, *formulas)
-    for function, by_kind in {
-        np.add: (ew.add, ew.add, ew.maximum), np.multiply: (ew.multiply, ew.multiply, ew.multiply),
-        np.maximum: (ew.maximum, _larger_integer, ew.maximum), np.minimum: (ew.minimum, _smaller_integer, ew.minimum),
-        np.absolute: (ew.absolute, _integer_size, _same),
-    }.items():  # fmt: skip
-        FUNCTIONS[function] = partial(_of_anything, *by_kind)
-    comparisons: dict[np.ufunc, Formula] = {
-        np.less: ew.less, np.less_equal: ew.less_equal, np.equal: ew.equal, np.not_equal: _differ,
-        np.greater: lambda a, b: ew.less(b, a), np.greater_equal: lambda a, b: ew.less_equal(b, a),
-    }  # fmt: skip
-    FUNCTIONS.update({function: partial(_comparing, formula) for function, formula in comparisons.items()})
-    logic: list[tuple[np.ufunc, np.ufunc, Formula]] = [
-        (np.logical_and, np.bitwise_and, ew.multiply), (np.logical_or, np.bitwise_or, ew.maximum),
-        (np.logical_xor, np.bitwise_xor, _differ), (np.logical_not, np.invert, ew.logical_not),
-    ]  # fmt: skip
-    for logical, bitwise, rule in logic:
-        FUNCTIONS[logical], FUNCTIONS[bitwise] = partial(_logical, rule), partial(_bitwise, rule)
-
-
-_register()
+# fmt: off
+OF_FLOATS: dict[np.ufunc, Formula] = {
+    np.exp: ew.exp, np.expm1: ew.expm1, np.log: ew.log, np.log1p: ew.log1p, np.sqrt: ew.sqrt, np.sin: ew.sin,
+    np.cos: ew.cos, np.tanh: activations.tanh, np.logaddexp: activations.logaddexp, np.divide: ew.divide,
+    np.reciprocal: partial(ew.divide, 1),
+}
+OF_NUMBERS: dict[np.ufunc, tuple[Formula, Formula]] = {  # for floats, and for integers
+    np.subtract: (ew.subtract, ew.subtract), np.square: (ew.square, ew.square),
+    np.floor_divide: (ew.floor_divide, ew.floor_divide), np.remainder: (ew.remainder, ew.remainder),
+    np.positive: (shapes.ALIAS, shapes.ALIAS), np.negative: (ew.negative, _negative_integer),
+    np.sign: (ew.sign, _integer_sign),
+}
+OF_ANYTHING: dict[np.ufunc, tuple[Formula, Formula, Formula]] = {  # and for bools
+    np.add: (ew.add, ew.add, ew.maximum), np.multiply: (ew.multiply, ew.multiply, ew.multiply),
+    np.maximum: (ew.maximum, _larger_integer, ew.maximum), np.minimum: (ew.minimum, _smaller_integer, ew.minimum),
+    np.absolute: (ew.absolute, _integer_size, shapes.ALIAS),
+}
+COMPARISONS: dict[np.ufunc, Formula] = {
+    np.less: ew.less, np.less_equal: ew.less_equal, np.equal: ew.equal, np.not_equal: _differ,
+    np.greater: lambda a, b: ew.less(b, a), np.greater_equal: lambda a, b: ew.less_equal(b, a),
+}
+LOGIC: list[tuple[np.ufunc, np.ufunc, Formula]] = [
+    (np.logical_and, np.bitwise_and, ew.multiply), (np.logical_or, np.bitwise_or, ew.maximum),
+    (np.logical_xor, np.bitwise_xor, _differ), (np.logical_not, np.invert, ew.logical_not),
+]
+# fmt: on
+FUNCTIONS.update({function: partial(_of_floats, formula) for function, formula in OF_FLOATS.items()})
+FUNCTIONS.update({function: partial(_of_numbers, *formulas) for function, formulas in OF_NUMBERS.items()})
+FUNCTIONS.update({function: partial(_of_anything, *formulas) for function, formulas in OF_ANYTHING.items()})
+FUNCTIONS.update({function: partial(_comparing, formula) for function, formula in COMPARISONS.items()})
+FUNCTIONS.update({function: partial(_logical, formula) for function, _, formula in LOGIC})
+FUNCTIONS.update({function: partial(_bitwise, formula) for _, function, formula in LOGIC})
 
 
 @implements(np.power)

@@ -27,7 +27,9 @@ def _reshaped(x: Traced, shape: Shape) -> Traced:
 
 
 @implements(np.reshape)
-def reshape(x: Any, shape: Any) -> Traced:
+def reshape(x: Any, shape: Any, order: str = "C") -> Traced:
+    if _checks.choice("order", order, ("C", "F")) == "F":
+        return transpose(reshape(transpose(x), _shape(shape, -1)[::-1]))
     x, shape = lift(x), _shape(shape, -1)
     if -1 in shape:
         known = -prod(shape)
@@ -136,7 +138,7 @@ def pad(x: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any 
     x = lift(x)
     if not isinstance(mode, str) or mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise TypeError(f"mode {mode!r} cannot be traced; use 'constant', 'edge', 'reflect', 'symmetric' or 'wrap'")
-    fills = np.broadcast_to(operand(constant_values, "constant_values"), (x.ndim, 2))  # type: ignore[call-overload]
+    fills = np.broadcast_to(operand(constant_values, "constant_values"), (x.ndim, 2))
     for axis, widths in enumerate(np.broadcast_to(pad_width, (x.ndim, 2)).tolist()):
         before, after = (_checks.integer("pad_width", width, 0) for width in widths)
         if not before + after:

@@ -73,9 +73,12 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> T
     axes = _axes(axis, x)
     if ord is None or (ord, len(axes)) in (("fro", 2), (2, 1)):
         return Traced(reductions.norm(x.value, axes, keepdims))
-    if len(axes) != 1 or isinstance(ord, str):
-        raise TypeError(f"ord={ord!r} can be traced along one axis only; over several, leave ord out")
     size = Traced(ew.absolute(x.value))
+    if len(axes) == 2 and ord in (1, -1, inf, -inf):  # the extreme sum of a column, or of a row
+        sums_along = sum_(size, _checks.axes(axis, x.shape)[abs(ord) == inf], keepdims=True)
+        return _extreme(MAX if ord > 0 else MIN, sums_along, axes, keepdims=keepdims)
+    if len(axes) != 1 or isinstance(ord, str):
+        raise TypeError(f"ord={ord!r} cannot be traced over {len(axes)} axes; leave it out for the root of the squares")
     if abs(_checks.number("ord", ord, finite=False)) == inf:
         return _extreme(MAX if ord > 0 else MIN, size, axes, keepdims=keepdims)
     if ord == 0:

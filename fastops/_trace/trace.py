@@ -1,10 +1,9 @@
 """One recording of a function, and the arrays that it reads without being passed them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -12,6 +11,8 @@ from fastops import _checks
 from fastops._graph.graph import Graph
 from fastops._graph.value import Value
 from fastops._plan.buffer import FLOAT32, FLOAT64, INT64, Prepared, aligned_copy
+
+Result = TypeVar("Result")
 
 
 class Learned(Protocol):
@@ -53,14 +54,15 @@ class Trace:
         """The state of the stream that noise is drawn from."""
         raise NotImplementedError
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        token = ACTIVE.set(self)
-        try:
+    def record(self, function: Callable[[], Result]) -> Result:
+        """Runs a function with this trace active. That is in a context of its own, which not even Ctrl-C can leak."""
+
+        def recorded() -> Result:
+            ACTIVE.set(self)
             with self.graph.building():
-                yield
-        finally:
-            ACTIVE.reset(token)
+                return function()
+
+        return copy_context().run(recorded)
 
 
 ACTIVE: ContextVar[Trace | None] = ContextVar("the trace that is being recorded", default=None)

@@ -88,8 +88,8 @@ class Operand:
             return self._outside_trace()[key]
         return FUNCTIONS["index"](self, key)
 
-    def reshape(self, *shape: Any) -> Any:
-        return _call(np.reshape, self, shape[0] if len(shape) == 1 else shape)
+    def reshape(self, *shape: Any, order: str = "C") -> Any:
+        return _call(np.reshape, self, shape[0] if len(shape) == 1 else shape, order)
 
     def transpose(self, *axes: Any) -> Any:
         return _call(np.transpose, self, axes[0] if len(axes) == 1 else axes or None)
@@ -132,6 +132,7 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(*_plain(args), **{name: _plain(value) for name, value in kwargs.items()})
     owner = getattr(function, "__self__", None)
     name = f"np.{owner.__name__}.{function.__name__}" if isinstance(owner, np.ufunc) else f"np.{function.__name__}"
+    name = name.replace("np.", "np.linalg.") if "linalg" in str(getattr(function, "__module__", "")) else name
     if function not in FUNCTIONS:
         raise TypeError(
             f"{name} cannot be traced. Write it with the operations that docs/tracing.md lists, "
@@ -219,7 +220,7 @@ class Traced(Operand):
             "with NumPy's functions rather than math's, or return it. To look at values, use fo.eager()"
         )
 
-    __int__ = __index__ = __complex__ = item = tolist = __float__
+    __int__ = __index__ = __complex__ = __round__ = item = tolist = __float__
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise TypeError(
@@ -230,6 +231,9 @@ class Traced(Operand):
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"a traced value has no attribute {name!r}")
         raise UntraceableAttribute(f"ndarray.{name} cannot be traced. Use the operations that docs/tracing.md lists")
+
+    def __deepcopy__(self, _: object) -> Traced:
+        return self  # it never changes
 
     def __repr__(self) -> str:
         return f"Traced(shape={self.shape}, dtype={self.dtype})"

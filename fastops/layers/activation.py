@@ -82,7 +82,7 @@ class Softplus(Layer, built_in=True):
         self.beta, self.threshold, self.inplace = beta, threshold, inplace
 
     def forward(self, x: ArrayLike, *, taps: Sequence[str] | None = None) -> Any:
-        if not self.inplace or getattr(CALLS.get(), "depth", 0):
+        if not self.inplace or ((calls := CALLS.get()) and calls.depth):
             return Layer.forward(self, x, taps=taps)
         with _checks.blaming(self.name):
             if not isinstance(x, np.ndarray) or x.dtype.kind != "f" or x.itemsize not in (4, 8):
@@ -115,7 +115,6 @@ class Dropout(Layer):
 
     _settings = {"p": _checks.fraction}
     _live_settings = ("p",)
-    _stream: MaskStream
 
     def __init__(self, p: float = 0.5, *, name: str | None = None, dtype: DTypeLike | None = None) -> None:
         super().__init__(name=name, dtype=dtype)

@@ -42,7 +42,7 @@ class Layer(Stateful):
     _input_count: ClassVar[int] = 1
     _gradient_names: ClassVar[tuple[str, ...]] = ("dy",)
     # The attributes that copies and pickles leave out.
-    _derived: ClassVar[tuple[str, ...]] = (
+    _never_copied: ClassVar[tuple[str, ...]] = (
         "_runner", "_owner", "_owner_key", "_custom_record", "_traced_reads", "_live_arrays"
     )  # fmt: skip
     _runner: Runner | None = None  # runs this layer as a model
@@ -121,7 +121,7 @@ class Layer(Stateful):
         return head + "".join(f"\n{key}: {child!r}" for key, child in self._children().items()).replace("\n", "\n  ")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in self._derived}
+        return {key: value for key, value in vars(self).items() if key not in self._never_copied}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -135,13 +135,13 @@ class Layer(Stateful):
         """Adds this layer's nodes to the graph and returns its output. Raises ValueError for a wrong shape."""
         raise NotImplementedError(f"{self.name}: a layer of your own must define forward and backward")
 
-    def _trace(self, calls: Calls, /, *args: Any, **kwargs: Any) -> Any:
+    def _hand_call_to(self, calls: Calls, /, *args: Any, **kwargs: Any) -> Any:
         """Hands a call to what traces it, or runs it eagerly. A container calls its children here."""
         return calls.built_in(self, args)
 
     def _on_arrays(self, inputs: Sequence[Any]) -> Any:
         """What `_describe` describes, done now."""
-        return self._run(tuple(inputs), {}, None)
+        return self._run_as_model(tuple(inputs), {}, None)
 
     def _sizes_for(self, x: Shape, y: Shape) -> dict[str, int]:
         return sizes(x, y)
@@ -177,7 +177,9 @@ class Layer(Stateful):
         """None where the function rule holds."""
         return self.dtype if self._built_in_state else self._asked_dtype
 
-    def _run(self, args: Arrays, kwargs: dict[str, Any], taps: Any, lean: native.Workspace | None = None) -> Any:
+    def _run_as_model(
+        self, args: Arrays, kwargs: dict[str, Any], taps: Any, lean: native.Workspace | None = None
+    ) -> Any:
         return self._new_runner().forward(self, args, kwargs, taps, lean)
 
     def _clean_arguments(self, args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, Any]:

@@ -109,10 +109,11 @@ class Sequential(Container):
             return Sequential(dict(list(self._items.items())[key]))
         return super().__getitem__(key)
 
-    def _trace(self, calls: Calls, /, *args: Any, **kwargs: Any) -> Any:
-        return (
-            reduce(lambda x, child: calls.child(child, x), self, *args) if self._items else calls.built_in(self, args)
-        )
+    def _hand_call_to(self, calls: Calls, /, *args: Any, **kwargs: Any) -> Any:
+        (x,) = args
+        for child in self:
+            x = calls.child(child, x)
+        return x if self._items else calls.built_in(self, args)
 
     def _describe(self, trace: Trace, x: Value) -> Value:
         return x  # only an empty one comes here
@@ -124,7 +125,7 @@ class _Branches(Container):
             raise ValueError(f"{self.name}: expected at least one branch, got none")
         super()._adopt(items)
 
-    def _trace(self, calls: Calls, /, *args: Any, **kwargs: Any) -> Any:
+    def _hand_call_to(self, calls: Calls, /, *args: Any, **kwargs: Any) -> Any:
         inputs, outputs = [*args] * len(self), list[Any]()
         with calls.keeping(inputs, outputs):
             for child in self:

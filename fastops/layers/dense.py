@@ -1,7 +1,7 @@
 """FC, FSP, and the layers that only reshape."""
 
 from math import prod
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -70,12 +70,12 @@ class FSP(Layer, built_in=True):
     """The flow-of-solution-procedure matrix of two feature maps; see `fastops.fsp`."""
 
     _input_count = 2
-    _gradient_names = ("dout",)
+    _gradient_names: ClassVar[tuple[str, ...]] = ("dout",)
 
     def forward(self, x: ArrayLike, y: ArrayLike) -> np.ndarray:  # type: ignore[override]
         """(N, Cx, H, W) and (N, Cy, H, W) give (N, Cx, Cy)."""
         calls = CALLS.get()
-        return self._run((x, y), {}, None) if calls is None else calls.call(self, (x, y), {}, None)
+        return self._run_as_model((x, y), {}, None) if calls is None else calls.call(self, (x, y), {}, None)
 
     def backward(self, dout: ArrayLike, *, need_dx: bool = True, need_dy: bool = True) -> Any:  # type: ignore[override]
         """Returns (dx, dy)."""

@@ -19,9 +19,11 @@ from fastops._run.calls import CALLS, Calls
 from fastops._run.model import Arrays
 from fastops._run.randomness import MaskStream, NoiseStream
 from fastops.layers.base import Layer
-from fastops.layers.tree import Tree, contents, is_searched
+from fastops.layers.tree import LONGEST_LAYER_LIST, Tree, contents, is_searched
 from fastops.layers.watching import reporting_reads
 from fastops.parameter import Parameter
+
+_Seen = tuple[Any, list[object]]  # a list or a dict, with the items that it had
 
 
 class Module(Layer, built_in=True):
@@ -32,9 +34,9 @@ class Module(Layer, built_in=True):
     """
 
     _is_module = True
-    _derived = (*Layer._derived, "_known_parts", "_known_lists")
+    _never_copied = (*Layer._never_copied, "_known_parts", "_known_lists")
     _known_parts: dict[str, Tree | Parameter] | None = {}  # as last found; None just after unpickling
-    _known_lists: list[tuple[Any, tuple[object, ...]]] = []  # each list and dict that was searched, with its items
+    _known_lists: list[_Seen] = []
 
     @_checks.shared_constructor
     def __init__(self, *, name: str | None = None, dtype: DTypeLike | None = None) -> None:
@@ -70,10 +72,10 @@ class Module(Layer, built_in=True):
         had_lists = is_searched(vars(self).get(name))
         super().__setattr__(name, value)
         if had_lists or is_searched(value):
-            self._parts()
+            self._registered_parts()
 
     def __getstate__(self) -> dict[str, Any]:
-        self._parts()
+        self._registered_parts()
         return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -87,7 +89,7 @@ class Module(Layer, built_in=True):
     def _casts_to(self) -> np.dtype | None:
         return self.dtype if self._asked_dtype is not None or self.parameters() else None
 
-    def _trace(self, calls: Calls, /, *args: Any, **kwargs: Any) -> Any:
+    def _hand_call_to(self, calls: Calls, /, *args: Any, **kwargs: Any) -> Any:
         return calls.module(self, args, kwargs)
 
     def _users_forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -108,41 +110,30 @@ class Module(Layer, built_in=True):
         return reporting_reads()
 
     def _noise_stream(self) -> MaskStream:
-        return self._stream or vars(self).setdefault("_stream", NoiseStream())
+        return self._own_stream() or vars(self).setdefault("_stream", NoiseStream())
 
     def _own_parameters(self) -> dict[str, Parameter]:
-        return {key: part for key, part in self._parts().items() if isinstance(part, Parameter)}
+        return {key: part for key, part in self._registered_parts().items() if isinstance(part, Parameter)}
 
     def _children(self) -> dict[str, Any]:
-        return {key: part for key, part in self._parts().items() if isinstance(part, Tree)}
+        return {key: part for key, part in self._registered_parts().items() if isinstance(part, Tree)}
 
-    def _parts(self) -> dict[str, Tree | Parameter]:
+    def _registered_parts(self) -> dict[str, Tree | Parameter]:
         """Its Parameters and children by their keys. One that has been put into a list since is taken in now."""
-        lists: list[Any] = []
-        attributes = {name: value for name, value in vars(self).copy().items() if name not in self._derived}
-        found = dict(self._search(attributes, "", lists))
+        lists: list[_Seen] = []
+        attributes = {name: value for name, value in vars(self).copy().items() if name not in self._never_copied}
+        with _checks.blaming(self.name):
+            found = dict(_parts_in(attributes, "", lists, ()))
         known = found if self._known_parts is None else self._known_parts
-        snapshots = [(each, tuple(contents(each).values())) for each in lists if not isinstance(each, tuple)]
-        storing = self._storing(_known_parts=found, _known_lists=snapshots)
-        if list(found) == list(known) and not any(map(is_not, found.values(), known.values())):
+        storing = self._storing(_known_parts=found, _known_lists=lists)
+        # It has no version yet if its __init__ left out super()'s.
+        if self._version and list(found) == list(known) and not any(map(is_not, found.values(), known.values())):
             storing()
             return found
         old = set(map(id, known.values()))
         conversions = [change for part in found.values() if id(part) not in old for change in self._conversion_of(part)]
         commit(*conversions, storing, self._changed)
         return found
-
-    def _search(self, items: dict[Any, Any], prefix: str, lists: list[Any]) -> Iterator[tuple[str, Tree | Parameter]]:
-        for key, item in items.items():
-            parts: list[tuple[str, Any]] = []
-            if isinstance(item, (Tree, Parameter)):
-                parts = [(f"{prefix}{key}", item)]
-            elif is_searched(item) and not any(item is seen for seen in lists):
-                lists.append(item)
-                parts = list(self._search(contents(item), f"{prefix}{key}.", lists))
-            if parts and (not str(key) or "." in str(key)):
-                raise ValueError(f"{self.name}: the key {key!r} in {prefix[:-1]!r} must not be empty or hold a dot")
-            yield from parts
 
     def _edit_checks(self) -> list[Callable[[], object]]:
         method = WeakMethod(self._notice_edits)
@@ -151,9 +142,32 @@ class Module(Layer, built_in=True):
     def _notice_edits(self) -> None:
         for container, items in self._known_lists:
             now = container.values() if isinstance(container, dict) else container
-            if len(now) != len(items) or any(map(is_not, now, items)):
-                self._parts()
+            edited = any(map(is_not, now, items)) or len(now) < len(items)
+            if not edited and len(now) > len(items):  # a history that grows must not cost a whole search at each step
+                added = list(now)[len(items) :]
+                edited = len(now) > LONGEST_LAYER_LIST or any(_parts_in(contents(added), "", [], ()))
+                items += added
+            if edited:
+                self._registered_parts()
                 return
+
+
+def _parts_in(
+    items: dict[Any, Any], prefix: str, lists: list[_Seen], above: tuple[int, ...]
+) -> Iterator[tuple[str, Tree | Parameter]]:
+    """Appends to `lists` those in which parts may yet turn up: all but the filled, inner ones that have none."""
+    for key, item in items.items():
+        parts: list[tuple[str, Any]] = []
+        if isinstance(item, (Tree, Parameter)):
+            parts = [(f"{prefix}{key}", item)]
+        elif is_searched(item) and id(item) not in above:
+            inside = contents(item)
+            parts = list(_parts_in(inside, f"{prefix}{key}.", lists, (*above, id(item))))
+            if not isinstance(item, tuple) and (parts or not above or not item):
+                lists.append((item, list(inside.values())))
+        if parts and (not str(key) or "." in str(key)):
+            raise ValueError(f"the key {key!r} of a layer or Parameter must not be empty or hold a dot")
+        yield from parts
 
 
 def _traced(forward: Callable[..., Any]) -> Callable[..., Any]:

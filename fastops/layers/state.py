@@ -119,7 +119,8 @@ def _match(targets: dict[str, np.ndarray], state: Mapping[str, Any], strict: boo
     for first, *others in filter(None, given):
         copies.append(copying(repr(first), targets[first], state[first]))
         for other in others:
-            if not np.array_equal(*(_loaded(key, targets[key], state[key]) for key in (first, other)), equal_nan=True):
+            one, another = (_loaded(key, targets[key], state[key]) for key in (first, other))
+            if not np.array_equal(one, another, equal_nan=True):
                 raise ValueError(
                     f"{first!r} and {other!r} are one shared array, but the state gives them different values"
                 )

@@ -9,10 +9,9 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastops import _checks
+from fastops import _checks, _clock
 from fastops._changes import Change, commit
 from fastops._plan.buffer import aligned_copy
-from fastops._run import clock
 from fastops._run.model import child_path
 from fastops._run.model_trace import ModelTrace
 from fastops._run.randomness import MaskStream
@@ -38,7 +37,6 @@ class Tree:
     _asked_dtype: np.dtype | None = None  # only if it was asked for
     _training = True
     _version = 0
-    _stream: MaskStream | None = None  # of its dropout masks or its noise
     _traced_reads: Collection[str] = ()  # the attributes that users' traced code has read
 
     @_checks.shared_constructor
@@ -60,7 +58,7 @@ class Tree:
     def name(self, value: str) -> None:
         if not isinstance(value, str):
             raise TypeError(f"{self.name}: name must be a str, got {value!r}")
-        vars(self).update(_name=value, _version=clock.tick())
+        vars(self).update(_name=value, _version=_clock.tick())
 
     @property
     def dtype(self) -> np.dtype:
@@ -82,7 +80,7 @@ class Tree:
     def training(self, value: bool) -> None:
         if bool(value) != self._training:
             dismiss = partial(self._dismiss, "the mode has changed since the forward")
-            commit(self._storing(_training=bool(value)), clock.tick, dismiss)
+            commit(self._storing(_training=bool(value)), _clock.tick, dismiss)
 
     def train(self: Self, mode: bool = True) -> Self:
         """Switches this layer and all inside it to training mode; `train(False)` is `eval()`."""
@@ -255,7 +253,7 @@ class Tree:
         return {}
 
     def _changed(self) -> None:
-        vars(self)["_version"] = clock.tick()
+        vars(self)["_version"] = _clock.tick()
         self._dismiss("the model has been changed since the forward")
 
     def _dismiss(self, reason: str) -> None:
@@ -263,6 +261,11 @@ class Tree:
 
     def _own_parameters(self) -> dict[str, Parameter]:
         return {name: value for name, value in vars(self).copy().items() if isinstance(value, Parameter)}
+
+    def _own_stream(self) -> MaskStream | None:
+        """That of its dropout masks or its noise."""
+        stream = vars(self).get("_stream")
+        return stream if isinstance(stream, MaskStream) else None
 
     def _own_buffers(self) -> dict[str, np.ndarray]:
         return {name: vars(self)[name] for name in self._buffers}
