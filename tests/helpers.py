@@ -189,6 +189,29 @@ def interruptions(make, act):
         yield subject
 
 
+class Formula(fo.Module):
+    """Runs a function as its forward, with `parts` as its attributes."""
+
+    def __init__(self, function, dtype=None, **parts):
+        super().__init__(dtype=dtype)
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *args, **kwargs):
+        return self.function(*args, **kwargs)
+
+
+def kernels_of(pipeline):
+    return [primitive.kernel for primitive in pipeline]
+
+
+def finite_difference(function, arrays, directions, step=1e-6):
+    """The slope of a scalar function of arrays along the directions."""
+    ahead, behind = (function(*(x + sign * step * d for x, d in zip(arrays, directions))) for sign in (1, -1))
+    return (ahead - behind) / (2 * step)
+
+
 class Scale(fo.Layer):
     """A user's layer: one learned factor for each of axis 1's entries."""
 

@@ -1,8 +1,8 @@
-"""The error bounds that include/fastops/simd/math.h states, and the special values."""
+"""The error bounds that include/fastops/simd/math.h and elementary.h state, and the special values."""
 
 import numpy as np
 import pytest
-from helpers import LAYOUTS, assert_close
+from helpers import LAYOUTS, Formula, assert_close
 
 import fastops as fo
 from fastops import reference as ref
@@ -32,6 +32,58 @@ def test_tanh_and_sigmoid_are_within_4_ulp(isa, dtype):
     x = samples(dtype)
     assert worst_ulps(fo.Tanh()(x), np.tanh(x.astype(WIDE))) <= 4
     assert worst_ulps(fo.Sigmoid()(x), 1 / (1 + np.exp(-x.astype(WIDE)))) <= 4
+
+
+@pytest.mark.parametrize(
+    ("function", "bound"), [(np.exp, 2), (np.expm1, 4), (np.log, 2), (np.log1p, 3), (np.sin, 3), (np.cos, 3)]
+)
+def test_elementary_functions(isa, dtype, function, bound):
+    largest = np.finfo(dtype).max
+    wide = np.geomspace(np.finfo(dtype).tiny * 2, largest / 2, 50001)
+    near_zeros = np.arange(1, 9000) * (np.pi / 2)
+    x = np.concatenate([samples(dtype), wide, -wide, near_zeros, 1 + samples(dtype) / 999, np.log([largest * 0.9])])
+    with np.errstate(all="ignore"):
+        exact = function((x := x.astype(dtype)).astype(WIDE))
+    finite = np.abs(exact) < largest
+    assert worst_ulps(Formula(function, dtype)(x)[finite], exact[finite]) <= bound
+
+
+def test_power(isa, dtype, rng):
+    x, y = np.exp(rng.uniform(-9, 9, 99999)).astype(dtype), rng.uniform(-8, 8, 99999).astype(dtype)
+    error = np.abs(Formula(np.power, dtype)(x, y) / x.astype(WIDE) ** y - 1) / np.finfo(dtype).eps
+    assert (error <= 2 * np.abs(y * np.log(x)) + 2).all()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [np.exp, np.expm1, np.log, np.log1p, np.sqrt, np.sin, np.cos, np.sign, np.reciprocal, np.abs, np.power, np.maximum,
+     np.minimum, np.logaddexp, np.floor_divide, np.remainder, np.less_equal, np.greater, np.equal, np.not_equal],
+)  # fmt: skip
+def test_special_values_are_numpys(isa, dtype, function):
+    x = np.array([0, 0.5, 1, 2, 3, 2000, 2**25, 2.0**60, np.inf, np.nan], dtype)
+    operands = np.meshgrid(*[np.concatenate([x, -x[1:]])] * function.nin)
+    with np.errstate(all="ignore"):
+        expected = function(*operands)
+    np.testing.assert_allclose(Formula(function, dtype)(*operands), expected, rtol=1e-5, atol=1e-37)
+
+
+def test_reductions_carry_nan(isa, dtype):
+    x = np.arange(3 * 40, dtype=dtype).reshape(3, 40)
+    x[0, 37], x[1, 5], x[1, 9], x[2] = np.nan, np.nan, np.nan, -np.inf
+    for function in np.max, np.min, np.argmax, np.argmin:
+        for axis in 0, 1, None:
+            model = Formula(lambda x, function=function, axis=axis: function(x, axis), dtype)
+            np.testing.assert_array_equal(model(x), function(x, axis))
+
+
+def test_integers_are_exact(isa):
+    def formula(a, b):
+        return [a + b, a - b, a * b, a // b, a % b, a < b, a >= b, a == b, np.minimum(a, b), a.sum(0), b.max(1)]
+
+    operands = np.meshgrid(*[np.array([0, 1, -1, 7, -7, 2**53 + 1, 2**53, 2**63 - 1, -(2**63)])] * 2)
+    with np.errstate(all="ignore"):
+        for actual, expected in zip(Formula(formula)(*operands), formula(*operands)):
+            np.testing.assert_array_equal(actual, expected, strict=True)
 
 
 def test_gelu_keeps_its_precision_in_the_tail(isa, dtype):

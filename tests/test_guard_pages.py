@@ -3,13 +3,15 @@
 import ctypes
 import mmap
 
+import formulas
 import numpy as np
 import pytest
-from helpers import batches, small_cnn, train
+from helpers import Formula, batches, small_cnn, train
 from test_layers import LAYERS, build
 from test_losses import cases
 
 import fastops as fo
+import fastops.functional as F
 from fastops._core import native
 from fastops._plan import arena, builder, registry, winograd
 from fastops._plan.buffer import FIXED, Buffer
@@ -58,7 +60,7 @@ def kernels_run(request, monkeypatch):
                     stand_in = next(copy for known, copy in moved if known is original)
                     call.arguments[name] = value._replace(storage=b.fixed(stand_in).storage)
         program = assemble(b, outputs)
-        program.moved = moved
+        program.moved, program.calls = moved, b._calls  # the calls keep their temporaries' pages mapped
         return program
 
     def guarded_run(program, inputs, workspace, out=None):
@@ -118,6 +120,14 @@ def test_every_kernel_stays_within_its_operands(isa, dtype, rng, kernels_run, mo
     monkeypatch.setattr(winograd, "best_side", lambda *_: 0)
     for name, x, other, options in cases(rng, dtype, 7, 19):
         finite(*getattr(fo, name)(x, other, **options))
+    for name in formulas.STEPS:
+        for seed, shape in enumerate([(3, 19), (67, 1, 5), (1030,)]):
+            model = Formula(lambda *inputs, step=(name, seed): formulas.run([step], F, inputs)[0], dtype)
+            finite(y := model(rng.normal(size=shape), rng.normal(size=shape[-1])), *model.backward(y))
+    x, labels = np.ones((300, 3), dtype), np.ones(300)
+    finite(F.randn_like(x), F.cross_entropy(x, labels, reduction="none"), F.kd_loss(x, x, reduction="none"))
+    model = Formula(lambda x, ids: (x[ids], x.max(0), x.T.min()), dtype)
+    finite(model.backward(model(np.tile(x, (99, 1)), np.arange(-300, 300)))[0])
     model = small_cnn(dtype, width=5)
     for optimizer in fo.Adam(model.parameters()), fo.SGD(model.parameters(), 0.1, 0.9):
         finite(train(model, optimizer, batches(1)), fo.clip_grad_norm(model.parameters(), 1e-3))

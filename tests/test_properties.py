@@ -1,32 +1,19 @@
-"""Random models, inputs and orders of calls. FASTOPS_EXAMPLES=3000 runs them at length."""
+"""Random models, inputs and orders of calls."""
 
 import copy
-import os
 
 import numpy as np
 import pytest
-from helpers import LAYOUTS, Scale, assert_close, assert_same_state, randomise, small_integers
-from hypothesis import HealthCheck, assume, given, settings
+from helpers import Scale, assert_close, assert_same_state, randomise, small_integers
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from oracle import Oracle
+from strategies import choose_runtime, dtypes, layouts, seeded
 
 import fastops as fo
 from fastops import reference as ref
 
-EXAMPLES = int(os.environ.get("FASTOPS_EXAMPLES", 150))
-seeded = settings(
-    max_examples=EXAMPLES, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-layouts = st.sampled_from(sorted(LAYOUTS)).map(LAYOUTS.get)
-dtypes = st.sampled_from([np.float32, np.float64])
 channels = st.sampled_from([1, 2, 3, 8, 16, 19, 32, 35])
-
-
-def choose_runtime(draw):
-    fo.set_isa(draw(st.sampled_from(fo.available_isas())))
-    fo.set_num_threads(draw(st.sampled_from([1, 2, 3])))
-    fo.seed(seed := draw(st.integers(0, 1000)))
-    return np.random.default_rng(seed)
 
 
 def draw_layer(draw, shape, depth, keep_shape):
