@@ -155,3 +155,39 @@ def test_without_mpiexec_it_is_one_rank():
 def test_without_mpi4py_the_import_says_what_to_install():
     result = run_python("import sys; sys.modules['mpi4py'] = None; import fastops.distributed", check=False)
     assert "ImportError" in result.stderr and "pip install mpi4py" in result.stderr
+
+
+def test_train_step_follows_one_process():
+    on_ranks(3, """
+        import fastops.functional as F
+        model = fo.Sequential(fo.FC(4, 8), fo.Tanh(), fo.FC(8, 3), dtype="float64")
+        group, rng = DataParallel(model), np.random.default_rng(0)
+        single = copy.deepcopy(model)
+        steps = [
+            fo.train_step(lambda x, y, m=m: F.cross_entropy(m(x), y), fo.Adam(m.parameters()), clip_norm=0.1, group=g)
+            for m, g in [(model, group), (single, None)]
+        ]
+        for cuts in [(1, 8), (0, 5), (4, 4), (13, 13)] * 2:
+            x, labels = rng.normal(size=(13, 4)), rng.integers(0, 3, 13)
+            mine = np.split(np.arange(13), cuts)[rank]
+            steps[0](x[mine], labels[mine])
+            steps[1](x, labels)
+        for key, array in single.state_dict().items():
+            np.testing.assert_allclose(model.state_dict()[key], array, rtol=0, atol=1e-9)
+    """)  # fmt: skip
+
+
+def test_train_step_has_noise_for_each_rank_and_fails_on_all():
+    on_ranks(2, """
+        import fastops.functional as F
+        model = fo.Sequential(fo.BatchNorm(4), fo.FC(4, 3))
+        loss = lambda x, labels: F.cross_entropy(model(x + F.randn_like(x)), labels)
+        step, x = fo.train_step(loss, fo.SGD(model.parameters(), 0.1), group=DataParallel(model)), np.eye(4)
+        assert len(set(world.allgather(step(x, [0] * 4)))) == 2
+        before = model.state_dict()
+        with pytest.raises(ValueError, match="got 3 in row 0" if rank else "rank 1"):
+            step(x, [3 * rank] * 4)
+        assert_same_state(model.state_dict(), before)
+        step(x, [0] * 4)
+        assert len({weight.tobytes() for weight in world.allgather(model[1].weight.data)}) == 1
+    """)  # fmt: skip
