@@ -6,10 +6,10 @@ kd_loss; and in two stages, first on the teacher's FSP matrices and then on the 
 
 import argparse
 import copy
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from resnets import small_resnet
 from tqdm import tqdm
 
 import fastops as fo
+import fastops.functional as F
 
 BATCH = 64
 PEAK_LR = 5e-3
@@ -28,8 +29,19 @@ FSP_SHARE = 0.25  # of the student's steps
 PAIRS = [("stem", "layer1"), ("layer1", "layer2"), ("layer2", "layer3")]
 TAPS = ["stem", "layer1", "layer2", "layer3"]
 
-# Runs forward and backward on these training rows, and returns the loss.
-Objective = Callable[[fo.Layer, np.ndarray], float]
+
+def labels_alone(model: fo.Layer, x: Any, labels: Any) -> Any:
+    return F.cross_entropy(model(x), labels)
+
+
+def labels_and_logits(model: fo.Layer, x: Any, labels: Any, teacher_logits: Any) -> Any:
+    logits = model(x)
+    return (F.cross_entropy(logits, labels) + F.kd_loss(logits, teacher_logits)) / 2
+
+
+def fsp_matrices(teacher: Any, model: fo.Layer, x: Any) -> Any:
+    (_, wanted), (_, maps) = teacher(x, taps=TAPS), model(x, taps=TAPS)
+    return sum(F.fsp_loss((maps[a], maps[b]), (wanted[a], wanted[b])) for a, b in PAIRS)
 
 
 @dataclass
@@ -43,23 +55,26 @@ class Run:
 
 
 class Experiment:
-    def __init__(self, train: fashion_mnist.Split, test: fashion_mnist.Split, seed: int) -> None:
-        (self.images, self.labels), self.test, self.seed = train, test, seed
-        self.epoch = len(self.images) // BATCH  # in steps
+    def __init__(self, images: int, test: fashion_mnist.Split, seed: int) -> None:
+        self.images, self.test, self.seed = images, test, seed
+        self.epoch = images // BATCH  # in steps
 
     def accuracy(self, model: fo.Layer) -> float:
         return float((fo.freeze(model)(self.test[0]).argmax(1) == self.test[1]).mean())
 
-    def train(self, run: Run, objective: Objective, steps: int, on_labels: bool = True) -> None:
-        """AdamW, with a rate that rises for a tenth of the steps and then falls to zero."""
+    def train(
+        self, run: Run, loss_of: Callable[..., Any], data: list[np.ndarray], steps: int, on_labels: bool = True
+    ) -> None:
+        """On batches of `data`, by AdamW, whose rate rises for a tenth of the steps and then falls to zero."""
         optimizer, rng = fo.AdamW(run.model.parameters(), weight_decay=0.05), np.random.default_rng(self.seed)
+        train_step = fo.train_step(partial(loss_of, run.model), optimizer)
         for step in (progress := tqdm(range(steps), run.name if on_labels else "FSP stage", unit="step")):
             begin = time.perf_counter()
             if step % self.epoch == 0:
-                order = rng.permutation(len(self.images))
+                order = rng.permutation(self.images)
             optimizer.lr = PEAK_LR * min((step + 1) / (0.1 * steps), (steps - step) / (0.9 * steps))
-            loss = objective(run.model, order[step % self.epoch * BATCH :][:BATCH])
-            optimizer.step()
+            rows = order[step % self.epoch * BATCH :][:BATCH]
+            loss = train_step(*(array[rows] for array in data))
             run.steps, run.seconds = run.steps + 1, run.seconds + time.perf_counter() - begin
             if not on_labels:
                 run.fsp_losses.append(loss)
@@ -67,37 +82,6 @@ class Experiment:
                 run.curve.append((run.steps, self.accuracy(run.model)))
             tested = {"test": f"{run.curve[-1][1]:.1%}"} if run.curve else {}
             progress.set_postfix({"loss": f"{loss:.4f}", **tested}, refresh=False)
-
-    def labels_alone(self, model: fo.Layer, rows: np.ndarray) -> float:
-        loss, grad = fo.cross_entropy(model(self.images[rows]), self.labels[rows])
-        model.backward(grad, need_dx=False)
-        return loss
-
-    def labels_and_logits(self, teacher: Any) -> Objective:
-        teacher_logits = teacher(self.images)
-
-        def objective(model: fo.Layer, rows: np.ndarray) -> float:
-            logits = model(self.images[rows])
-            hard, hard_grad = fo.cross_entropy(logits, self.labels[rows])
-            soft, soft_grad = fo.kd_loss(logits, teacher_logits[rows])
-            model.backward((hard_grad + soft_grad) / 2, need_dx=False)
-            return (hard + soft) / 2
-
-        return objective
-
-    def fsp_matrices(self, teacher: Any) -> Objective:
-        def objective(model: fo.Layer, rows: np.ndarray) -> float:
-            x, total, grads = self.images[rows], 0.0, {}
-            (_, wanted), (_, maps) = teacher(x, taps=TAPS), model(x, taps=TAPS)
-            for pair in PAIRS:
-                loss, pair_grads = fo.fsp_loss([maps[key] for key in pair], [wanted[key] for key in pair])
-                total += loss
-                for key, grad in zip(pair, pair_grads):
-                    grads[key] = grads[key] + grad if key in grads else grad
-            model.backward(None, need_dx=False, taps=grads)
-            return total
-
-        return objective
 
 
 def draw_curves(teacher: Run, students: list[Run], path: Path) -> None:
@@ -135,20 +119,16 @@ def draw_matrices(models: dict[str, fo.Layer], image: np.ndarray, path: Path) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, help="a folder with the four IDX files")
-    parser.add_argument("--download", action="store_true", help="fetch missing files from the publisher")
+    fashion_mnist.add_arguments(parser)
     parser.add_argument("--quick", action="store_true", help="2,048 images and two epochs, to see that it all runs")
     parser.add_argument("--epochs", type=int, default=4, help="of each network")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, default=Path("results"), help="a folder for the pictures")
     arguments = parser.parse_args()
-    try:
-        train, test = fashion_mnist.load(arguments.data, arguments.download)
-    except (OSError, ValueError) as error:
-        sys.exit(f"{error}\n{fashion_mnist.HOW_TO_GET}")
+    train, test = fashion_mnist.load_or_exit(arguments)
     if arguments.quick:
         train, test, arguments.epochs = (train[0][:2048], train[1][:2048]), (test[0][:500], test[1][:500]), 2
-    experiment = Experiment(train, test, arguments.seed)
+    experiment = Experiment(len(train[0]), test, arguments.seed)
     steps = arguments.epochs * experiment.epoch
     if steps < 1:
         parser.error(f"training needs at least one epoch and {BATCH} images")
@@ -159,13 +139,14 @@ def main() -> None:
     alone, with_kd, with_fsp = students = [
         Run(f"student {how}", copy.deepcopy(untrained)) for how in ("alone", "with kd_loss", "with FSP")
     ]
-    experiment.train(teacher, experiment.labels_alone, steps)
+    images, labels = train
+    experiment.train(teacher, labels_alone, [images, labels], steps)
     frozen = fo.freeze(teacher.model)
-    experiment.train(alone, experiment.labels_alone, steps)
-    experiment.train(with_kd, experiment.labels_and_logits(frozen), steps)
-    experiment.train(with_fsp, experiment.fsp_matrices(frozen), int(FSP_SHARE * steps), on_labels=False)
+    experiment.train(alone, labels_alone, [images, labels], steps)
+    experiment.train(with_kd, labels_and_logits, [images, labels, frozen(images)], steps)
+    experiment.train(with_fsp, partial(fsp_matrices, frozen), [images], int(FSP_SHARE * steps), on_labels=False)
     matched = copy.deepcopy(with_fsp.model)
-    experiment.train(with_fsp, experiment.labels_alone, steps - with_fsp.steps)
+    experiment.train(with_fsp, labels_alone, [images, labels], steps - with_fsp.steps)
 
     print(f"\n{'network':<22}{'parameters':>11}{'steps':>7}{'seconds':>9}{'test accuracy':>15}")
     for run in teacher, *students:

@@ -1,7 +1,9 @@
 """Reads Fashion-MNIST (Xiao, Rasul and Vollgraf, Zalando Research, 2017; MIT licence) from its IDX files."""
 
+import argparse
 import gzip
 import hashlib
+import sys
 import zlib
 from http.client import HTTPException
 from math import prod
@@ -25,6 +27,7 @@ HOW_TO_GET = f"""Get Fashion-MNIST in one of these ways:
   --download       fetches it (30 MB) from its publisher, https://github.com/zalandoresearch/fashion-mnist
   --data FOLDER    a folder with {", ".join(FILES)}, gzipped or not"""
 
+MEAN, DEVIATION = 73, 90  # of the training images' bytes
 Split = tuple[np.ndarray, np.ndarray]
 
 
@@ -75,5 +78,22 @@ def load(folder: Path | None = None, may_download: bool = False) -> tuple[Split,
     for images, labels in arrays[:2], arrays[2:]:
         if len(images) != len(labels):
             raise ValueError(f"{folder} has {len(images)} images for {len(labels)} labels")
-        splits.append(((images[:, None].astype(np.float32) - 73) / 90, labels.astype(np.int64)))
+        splits.append(((images[:, None].astype(np.float32) - MEAN) / DEVIATION, labels.astype(np.int64)))
     return splits[0], splits[1]
+
+
+def brightness(images: np.ndarray) -> np.ndarray:
+    """Standardised images, back on a scale from 0 to 1."""
+    return np.clip((images * DEVIATION + MEAN) / 255, 0, 1)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", type=Path, help="a folder with the four IDX files")
+    parser.add_argument("--download", action="store_true", help="fetch missing files from the publisher")
+
+
+def load_or_exit(arguments: argparse.Namespace) -> tuple[Split, Split]:
+    try:
+        return load(arguments.data, arguments.download)
+    except (OSError, ValueError) as error:
+        sys.exit(f"{error}\n{HOW_TO_GET}")

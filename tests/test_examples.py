@@ -66,8 +66,30 @@ def test_distill_quickly(run_example, example_module, tmp_path):
     assert sorted(path.name for path in (tmp_path / "results").iterdir()) == ["distill_curves.png", "distill_fsp.png"]
 
 
-def test_distill_says_how_to_get_its_data(run_example, tmp_path):
-    assert "apt-get install dataset-fashion-mnist" in run_example("distill.py", "--data", tmp_path, status=1)
+def test_vae(run_example, example_module, tmp_path):
+    if not example_module("fashion_mnist").DEBIAN_FOLDER.is_dir():
+        unavailable("needs Debian's dataset-fashion-mnist")
+    assert float(re.search(r"test loss ([\d.]+)", run_example("vae.py", "--epochs", "1"))[1]) < 270
+    assert (tmp_path / "results/vae.png").stat().st_size > 10_000
+
+
+def test_pinn(run_example, tmp_path):
+    assert float(re.search(r"error ([\d.]+)%", run_example("pinn.py", "--steps", "8000"))[1]) < 10
+    assert (tmp_path / "results/pinn.png").stat().st_size > 10_000
+
+
+def test_the_pinns_reference_solves_the_equation(example_module):
+    pinn, h = example_module("pinn"), 1e-5
+    x, t = (axis.ravel() for axis in np.meshgrid([-0.7, -0.02, 0.005, 0.3], [0.1, 0.5, 1]))
+    u, left, right, before, after = (pinn.exact(x + a, t + b) for a, b in [(0, 0), (-h, 0), (h, 0), (0, -h), (0, h)])
+    residual = (after - before + u * (right - left)) / (2 * h) - pinn.VISCOSITY * (left - 2 * u + right) / h**2
+    assert np.abs(residual).max() < 1e-3
+    assert_close(pinn.exact(x, 0 * t), -np.sin(np.pi * x))
+
+
+@pytest.mark.parametrize("name", ["distill.py", "vae.py"])
+def test_examples_say_how_to_get_their_data(run_example, tmp_path, name):
+    assert "apt-get install dataset-fashion-mnist" in run_example(name, "--data", tmp_path, status=1)
 
 
 def test_idx_files_download_and_read(example_module, tmp_path, monkeypatch):
