@@ -11,7 +11,7 @@ from fastops._plan.buffer import FAULT, FIRST_INPUT, FIXED, TRANSIENT, Buffer, S
 from fastops._plan.pipeline import Pipeline, Primitive
 
 SMALLEST_REGION = 14_000  # cycles of shareable work below which a pipeline stays on the calling thread
-HANDOVER = 12_000  # cycles that each further shared primitive must save: it moves data between the cores' caches
+HANDOVER = 12_000  # cycles that each further shared wave must have: it moves data between the cores' caches
 DESCRIPTION_BYTES = 500  # about what Python keeps for each primitive
 
 
@@ -52,9 +52,10 @@ class Program(native.Executable):
             if result is not None:
                 result.storage.slot = FIRST_INPUT + input_count + index
         self.saved_bytes = arena.place(dict.fromkeys(saved, (0, 0)), FIRST_INPUT)
-        if sum(call.cycles - HANDOVER for call in calls if call.primitive.tasks > 1) + HANDOVER < SMALLEST_REGION:
-            threads = 1
-        waves = _waves(calls) if threads > 1 else list(range(len(calls)))
+        waves = _waves(calls) if threads > 1 and _shareable(calls) >= SMALLEST_REGION else []
+        handovers = len({wave for wave, call in zip(waves, calls) if call.primitive.tasks > 1}) - 1
+        if not waves or _shareable(calls) - HANDOVER * handovers < SMALLEST_REGION:
+            threads, waves = 1, list(range(len(calls)))
 
         lifetimes: dict[Storage, tuple[int, int]] = {}
         self._arrays: list[np.ndarray] = []  # it holds their addresses, so it keeps them alive
@@ -91,6 +92,10 @@ class Program(native.Executable):
 
     def explain(self, check: int, position: int, value: int) -> Exception:
         return self.checks[check - 1](position, value)
+
+
+def _shareable(calls: list[Call]) -> float:
+    return sum(call.cycles for call in calls if call.primitive.tasks > 1)
 
 
 def _waves(calls: list[Call]) -> list[int]:

@@ -51,7 +51,7 @@ class Planner:
             kinds = [(y.shape, y.dtype if y.dtype.kind == "f" else None) for y in trace.exits]
             stage = Stage(trace, arrays, Results(*trace.forms, kinds), passed, self._keeps)
             if form is not None:
-                stage.is_argument = [not is_float for is_float in form.floats]
+                stage.is_argument = tuple(not is_float for is_float in form.floats)
             self._stages.add(key, stage)
             _log_sizes(trace)
         return stage

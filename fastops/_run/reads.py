@@ -88,7 +88,8 @@ class TracedPlans(Generic[Plan]):
 
     def find(self, key: Hashable) -> Plan | None:
         for plan in self._plans.entries.get(key, ()):
-            if plan.reads.hold():
+            reads = plan.reads
+            if (reads.checked_at == _clock.now and not reads.before_each_call) or reads.hold():
                 return plan
         return None
 

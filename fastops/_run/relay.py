@@ -112,7 +112,7 @@ class Relay:
         return Pipeline(p for stage in stages for p in (*_primitive(stage, True), *stage.pipeline_bwd))
 
     @property
-    def is_argument(self) -> list[bool]:
+    def is_argument(self) -> tuple[bool, ...]:
         return self.stages[0].is_argument
 
     def is_current(self, _: object) -> bool:

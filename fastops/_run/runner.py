@@ -163,7 +163,7 @@ class Runner(Owner):
                     "or a custom layer has run or changed mode"
                 )
             if not isinstance(wanted, tuple):
-                wanted = tuple(plan.is_argument) if wanted else (False,) * len(plan.is_argument)
+                wanted = plan.is_argument if wanted else (False,) * len(plan.is_argument)
             try:
                 if taps is None and dy is not None and plan.results.form is LEAF and not plan.results.taps:
                     prepared = plan.prepare_backward((dy,), model._gradient_names, wanted, accumulate)

@@ -115,7 +115,7 @@ class Stage(TracedPlan):
         )
         self._fullest: Derivation | None = None  # until the first backward, which can mostly be cut from it
         self.takes_gradient = [each is not None and each.dtype.kind == "f" for each in trace.entries]
-        self.is_argument: list[bool] = [each is not None for each in trace.entries]  # not None, nor a single float
+        self.is_argument = tuple(each is not None for each in trace.entries)  # not None, nor a single float
 
         compilation = Compilation(self.graph, earlier_inputs=1)
         compilation.take_inputs(self.graph.inputs, arrays := self.convert(arrays))
@@ -135,7 +135,7 @@ class Stage(TracedPlan):
 
     def forward(self, arrays: Arrays, saved: np.ndarray | None, workspace: native.Workspace) -> tuple[Arrays, Arrays]:
         """The outputs, and what backward needs."""
-        kept = (saved, *(arrays if self.dtypes is None else self.convert(arrays)))
+        kept = (saved,) + (arrays if self.dtypes is None else self.convert(arrays))
         outputs = self.program.run(kept, workspace)
         return self.with_bools(outputs) if self.bools else outputs, kept
 
