@@ -18,11 +18,12 @@ from fastops._run import arguments
 from fastops._run.arguments import CallForm
 from fastops._run.calls import CALLS
 from fastops._run.model import Arrays
-from fastops._run.model_trace import ModelTrace, Vetting
+from fastops._run.model_trace import ModelTrace
 from fastops._run.randomness import MaskStream
 from fastops._run.reads import TracedPlans
 from fastops._run.runner import Lean, Owner
 from fastops._run.stage import TracedPlan
+from fastops._run.vetting import Vetting
 from fastops._trace import structure
 from fastops._trace.traced import Traced
 from fastops.layers.watching import reporting_reads

@@ -84,7 +84,7 @@ def test_the_message_and_the_users_line(forward, error, message):
         model(X)
     assert forward.__code__ in [frame.f_code for frame, _ in traceback.walk_tb(caught.tb)]
     assert_same_state(model.state_dict(), before)
-    assert "__getattribute__" not in vars(fo.Layer.__mro__[2]) and P.data.shape == X.shape
+    assert fo.Layer.__getattribute__ is object.__getattribute__ and P.data.shape == X.shape
 
 
 @pytest.mark.parametrize(

@@ -246,3 +246,13 @@ def test_mistakes():
             fo.train_step(*arguments, **options)
     with fo.eager(), pytest.raises(RuntimeError, match="call its loss"):
         step_of(model, optimizer)(X, LABELS)
+
+
+def test_an_argument_may_be_a_view_of_the_weights(rng):
+    fo.set_num_threads(3)
+    values, results = rng.normal(size=(300, 300)), []
+    for argument in np.copy, np.asarray:
+        first, second = fo.Parameter(values), fo.Parameter(values)
+        step = fo.train_step(lambda x, a=first, b=second: np.sin(x @ b + a).sum(), fo.SGD([first, second], 0.01))
+        results.append([step(argument(first.data)) for _ in range(30)])
+    assert results[0] == results[1]

@@ -47,7 +47,9 @@ class Private(Op):
     """x in dense memory of its own, which later nodes may change, and which no change of theirs reaches."""
 
     def lower(self, b: Lowering, node: Node, *inputs: Buffer) -> Buffer:
-        return moves.private(b, inputs[0], b.taken, None)
+        own = moves.private(b, inputs[0], b.taken, None)
+        b.end_wave()  # an argument that is still being read may be a view of the weights
+        return own
 
 
 class Reshape(Op):

@@ -168,6 +168,11 @@ class Builder:
     def emitted(self) -> int:
         return len(self._calls)
 
+    def end_wave(self) -> None:
+        """What follows will wait for all that is there, whatever it touches."""
+        if self._calls:
+            self._calls[-1].ends_wave = True
+
     def guard(self, explain: Explain) -> dict[str, Any]:
         """The `guard` of a kernel that checks users' values; it must run as one task."""
         self._checks.append(explain)

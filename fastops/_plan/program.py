@@ -32,6 +32,7 @@ class Call:
     ) -> None:
         self.primitive, self.kernel, self.arguments, self.cycles = primitive, kernel, arguments, cycles
         self.scratch, self.scratch_stride = scratch, scratch_stride
+        self.ends_wave = "fault" in arguments  # nothing may start until a check has passed
         # Each storage that it touches, and whether it writes it.
         self.uses = [(x.storage, writes) for name, writes in kernel.pointers if (x := arguments.get(name)) is not None]
 
@@ -114,7 +115,7 @@ def _waves(calls: list[Call]) -> list[int]:
         for memory, writes in uses:
             touched[memory] = writes or touched.get(memory, False)
         waves.append(wave)
-        if "fault" in call.arguments:  # nothing may start until a check has passed
+        if call.ends_wave:
             wave, touched = wave + 1, {}
     return waves
 

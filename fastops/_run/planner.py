@@ -14,9 +14,10 @@ from fastops._run import arguments
 from fastops._run.arguments import CallForm
 from fastops._run.calls import every_tap, find_taps
 from fastops._run.model import Arrays, Model, size_info
-from fastops._run.model_trace import Frozen, ModelTrace, Vetting
+from fastops._run.model_trace import Frozen, ModelTrace
 from fastops._run.reads import TracedPlans
 from fastops._run.stage import Results, Stage
+from fastops._run.vetting import Vetting
 from fastops._trace import structure
 from fastops._trace.traced import Traced
 

@@ -19,7 +19,8 @@ from fastops._run.calls import CALLS, Calls
 from fastops._run.model import Arrays
 from fastops._run.randomness import MaskStream, NoiseStream
 from fastops.layers.base import Layer
-from fastops.layers.tree import LONGEST_LAYER_LIST, Tree, contents, is_searched
+from fastops.layers.holder import LONGEST_LAYER_LIST, contents, is_searched
+from fastops.layers.tree import Tree
 from fastops.layers.watching import reporting_reads
 from fastops.parameter import Parameter
 

@@ -1,8 +1,8 @@
-"""What a layer is made of: settings, parameters, buffers and children."""
+"""Changing what a layer is made of: its settings, mode, dtype, parameters, buffers and children."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
@@ -14,24 +14,20 @@ from fastops._changes import Change, commit
 from fastops._plan.buffer import aligned_copy
 from fastops._run.model import child_path
 from fastops._run.model_trace import ModelTrace
-from fastops._run.randomness import MaskStream
 from fastops._trace.trace import ACTIVE
+from fastops.layers.holder import Holder
 from fastops.parameter import Parameter
 
 Self = TypeVar("Self", bound="Tree")
-_Place = tuple[str, Any, Any]  # where a walk has met something: its path, its parent, and the parent's place
-LONGEST_LAYER_LIST = 1000  # a longer list holds data, such as a history, unless it starts with a layer or a Parameter
 
 
-class Tree:
+class Tree(Holder):
     """Every change that a plan depends on passes through here, and ends in `_changed`."""
 
     # The check of each attribute that a built-in layer's plans depend on; it runs at every assignment.
     _settings: ClassVar[dict[str, _checks.Check]] = {}
     _optional_parameters: ClassVar[tuple[str, ...]] = ()  # these may be None
     _live_settings: ClassVar[tuple[str, ...]] = ()  # plans read these in every run, from `_live_setting`
-    _is_custom: ClassVar[bool] = False  # a NumPy layer
-    _buffers: tuple[str, ...] = ()  # names
     _built_in_state: tuple[str, ...] = ()  # the parameters and buffers that kernels read; their shapes are fixed
     _name: str | None = None
     _asked_dtype: np.dtype | None = None  # only if it was asked for
@@ -258,91 +254,6 @@ class Tree:
 
     def _dismiss(self, reason: str) -> None:
         """Called when a backward for the last forward would no longer be right."""
-
-    def _own_parameters(self) -> dict[str, Parameter]:
-        return {name: value for name, value in vars(self).copy().items() if isinstance(value, Parameter)}
-
-    def _own_stream(self) -> MaskStream | None:
-        """That of its dropout masks or its noise."""
-        stream = vars(self).get("_stream")
-        return stream if isinstance(stream, MaskStream) else None
-
-    def _own_buffers(self) -> dict[str, np.ndarray]:
-        return {name: vars(self)[name] for name in self._buffers}
-
-    def _children(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).copy().items() if isinstance(value, Tree)}
-
-    def _walk(self) -> Iterator[tuple[str, Any]]:
-        """This layer and all inside it, parents first, with their dotted keys. A shared one comes under each."""
-        seen: dict[int, _Place] = {}
-        stack: list[tuple[Tree, _Place]] = [(self, ("", None, None))]
-        while stack:
-            layer, place = stack.pop()
-            path = place[0]
-            if seen.setdefault(id(layer), place) is not place:
-                self._check_sharing(layer, seen[id(layer)], place)
-            for name, parameter in layer._own_parameters().items():
-                if seen.setdefault(id(parameter), own := (child_path(path, name), layer, place)) is not own:
-                    self._check_sharing(parameter, seen[id(parameter)], own)
-            yield path, layer
-            for key, child in reversed(layer._children().items()):
-                stack.append((child, (child_path(path, key), layer, place)))
-
-    def _check_sharing(self, thing: Tree | Parameter, first: _Place, second: _Place) -> None:
-        """Gradients add up wherever one plan, or one container, sees all uses. A NumPy layer runs each child apart."""
-        apart = [[path for path, above in _ancestry(place) if above._is_custom] for place in (first, second)]
-        holders = [{id(above) for _, above in _ancestry(place) if above._is_custom} for place in (first, second)]
-        if any(above is thing for _, above in _ancestry(second)):
-            problem = "that makes a cycle"
-        elif isinstance(thing, Tree) and thing._is_custom:
-            problem = "a NumPy layer runs once a call, so each place needs one of its own"
-        elif apart[0] != apart[1] and (isinstance(thing, Tree) or holders[0] & holders[1]):
-            problem = "a NumPy layer's children cannot share it. Make that layer a Module"
-        else:
-            return
-        kind = "Parameter" if isinstance(thing, Parameter) else "layer"
-        raise ValueError(f"{self.name}: one {kind} occurs twice, as {first[0]!r} and {second[0]!r}; {problem}")
-
-    def _reachable(self) -> Iterator[tuple[str, Any]]:
-        """Each layer, Parameter and stream once, with its key: also those in lists that a NumPy layer keeps."""
-        stack: list[tuple[str, object]] = [("", self)]
-        seen = set()
-        while stack:
-            path, thing = stack.pop()
-            if id(thing) in seen:
-                continue
-            seen.add(id(thing))
-            if isinstance(thing, (Tree, Parameter, MaskStream)):
-                yield path, thing
-            if isinstance(thing, Tree):
-                inside = [*thing._children().items(), *vars(thing).copy().items()]
-                stack += [(child_path(path, key), item) for key, item in reversed(inside)]
-            elif is_searched(thing):
-                stack += [(child_path(path, str(key)), item) for key, item in reversed(contents(thing).items())]
-
-    def _mask_streams(self) -> Iterator[MaskStream]:
-        return (thing for _, thing in self._reachable() if isinstance(thing, MaskStream))
-
-
-def _ancestry(place: _Place) -> Iterator[tuple[str, Tree]]:
-    """Each layer above a place, with the path of its part that leads there."""
-    path, parent, above = place
-    while parent is not None:
-        yield path, parent
-        path, parent, above = above
-
-
-def is_searched(thing: Any) -> bool:
-    """Whether it is a list, tuple or dict that may hold layers."""
-    if not isinstance(thing, (list, tuple, dict)):
-        return False
-    first = next(iter(thing.values() if isinstance(thing, dict) else thing), None)
-    return len(thing) <= LONGEST_LAYER_LIST or isinstance(first, (Tree, Parameter))
-
-
-def contents(container: Any) -> dict[Any, Any]:
-    return dict(container if isinstance(container, dict) else enumerate(container))
 
 
 def _is_same_constant(value: object, old: object) -> bool:
