@@ -134,6 +134,12 @@ class Step:
         if group is not None:
             group._share_streams([optimizers[0]._stream])
 
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(loss=self._loss, optimizers=self._optimizers, clip_norm=self._clip_norm, group=self._group)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Step.__init__(self, **state)
+
     @property
     def pipeline(self) -> Pipeline:
         """The primitives of the last step; with a group, those before the gradients are averaged."""

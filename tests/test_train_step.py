@@ -1,6 +1,7 @@
 """train_step against the loop that it replaces, and its contract."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -256,3 +257,28 @@ def test_an_argument_may_be_a_view_of_the_weights(rng):
         step = fo.train_step(lambda x, a=first, b=second: np.sin(x @ b + a).sum(), fo.SGD([first, second], 0.01))
         results.append([step(argument(first.data)) for _ in range(30)])
     assert results[0] == results[1]
+
+
+class SelfTraining(fo.Module):
+    def __init__(self):
+        super().__init__()
+        self.network = mlp()
+        self.step = fo.train_step(self.loss, fo.Adam(self.parameters(), 0.1), clip_norm=0.5)
+
+    def forward(self, x):
+        return self.network(x)
+
+    def loss(self, x, labels):
+        return F.cross_entropy(self(x + F.randn_like(x)), labels)
+
+
+def test_a_model_that_holds_its_step_copies_pickles_and_freezes():
+    model = SelfTraining()
+    model.step(X, LABELS)
+    twins = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    lone_step = pickle.loads(pickle.dumps(model.step))
+    losses = [model.step(X, LABELS) for _ in range(3)]
+    for step in lone_step, *(twin.step for twin in twins):
+        assert [step(X, LABELS) for _ in range(3)] == losses
+    assert_same_state(twins[1].state_dict(), model.state_dict())
+    assert_close(fo.freeze(model)(X), model.eval()(X))
