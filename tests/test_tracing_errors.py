@@ -149,3 +149,14 @@ def test_an_index_out_of_range_at_run_time(rng, threads, index):
     assert_same_state(model.state_dict(), before)
     assert drop._stream.snapshot() == masks
     assert_close(model.backward(y)[0], expected)
+
+
+@pytest.mark.parametrize("layer", [fo.Dropout(0.5), fo.BatchNorm(4)])
+def test_a_predictor_refuses_to_train_a_layer_outside_its_snapshot(layer):
+    before = layer.state_dict()
+    predict = fo.freeze(Formula(lambda x: layer(x), np.float32))
+    with pytest.raises(TypeError, match="training mode.*through self"):
+        predict(X)
+    assert_same_state(layer.state_dict(), before)
+    layer.eval()
+    assert_close(predict(X), layer(X.astype(np.float32)))

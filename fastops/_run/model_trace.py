@@ -139,7 +139,14 @@ class ModelTrace(Trace, Calls):
             for x in inputs:
                 if isinstance(x, tuple) and traced.holds_operands(x):
                     raise TypeError(f"it takes one array, but was given {tuples.describe(x)}; {tuples.ADVICE}")
-            return Traced(layer._describe_cast(self, [traced.operand(x, "x") for x in inputs]))
+            first = len(self.graph.nodes)
+            y = layer._describe_cast(self, [traced.operand(x, "x") for x in inputs])
+            if self._serving and any(node.op.writes(node) for node in self.graph.nodes[first:]):
+                raise TypeError(
+                    "a predictor would run it in training mode, because its forward reaches it through a closure or "
+                    "a global, or makes it; make it an attribute, and call it through self"
+                )
+            return Traced(y)
         except (TypeError, ValueError):
             with _checks.blaming(label(self.paths[id(layer)], layer)):
                 raise
