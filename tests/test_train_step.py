@@ -62,6 +62,19 @@ def test_the_bits_do_not_follow_the_threads(dtype):
     assert results[0] == results[1] == results[2]
 
 
+def test_the_bits_stay_through_trials_on_one_thread():
+    x, labels = np.random.default_rng(0).normal(size=(64, 128)), np.arange(64) % 3
+    results = []
+    for threads in 1, 2:
+        fo.set_num_threads(threads)
+        fo.seed(0)
+        model = fo.Sequential(fo.FC(128, 128), fo.Tanh(), fo.FC(128, 3))
+        step = step_of(model, fo.Adam(model.parameters()))
+        results.append([step(x, labels) for _ in range(1000)])  # a team of two has a trial every 400 runs or so
+    assert step._plan_for((x, labels), {})[0].program.threads == fo.get_num_threads()
+    assert results[0] == results[1]
+
+
 def test_one_pipeline_that_layers_and_the_profile_show():
     model = mlp()
     step = step_of(model, fo.Adam(model.parameters()))

@@ -15,7 +15,9 @@ cdef extern from "fastops/stream.h":
         int64_t tasks, scratch_stride, words, ends_wave
         int64_t word[FO_MAX_WORDS]
         int32_t slot[FO_MAX_WORDS]
-    void fo_run(const fo_primitive *, int64_t count, const int64_t *slots, int threads, double *seconds) nogil
+    ctypedef struct fo_pace:
+        pass
+    void fo_run(const fo_primitive *, int64_t count, const int64_t *slots, int threads, fo_pace *, double *seconds) nogil
 
 MAX_THREADS = FO_MAX_THREADS
 PRIMITIVE_BYTES = sizeof(fo_primitive)
@@ -49,6 +51,7 @@ cdef class Workspace:
 cdef class Executable:
     cdef fo_primitive *pipeline
     cdef int64_t count
+    cdef fo_pace pace
     cdef readonly int64_t transient_bytes
     cdef readonly int threads
     cdef Py_ssize_t input_count
@@ -123,7 +126,7 @@ cdef class Executable:
             at += 1
         self.copy_restored(<char *>(slots + at), False)
         with nogil:
-            fo_run(self.pipeline, self.count, slots, self.threads, seconds)
+            fo_run(self.pipeline, self.count, slots, self.threads, &self.pace, seconds)
         if fault[0]:
             self.copy_restored(<char *>(slots + at), True)
         PyMem_Free(slots)

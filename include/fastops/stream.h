@@ -3,6 +3,7 @@
 #define FASTOPS_STREAM_H
 
 #include "fastops/table.h"
+#include "fastops/team.h"
 
 #define FO_MAX_WORDS 48
 #define FO_MAX_THREADS 1024
@@ -23,6 +24,7 @@ typedef struct {
 
 // Runs the primitives in order on at most `threads` threads. With `seconds`, adds each one's time to it.
 // It stops after the wave in which a check fails.
-void fo_run(const fo_primitive *pipeline, int64_t count, const int64_t *slots, int threads, double *seconds);
+void fo_run(const fo_primitive *pipeline, int64_t count, const int64_t *slots, int threads, fo_pace *pace,
+            double *seconds);
 
 #endif

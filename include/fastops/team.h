@@ -24,9 +24,18 @@ int fo_team_size(int fresh);
 
 double fo_now(void);
 
-// A region whose threads have to queue for a core is slower than one thread. The stream reports what
-// each region gained or lost, and asks before the next one whether the team is resting.
-int fo_team_resting(double now);
-void fo_team_report(double now, double gain);
+// What is known of one pipeline's speed; zeros at first. Races between callers only blur it.
+typedef struct {
+    _Atomic double alone;       // seconds of its latest run without the team
+    _Atomic double since_trial; // the team's time on it since then, in multiples of one thread's
+    _Atomic int trial_runs;     // those that are still to be made without the team
+} fo_pace;
+
+// A team is slower than one thread when it has to queue for cores, or when its cores share no cache and the
+// work is small. The stream asks before each run whether to use the team, and reports how long the run took.
+// `estimate` is what one thread would have needed, going by the team's own times.
+int fo_team_pays(const fo_pace *pace, double now);
+void fo_team_report(fo_pace *pace, double now, double took, double estimate);
+void fo_team_report_alone(fo_pace *pace, double took);
 
 #endif

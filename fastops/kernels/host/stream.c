@@ -112,28 +112,40 @@ static double work(const stream *s, int thread) {
     return waited;
 }
 
-void fo_run(const fo_primitive *pipeline, int64_t count, const int64_t *slots, int threads, double *seconds) {
-    stream s = {pipeline, count, slots, seconds, 1, NULL, NULL};
 #ifdef _OPENMP
-    const double start = threads > 1 ? fo_now() : 0;
-    if (threads > 1 && !fo_team_resting(start)) {
-        counter counters[threads + 1];
-        for (int i = 0; i <= threads; i++) atomic_init(&counters[i].value, 0);
-        s.threads = threads, s.cursors = counters, s.finished = counters + threads;
-        double worked[threads];
-        for (int i = 0; i < threads; i++) worked[i] = 0;
+// Returns an estimate of the seconds that one thread would have needed.
+static double work_in_team(stream s, int threads) {
+    counter counters[threads + 1];
+    for (int i = 0; i <= threads; i++) atomic_init(&counters[i].value, 0);
+    s.threads = threads, s.cursors = counters, s.finished = counters + threads;
+    double worked[threads];
+    for (int i = 0; i < threads; i++) worked[i] = 0;
 #pragma omp parallel num_threads(threads)
-        {
-            const int thread = omp_get_thread_num();
-            const double begin = fo_now(), waited = work(&s, thread);
-            worked[thread] = fo_now() - begin - waited;
+    {
+        const int thread = omp_get_thread_num();
+        const double begin = fo_now(), waited = work(&s, thread);
+        worked[thread] = fo_now() - begin - waited;
+    }
+    // Alone, the caller would have had everyone's work. A helper that took longer than it had lost its core.
+    double alone = 0;
+    for (int i = 0; i < threads; i++) alone += worked[i] < worked[0] ? worked[i] : worked[0];
+    return alone;
+}
+#endif
+
+void fo_run(const fo_primitive *pipeline, int64_t count, const int64_t *slots, int threads, fo_pace *pace,
+            double *seconds) {
+    const stream s = {pipeline, count, slots, seconds, 1, NULL, NULL};
+#ifdef _OPENMP
+    if (threads > 1) {
+        const double start = fo_now();
+        if (fo_team_pays(pace, start)) {
+            const double estimate = work_in_team(s, threads), end = fo_now();
+            fo_team_report(pace, end, end - start, estimate);
+        } else {
+            work(&s, 0);
+            fo_team_report_alone(pace, fo_now() - start);
         }
-        // Alone, the caller would have had everyone's work. A helper that took longer than it had lost its
-        // core.
-        double alone = 0;
-        for (int i = 0; i < threads; i++) alone += worked[i] < worked[0] ? worked[i] : worked[0];
-        const double end = fo_now();
-        fo_team_report(end, alone - (end - start));
         return;
     }
 #endif

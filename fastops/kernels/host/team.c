@@ -22,16 +22,42 @@ double fo_now(void) {
 
 static _Atomic double credit = MOST_CREDIT, resting_until, calm_since;
 
-int fo_team_resting(double now) { return now < atomic_load_explicit(&resting_until, memory_order_relaxed); }
+#define PEEK(x) atomic_load_explicit(&(x), memory_order_relaxed)
+#define POKE(x, value) atomic_store_explicit(&(x), value, memory_order_relaxed)
 
-void fo_team_report(double now, double gain) {
-    double balance = atomic_load_explicit(&credit, memory_order_relaxed) + gain;
+static void bank(double now, double gain) {
+    double balance = PEEK(credit) + gain;
     if (balance < -MOST_CREDIT / 8) {
         const double rest = now - calm_since > CALM_SPELL ? 0 : -balance * REST_PER_DEBT;
         calm_since = resting_until = now + (rest < LONGEST_REST ? rest : LONGEST_REST);
         balance = 0;
     }
-    atomic_store_explicit(&credit, balance < MOST_CREDIT ? balance : MOST_CREDIT, memory_order_relaxed);
+    POKE(credit, balance < MOST_CREDIT ? balance : MOST_CREDIT);
+}
+
+// Waiting for another core's cache lines looks like work, so the estimate misses it. Between chiplets, where
+// a host may move a virtual CPU at any time, it doubles a small step. Only a trial on one thread shows that.
+#define LONGEST_TRIAL 0.005 // seconds; a longer pipeline has work enough for what it hands over
+#define TRIAL_RUNS 2        // the first only gathers the data in one cache
+#define TEAM_PER_TRIAL 200  // in the unit of `since_trial`, so trials take about 1% of the time
+
+int fo_team_pays(const fo_pace *pace, double now) {
+    return now >= PEEK(resting_until) && !PEEK(pace->trial_runs);
+}
+
+void fo_team_report(fo_pace *pace, double now, double took, double estimate) {
+    const double measured = PEEK(pace->alone),
+                 alone = measured > 0 && measured < estimate ? measured : estimate;
+    bank(now, alone - took); // a measurement that has become too low brings on a rest, which renews it
+    if (alone <= 0 || alone > LONGEST_TRIAL) return;
+    POKE(pace->since_trial, PEEK(pace->since_trial) + took / alone);
+    if (PEEK(pace->since_trial) > TEAM_PER_TRIAL) POKE(pace->trial_runs, TRIAL_RUNS);
+}
+
+void fo_team_report_alone(fo_pace *pace, double took) {
+    const int runs = PEEK(pace->trial_runs);
+    if (runs) POKE(pace->trial_runs, runs - 1);
+    POKE(pace->alone, took), POKE(pace->since_trial, 0);
 }
 
 static _Thread_local int stated_limit = FO_MAX_THREADS;
