@@ -54,9 +54,11 @@ def speed_table(title: str, results: list[Result], peak_flops: float, peak_bytes
         share = f"{case.flops / ours / peak_flops:.0%} FMA" if case.flops else ""
         if moved >= 64 << 20:  # smaller arrays come from the cache
             share = f"{moved / ours / peak_bytes:.0%} memory"
-        missed = f" (under {case.floor})" if case.floor and result.ratio < case.floor else ""
+        ratio = f"{result.ratio:.2f}" if result.rival else ""
+        if case.floor and result.ratio < case.floor and result.rival != "release":  # aims are against other libraries
+            ratio += f" (under {case.floor})"
         times = [duration(result.seconds[name]) if name in result.seconds else "" for name in libraries]
-        rows.append([case.name, *times, f"{result.ratio:.2f}{missed}", share, result.modes.get(result.rival or "", "")])
+        rows.append([case.name, *times, ratio, share, result.modes.get(result.rival or "", "")])
     ratios = [result.ratio for result in results if result.rival]
     note = f"Geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}." if ratios else ""
     header = ["Case", *map(NAMES.__getitem__, libraries), "Ratio", "Share of peak", "Fastest peer's mode"]
