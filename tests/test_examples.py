@@ -79,6 +79,7 @@ def test_pinn(run_example, tmp_path):
 
 
 def test_the_pinns_reference_solves_the_equation(example_module):
+    needs("matplotlib"), needs("tqdm")
     pinn, h = example_module("pinn"), 1e-5
     x, t = (axis.ravel() for axis in np.meshgrid([-0.7, -0.02, 0.005, 0.3], [0.1, 0.5, 1]))
     u, left, right, before, after = (pinn.exact(x + a, t + b) for a, b in [(0, 0), (-h, 0), (h, 0), (0, -h), (0, h)])
