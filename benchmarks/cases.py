@@ -6,7 +6,9 @@ from math import prod
 from typing import Any
 
 import numpy as np
+import sweeps
 from models import MODELS
+from sweeps import AxisWork, Convolution, joined, square
 
 # A network is a list of layers: ("fc", in, out), ("conv", in, out, kernel, stride, groups), ("bn", channels),
 # ("relu",), ("softplus",), ("maxpool", kernel, stride, padding), ("mean",), ("flatten",) or ("add", branch, branch).
@@ -28,6 +30,17 @@ class Case:
     def arrays(self, *shapes: tuple[int, ...]) -> list[np.ndarray]:
         rng = np.random.default_rng(0)
         return [rng.standard_normal(shape, np.dtype(self.dtype)) for shape in shapes]
+
+    def convolution_arrays(self) -> list[np.ndarray]:
+        """x and dy, both channels-last, and the weight."""
+        c = self.sizes[0]
+        x, dy, w = self.arrays(*((n, h, w, channels) for n, channels, h, w in (c.x, c.y)), c.weight)
+        return [np.moveaxis(x, 3, 1), np.moveaxis(dy, 3, 1), w]
+
+    def gradient_for(self, shape: tuple[int, ...]) -> np.ndarray:
+        """For the result of an AxisWork, in the layout of its input if it has as many axes."""
+        work, dy = self.sizes[0], np.random.default_rng(1).standard_normal(shape, np.dtype(self.dtype))
+        return work.laid_out(dy) if len(shape) == len(work.shape) else dy
 
     def batch(self) -> tuple[np.ndarray, np.ndarray]:
         """The input and labels of a case whose sizes are (network, input shape)."""
@@ -90,23 +103,12 @@ def depthwise_network() -> Network:
     return [*network, ("mean",), ("fc", 256, 10)]
 
 
-def joined(sizes: Any, separator: str = "×") -> str:
-    return separator.join(map(str, sizes))
-
-
 def fc_cases(shapes: Any, suffix: str = "") -> list[Case]:
     return [
-        Case(table + suffix, joined(shape), kind, tuple(shape), floor, products * 2 * prod(shape))
-        for table, kind, floor, products in [("fc", "fc", 0.8, 1), ("fc + fc_grad", "fc_with_grad", 0.9, 3)]
+        Case(table + suffix, joined(shape), kind, tuple(shape), 0.9, products * 2 * prod(shape))
+        for table, kind, products in [("fc", "fc", 1), ("fc + fc_grad", "fc_with_grad", 3)]
         for shape in shapes
     ]
-
-
-def random_shapes(count: int) -> list[list[int]]:
-    """Log-uniform sizes: odd ones, few rows, tall and thin, narrow outputs."""
-    rng = np.random.default_rng(2)
-    shapes = (np.exp(rng.uniform(0, np.log([20000, 5000, 5000]))).astype(int).tolist() for _ in range(100 * count))
-    return [shape for shape in shapes if 2e4 < prod(shape) < 1e9][:count]
 
 
 def mlp_step(batch: int, floor: float, *widths: int, table: str = "MLP training loop", kind: str = "train") -> Case:
@@ -120,23 +122,38 @@ def whole_mlp_step(batch: int, floor: float, *widths: int) -> Case:
 
 
 def cnn_step(name: str, network: Network, batch: int, floor: float | None) -> Case:
-    return Case("CNN training loop", f"{name}, batch {batch}", "train", (network, (batch, 1, 28, 28)), floor)
+    return Case("CNN train_step", f"{name}, batch {batch}", "train_step", (network, (batch, 1, 28, 28)), floor)
 
 
-def convolutions(
-    batch: int, inputs: int, side: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1
-) -> list[Case]:
-    name = (
-        f"{batch}×{inputs}×{side}×{side} to {outputs}, {kernel}×{kernel}"
-        + "/2" * (stride == 2)
-        + " depthwise" * (groups > 1)
-    )
-    flops = 2 * batch * (-(-side // stride)) ** 2 * outputs * inputs // groups * kernel**2
-    sizes = batch, side, ("conv", inputs, outputs, kernel, stride, groups)
+def convolution_cases(convolutions: list[Convolution], suffix: str = "") -> list[Case]:
     return [
-        Case(f"Convolution, {part}", name, "convolution", (*sizes, part), None, flops)
+        Case(f"Convolution, {part}{suffix}", str(each), "convolution", (each, part), 0.7, each.flops)
+        for each in convolutions
         for part in ("forward", "dx", "dw")
     ]
+
+
+def axis_cases(work: list[AxisWork]) -> list[Case]:
+    tables = {"softmax": "Softmax", "norm": "Norms", "lrn": "Norms", "pool": "Pooling"}
+    return [
+        Case(
+            tables.get(each.operation.split("_")[-1], "Reductions") + suffix,
+            str(each),
+            "axis_work",
+            (each, bool(suffix)),
+            0.8,
+        )
+        for each in work
+        for suffix in ("", " with gradient")
+    ]
+
+
+def sweep_suites(seed: int) -> dict[str, list[Case]]:
+    return {
+        "shapes": fc_cases(sweeps.products(seed, 100), ", random shapes"),
+        "convs": convolution_cases(sweeps.convolutions(seed, 100), ", random shapes"),
+        "axes": axis_cases([AxisWork("softmax", 1, (4, 2, 512, 512), (0, 1, 2, 3)), *sweeps.axis_work(seed, 2)]),
+    }
 
 
 def served(name: str, network: Network, *shape: int, table: str = "Frozen inference") -> Case:
@@ -150,7 +167,11 @@ SUITES: dict[str, list[Case]] = {
         [(1, 256, 256), (1, 1024, 1024), (8, 784, 256), (32, 128, 128), (64, 784, 256), (128, 512, 10),
          (128, 1024, 1024), (256, 4096, 1000), (1024, 1024, 1024), (2048, 2048, 2048)]
     ),
-    "shapes": fc_cases(random_shapes(40), ", random shapes"),
+    "products": [
+        Case("FC's three products", f"{part}, {side}³", "product", (side, part), None, 2 * side**3)
+        for side in (1024, 2048)
+        for part in ("forward", "dx", "dw")
+    ],
     "softplus": [
         Case(kind, f"2^{power}", kind, (2**power,), floor, elements_moved=arrays * 2**power)
         for kind, floor, arrays in [("softplus", 1.5, 2), ("softplus_grad", 1.0, 3)]
@@ -168,6 +189,7 @@ SUITES: dict[str, list[Case]] = {
         whole_mlp_step(32, 7, 64, 64, 64, 10), whole_mlp_step(64, 2.5, 784, 256, 128, 10),
         whole_mlp_step(16, 3, 13, 100, 100, 3), whole_mlp_step(50, 3, 123, 177, 77, 7),
         whole_mlp_step(128, 3, 30, 200, 200, 5), whole_mlp_step(200, 3, 200, 200, 200, 200, 26),
+        whole_mlp_step(256, 1.25, 784, 1024, 1024, 10),
     ],
     "models": [Case("Users' models", name, "users_model", ()) for name in MODELS],
     "plan": [
@@ -178,19 +200,20 @@ SUITES: dict[str, list[Case]] = {
         ]
         for how in ("loop", "train_step")
     ],
-    "conv": [
-        case
-        for sizes in [
-            (64, 1, 28, 32, 3), (32, 3, 32, 32, 3), (8, 3, 224, 64, 7, 2), (64, 16, 28, 16, 3), (64, 16, 28, 32, 3, 2),
-            (64, 32, 14, 32, 3), (64, 64, 7, 64, 3), (64, 40, 14, 72, 3), (16, 256, 14, 256, 3), (64, 64, 14, 128, 1),
-            (64, 64, 28, 64, 3, 1, 64),
-        ]
-        for case in convolutions(*sizes)
-    ],
+    "conv": convolution_cases([
+        square(64, 1, 28, 32, 3), square(8, 3, 224, 64, 7, 2), square(64, 16, 28, 16, 3), square(64, 16, 28, 32, 3, 2),
+        square(64, 64, 7, 64, 3), square(64, 40, 14, 72, 3), square(16, 256, 14, 256, 3), square(64, 64, 14, 128, 1),
+        square(64, 64, 28, 64, 3, groups=64), square(8, 96, 56, 192, 3, groups=96),
+        square(8, 128, 56, 128, 3, groups=32), square(2, 256, 65, 64, 3, dilation=36),
+        square(2, 256, 65, 256, 3, groups=256, dilation=36),
+        Convolution((2, 1, 64, 300), 100, (5, 300)), Convolution((8, 8, 64, 128), 16, (64, 1)),
+    ]),
     "cnn": [
-        cnn_step("two convolutions", two_convolutions(), 64, 1.8), cnn_step("ResNet-8", resnet(1), 64, 1.4),
-        cnn_step("ResNet-20", resnet(3), 64, 1.2), cnn_step("ResNet-8 (24, 40, 72)", resnet(1, (24, 40, 72)), 50, 1.2),
-        cnn_step("ResNet-8", resnet(1), 8, 1.2),
+        cnn_step("two convolutions", two_convolutions(), 64, 2), cnn_step("ResNet-8", resnet(1), 64, 1.4),
+        cnn_step("ResNet-20", resnet(3), 64, 1.5),
+        cnn_step("ResNet-8 (64, 128, 256)", resnet(1, (64, 128, 256)), 32, 1.8),
+        cnn_step("ResNet-8 (48, 80, 200)", resnet(1, (48, 80, 200)), 40, 1.8),
+        cnn_step("ResNet-8 (24, 40, 72)", resnet(1, (24, 40, 72)), 50, 1.2), cnn_step("ResNet-8", resnet(1), 8, 1.2),
         cnn_step("two convolutions (24, 40)", two_convolutions(24, 40), 200, 1.2),
         cnn_step("depthwise network", depthwise_network(), 64, None),
     ],

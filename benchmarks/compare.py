@@ -14,7 +14,7 @@ TRAINING_SLACK = 20
 
 
 def measure(case: Case, workers: dict[str, Worker], rounds: int, seconds: float) -> Result:
-    prepared = {name: answer for name, worker in workers.items() if (answer := worker("prepare", case))}
+    prepared = {name: answer for name, worker in workers.items() if (answer := worker("prepare", case, seconds))}
     tolerance = TOLERANCES[case.dtype] * (TRAINING_SLACK if case.kind in ("train", "train_step", "users_model") else 1)
     for name, (_, results) in prepared.items():
         for ours, theirs in zip(prepared["fastops"][1], results, strict=True):

@@ -49,7 +49,7 @@ def tables(workers: dict[str, Any], threads: int) -> str:
 
     libraries, training, serving = [name for name in DISTRIBUTIONS if name in workers], [], []
     trainers = [name for name in libraries if name != "onnxruntime"]
-    for index in 0, 1, 2, 6:
+    for index in 0, 2, 3, 8:
         measured = [_fresh_process(name, threads, "cnn", index) for name in trainers]
         training.append(
             [SUITES["cnn"][index].name, *(f"{peak:.0f} MB ({peak - base:.0f})" for _, base, peak in measured)]

@@ -9,18 +9,26 @@ from contextlib import ExitStack
 from pathlib import Path
 
 EXTRA_SUITES = ["threads", "footprint", "guest", "mpi"]
-SPEED_SUITES = ["fc", "shapes", "softplus", "fsp", "mlp", "step", "models", "plan", "conv", "cnn", "serve"]
-PEERS = ["numpy", "torch", "jax", "onnxruntime"]
+SPEED_SUITES = ["fc", "products", "softplus", "fsp", "mlp", "step", "models", "plan", "conv", "cnn", "serve"]
+SWEEPS = ["shapes", "convs", "axes"]
+PEERS = ["numpy", "torch", "jax", "onnxruntime", "openvino"]
+# What holds each peer's libraries to AVX2, when FASTOPS_ISA holds fastops to it. ONNX Runtime has no such switch.
+AVX2_ONLY = {
+    "ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "OPENBLAS_CORETYPE": "Haswell", "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+}  # fmt: skip
 
 
 def parse_arguments() -> argparse.Namespace:
-    suites, cores = SPEED_SUITES + EXTRA_SUITES, len(os.sched_getaffinity(0))
+    suites, cores = SPEED_SUITES + SWEEPS + EXTRA_SUITES, len(os.sched_getaffinity(0))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(suites)}; by default all")
     parser.add_argument("--peers", nargs="*", choices=[*PEERS, "release"], default=PEERS)
     parser.add_argument("--threads", type=int, choices=range(1, cores + 1), default=cores)
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
     parser.add_argument("--match", default="", help="only the cases whose name matches this regular expression")
+    parser.add_argument("--seed", type=int, default=0, help=f"of the shapes in {', '.join(SWEEPS)}")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.1, help="of one library's turn in a round")
     parser.add_argument("--output", type=Path, default=Path("results"), help="a folder for the table and the chart")
@@ -36,6 +44,8 @@ def main() -> None:
     # Before any library loads; the workers inherit all of it. These two would hold OpenBLAS to older kernels.
     os.environ.pop("OPENBLAS_CORETYPE", None)
     os.environ.pop("OPENBLAS_L2_SIZE", None)
+    if os.environ.get("FASTOPS_ISA") == "avx2":
+        os.environ.update(AVX2_ONLY)
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: arguments.threads])
 
     import cases
@@ -48,10 +58,11 @@ def main() -> None:
     from tqdm import tqdm
     from worker import Worker
 
+    suites = cases.SUITES | cases.sweep_suites(arguments.seed)
     chosen = [
         dataclasses.replace(case, dtype=arguments.dtype)
         for suite in arguments.suites
-        for case in cases.SUITES.get(suite, [])
+        for case in suites.get(suite, [])
         if re.search(arguments.match, case.name)
     ]
     limits = peaks.measure(arguments.dtype)

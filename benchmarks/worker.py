@@ -40,14 +40,14 @@ class Server:
         self.module = importlib.import_module(f"libraries.use_{library}")
         return self.module.start(threads)
 
-    def prepare(self, case: Case) -> tuple[str, list[np.ndarray]] | None:
+    def prepare(self, case: Case, duration: float = 0.1) -> tuple[str, list[np.ndarray]] | None:
         """Picks the library's fastest mode, and returns its name and a sample of its results."""
         modes = []
         for name, step, results in getattr(self.module, case.kind, lambda _: ())(case):
             samples = [np.array(result).ravel() for result in results()]
             modes.append((name, step, [sample[:: len(sample) // 20011 + 1].copy() for sample in samples]))
         if len(modes) > 1:
-            times = [[seconds_per_call(step, 0.1) for _, step, _ in modes] for _ in range(2)]
+            times = [[seconds_per_call(step, duration) for _, step, _ in modes] for _ in range(2)]
             modes = [modes[np.min(times, 0).argmin()]]
         if not modes:
             return None

@@ -1,3 +1,4 @@
+from functools import partial
 from time import perf_counter
 from types import SimpleNamespace
 from typing import Any
@@ -48,6 +49,14 @@ def fc_with_grad(case: Case) -> Modes:
     yield "", step, step
 
 
+def product(case: Case) -> Modes:
+    side, part = case.sizes
+    x, w, dy = case.arrays(*[(side, side)] * 3)
+    layer = fo.FC(side, side, bias=False, dtype=case.dtype)
+    layer.weight.data = w
+    return _one_part(layer, x, dy, part)
+
+
 def softplus(case: Case) -> Modes:
     x, out = case.arrays(case.sizes, case.sizes)
     yield "", lambda: fo.softplus(x, out=out), lambda: [fo.softplus(x, out=out)]
@@ -69,11 +78,14 @@ def fsp(case: Case) -> Modes:
 
 
 def convolution(case: Case) -> Modes:
+    c, part = case.sizes
+    layer = fo.Conv2d(c.x[1], c.outputs, *c[2:], bias=False, dtype=case.dtype)
+    x, dy, layer.weight.data = case.convolution_arrays()
+    return _one_part(layer, x, dy, part)
+
+
+def _one_part(layer: Any, x: np.ndarray, dy: np.ndarray, part: str) -> Modes:
     """A backward needs a forward, so the step returns the seconds of its own part."""
-    batch, side, spec, part = case.sizes
-    layer, out_side = build([spec], case.dtype)[0], -(-side // spec[4])
-    x, dy, w = case.arrays((batch, side, side, spec[1]), (batch, out_side, out_side, spec[2]), layer.weight.data.shape)
-    x, dy, layer.weight.data = np.moveaxis(x, 3, 1), np.moveaxis(dy, 3, 1), w
     layer.weight.requires_grad = part == "dw"
 
     def results() -> list[Any]:
@@ -87,6 +99,35 @@ def convolution(case: Case) -> Modes:
         return {"seconds": perf_counter() - begin}
 
     yield "", (lambda: layer(x)) if part == "forward" else backward, results
+
+
+class _Formula(fo.Module):
+    def __init__(self, formula: Any, dtype: str) -> None:
+        super().__init__(dtype=dtype)
+        self.formula = formula
+
+    def forward(self, x: Any) -> Any:
+        return self.formula(x)
+
+
+def axis_work(case: Case) -> Modes:
+    (work, with_gradient), dtype = case.sizes, case.dtype
+    makers: dict[str, Any] = {
+        "softmax": fo.Softmax, "max_pool": lambda sizes: fo.MaxPool2d(*sizes), "lrn": fo.LRN,
+        "log_softmax": lambda axis: _Formula(lambda x: fo.functional.log_softmax(x, axis), dtype),
+        "layer_norm": lambda axes: fo.LayerNorm(work.shape[-axes:], dtype=dtype),
+        "batch_norm": lambda _: fo.BatchNorm(work.shape[1], dtype=dtype),
+        "average_pool": lambda sizes: fo.AvgPool2d(*sizes), "global_pool": lambda _: fo.GlobalAvgPool2d(),
+    }  # fmt: skip
+    reduction = partial(getattr(np, work.operation, np.sum), axis=work.setting)
+    layer = makers[work.operation](work.setting) if work.operation in makers else _Formula(reduction, dtype)
+    x = work.laid_out(*case.arrays(work.shape))
+    dy = case.gradient_for(layer(x).shape)
+
+    def step() -> list[Any]:
+        return [layer(x), layer.backward(dy)] if with_gradient else [layer(x)]
+
+    yield "", step, step
 
 
 def train(case: Case) -> Modes:

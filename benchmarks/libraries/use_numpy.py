@@ -41,6 +41,13 @@ def fc_with_grad(case: Case) -> Modes:
             yield f"{name}, {product.__name__}", partial(step, weights, product), partial(step, weights, product)
 
 
+def product(case: Case) -> Modes:
+    side, part = case.sizes
+    x, w, dy = case.arrays(*[(side, side)] * 3)
+    step = partial(np.matmul, *{"forward": (x, w.T), "dx": (dy, w), "dw": (dy.T, x)}[part])
+    yield "", step, lambda: [step()]
+
+
 def softplus(case: Case) -> Modes:
     x, out = case.arrays(case.sizes, case.sizes)
     spare = np.empty_like(x)

@@ -60,6 +60,13 @@ def fc_with_grad(case: Case) -> Modes:
     yield "no autograd", step, step
 
 
+def product(case: Case) -> Modes:
+    side, part = case.sizes
+    x, w, dy = _tensors(case, *[(side, side)] * 3)
+    step = partial(torch.mm, *{"forward": (x, w.T), "dx": (dy, w), "dw": (dy.T, x)}[part])
+    yield "", step, lambda: [step()]
+
+
 def softplus(case: Case) -> Modes:
     x, out = _tensors(case, case.sizes, case.sizes)
     yield "", lambda: F.softplus(x, out=out), lambda: [F.softplus(x, out=out)]
@@ -84,11 +91,8 @@ def fsp(case: Case) -> Modes:
 
 
 def convolution(case: Case) -> Modes:
-    batch, side, (_, inputs, outputs, k, stride, groups), part = case.sizes
-    out_side, geometry = -(-side // stride), ([stride] * 2, [k // 2] * 2, [1, 1], False, [0, 0], groups)
-    x, dy, w = _tensors(
-        case, (batch, side, side, inputs), (batch, out_side, out_side, outputs), (outputs, inputs // groups, k, k)
-    )
+    c, part = case.sizes
+    geometry = c.stride, c.padding, c.dilation, False, [0, 0], c.groups
 
     def step(x: torch.Tensor, dy: torch.Tensor, w: torch.Tensor) -> list[Any]:
         if part == "forward":
@@ -100,8 +104,38 @@ def convolution(case: Case) -> Modes:
         ]
 
     for name, layout in ("channels-last", torch.channels_last), ("NCHW", torch.contiguous_format):
-        operands = [t.clone(memory_format=layout) for t in (x.permute(0, 3, 1, 2), dy.permute(0, 3, 1, 2), w)]
+        operands = [torch.from_numpy(array).clone(memory_format=layout) for array in case.convolution_arrays()]
         yield name, partial(step, *operands), partial(step, *operands)
+
+
+def axis_work(case: Case) -> Modes:
+    (work, with_gradient), setting = case.sizes, case.sizes[0].setting
+    makers: dict[str, Any] = {
+        "softmax": nn.Softmax, "log_softmax": nn.LogSoftmax, "lrn": nn.LocalResponseNorm,
+        "layer_norm": lambda axes: nn.LayerNorm(work.shape[-axes:], dtype=getattr(torch, case.dtype)),
+        "batch_norm": lambda _: (nn.BatchNorm2d if len(work.shape) == 4 else nn.BatchNorm1d)(
+            work.shape[1], dtype=getattr(torch, case.dtype)
+        ),
+        "max_pool": lambda sizes: nn.MaxPool2d(*sizes), "average_pool": lambda sizes: nn.AvgPool2d(*sizes),
+        "global_pool": lambda _: build([("mean",)]), "max": lambda axes: partial(torch.amax, dim=axes),
+        "sum": lambda axes: partial(torch.sum, dim=axes), "mean": lambda axes: partial(torch.mean, dim=axes),
+        "var": lambda axes: partial(torch.var, dim=axes, correction=0),
+    }  # fmt: skip
+    layer = makers[work.operation](setting)
+    x = torch.from_numpy(work.laid_out(*case.arrays(work.shape))).clone()
+    dy = torch.from_numpy(case.gradient_for(tuple(layer(x).shape))).clone()
+    leaves = [x.requires_grad_(with_gradient), *(layer.parameters() if isinstance(layer, nn.Module) else ())]
+
+    def step() -> list[Any]:
+        with torch.set_grad_enabled(with_gradient):
+            y = layer(x)
+        if not with_gradient:
+            return [y]
+        dx = torch.autograd.grad(y, leaves, dy)[0]
+        # A sum's gradient is only a view of dy here. `backward` would spell it out like this for `x.grad`.
+        return [y.detach(), torch.empty_like(x).copy_(dx) if 0 in dx.stride() else dx]
+
+    yield "", step, step
 
 
 def _in_layout(case: Case, model: nn.Module) -> tuple[nn.Module, torch.Tensor]:
