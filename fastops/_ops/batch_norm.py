@@ -7,8 +7,9 @@ from fastops._graph.graph import Gradients, Node, Op, no_second_derivative
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._ops.shapes import arrange, cut
-from fastops._plan import moves, reduce
+from fastops._plan import reduce
 from fastops._plan.buffer import Buffer, Shape, ceil_div
+from fastops._plan.target import Target
 
 NORM_RUN = 32  # as in fastops/kernels/batch_norm.c
 
@@ -20,7 +21,7 @@ def _order(rank: int) -> Shape:
 def _sizes(b: Lowering, x: Buffer) -> tuple[int, int, float]:
     """Rows, channels, and the cycles of one pass."""
     rows, channels = x.size // x.shape[1], x.shape[1]
-    return rows, channels, rows * ceil_div(channels, b.table(x.dtype).lanes) * 2 * moves.PASS_CYCLES
+    return rows, channels, rows * ceil_div(channels, b.table(x.dtype).lanes) * 2 * Target.PASS_CYCLES
 
 
 def _sum_slabs(b: Lowering, kernel: str, x: Buffer, **arguments: Any) -> dict[str, Any]:

@@ -11,10 +11,11 @@ from fastops._graph.value import Value
 from fastops._ops import shapes, sums
 from fastops._plan import maps, moves
 from fastops._plan.buffer import FLOAT64, INT64, Buffer, Shape
+from fastops._plan.target import Target
 
 # One operand's gradient, from (dy, y, *operands, **attributes); None where there is none.
 Rule = Callable[..., Value] | None
-CHEAP, COSTLY = 2, 14  # cycles for one vector
+CHEAP, COSTLY = Target.CHEAP_CYCLES, Target.COSTLY_CYCLES
 
 
 class Elementwise(Op):

@@ -8,9 +8,7 @@ from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._plan import moves
 from fastops._plan.buffer import Buffer, Shape, ceil_div
-from fastops._plan.builder import LONGEST_CHAIN
-
-ROW_CYCLES = 4  # for finding one row
+from fastops._plan.target import Target
 
 
 def out_of_range(index: int, axis: int, size: int) -> str:
@@ -32,7 +30,7 @@ def _look_up(b: Lowering, kernel: str, x: Buffer, indices: Buffer, y: Buffer, ta
     """Tasks own rows of y."""
     (tables, rows, columns), written = table, y.shape[0] * y.shape[1]
     vectors = ceil_div(columns, b.table(x.dtype).lanes)
-    cycles = (tables * indices.size * ROW_CYCLES + written) * vectors * moves.PASS_CYCLES
+    cycles = (tables * indices.size * Target.LOOKUP_CYCLES + written) * vectors * Target.PASS_CYCLES
     block = b.block(written, cycles)
     b.emit(
         kernel, x.dtype, ceil_div(written, block) if y.size else 0, cycles,
@@ -66,7 +64,13 @@ class ScatterAdd(Op):
     def lower(self, b: Lowering, node: Node, x: Buffer, indices: Buffer) -> Buffer:
         y = b.output(node.outputs[0])
         _look_up(
-            b, "scatter_add", x, indices, y, y.shape, lost=b.temp_like(y) if indices.size > LONGEST_CHAIN else None
+            b,
+            "scatter_add",
+            x,
+            indices,
+            y,
+            y.shape,
+            lost=b.temp_like(y) if indices.size > Target.LONGEST_CHAIN else None,
         )
         return y
 

@@ -15,6 +15,7 @@ from fastops._ops.reductions import total
 from fastops._ops.shapes import move_axis, reshape
 from fastops._plan import moves, pool, reduce
 from fastops._plan.buffer import FLOAT64, INT64, Buffer, ceil_div, round_up
+from fastops._plan.target import Target
 
 Scalar = Value | float  # a setting that may be known only at run time
 
@@ -95,7 +96,8 @@ class RowLoss(Op):
     def emit(self, b: Lowering, node: Node, /, **arguments: Any) -> list[Buffer | None]:
         value, slope = node.outputs
         (rows, classes), lanes, reduction = slope.shape, b.table(slope.dtype).lanes, node.attributes["reduction"]
-        cycles, scratch = rows * (100 + 20 * ceil_div(classes, lanes)), round_up(classes, lanes) * slope.dtype.itemsize
+        cycles = rows * (Target.LOSS_ROW_CYCLES + Target.LOSS_CYCLES * ceil_div(classes, lanes))
+        scratch = round_up(classes, lanes) * slope.dtype.itemsize
         block, grad = b.slab(rows, cycles, 8), b.output(slope)
         tasks = ceil_div(rows, block)
         result = b.output(value) if reduction == "none" else b.temp((tasks,), FLOAT64)

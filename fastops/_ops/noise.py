@@ -11,6 +11,7 @@ from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
 from fastops._plan import moves
 from fastops._plan.buffer import INT64, Buffer, Shape
+from fastops._plan.target import Target
 
 
 class NextKey(Op):
@@ -38,7 +39,7 @@ class Dropout(Op):
 
     def lower(self, b: Lowering, node: Node, x: Buffer, key: Buffer, rate: Buffer, like: Buffer | None) -> Buffer:
         y = b.output(node.outputs[0], (like or x).order)
-        b.emit_flat("dropout", y, 8, x=moves.conform(b, x, y), y=y, key=key, rate=rate)
+        b.emit_flat("dropout", y, Target.RANDOM_CYCLES, x=moves.conform(b, x, y), y=y, key=key, rate=rate)
         return y
 
 
@@ -48,7 +49,7 @@ class Uniform(Op):
 
     def lower(self, b: Lowering, node: Node, key: Buffer) -> Buffer:
         y = b.output(node.outputs[0])
-        b.emit_flat("uniform", y, 8, y=y, key=key)
+        b.emit_flat("uniform", y, Target.RANDOM_CYCLES, y=y, key=key)
         return y
 
 

@@ -11,6 +11,7 @@ from fastops._ops.shapes import arrange
 from fastops._ops.sums import sum_over
 from fastops._plan import moves, reduce
 from fastops._plan.buffer import Buffer, Shape, ceil_div, round_up
+from fastops._plan.target import Target
 
 
 def _last(axis: int, rank: int) -> Shape:
@@ -19,7 +20,7 @@ def _last(axis: int, rank: int) -> Shape:
 
 
 def _cycles(b: Lowering, x: Buffer, columns: int, vector_cycles: float) -> float:
-    return x.size // max(columns, 1) * (40 + ceil_div(columns, b.table(x.dtype).lanes) * vector_cycles)
+    return x.size // max(columns, 1) * (Target.ROW_CYCLES + ceil_div(columns, b.table(x.dtype).lanes) * vector_cycles)
 
 
 def _emit(
@@ -41,7 +42,7 @@ class Softmax(Op):
     def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
         axis = node.attributes["axis"]
         y = b.temp(x.shape, x.dtype, _last(axis, len(x.shape)))
-        _emit(b, self.name, y, x.shape[axis], 14, x=moves.conform(b, x, y), y=y)
+        _emit(b, self.name, y, x.shape[axis], Target.COSTLY_CYCLES, x=moves.conform(b, x, y), y=y)
         return moves.dense(b, y, x.order)
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
@@ -65,7 +66,16 @@ class SoftmaxGrad(Op):
     def lower(self, b: Lowering, node: Node, y: Buffer, dy: Buffer) -> Buffer:
         axis = node.attributes["axis"]
         dx = b.temp(y.shape, y.dtype, _last(axis, len(y.shape)))
-        _emit(b, self.name, dx, y.shape[axis], 6, y=moves.conform(b, y, dx), dy=moves.conform(b, dy, dx), dx=dx)
+        _emit(
+            b,
+            self.name,
+            dx,
+            y.shape[axis],
+            2 * Target.PASS_CYCLES,
+            y=moves.conform(b, y, dx),
+            dy=moves.conform(b, dy, dx),
+            dx=dx,
+        )
         return moves.dense(b, dx, y.order)
 
 
@@ -85,7 +95,17 @@ class LayerNorm(Op):
     def lower(self, b: Lowering, node: Node, x: Buffer, weight: Buffer, bias: Buffer) -> list[Buffer | None]:
         y, moments = map(b.output, node.outputs)
         _emit(
-            b, "layer_norm", x, weight.size, 10, x=x, weight=weight, bias=bias, y=y, moments=moments, **node.attributes
+            b,
+            "layer_norm",
+            x,
+            weight.size,
+            Target.NORM_CYCLES,
+            x=x,
+            weight=weight,
+            bias=bias,
+            y=y,
+            moments=moments,
+            **node.attributes,
         )
         return [y, moments]
 
@@ -104,10 +124,19 @@ class LayerNormGrad(Op):
     ) -> list[Buffer | None]:
         dx, d_weight, d_bias = (b.output(value) if value in b.needed else None for value in node.outputs)
         rows, columns = moments.shape[0], weight.size
-        slab = b.slab(rows, _cycles(b, x, columns, 12), 2 * columns * x.dtype.itemsize)
+        slab = b.slab(rows, _cycles(b, x, columns, Target.NORM_GRAD_CYCLES), 2 * columns * x.dtype.itemsize)
         partials = b.temp((ceil_div(rows, slab), 2 * columns), x.dtype)
         arguments = dict(x=x, dy=moves.dense(b, dy), weight=weight, moments=moments, dx=dx)
-        _emit(b, "layer_norm_grad", x, columns, 12, slab, partials=(d_weight or d_bias) and partials, **arguments)
+        _emit(
+            b,
+            "layer_norm_grad",
+            x,
+            columns,
+            Target.NORM_GRAD_CYCLES,
+            slab,
+            partials=(d_weight or d_bias) and partials,
+            **arguments,
+        )
         for start, total in (0, d_bias), (columns, d_weight):
             if total is not None:
                 reduce.sum_rows(b, partials.slice(1, start, columns), total)
@@ -126,7 +155,7 @@ class ResponseNorm(Op):
         y, size = b.temp_like(x), node.attributes["before"] + node.attributes["after"] + 1
         padded = (round_up(x.shape[1], b.table(y.dtype).lanes) + size) * y.dtype.itemsize
         arguments = dict(node.attributes, x=x, dy=dy and moves.conform(b, dy, y), y=y, scratch=[padded, padded])
-        _emit(b, "lrn", x, x.shape[1], 30 + 2 * size, **arguments)
+        _emit(b, "lrn", x, x.shape[1], Target.POWER_CYCLES + Target.CHEAP_CYCLES * size, **arguments)
         return y
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:

@@ -6,8 +6,9 @@ from typing import Any
 from fastops._graph.graph import Node, Op
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
-from fastops._plan import moves, reduce
+from fastops._plan import reduce
 from fastops._plan.buffer import FLOAT64, Buffer
+from fastops._plan.target import Target
 
 
 class Clip(Op):
@@ -19,7 +20,7 @@ class Clip(Op):
     def lower(self, b: Lowering, node: Node, max_norm: Buffer, *gradients: Buffer) -> Buffer:
         total = reduce.sum_in_double(b, gradients, squares=True)
         for grad in gradients:
-            b.emit_flat("clip", grad, moves.PASS_CYCLES, grad=grad, squared_norm=total, max_norm=max_norm)
+            b.emit_flat("clip", grad, Target.PASS_CYCLES, grad=grad, squared_norm=total, max_norm=max_norm)
         return total
 
     def writes(self, node: Node) -> Sequence[Value]:
@@ -49,7 +50,15 @@ class Update(Op):
         arguments = dict(zip(self.fields, moments), **node.attributes)
         if corrections is not None:
             arguments["corrections"] = corrections
-        b.emit_flat(self.name, w, 8 + 5 * len(moments), w=w, grad=grad, rates=rates, **arguments)
+        b.emit_flat(
+            self.name,
+            w,
+            Target.UPDATE_CYCLES + Target.MOMENT_CYCLES * len(moments),
+            w=w,
+            grad=grad,
+            rates=rates,
+            **arguments,
+        )
         return []
 
     def writes(self, node: Node) -> Sequence[Value]:

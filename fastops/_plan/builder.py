@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastops._core import native
-from fastops._plan import arena, registry
+from fastops._plan import arena, registry, target
 from fastops._plan.buffer import (
     FAULT,
     FIRST_INPUT,
@@ -28,15 +28,7 @@ from fastops._plan.buffer import (
 )
 from fastops._plan.pipeline import Primitive
 from fastops._plan.program import Call, Explain, Program
-
-# Work is counted in rough cycles of one core.
-SMALLEST_TASK = 3_000  # handing a task to another core costs about a third of this
-TASKS_PER_THREAD = 4  # so that a slow thread's work can be taken over
-SMALLEST_SLAB = 12_000
-MOST_SLABS = 64
-SLAB_BYTES = 1 << 20  # for all partial sums of one reduction
-LONGEST_CHAIN = 256  # additions to one number in a slab; each may round the same way, so errors grow with the count
-RESIDENT_BYTES = 768 << 10  # an operand up to this size can be expected in L2; a larger one is fetched ahead
+from fastops._plan.target import Target
 
 
 class Unchanging(NamedTuple):
@@ -49,17 +41,17 @@ class Unchanging(NamedTuple):
 @lru_cache(256)
 def task_goal(threads: int, cycles: float) -> int:
     """How many tasks so much work is worth. This follows the thread count, so it must not shape a sum."""
-    tasks = max(1, min(int(cycles // SMALLEST_TASK), threads))
+    tasks = max(1, min(int(cycles // Target.SMALLEST_TASK), threads))
     if threads == 1 or tasks < threads:
         return tasks
-    return tasks * max(1, min(int(cycles // (8 * SMALLEST_TASK * tasks)), TASKS_PER_THREAD))
+    return tasks * max(1, min(int(cycles // (Target.SPARE_TASK * tasks)), Target.TASKS_PER_THREAD))
 
 
 class Builder:
     """One program in the making."""
 
     def __init__(self) -> None:
-        self.isa, self.threads = native.current_isa(), native.team_size()
+        self.isa, self.threads, self.target = native.current_isa(), native.team_size(), target.current()
         self.layers: tuple[str, ...] = ()  # credited with the primitives that follow
         self.input_count = 0
         self._calls: list[Call] = []
@@ -126,9 +118,13 @@ class Builder:
 
         The kernel adds to its part once for every `run` items, and no part takes more than LONGEST_CHAIN of those.
         """
-        most = min(MOST_SLABS, items, max(1, min(int(cycles // SMALLEST_SLAB), SLAB_BYTES // max(partial_bytes, 1))))
+        most = min(
+            Target.MOST_SLABS,
+            items,
+            max(1, min(int(cycles // Target.SMALLEST_SLAB), Target.SLAB_BYTES // max(partial_bytes, 1))),
+        )
         for_threads = 1 << most.bit_length() >> 1  # a power of two divides evenly among most teams
-        return max(for_threads, min(items, ceil(items / (run * LONGEST_CHAIN))))
+        return max(for_threads, min(items, ceil(items / (run * Target.LONGEST_CHAIN))))
 
     def slab(self, items: int, cycles: float, partial_bytes: int, multiple: int = 1, run: float = 1) -> int:
         """The items of one such part."""
@@ -181,7 +177,7 @@ class Builder:
     def emit_flat(self, kernel: str, like: Buffer, vector_cycles: float, **arguments: Any) -> None:
         """Appends a primitive that walks dense arrays of one layout element by element."""
         cycles = like.size / self.table(like.dtype).lanes * vector_cycles
-        block = self.block(like.size, cycles, 256)
+        block = self.block(like.size, cycles, Target.FLAT_BLOCK)
         arguments.setdefault("detail", str(like.size))
         self.emit(kernel, like.dtype, ceil_div(like.size, block), cycles, size=like.size, block=block, **arguments)
 

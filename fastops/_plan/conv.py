@@ -7,16 +7,12 @@ from typing import Any, NamedTuple
 
 from fastops._plan import gemm, moves, reduce
 from fastops._plan.buffer import Buffer, Shape, ceil_div, even_block, round_up
-from fastops._plan.builder import RESIDENT_BYTES, Builder, Unchanging
+from fastops._plan.builder import Builder, Unchanging
 from fastops._plan.registry import Table
+from fastops._plan.target import Target
 
 Pair = tuple[int, int]
 
-STAGE_BYTES = 192 << 10  # the input under a block of pixels stays in L2
-GRAD_PART_BYTES = 512 << 10  # so does the part of a filter's gradient that a task owns
-BLOCK_PIXELS = 1024
-GRAD_BLOCK_PIXELS = 512  # the length of one chain of the filter's gradient
-CHAIN_STEPS = 512  # the length of one chain of the convolution itself
 DEPTHWISE_RUN = 16  # as in fastops/kernels/depthwise.c
 
 
@@ -67,7 +63,7 @@ def _blocks(x: Shape, y: Shape, y_strides: Shape, size: int, g: Geometry, most_p
     for axis, total in (2, out_width), (1, out_height), (0, images):
         first = stage_bytes()
         block[axis] = 2
-        fitting = 1 + (STAGE_BYTES - first) // (stage_bytes() - first)
+        fitting = 1 + (Target.BLOCK_BYTES - first) // (stage_bytes() - first)
         block[axis] = 1
         # Enough pixels to fill some tiles, whatever they take.
         block[axis] = even_block(total, min(max(fitting, ceil_div(24, prod(block))), most_pixels // prod(block)))
@@ -99,13 +95,13 @@ def _choose_panels(table: Table, x: Shape, y: Shape, g: Geometry) -> tuple[int, 
         vectors, steps = ceil_div(columns << paired, table.lanes), prod(g.taps) * channels >> paired
         return prod(y) / columns * vectors * (steps * (0.7 if vectors == 1 else 0.5) + 4)
 
-    paired = table.wide_lanes and channels % 2 == 0 and cycles(True) < 0.97 * cycles(False)
+    paired = table.wide_lanes and channels % 2 == 0 and cycles(True) < Target.PAIRING_GAIN * cycles(False)
     return table.panel(columns << paired), paired, cycles(paired)
 
 
 def _chain(steps: int) -> int:
     """The steps that are summed in registers. The chains' results are added in one more, which must be no longer."""
-    return even_block(steps, max(CHAIN_STEPS, isqrt(steps)))
+    return even_block(steps, max(Target.CHAIN_STEPS, isqrt(steps)))
 
 
 def forward(
@@ -127,7 +123,7 @@ def forward(
         row = round_up(channels, table.lanes)
         packed = gemm.pack_filter(b, source, like, lambda b: make_filter(b).transpose(4, 1, 2, 3, 0), row)
         cycles = pixels * row / table.lanes * (depth + 4)
-        blocks = _cut_pixels(x, y, g, min(BLOCK_PIXELS, b.block(pixels, cycles)))
+        blocks = _cut_pixels(x, y, g, min(Target.BLOCK_PIXELS, b.block(pixels, cycles)))
         arguments = dict(blocks.arguments, filter=packed, y=y, k_block=_chain(depth), **post)
         b.emit("depthwise", x.dtype, blocks.number, cycles, scratch=blocks.scratch, **arguments)
         return
@@ -139,14 +135,15 @@ def forward(
     panels, goal = packed.shape[0], b.task_goal(cycles)
     # Tasks split the larger of the input and the filter, so that each reads only its part of that one.
     panel_parts = min(panels, goal) if packed.size > x.size else 1
-    most_pixels = min(BLOCK_PIXELS, max(ceil_div(pixels * panel_parts, goal), 24))
+    most_pixels = min(Target.BLOCK_PIXELS, max(ceil_div(pixels * panel_parts, goal), 24))
     blocks = _cut_pixels(x, y, g, most_pixels)
     panel_block = even_block(panels, ceil_div(panels, ceil_div(goal, blocks.number)))
     k_block = _chain(packed.shape[1])
     b.emit(
         "conv", x.dtype, blocks.number * ceil_div(panels, panel_block), cycles, scratch=blocks.scratch,
         filter=packed, y=y, columns=columns, panel=panel, paired=paired, panel_block=panel_block, k_block=k_block,
-        fetch_x=x.nbytes > RESIDENT_BYTES, fetch_filter=packed.nbytes > RESIDENT_BYTES // 2, **blocks.arguments, **post,
+        fetch_x=x.nbytes > b.target.resident_bytes,
+        fetch_filter=packed.nbytes > b.target.resident_bytes // 2, **blocks.arguments, **post,
     )  # fmt: skip
 
 
@@ -200,7 +197,7 @@ def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> N
     panel, paired, cycles = _choose_panels(table, x.shape, dy.shape, g)
     if depthwise:
         cycles = dy.size / outputs * ceil_div(outputs, table.lanes) * (prod(g.taps) + 4)
-    blocks = _cut_pixels(x, dy, g, GRAD_BLOCK_PIXELS)
+    blocks = _cut_pixels(x, dy, g, Target.GRAD_BLOCK_PIXELS)
     run = 1 / ceil_div(blocks.pixels, DEPTHWISE_RUN) if depthwise else 1  # in blocks
     slabs = b.slab_count(blocks.number, cycles, dw.nbytes, run)
     partials = b.temp((slabs, dw.size), x.dtype)
@@ -210,16 +207,16 @@ def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> N
     elif slabs:
         steps, panels = dw.size // outputs >> paired, g.groups * ceil_div(columns << paired, panel)
         # Enough tasks for the threads, each with a part of the gradient that stays in L2 through its slab.
-        parts = max(ceil_div(b.task_goal(cycles), slabs), ceil_div(dw.nbytes, GRAD_PART_BYTES))
+        parts = max(ceil_div(b.task_goal(cycles), slabs), ceil_div(dw.nbytes, b.target.gradient_bytes))
         panel_block = even_block(panels, ceil_div(panels, parts))
         step_block = even_block(steps, max(ceil_div(steps, ceil_div(parts, ceil_div(panels, panel_block))), 24))
-        reused = not table.wide_lanes and outputs > panel and step_block >= gemm.MANY_ROWS
+        reused = not table.wide_lanes and outputs > panel and step_block >= Target.MANY_ROWS
         pack = paired or columns % table.lanes != 0 or outputs * table.itemsize > 512 or reused
         b.emit(
             "conv_filter_grad", x.dtype, slabs * ceil_div(panels, panel_block) * ceil_div(steps, step_block), cycles,
             scratch=[*blocks.scratch, 8 * step_block, blocks.pixels * panel * table.itemsize * pack],
             columns=columns, panel=panel, paired=paired, panel_block=panel_block, step_block=step_block, pack_dy=pack,
-            fetch_x=x.nbytes + dy.nbytes > RESIDENT_BYTES, **arguments,
+            fetch_x=x.nbytes + dy.nbytes > b.target.resident_bytes, **arguments,
         )  # fmt: skip
     total = partials
     if slabs != 1:

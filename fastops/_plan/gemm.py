@@ -7,19 +7,11 @@ from typing import Any, NamedTuple
 from fastops._plan import moves, reduce
 from fastops._plan.arena import LINE
 from fastops._plan.buffer import Buffer, ceil_div, even_block, round_up
-from fastops._plan.builder import LONGEST_CHAIN, RESIDENT_BYTES, SMALLEST_TASK, Builder, Unchanging
+from fastops._plan.builder import Builder, Unchanging
 from fastops._plan.registry import Table
+from fastops._plan.target import Target
 
-K_BLOCK_BYTES = 2048  # of one row of A; a strip of such rows stays in L1
-DOT_K_BLOCK_BYTES = 8192  # four such columns of B stay in L1
-PACKED_B_BYTES = 384 << 10  # a packed block of B stays in L2
-DOT_BLOCK = 64  # as in fastops/kernels/gemm_dot.c
-STRIP_BLOCK = 48  # rows of A; a multiple of most tile heights and of every vector length
-DOT_FETCH_BYTES = 3 << 20  # below this, or with next to no arithmetic, the hardware's prefetcher does better alone
-EDGE_CYCLES = 30  # for each row that two tasks write parts of: they share a cache line, and break the stream
-FEW_ROWS = 12  # up to here each element of B is used too seldom to repay packing
-MANY_ROWS = 128  # from here on even a small B repays it, if tiles are narrow: its loads no longer straddle lines
-L1_LINES = 256  # of the 512 or more, those that a strip of A can count on
+DOT_BLOCK, DOT_COLUMNS = 64, 4  # as in fastops/kernels/gemm_dot.c
 
 
 class Packed(NamedTuple):
@@ -67,29 +59,30 @@ def _batched(matrix: Buffer) -> Buffer:
 
 def _tile_cycles(table: Table, m: int, n: int, k: int) -> float:
     vectors = ceil_div(n, table.lanes)
-    return max(m, 2) * vectors * (k * (0.6 if vectors == 1 else 0.5) + 3)
+    step = Target.NARROW_STEP_CYCLES if vectors == 1 else Target.STEP_CYCLES
+    return max(m, 2) * vectors * (k * step + Target.STORE_CYCLES)
 
 
 def _pack_cycles(table: Table, n: int, k: int, transposed: bool) -> float:
-    return ceil_div(n, table.lanes) * k * (7 if transposed else 2.5)
+    return ceil_div(n, table.lanes) * k * (Target.TURNED_PACK_CYCLES if transposed else Target.PACK_CYCLES)
 
 
 def _dot_cycles(table: Table, m: int, n: int, k: int) -> float:
-    return max(min(m, n), 2) * round_up(max(m, n), 4) * (ceil_div(k, table.lanes) * 0.57 + 2.5)
+    each = ceil_div(k, table.lanes) * Target.DOT_STEP_CYCLES + Target.DOT_JOIN_CYCLES
+    return max(min(m, n), 2) * round_up(max(m, n), DOT_COLUMNS) * each
 
 
 def _cut(b: Builder, outer: int, m: int, n: int, unit: int, widest: int, cycles: Callable[[int, int], float]) -> Any:
     """The rows and columns of a task that get `outer` products done soonest. Columns go by multiples of `unit`."""
     fewest = ceil_div(n, max(widest // unit, 1) * unit)
     goal = b.task_goal(outer * cycles(m, n))
-    if outer * fewest >= 8 * b.threads or goal == 1:
+    if outer * fewest >= Target.PLENTY_OF_TASKS * b.threads or goal == 1:
         return m, even_block(n, ceil_div(n, fewest), unit)
 
     def finish_time(block: tuple[int, int]) -> float:
         tasks = outer * ceil_div(m, block[0]) * ceil_div(n, block[1])
-        edges = block[0] * EDGE_CYCLES * (block[1] < n)
-        # The fraction stands for the last task of a thread that fell behind.
-        return (ceil_div(tasks, b.threads) + 0.15) * (cycles(*block) + SMALLEST_TASK / 6 + edges)
+        edges = block[0] * Target.EDGE_CYCLES * (block[1] < n)
+        return (ceil_div(tasks, b.threads) + Target.LAGGING_SHARE) * (cycles(*block) + Target.TASK_CYCLES + edges)
 
     parts = sorted({1, 2, 3, 4, b.threads, 2 * b.threads, 4 * b.threads} | {max(1, b.threads >> s) for s in (1, 2, 3)})
     widths = {even_block(n, ceil_div(n, max(count, fewest)), unit) for count in [*parts, fewest + 1, 2 * fewest]}
@@ -118,10 +111,11 @@ def matmul(b: Builder, left: Buffer, right: Buffer | Packed, result: Buffer, sca
     cycles = batch * (_dot_cycles if dot else _tile_cycles)(table, m, n, k)
 
     # A small result gives few tasks however long its sums are, so those are cut into slabs. So is any very long sum.
-    k_slab, k_block = max(k, 1), K_BLOCK_BYTES // table.itemsize
-    few_tasks = result.size <= 16384 and batch < 8 and k >= 2048 and epilogue.keys() <= {"addend"}
-    if (few_tasks or k > k_block * LONGEST_CHAIN) and result.is_dense():
-        k_slab = max(b.slab(k, cycles, result.size * table.itemsize, table.lanes, run=k_block), 1024)
+    k_slab, k_block = max(k, 1), Target.K_BLOCK_BYTES // table.itemsize
+    small = result.size <= Target.SMALL_RESULT and batch < Target.FEW_MATRICES
+    few_tasks = small and k >= 2 * Target.SHORTEST_K_SLAB and epilogue.keys() <= {"addend"}
+    if (few_tasks or k > k_block * Target.LONGEST_CHAIN) and result.is_dense():
+        k_slab = max(b.slab(k, cycles, result.size * table.itemsize, table.lanes, run=k_block), Target.SHORTEST_K_SLAB)
     slabs = ceil_div(k, k_slab) or 1
     target = b.temp((slabs, *result.shape), result.dtype) if slabs > 1 else result
 
@@ -148,39 +142,45 @@ def _dot_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k:
     def cycles(rows: int, columns: int) -> float:
         return _dot_cycles(table, rows, columns, k) + (rows + columns) * k / table.lanes * 2
 
-    m_block, n_block = _cut(b, outer, m, n, 16, round_up(n, 16), cycles)
-    k_block = even_block(k, DOT_K_BLOCK_BYTES // table.itemsize, table.lanes)
+    m_block, n_block = _cut(b, outer, m, n, Target.DOT_UNIT, round_up(n, Target.DOT_UNIT), cycles)
+    k_block = even_block(k, Target.DOT_K_BLOCK_BYTES // table.itemsize, table.lanes)
     swap = n < min(m, DOT_BLOCK)
-    fetch = (left if swap else right).nbytes > DOT_FETCH_BYTES and min(m, n) >= 4
+    fetch = (left if swap else right).nbytes > Target.DOT_FETCH_BYTES and min(m, n) >= DOT_COLUMNS
     scratch = [n * DOT_BLOCK * table.itemsize * swap]
     return dict(m_block=m_block, n_block=n_block, k_block=k_block, swap=swap, fetch=fetch, scratch=scratch)
 
 
-def _crowds_cache(table: Table, step_bytes: int, steps: int, panels: float) -> bool:
+def _crowds_cache(target: Target, table: Table, step_bytes: int, steps: int, panels: float) -> bool:
     """A transposed A has a cache line for every step. Says whether those push each other out so that packing pays."""
+    far = step_bytes >= Target.FAR_STEP_BYTES
     if table.wide_lanes:  # a step of a wide tile takes long enough to hide a line's way from L2
-        return step_bytes * steps > 64 << 10 and (panels >= 8 or step_bytes >= 16 << 10)
+        return step_bytes * steps > Target.NEAR_A_BYTES and (panels >= Target.MANY_PANELS or far)
     crowding = max(gcd(step_bytes, 4096) // LINE, 1)  # such strides reach only one in so many of L1's sets
-    return step_bytes >= LINE and steps * crowding > L1_LINES and (panels > 1 or step_bytes >= 16 << 10)
+    return step_bytes >= LINE and steps * crowding > target.strip_lines and (panels > 1 or far)
 
 
 def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k: int) -> dict[str, Any]:
     m, size = left.shape[1], table.itemsize
-    k_block = even_block(k, K_BLOCK_BYTES // size, 16)
+    k_block = even_block(k, Target.K_BLOCK_BYTES // size, 16)
     if isinstance(right, Packed):
         n, panel, in_place, transposed = right.columns, right.panels.shape[2], True, False
         form = dict(b=right.panels, b_step=panel, b_column=1, b_panel=right.panels.strides[0], b_padded=True)
     else:
         n, transposed = right.shape[2], right.strides[2] != 1
         panel, row_bytes = table.panel(n, m), abs(right.strides[1]) * size
-        small = (row_bytes <= 512 or row_bytes * k <= 128 << 10) and (table.wide_lanes or m < MANY_ROWS or n <= panel)
-        in_place = not transposed and (m <= FEW_ROWS or small)
+        narrow = row_bytes <= Target.NARROW_ROW_BYTES
+        small = (narrow or row_bytes * k <= Target.SMALL_B_BYTES) and (
+            table.wide_lanes or m < Target.MANY_ROWS or n <= panel
+        )
+        in_place = not transposed and (m <= Target.FEW_ROWS or small)
         form = dict(b_panel=panel * in_place)
-        if in_place and row_bytes * k > 512 << 10 and row_bytes > 512:
-            k_block = 16  # a few rows at a time from end to end, which the prefetcher can follow
+        if in_place and row_bytes * k > Target.STREAMED_B_BYTES and not narrow:
+            k_block = Target.STREAMED_STEPS  # which the prefetcher can follow
 
     def packs_a(columns: int) -> bool:
-        return m > FEW_ROWS and _crowds_cache(table, abs(left.strides[2]) * size, k_block, columns / panel)
+        return m > Target.FEW_ROWS and _crowds_cache(
+            b.target, table, abs(left.strides[2]) * size, k_block, columns / panel
+        )
 
     def cycles(rows: int, columns: int) -> float:
         packing = 0 if in_place else _pack_cycles(table, columns, k, transposed)
@@ -188,13 +188,16 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
             packing += _pack_cycles(table, rows, k, True)
         return _tile_cycles(table, rows, columns, k) + packing + (rows + columns) * k / table.lanes
 
-    m_block, n_block = _cut(b, outer, m, n, panel, PACKED_B_BYTES // (k_block * size), cycles)
+    m_block, n_block = _cut(b, outer, m, n, panel, b.target.packed_b_bytes // (k_block * size), cycles)
     pack_a = packs_a(n_block)
-    strip_block = STRIP_BLOCK if m_block > 2 * STRIP_BLOCK else m_block
+    strip_block = Target.STRIP_BLOCK if m_block > 2 * Target.STRIP_BLOCK else m_block
     packed_a = strip_block * (round_up(k_block, table.lanes) | table.lanes) * pack_a
     packed_b = k_block * (panel if in_place else n_block)
     scratch = [8 * k_block, 8 * strip_block, 8 * strip_block, packed_a * size, packed_b * size]
     blocks = dict(m_block=m_block, n_block=n_block, k_block=k_block, strip_block=strip_block)
-    busy = _tile_cycles(table, m_block, n_block, k_block) > 4 * SMALLEST_TASK and m > FEW_ROWS  # worth looking ahead
-    fetch = dict(fetch_a=busy and left.nbytes > RESIDENT_BYTES, fetch_b=busy and outer * n * k * size > RESIDENT_BYTES)
+    busy = _tile_cycles(table, m_block, n_block, k_block) > Target.BUSY_BLOCK and m > Target.FEW_ROWS
+    fetch = dict(
+        fetch_a=busy and left.nbytes > b.target.resident_bytes,
+        fetch_b=busy and outer * n * k * size > b.target.resident_bytes,
+    )
     return dict(form, **fetch, panel=panel, pack_a=pack_a, scratch=scratch, **blocks)

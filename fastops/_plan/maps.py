@@ -10,13 +10,10 @@ import numpy as np
 from fastops._plan import moves
 from fastops._plan.buffer import Buffer, Shape, round_up
 from fastops._plan.builder import Builder
+from fastops._plan.target import Target
 
 MOST_INPUTS, MOST_OUTPUTS = 24, 10  # as the kernel declares them
 UNIT_VECTORS = 4  # MAP_UNIT, there
-CHUNK_BYTES = 4096  # of each place: enough to hide the cost of starting a step
-ALL_CHUNKS_BYTES = 24 << 10  # of all places together, which stay in L1
-STREAMING_BYTES = 16 << 20  # a result this large would only push its own operands out of the cache
-SMALLEST_TRANSPOSED = 256  # elements from which `copy` turns an input faster than `map` gathers it
 NAMED_STEPS = 8
 
 
@@ -55,10 +52,10 @@ def emit(
         return
     inputs = [_turned(b, x, like) for x in inputs]
     layouts = [_axes(x, like) for x in inputs]
-    unit, streaming = UNIT_VECTORS * table.lanes, like.nbytes >= STREAMING_BYTES
+    unit, streaming = UNIT_VECTORS * table.lanes, like.nbytes >= Target.STREAMING_BYTES
     code, registers = _encode(table.operations, steps, len(inputs), len(constants), list(outputs), streaming)
     moving = registers + len(outputs) + sum(map(bool, layouts))
-    chunk = max(min(CHUNK_BYTES, ALL_CHUNKS_BYTES // moving) // dtype.itemsize // unit, 1) * unit
+    chunk = max(min(Target.CHUNK_BYTES, b.target.all_chunks_bytes // moving) // dtype.itemsize // unit, 1) * unit
     chunk = room = min(chunk, round_up(like.size, unit))
     if len(steps) == 1 and all(axes in ([], [(like.size, 1)]) for axes in layouts):
         chunk, room = round_up(like.size, unit), unit  # only the ends pass through the scratch
@@ -94,7 +91,7 @@ def _axes(x: Buffer, like: Buffer) -> list[tuple[int, int]]:
 
 def _turned(b: Builder, x: Buffer, like: Buffer) -> Buffer:
     """x in the results' order, if its own contiguous axis is another."""
-    if x.shape != like.shape or x.size < SMALLEST_TRANSPOSED:
+    if x.shape != like.shape or x.size < Target.SMALLEST_TRANSPOSED:
         return x
     strides = [stride for _, stride in _axes(x, like)]
     return moves.dense(b, x, like.order) if 1 in strides[1:] and strides[0] and all(strides) else x

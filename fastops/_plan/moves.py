@@ -9,8 +9,7 @@ import numpy as np
 
 from fastops._plan.buffer import INT64, Buffer, Shape, Storage, ceil_div, even_block
 from fastops._plan.builder import Builder, task_goal
-
-PASS_CYCLES = 3  # for one vector of a pass that only moves memory
+from fastops._plan.target import Target
 
 
 def copy(b: Builder, x: Buffer, y: Buffer) -> None:
@@ -39,14 +38,17 @@ def _cut_copy(
     row_axis = next((index for index, axis in enumerate(axes) if axis[1] == 1), 0)
     rows, x_row, y_row = axes.pop(row_axis) if axes else (1, 0, 0)
     matrices = prod(axis[0] for axis in axes)
-    cycles = prod(shape) / min(lanes, columns) * PASS_CYCLES * (1 if x_column == 1 else 2 if x_row == 1 else 5)
+    each = Target.PASS_CYCLES if x_column == 1 else Target.TRANSPOSE_CYCLES if x_row == 1 else Target.GATHER_CYCLES
+    cycles = prod(shape) / min(lanes, columns) * each
 
     goal = task_goal(threads, cycles)
     transposing = x_column != 1 and x_row == 1
     matrix_block = ceil_div(matrices, goal)
     row_parts = ceil_div(goal, matrices)
-    row_block = even_block(rows, min(ceil_div(rows, row_parts), 256 if transposing else rows), lanes)
-    column_block = even_block(columns, ceil_div(columns, ceil_div(row_parts, ceil_div(rows, row_block))), 64)
+    row_block = even_block(rows, min(ceil_div(rows, row_parts), Target.TRANSPOSED_ROWS if transposing else rows), lanes)
+    column_block = even_block(
+        columns, ceil_div(columns, ceil_div(row_parts, ceil_div(rows, row_block))), Target.COPY_COLUMNS
+    )
     tasks = ceil_div(matrices, matrix_block) * ceil_div(rows, row_block) * ceil_div(columns, column_block)
     return tasks, cycles, dict(
         detail=f"{matrices}x{rows}x{columns}{' transposed' * transposing}", outer_axes=len(axes),
@@ -69,7 +71,7 @@ def cast(b: Builder, x: Buffer, dtype: np.dtype) -> Buffer:
         return x
     y = b.temp(x.shape, dtype, x.order)
     kernel = "to_integers" if dtype == INT64 else "from_integers" if x.dtype == INT64 else "convert"
-    b.emit_flat(kernel, x if dtype == INT64 else y, 2 * PASS_CYCLES, x=dense(b, x, x.order), y=y)
+    b.emit_flat(kernel, x if dtype == INT64 else y, 2 * Target.PASS_CYCLES, x=dense(b, x, x.order), y=y)
     return y
 
 
@@ -84,7 +86,7 @@ def reshape(b: Builder, x: Buffer, *shape: int) -> Buffer:
 
 def combine(b: Builder, x: Buffer | None, y: Buffer, **epilogue: Any) -> None:
     """y = the epilogue of x, or of zeros; all have one dense layout."""
-    b.emit_flat("combine", y, 3 * PASS_CYCLES, x=x, y=y, **epilogue)
+    b.emit_flat("combine", y, 3 * Target.PASS_CYCLES, x=x, y=y, **epilogue)
 
 
 def private(b: Builder, x: Buffer, taken: set[Storage], order: Shape | None) -> Buffer:

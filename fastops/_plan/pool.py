@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from fastops._plan.buffer import CHANNELS_LAST, Buffer, ceil_div
 from fastops._plan.builder import Builder
+from fastops._plan.target import Target
 
 # For each output: its first input, the input after its last, and an average's divisor.
 Axis = tuple[tuple[int, int, int], ...]
@@ -53,7 +54,7 @@ class Windows(NamedTuple):
     def _emit(self, b: Builder, kernel: str, big: Buffer, written: Buffer, **arguments: Any) -> None:
         (images, channels, height, width), (tallest, widest) = big.shape, self.extent
         visits = images * len(self.down) * len(self.across) * tallest * widest
-        cycles = 5 * visits * ceil_div(channels, b.table(big.dtype).lanes)
+        cycles = Target.POOL_CYCLES * visits * ceil_div(channels, b.table(big.dtype).lanes)
         rows = images * written.shape[2]
         block = b.block(rows, cycles)
         b.emit(

@@ -9,9 +9,8 @@ from fastops._core import native
 from fastops._plan import arena, registry
 from fastops._plan.buffer import FAULT, FIRST_INPUT, FIXED, TRANSIENT, Buffer, Storage, check_size
 from fastops._plan.pipeline import Pipeline, Primitive
+from fastops._plan.target import Target
 
-SMALLEST_REGION = 14_000  # cycles of shareable work below which a pipeline stays on the calling thread
-HANDOVER = 12_000  # cycles that each further shared wave must have: it moves data between the cores' caches
 DESCRIPTION_BYTES = 500  # about what Python keeps for each primitive
 
 
@@ -53,9 +52,9 @@ class Program(native.Executable):
             if result is not None:
                 result.storage.slot = FIRST_INPUT + input_count + index
         self.saved_bytes = arena.place(dict.fromkeys(saved, (0, 0)), FIRST_INPUT)
-        waves = _waves(calls) if threads > 1 and _shareable(calls) >= SMALLEST_REGION else []
+        waves = _waves(calls) if threads > 1 and _shareable(calls) >= Target.SMALLEST_REGION else []
         handovers = len({wave for wave, call in zip(waves, calls) if call.primitive.tasks > 1}) - 1
-        if not waves or _shareable(calls) - HANDOVER * handovers < SMALLEST_REGION:
+        if not waves or _shareable(calls) - Target.HANDOVER * handovers < Target.SMALLEST_REGION:
             threads, waves = 1, list(range(len(calls)))
 
         lifetimes: dict[Storage, tuple[int, int]] = {}

@@ -7,12 +7,10 @@ from typing import Any
 from fastops._plan import moves
 from fastops._plan.buffer import FLOAT64, INT64, Buffer, Shape, ceil_div, even_block
 from fastops._plan.builder import Builder
-from fastops._plan.moves import PASS_CYCLES
+from fastops._plan.target import Target
 
 KINDS = ("sum", "max", "min")  # as in fastops/kernels/reduce.c
 DOUBLE_LANES = 32  # of sum_in_double, there
-ROW_CYCLES = 12  # for joining the lanes of one row
-SHORTEST_SLAB = 256
 
 
 def over_axes(b: Builder, kind: str, x: Buffer, axes: Shape, y: Buffer) -> None:
@@ -42,8 +40,8 @@ def _middle_axis(b: Builder, kind: str, x: Buffer, y: Buffer) -> None:
     if x.strides[2 if inner > 1 else 1] != 1:
         x = moves.dense(b, x)
     vectors = length * ceil_div(inner, lanes) if inner > 1 else ceil_div(length, lanes)
-    cycles = outer * (vectors * PASS_CYCLES + ROW_CYCLES)
-    slab = max(b.slab(length, cycles / outer, y.nbytes, lanes, run=length), SHORTEST_SLAB)
+    cycles = outer * (vectors * Target.PASS_CYCLES + Target.JOIN_CYCLES)
+    slab = max(b.slab(length, cycles / outer, y.nbytes, lanes, run=length), Target.SHORTEST_SLAB)
     slabs = max(1, ceil_div(length, slab))
     result = y if slabs == 1 else b.temp((outer, slabs, inner), x.dtype)
     outer_block = b.block(outer, cycles / slabs)
@@ -64,8 +62,10 @@ def sum_rows(b: Builder, x: Buffer, y: Buffer, **epilogue: Any) -> None:
     (rows, columns), lanes = x.shape, b.table(x.dtype).lanes
     if x.strides[1] != 1:
         x = moves.dense(b, x)
-    cycles = rows * ceil_div(columns, lanes) * PASS_CYCLES
-    slab = max(b.slab(rows, cycles, columns * x.dtype.itemsize, run=rows), 64)  # the kernel takes any length
+    cycles = rows * ceil_div(columns, lanes) * Target.PASS_CYCLES
+    slab = max(
+        b.slab(rows, cycles, columns * x.dtype.itemsize, run=rows), Target.SHORTEST_ROW_SLAB
+    )  # the kernel takes any length
     slabs = max(1, ceil_div(rows, slab))
     result = y if slabs == 1 else b.temp((slabs, columns), x.dtype)
     block = b.block(columns, cycles, 4 * lanes) if slabs < b.threads else max(columns, 1)
@@ -86,8 +86,8 @@ def sum_partials(b: Builder, partials: Buffer, scale: float = 1.0) -> Buffer:
 
 def sum_in_double(b: Builder, arrays: Sequence[Buffer], squares: bool, scale: float = 1.0) -> Buffer:
     """scale * the sum of all elements of the dense arrays, or of their squares, as one float64."""
-    cycles = [x.size / b.table(x.dtype).lanes * 2 * PASS_CYCLES for x in arrays]
-    blocks = [b.slab(x.size, work, 8, 256, run=DOUBLE_LANES) for x, work in zip(arrays, cycles)]
+    cycles = [x.size / b.table(x.dtype).lanes * 2 * Target.PASS_CYCLES for x in arrays]
+    blocks = [b.slab(x.size, work, 8, Target.FLAT_BLOCK, run=DOUBLE_LANES) for x, work in zip(arrays, cycles)]
     counts = [ceil_div(x.size, block) for x, block in zip(arrays, blocks)]
     partials, start = b.temp((sum(counts),), FLOAT64), 0
     for x, work, block, count in zip(arrays, cycles, blocks, counts):

@@ -5,8 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from fastops._core import native
-
-LOWEST_TILE = 4  # a tile of fewer rows loads too much for what it multiplies, unless there are no more
+from fastops._plan.target import Target
 
 
 class Kernel(NamedTuple):
@@ -54,10 +53,10 @@ class Table:
                 fields += [(each, f"{const}*" if star else kind) for each in spelled]
         return fields
 
-    def panel(self, columns: int, rows: int = LOWEST_TILE) -> int:
+    def panel(self, columns: int, rows: int = Target.LOWEST_TILE) -> int:
         """The width of the panels, as equal as can be, that a product with these columns and rows is cut into."""
         vectors = max(1, -(-columns // self.lanes))
-        widest = sum(height >= min(rows, LOWEST_TILE) for height in self.tile_rows)
+        widest = sum(height >= min(rows, Target.LOWEST_TILE) for height in self.tile_rows)
         panels = -(-vectors // widest)
         return -(-vectors // panels) * self.lanes
 

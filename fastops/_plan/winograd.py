@@ -8,11 +8,12 @@ import numpy as np
 
 from fastops._plan import gemm
 from fastops._plan.buffer import Buffer, ceil_div, even_block, round_up
-from fastops._plan.builder import RESIDENT_BYTES, Builder, Unchanging
+from fastops._plan.builder import Builder, Unchanging
 from fastops._plan.conv import Geometry
 
 # The finite points for each side of an output tile, as in fastops/kernels/winograd.c.
 POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 0.625, -0.625, 1.5, -1.5)}
+RESIDENT_BYTES = 768 << 10
 BLOCK_BYTES = 256 << 10  # a block's transformed tiles stay in L2
 CACHE_RATE, MEMORY_RATE = 12, 5  # bytes a cycle at which one core draws a small filter, and a large one
 MOST_CHANNELS = 1024  # the kernel sums them in one chain, whose rounding error grows with its length

@@ -1,0 +1,117 @@
+"""Every block size and cost that the planner works with. Work is counted in rough cycles of one core.
+
+A name in capitals is the same on every machine, so it may shape a sum: choose a form, a chain or a slab. A name in
+lower case follows the machine's caches. Like the thread count, it may only cut independent outputs, pack an operand or
+fetch ahead, none of which changes a bit.
+"""
+
+from functools import cache
+from pathlib import Path
+
+KB, MB = 1 << 10, 1 << 20
+
+
+class Target:
+    # Threads.
+    SMALLEST_TASK = 3_000  # handing a task to another core costs about a third of this
+    TASK_CYCLES = 500  # for taking a task and opening its blocks
+    TASKS_PER_THREAD = 4  # so that a slow thread's work can be taken over
+    SPARE_TASK = 24_000  # the least work of each of those further tasks
+    PLENTY_OF_TASKS = 8  # a thread; with so many, how they divide no longer matters
+    LAGGING_SHARE = 0.15  # of a task: what a thread that fell behind adds at the end
+    SMALLEST_REGION = 14_000  # of shareable work, below which a pipeline stays on the calling thread
+    HANDOVER = 12_000  # that each further shared wave must have: it moves data between the cores' caches
+
+    # Long sums.
+    SMALLEST_SLAB = 12_000  # a slab must also repay the adding of its partial sum
+    MOST_SLABS = 64  # enough for the largest teams
+    SLAB_BYTES = 1 * MB  # for all partial sums of one reduction
+    LONGEST_CHAIN = 256  # additions to one number in a slab; each may round the same way, so errors grow with the count
+    SHORTEST_SLAB = 256  # items of a reduced axis, against which a partial sum is small
+    SHORTEST_ROW_SLAB = 64  # the same for the rows of a matrix
+
+    # Passes over memory: the cycles for one vector, unless it says otherwise.
+    PASS_CYCLES = 3  # if it only moves
+    TRANSPOSE_CYCLES = 6  # if it turns squares in registers
+    GATHER_CYCLES = 15  # if it collects single elements
+    CHEAP_CYCLES, COSTLY_CYCLES = 2, 14  # of an elementwise operation without and with a polynomial
+    RANDOM_CYCLES = 8  # for the generator's rounds
+    UPDATE_CYCLES, MOMENT_CYCLES = 8, 5  # of an optimizer, and for each moment that it keeps
+    POOL_CYCLES = 5  # for each pixel of a window
+    NORM_CYCLES, NORM_GRAD_CYCLES = 10, 12  # of a layer norm, which passes over each row three times
+    POWER_CYCLES = 30  # for a logarithm and an exponential
+    LOSS_CYCLES, LOSS_ROW_CYCLES = 20, 100  # of a loss on a softmax; each row also has a scalar logarithm
+    LOOKUP_CYCLES = 4  # for finding one row of a table
+    JOIN_CYCLES = 12  # for joining the lanes of one row
+    ROW_CYCLES = 40  # for a row that is joined and then scaled
+    FLAT_BLOCK = 256  # elements; tasks of a flat pass begin at multiples, so they share no cache line
+    COPY_COLUMNS = 64  # the same for a copy
+    TRANSPOSED_ROWS = 256  # of one task, whose half-written lines stay in L1
+    SMALLEST_TRANSPOSED = 256  # elements from which `copy` turns an input faster than `map` gathers it
+    CHUNK_BYTES = 4 * KB  # of each place of a map: enough to hide the cost of starting a step
+    STREAMING_BYTES = 16 * MB  # a result this large would only push its own operands out of the cache
+
+    # Register tiles: the cycles for one vector of one row.
+    LOWEST_TILE = 4  # a tile of fewer rows loads too much for what it multiplies, unless there are no more
+    STEP_CYCLES = 0.5  # two multiply-adds a cycle
+    NARROW_STEP_CYCLES = 0.65  # a tile of one vector needs a load for each of them
+    STORE_CYCLES = 3  # for the epilogue
+    PACK_CYCLES, TURNED_PACK_CYCLES = 2.5, 7  # for a vector of an operand that is copied, or transposed
+    DOT_STEP_CYCLES, DOT_JOIN_CYCLES = 0.57, 2.5  # of the dot form, for a vector along k and for adding its lanes
+
+    # Matrix products.
+    K_BLOCK_BYTES = 2 * KB  # of one row of A; a strip of such rows stays in L1
+    DOT_K_BLOCK_BYTES = 8 * KB  # four such columns of B stay in L1
+    DOT_UNIT = 16  # columns of a task of the dot form: a cache line of the result
+    DOT_FETCH_BYTES = 3 * MB  # below this, or with next to no arithmetic, the hardware's prefetcher does better alone
+    STRIP_BLOCK = 48  # rows of A; a multiple of most tile heights and of every vector length
+    EDGE_CYCLES = 30  # for each row that two tasks write parts of: they share a cache line, and break the stream
+    FEW_ROWS = 12  # up to here each element of B is used too seldom to repay packing
+    MANY_ROWS = 128  # from here on even a small B repays it, if tiles are narrow: its loads no longer straddle lines
+    NARROW_ROW_BYTES = 512  # rows of B this close together are as good as packed
+    SMALL_B_BYTES = 128 * KB  # and so is a B of this size
+    STREAMED_B_BYTES, STREAMED_STEPS = 512 * KB, 16  # a larger B is read so many rows at a time, from end to end
+    SMALL_RESULT, FEW_MATRICES = 16_384, 8  # too few elements and matrices to give every thread a task
+    SHORTEST_K_SLAB = 1024  # steps, against which a partial result is small
+    FAR_STEP_BYTES = 16 * KB  # steps of a transposed A this far apart miss the TLB as well as the cache
+    NEAR_A_BYTES, MANY_PANELS = 64 * KB, 8  # wide tiles pack a transposed A that spans more, and meets so many panels
+    BUSY_BLOCK = 12_000  # a shorter block is over before a line that is fetched ahead arrives
+
+    # Direct convolutions.
+    CHAIN_STEPS = 512  # that are summed in registers
+    BLOCK_PIXELS = 1024  # their tables of offsets stay in L1
+    GRAD_BLOCK_PIXELS = 512  # the length of one chain of the filter's gradient
+    FEWEST_PIXELS = 24  # of a block: enough to fill some tiles, whatever they take
+    BLOCK_BYTES = 192 * KB  # the input under a block of pixels stays in any L2
+    PAIRING_GAIN = 0.97  # pairs must save more than the shuffles at a tile's end cost
+
+    def __init__(self, l1_bytes: int, l2_bytes: int) -> None:
+        """Of the data caches, for one hardware thread."""
+        self.l1_bytes, self.l2_bytes = l1_bytes, l2_bytes
+        self.strip_lines = l1_bytes // 128  # the half of L1's lines that a strip of A can count on
+        self.all_chunks_bytes = l1_bytes * 3 // 4  # of all places of a map together
+        self.resident_bytes = l2_bytes * 3 // 4  # an operand up to this size waits in L2; a larger one is fetched ahead
+        self.packed_b_bytes = l2_bytes * 3 // 8  # a block of B, beside the next one and the strips of A and C
+        self.gradient_bytes = l2_bytes // 2  # the part of a filter's gradient that a task adds to
+
+
+def read_caches(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> tuple[int, int]:
+    """The bytes of L1 and L2 that fall to one thread. Where Linux does not say, those of the smaller CPUs in use."""
+    sizes = {"1": 32 * KB, "2": 512 * KB}
+    for index in folder.glob("index*"):
+        try:
+            kind, level, size, sharers = ((index / name).read_text().strip() for name in _CACHE_FILES)
+            if kind != "Instruction":
+                sizes[level] = int(size.rstrip("K")) * KB // int(sharers.replace(",", ""), 16).bit_count()
+        except (OSError, ValueError, ZeroDivisionError):
+            continue
+    # Some virtual machines report sizes that no core has.
+    return min(max(sizes["1"], 16 * KB), 64 * KB), min(max(sizes["2"], 256 * KB), 2 * MB)
+
+
+_CACHE_FILES = "type", "level", "size", "shared_cpu_map"
+
+
+@cache
+def current() -> Target:
+    return Target(*read_caches())
