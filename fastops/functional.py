@@ -14,7 +14,7 @@ from fastops._compile.gradient import gradient
 from fastops._graph.value import Value
 from fastops._ops import activations, convolution, noise, products, reductions, rowwise, shapes, sums
 from fastops._ops import elementwise as ew
-from fastops._plan.conv import Geometry
+from fastops._plan.window import Geometry
 from fastops._run import randomness
 from fastops._run.calls import CALLS
 from fastops._run.function import Function, Operand, Role

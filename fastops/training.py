@@ -47,11 +47,13 @@ def train_step(
     *,
     clip_norm: float | None = None,
     group: Group | None = None,
+    winograd: bool = True,
 ) -> "Step":
     """Returns `step`, which takes the arguments of `loss`, trains on them, and returns what `loss` does.
 
     `loss` is traced as a Module's forward is. It returns a scalar, or a tuple that starts with one; scalars come back
-    as floats. `clip_norm` limits the gradients' joint norm, and `group` averages them over its ranks.
+    as floats. `clip_norm` limits the gradients' joint norm, and `group` averages them over its ranks. With
+    `winograd`, 3x3 convolutions and their gradients take Winograd's form where that is faster; it rounds a little more.
     """
     optimizers: list[Any] = list(optimizer) if isinstance(optimizer, (list, tuple)) else [optimizer]
     with _checks.blaming("train_step"):
@@ -65,7 +67,8 @@ def train_step(
             clip_norm = _checks.number("clip_norm", clip_norm, 0, finite=False)
         if group is not None and not isinstance(group, Group):
             raise TypeError(f"group must be a DataParallel, got {type(group).__name__}")
-    return Step(loss, optimizers, clip_norm, group)
+        winograd = _checks.flag("winograd", winograd)
+    return Step(loss, optimizers, clip_norm, group, winograd)
 
 
 class _Report(NamedTuple):
@@ -124,8 +127,14 @@ class Step:
     """What `train_step` returns."""
 
     def __init__(
-        self, loss: Callable[..., Any], optimizers: list[Optimizer], clip_norm: float | None, group: Group | None
+        self,
+        loss: Callable[..., Any],
+        optimizers: list[Optimizer],
+        clip_norm: float | None,
+        group: Group | None,
+        winograd: bool = True,
     ) -> None:
+        self._winograd = winograd
         self._loss, self._optimizers, self._clip_norm, self._group = loss, optimizers, clip_norm, group
         self._parameters = list(dict.fromkeys(p for each in optimizers for p in each._params))
         self._plans: TracedPlans[_StepPlan] = TracedPlans()
@@ -135,7 +144,13 @@ class Step:
             group._share_streams([optimizers[0]._stream])
 
     def __getstate__(self) -> dict[str, Any]:
-        return dict(loss=self._loss, optimizers=self._optimizers, clip_norm=self._clip_norm, group=self._group)
+        return dict(
+            loss=self._loss,
+            optimizers=self._optimizers,
+            clip_norm=self._clip_norm,
+            group=self._group,
+            winograd=self._winograd,
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Step.__init__(self, **state)
@@ -190,6 +205,7 @@ class Step:
 
     def _record(self, arrays: Arrays, form: CallForm | None) -> ModelTrace:
         trace = ModelTrace(min(p._data.dtype for p in self._parameters))
+        trace.winograd = self._winograd
         for each in self._optimizers:
             trace.reads.watch(each)
         trace.reads.arrays.update((p, p._data) for p in self._parameters)

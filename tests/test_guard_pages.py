@@ -7,6 +7,7 @@ import formulas
 import numpy as np
 import pytest
 from helpers import Formula, batches, small_cnn, train
+from test_convolution import random_problem, step_gradients
 from test_layers import LAYERS, build
 from test_losses import cases
 
@@ -110,6 +111,8 @@ def test_every_kernel_stays_within_its_operands(isa, dtype, rng, kernels_run, mo
         (19, 19, 3, 1, 0, 1, 19),
         (6, 4, 3, 3, 2, 2, 2),
         (256, 130, 3, 1, 1),
+        (19, 57, 3, 1, 2, 2, 19),
+        (1, 40, (5, 7), 2, (9, 1)),
     ]:
         layer = fo.Conv2d(channels, outputs, *geometry, dtype=dtype)
         finite(layer.backward(layer(np.ones((3, 11, 7, channels), dtype).transpose(0, 3, 1, 2))), layer.weight.grad)
@@ -117,6 +120,7 @@ def test_every_kernel_stays_within_its_operands(isa, dtype, rng, kernels_run, mo
         monkeypatch.setattr(winograd, "best_side", lambda *_, side=side: side)
         for channels, outputs in (5, 19), (32, 70):
             finite(fo.freeze(fo.Conv2d(channels, outputs, 3, padding=1, dtype=dtype))(np.ones((2, channels, 13, 7))))
+            finite(*step_gradients(*random_problem(rng, dtype, 5, channels, outputs, 13, 7, (1, 2)))[0])
     monkeypatch.setattr(winograd, "best_side", lambda *_: 0)
     for name, x, other, options in cases(rng, dtype, 7, 19):
         finite(*getattr(fo, name)(x, other, **options))

@@ -3,6 +3,7 @@
 Each line is a layer's key and its kernels, in running order. The models are so small that no sum is cut into slabs.
 """
 
+import math
 import re
 from itertools import groupby
 
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 import fastops as fo
-from fastops._plan import winograd
+from fastops._plan import conv_dx, winograd
 
 
 def unit(inputs, outputs, kernel=3, stride=1):
@@ -114,7 +115,7 @@ BACKWARD = {
         "sum.body.4: batch_norm_grad_sums sum_rows copy copy batch_norm_grad",
         "sum.body.3: conv_filter_grad copy pack_filter conv+gate+relu",
         "sum.body.1: batch_norm_grad_sums sum_rows copy copy batch_norm_grad",
-        "sum.body.0: conv_filter_grad copy" + " pack_filter conv+addend+gate+relu" * 4,  # the stride's phases
+        "sum.body.0: conv_filter_grad copy pack_filter" + " conv+addend+gate+relu" * 4,  # the stride's phases
         "stem.1: batch_norm_grad_sums sum_rows copy copy batch_norm_grad",
         "stem.0: conv_filter_grad copy",
     ],
@@ -163,7 +164,8 @@ pytestmark = [pytest.mark.usefixtures("isa"), pytest.mark.parametrize("make", FO
 
 
 @pytest.fixture
-def model_and_input(make, dtype):
+def model_and_input(make, dtype, monkeypatch):
+    monkeypatch.setattr(conv_dx, "_folded_cycles", lambda *_: math.inf)  # that choice follows the instruction set
     model, shape = make()
     model.dtype = dtype
     return model, np.ones(shape, dtype)
@@ -182,7 +184,9 @@ def test_frozen(make, model_and_input):
 
 
 def test_winograd_keeps_the_same_fusions(make, model_and_input, monkeypatch):
-    monkeypatch.setattr(winograd, "best_side", lambda b, x, y, g: 2 * (g.taps == (3, 3) and g.stride == (1, 1)))
+    monkeypatch.setattr(
+        winograd, "best_side", lambda table, x, y, g, prepared: 2 * (g.taps == (3, 3) and g.stride == (1, 1))
+    )
     model, x = model_and_input
     lines = frozen_outline(fo.freeze(model), x)
     assert [line.replace("winograd", "conv") for line in lines] == FROZEN[make]

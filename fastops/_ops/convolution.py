@@ -8,10 +8,14 @@ from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._ops import sums, weights
 from fastops._ops.shapes import arrange
-from fastops._plan import conv, moves, winograd
+from fastops._plan import conv, conv_dx, moves, winograd
 from fastops._plan.buffer import CHANNELS_LAST, Buffer, Shape
 from fastops._plan.builder import Builder
-from fastops._plan.conv import Geometry
+from fastops._plan.window import Geometry
+
+
+def _winograd_side(b: Builder, node: Node, x: Buffer, y: Buffer, g: Geometry, prepared: bool = False) -> int:
+    return node.attributes["winograd"] and winograd.best_side(b.table(x.dtype), x.shape, y.shape, g, prepared)
 
 
 class Convolution(Op):
@@ -32,10 +36,10 @@ class Convolution(Op):
         return Value((x.shape[0], weight.shape[0], *sizes), x.dtype)
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
-        (x, weight, *_), g, dy = node.inputs, node.attributes["geometry"], arrange(dy, CHANNELS_LAST)
+        (x, weight, *_), dy = node.inputs, arrange(dy, CHANNELS_LAST)
         d_bias = sums.sum_over(dy, (0, 2, 3)) if wanted[2] else None
-        d_weight = FILTER_GRAD(x, dy, geometry=g, shape=weight.shape)
-        return [INPUT_GRAD(dy, weight, geometry=g, shape=x.shape), d_weight, d_bias]
+        d_weight = FILTER_GRAD(x, dy, shape=weight.shape, **node.attributes)
+        return [INPUT_GRAD(dy, weight, shape=x.shape, **node.attributes), d_weight, d_bias]
 
     def lower(
         self, b: Lowering, node: Node, x: Buffer, weight: Buffer, bias: Buffer | None, factor: Buffer | None
@@ -48,7 +52,7 @@ class Convolution(Op):
         def make_filter(b: Builder) -> Buffer:
             return conv.as_filter(weights.scaled(b, weight, factor, 0), g.groups)
 
-        if side := node.attributes["winograd"] and winograd.best_side(b, x, y, g):
+        if side := _winograd_side(b, node, x, y, g, prepared=source is not None):
             winograd.forward(b, x, y, g, side, source, make_filter, **post)
         else:
             conv.forward(b, x, y, g, source, make_filter, **post)
@@ -67,15 +71,22 @@ class InputGrad(_Gradient):
     has_epilogue = True
 
     def lower(self, b: Lowering, node: Node, dy: Buffer, weight: Buffer) -> Buffer:
-        dx = b.output(node.outputs[0], CHANNELS_LAST)
-        conv.input_grad(b, dy, weight, dx, node.attributes["geometry"], **b.epilogue(dx))
+        dx, g = b.output(node.outputs[0], CHANNELS_LAST), node.attributes["geometry"]
+        if side := _winograd_side(b, node, dy, dx, winograd.turned(g)):
+            turned = conv.as_filter(weight, 1).transpose(0, 1, 3, 2)
+            winograd.forward(b, dy, dx, winograd.turned(g), side, None, lambda _: turned, True, **b.epilogue(dx))
+        else:
+            conv_dx.input_grad(b, dy, weight, dx, g, **b.epilogue(dx))
         return dx
 
 
 class FilterGrad(_Gradient):
     def lower(self, b: Lowering, node: Node, x: Buffer, dy: Buffer) -> Buffer:
-        dw = b.output(node.outputs[0])
-        conv.filter_grad(b, x, dy, dw, node.attributes["geometry"])
+        dw, g = b.output(node.outputs[0]), node.attributes["geometry"]
+        if side := _winograd_side(b, node, x, dy, g):
+            winograd.filter_grad(b, x, dy, dw, g, side)
+        else:
+            conv.filter_grad(b, x, dy, dw, g)
         return dw
 
 

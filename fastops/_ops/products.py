@@ -49,7 +49,7 @@ class Product(Op):
         (depth, columns), rows = right.shape, prod(left.shape[:-1])
         matrix: Buffer | gemm.Packed = right
         if (source := weights.unchanging(right, factor)) and right.size:
-            shape, panel = (1, 1, 1, depth, columns), b.table(y.dtype).panel(columns)
+            shape, panel = (1, 1, depth, columns), b.table(y.dtype).panel(columns)
             panels = gemm.pack_filter(
                 b, source, y._replace(shape=shape), lambda b: weights.scaled(b, right, factor, 1).reshape(*shape), panel
             )

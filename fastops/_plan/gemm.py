@@ -1,6 +1,6 @@
 """Lowers matrix products: picks the form, the packing and the blocks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import gcd
 from typing import Any, NamedTuple
 
@@ -28,27 +28,29 @@ def pack_filter(
     make: Callable[[Builder], Buffer],
     panel: int,
     paired: bool = False,
+    places: Sequence[int] | None = None,
 ) -> Buffer:
-    """Weights of shape (groups, taps_y, taps_x, channels, columns) as (groups * panels, depth, panel).
+    """Weights of shape (groups, taps, channels, columns) as (groups * panels, depth, panel), with the taps at `places`.
 
     `make` gives the weights, and is not called when a frozen model has packed them already.
     """
-    groups, taps_y, taps_x, channels, columns = like.shape
+    groups, taps, channels, columns = like.shape
     panels = groups * ceil_div(columns << paired, panel)
 
     def fill(b: Builder, packed: Buffer) -> None:
-        w = make(b)
-        cycles = w.size * (0.4 if 1 in w.strides[3:] else 1.5)
-        block = min(b.block(channels, cycles / max(panels, 1), 16), 16 if taps_y * taps_x > 1 else 1024)
+        w, lanes = make(b), b.table(like.dtype).lanes
+        cycles = packed.size / lanes * Target.TURNED_PACK_CYCLES
+        block = min(
+            b.block(channels, cycles / max(panels, 1), lanes), round_up(ceil_div(Target.PACKED_STEPS, taps), lanes)
+        )
         b.emit(
             "pack_filter", w.dtype, panels * ceil_div(channels, block) if w.size else 0, cycles,
-            detail=f"{taps_y * taps_x * channels}x{groups * columns}", w=w, packed=packed,
-            taps_y=taps_y, taps_x=taps_x, channels=channels, columns=columns, panel=panel, paired=paired,
-            channel_block=block,
-            **dict(zip(("w_group", "w_y", "w_x", "w_channel", "w_column"), w.strides)),
+            detail=f"{taps * channels}x{groups * columns}", w=w, packed=packed, places=places and b.indices(places),
+            taps=taps, channels=channels, columns=columns, panel=panel, paired=paired, channel_block=block,
+            **dict(zip(("w_group", "w_tap", "w_channel", "w_column"), w.strides)),
         )  # fmt: skip
 
-    return b.prepared(source, paired, like._replace(shape=(panels, taps_y * taps_x * channels >> paired, panel)), fill)
+    return b.prepared(source, paired, like._replace(shape=(panels, taps * channels >> paired, panel)), fill)
 
 
 def _batched(matrix: Buffer) -> Buffer:
@@ -57,7 +59,7 @@ def _batched(matrix: Buffer) -> Buffer:
     return matrix._replace(shape=shape, strides=tuple(s if size > 1 else 1 for size, s in zip(shape, strides)))
 
 
-def _tile_cycles(table: Table, m: int, n: int, k: int) -> float:
+def tile_cycles(table: Table, m: int, n: int, k: int) -> float:
     vectors = ceil_div(n, table.lanes)
     step = Target.NARROW_STEP_CYCLES if vectors == 1 else Target.STEP_CYCLES
     return max(m, 2) * vectors * (k * step + Target.STORE_CYCLES)
@@ -107,8 +109,8 @@ def matmul(b: Builder, left: Buffer, right: Buffer | Packed, result: Buffer, sca
 
     dot = False
     if isinstance(right, Buffer) and left.strides[2] == right.strides[1] == 1 and k > 1:
-        dot = _dot_cycles(table, m, n, k) < _tile_cycles(table, m, n, k) + _pack_cycles(table, n, k, True)
-    cycles = batch * (_dot_cycles if dot else _tile_cycles)(table, m, n, k)
+        dot = _dot_cycles(table, m, n, k) < tile_cycles(table, m, n, k) + _pack_cycles(table, n, k, True)
+    cycles = batch * (_dot_cycles if dot else tile_cycles)(table, m, n, k)
 
     # A small result gives few tasks however long its sums are, so those are cut into slabs. So is any very long sum.
     k_slab, k_block = max(k, 1), Target.K_BLOCK_BYTES // table.itemsize
@@ -186,7 +188,7 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
         packing = 0 if in_place else _pack_cycles(table, columns, k, transposed)
         if not table.wide_lanes and packs_a(n):  # a task too narrow to pack A pays as much in waiting for it
             packing += _pack_cycles(table, rows, k, True)
-        return _tile_cycles(table, rows, columns, k) + packing + (rows + columns) * k / table.lanes
+        return tile_cycles(table, rows, columns, k) + packing + (rows + columns) * k / table.lanes
 
     m_block, n_block = _cut(b, outer, m, n, panel, b.target.packed_b_bytes // (k_block * size), cycles)
     pack_a = packs_a(n_block)
@@ -195,7 +197,7 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
     packed_b = k_block * (panel if in_place else n_block)
     scratch = [8 * k_block, 8 * strip_block, 8 * strip_block, packed_a * size, packed_b * size]
     blocks = dict(m_block=m_block, n_block=n_block, k_block=k_block, strip_block=strip_block)
-    busy = _tile_cycles(table, m_block, n_block, k_block) > Target.BUSY_BLOCK and m > Target.FEW_ROWS
+    busy = tile_cycles(table, m_block, n_block, k_block) > Target.BUSY_BLOCK and m > Target.FEW_ROWS
     fetch = dict(
         fetch_a=busy and left.nbytes > b.target.resident_bytes,
         fetch_b=busy and outer * n * k * size > b.target.resident_bytes,

@@ -84,6 +84,20 @@ class Target:
     FEWEST_PIXELS = 24  # of a block: enough to fill some tiles, whatever they take
     BLOCK_BYTES = 192 * KB  # the input under a block of pixels stays in any L2
     PAIRING_GAIN = 0.97  # pairs must save more than the shuffles at a tile's end cost
+    PACKED_STEPS = 256  # of one task of packing, whose source lines stay in L1 until all their taps are taken
+    DEPTHWISE_STEP_CYCLES = 1.0  # each multiply-add loads a vector of its own
+    SPREAD_CYCLES = 2  # for moving the lanes of one vector of the input to their outputs
+    SHARE_CYCLES, FOLD_CYCLES = 1.5, 10  # of a folded dx: for gathering one share, and for each pixel
+    SHARES_BYTES = 4 * MB  # it takes as many images at once as keep their shares in L3
+    LARGEST_SHARES_BYTES = 64 * MB  # of one image; beyond, the memory is worth more than the time
+
+    # Winograd's form.
+    WINOGRAD_CHANNELS = 1024  # at most: the kernel sums them in one chain, whose rounding error grows with its length
+    TRANSFORM_CYCLES = 4  # for one vector at one point
+    CACHE_RATE, MEMORY_RATE = 12, 5  # bytes a cycle at which one core draws a small filter, and a large one
+    CACHED_FILTER_BYTES = 768 * KB  # between the two
+    UNHIDDEN_SHARE = 0.2  # drawing the filter and multiplying overlap, but for this much of the shorter
+    GRAD_BLOCK_TILES = 32  # the length of one chain of the filter's gradient
 
     def __init__(self, l1_bytes: int, l2_bytes: int) -> None:
         """Of the data caches, for one hardware thread."""

@@ -1,53 +1,73 @@
-"""Lowers 3x3 convolutions of frozen models to Winograd's form, where that is faster."""
+"""Lowers 3x3 convolutions and their gradients to Winograd's form; see fastops/kernels/winograd.c."""
 
 from collections.abc import Callable
-from math import prod
+from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
-from fastops._plan import gemm
-from fastops._plan.buffer import Buffer, ceil_div, even_block, round_up
+from fastops._plan import conv, window
+from fastops._plan.arena import LINE
+from fastops._plan.buffer import Buffer, Shape, ceil_div, even_block, round_up
 from fastops._plan.builder import Builder, Unchanging
-from fastops._plan.conv import Geometry
+from fastops._plan.registry import Table
+from fastops._plan.target import Target
+from fastops._plan.window import Geometry
 
-# The finite points for each side of an output tile, as in fastops/kernels/winograd.c.
-POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 0.625, -0.625, 1.5, -1.5)}
-RESIDENT_BYTES = 768 << 10
-BLOCK_BYTES = 256 << 10  # a block's transformed tiles stay in L2
-CACHE_RATE, MEMORY_RATE = 12, 5  # bytes a cycle at which one core draws a small filter, and a large one
-MOST_CHANNELS = 1024  # the kernel sums them in one chain, whose rounding error grows with its length
+CORNER_BYTES = 24  # of a `tile_corner`
 
 
-def best_side(b: Builder, x: Buffer, y: Buffer, g: Geometry) -> int:
-    """The side of the fastest tile, or 0 for the direct form. The choice follows the shapes alone."""
-    if (
-        (g.taps, g.stride, g.dilation, g.groups) != ((3, 3), (1, 1), (1, 1), 1)
-        or y.size == 0
-        or x.shape[1] > MOST_CHANNELS
-    ):
+def _tiles(y: Shape, side: int) -> int:
+    return y[0] * ceil_div(y[2], side) * ceil_div(y[3], side)
+
+
+def _cycles(table: Table, x: Shape, y: Shape, side: int) -> float:
+    vectors_in, vectors_out = ceil_div(x[1], table.lanes), ceil_div(y[1], table.lanes)
+    each = x[1] * vectors_out * Target.STEP_CYCLES + (vectors_in + vectors_out) * Target.TRANSFORM_CYCLES
+    return (side + 2) ** 2 * max(_tiles(y, side), 2) * each
+
+
+@lru_cache(256)
+def best_side(table: Table, x: Shape, y: Shape, g: Geometry, prepared: bool) -> int:
+    """The side of the fastest tile, or 0 for the direct form. The choice follows the shapes alone.
+
+    Unless the filter is `prepared` once for all runs, each run pays for transforming it, or its gradient.
+    """
+    if (g.taps, g.stride, g.dilation, g.groups) != ((3, 3), (1, 1), (1, 1), 1):
         return 0
-    table, channels, (images, outputs, height, width) = b.table(x.dtype), x.shape[1], y.shape
-    vectors_in, vectors_out = ceil_div(channels, table.lanes), ceil_div(outputs, table.lanes)
+    if 0 in y or x[1] > Target.WINOGRAD_CHANNELS:
+        return 0
 
     def cycles(side: int) -> float:
-        points = (side + 2) ** 2 if side else 9
-        tiles = images * ceil_div(height, side or 1) * ceil_div(width, side or 1)
-        filter_bytes = points * channels * outputs * table.itemsize
-        fetch = filter_bytes / (MEMORY_RATE if filter_bytes > RESIDENT_BYTES else CACHE_RATE)
-        transforms = (4 * vectors_in + 6 * vectors_out) if side else 0
-        compute = points * max(tiles, 2) * (channels * vectors_out / 2 + transforms)
-        return max(compute, fetch) + 0.2 * min(compute, fetch)  # the two mostly overlap
+        filter_bytes = ((side + 2) ** 2 if side else 9) * x[1] * y[1] * table.itemsize
+        fetch = filter_bytes / (Target.MEMORY_RATE if filter_bytes > Target.CACHED_FILTER_BYTES else Target.CACHE_RATE)
+        compute = _cycles(table, x, y, side) if side else conv.best_form(table, x, y, g).cycles
+        return max(compute, fetch) + Target.UNHIDDEN_SHARE * min(compute, fetch) + (0 if prepared else fetch)
 
     return min((0, 2, 4), key=cycles)
 
 
-def _filter_transform(side: int) -> np.ndarray:
-    """(points, 9): takes a 3x3 filter to its values at the tile's points."""
-    finite = POINTS[side]
-    rows = [np.array([1, p, p * p]) / prod(p - q for q in finite if q != p) for p in finite]
-    one_axis = np.array([*rows, [0, 0, 1]])
-    return np.kron(one_axis, one_axis)
+def turned(g: Geometry) -> Geometry:
+    """The convolution of dy that gives dx, where g can take Winograd's form."""
+    return g._replace(padding=(2 - g.padding[0], 2 - g.padding[1]))
+
+
+def _point(table: Table, elements: int) -> int:
+    """The elements from one point to the next: an odd number of cache lines."""
+    line = LINE // table.itemsize
+    return (ceil_div(elements, line) | 1) * line
+
+
+def _scratch(table: Table, side: int, *elements: int) -> list[int]:
+    return [(side + 2) ** 2 * _point(table, each) * table.itemsize for each in elements]
+
+
+def _tiling(b: Builder, x: Buffer, y: Buffer, g: Geometry, side: int) -> dict[str, Any]:
+    (images, channels, height, width), (_, outputs, out_height, out_width) = x.shape, y.shape
+    description = window.describe(x.shape, y.shape, g)
+    return dict(
+        description, detail=f"{description['detail']}, tiles of {side}", x=x, images=images, height=height, width=width,
+        channels=channels, out_height=out_height, out_width=out_width, columns=outputs, pad_y=g.padding[0],
+        pad_x=g.padding[1], side=side, fetch_images=x.nbytes + y.nbytes > b.target.resident_bytes,
+    )  # fmt: skip
 
 
 def forward(
@@ -58,38 +78,60 @@ def forward(
     side: int,
     source: Unchanging | None,
     make_filter: Callable[[Builder], Buffer],
+    flipped: bool = False,
     **post: Any,
 ) -> None:
-    table, (images, channels, height, width), (_, outputs, out_height, out_width) = b.table(x.dtype), x.shape, y.shape
+    table, channels, outputs = b.table(x.dtype), x.shape[1], y.shape[1]
     points, panel = (side + 2) ** 2, table.panel(outputs)
-    panels = ceil_div(outputs, panel)
+    panels, filter_point = ceil_div(outputs, panel), _point(table, channels * panel)
 
     def fill(b: Builder, transformed: Buffer) -> None:
-        taps = gemm.pack_filter(b, None, x._replace(shape=(1, 3, 3, channels, outputs)), make_filter, panel)
-        matrix = b.fixed(np.broadcast_to(_filter_transform(side).astype(x.dtype), (panels, points, 9)))
-        gemm.matmul(b, matrix, taps.reshape(panels, 9, channels * panel), transformed)
+        w, cycles = make_filter(b), transformed.size / table.lanes * Target.TRANSFORM_CYCLES
+        block = b.block(channels, cycles / panels)
+        b.emit(
+            "winograd_filter", x.dtype, panels * ceil_div(channels, block), cycles, detail=f"{9 * channels}x{outputs}",
+            w=w, filter=transformed, channels=channels, columns=outputs, w_channel=w.strides[2], w_column=w.strides[3],
+            flipped=flipped, side=side, panel=panel, filter_point=filter_point, channel_block=block,
+        )  # fmt: skip
 
-    transformed = b.prepared(source, "winograd", x._replace(shape=(panels, points, channels * panel)), fill)
-    tiles = images * ceil_div(out_height, side) * ceil_div(out_width, side)
-    cycles = tiles * points * ceil_div(outputs, table.lanes) * (channels / 2 + 10)
+    transformed = b.prepared(source, "winograd", x._replace(shape=(panels, points, filter_point)), fill)
+    tiles, cycles, in_tile = (
+        _tiles(y.shape, side),
+        _cycles(table, x.shape, y.shape, side),
+        round_up(channels, table.lanes),
+    )
     goal, strip = b.task_goal(cycles), table.tile_rows[panel // table.lanes - 1]
-    in_tile = round_up(channels, table.lanes)
     # Each block reads the whole filter, so a large filter wants large blocks, and is split among the threads.
-    filter_bytes = transformed.nbytes
-    budget = min(max(filter_bytes, 48 << 10), BLOCK_BYTES * (2 if filter_bytes > 4 * BLOCK_BYTES else 1))
-    most_tiles = max(budget // (points * (in_tile + panel) * table.itemsize) // strip, 1) * strip
-    if filter_bytes > RESIDENT_BYTES:
-        most_tiles = max(4 * strip, 4 * BLOCK_BYTES // (points * (in_tile + panel) * table.itemsize))
+    streamed, tile_bytes = transformed.nbytes > b.target.resident_bytes, points * (in_tile + panel) * table.itemsize
+    most_tiles = max(min(max(transformed.nbytes, 48 << 10), 256 << 10) // tile_bytes // strip, 1) * strip
+    if streamed:
+        most_tiles = max(4 * strip, (1 << 20) // tile_bytes)
     panel_parts = min(panels, b.threads) if transformed.size > 2 * x.size else 1
     blocks = round_up(ceil_div(tiles, most_tiles), ceil_div(min(goal, b.threads), panel_parts))
     tile_block, panel_block = ceil_div(tiles, blocks), even_block(panels, ceil_div(panels, panel_parts))
-    staged = [points * (tile_block * row + table.lanes) * table.itemsize for row in (in_tile, panel)]
+    tables = [CORNER_BYTES * tile_block, 8 * tile_block, 8 * tile_block, 8 * channels]
     b.emit(
         "winograd", x.dtype, ceil_div(tiles, tile_block) * ceil_div(panels, panel_block), cycles,
-        detail=f"{images}x{channels}x{height}x{width} to {outputs}, tiles of {side}", flops=18 * y.size * channels,
-        scratch=[24 * tile_block, 8 * tile_block, 8 * tile_block, 8 * channels, *staged],
-        x=x, filter=transformed, y=y, images=images, height=height, width=width, channels=channels,
-        out_height=out_height, out_width=out_width, columns=outputs, pad_y=g.padding[0], pad_x=g.padding[1],
-        side=side, panel=panel, panel_block=panel_block, tile_block=tile_block,
-        fetch_filter=filter_bytes > RESIDENT_BYTES, **post,
+        scratch=tables + _scratch(table, side, tile_block * in_tile, tile_block * panel),
+        filter=transformed, filter_point=filter_point, fetch_filter=streamed, y=y,
+        panel=panel, panel_block=panel_block, tile_block=tile_block, **_tiling(b, x, y, g, side), **post,
     )  # fmt: skip
+
+
+def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry, side: int) -> None:
+    table, channels, outputs = b.table(x.dtype), x.shape[1], dy.shape[1]
+    tiles, cycles, panel = _tiles(dy.shape, side), _cycles(table, x.shape, dy.shape, side), table.panel(outputs)
+    tile_block = even_block(tiles, Target.GRAD_BLOCK_TILES)
+    slabs = b.slab_count(ceil_div(tiles, tile_block), cycles, dw.nbytes)
+    channel_block = even_block(channels, 64, table.lanes)
+    panel_block = even_block(ceil_div(outputs, panel), 64 // panel)
+    tasks = slabs * ceil_div(channels, channel_block) * ceil_div(outputs, panel_block * panel)
+    partials = b.temp((slabs, dw.size), x.dtype)
+    tables = [CORNER_BYTES * tile_block, 8 * channel_block, 8 * channel_block, 8 * tile_block]
+    staged = tile_block * channel_block, tile_block * panel, channel_block * panel_block * panel
+    b.emit(
+        "winograd_filter_grad", x.dtype, tasks, cycles, scratch=tables + _scratch(table, side, *staged),
+        dy=dy, partials=partials, slabs=slabs, channel_block=channel_block,
+        panel=panel, panel_block=panel_block, tile_block=tile_block, **_tiling(b, x, dy, g, side),
+    )  # fmt: skip
+    conv.join_slabs(b, partials, dw)

@@ -1,112 +1,192 @@
-// Depthwise convolution: each channel has a filter of its own, so vectors run along the channels.
+// Convolution with vectors along the output channels of many groups: depthwise, or with a few channels a
+// group.
 #include "window.h"
 
-#define DEPTHWISE_CHAINS 8
+#define SPREAD_VECTORS 4 // of outputs, whose inputs are spread at once; as in fastops/_plan/conv.py
 
-// `to` says where the results go, and with what epilogue.
-INLINE void depthwise_pixels(const int PIXELS, const pixel_block *b, dim first, span taps, const real *filter,
-                             dim filter_row, const product *to, dim channel, dim n) {
-    vec sum[DEPTHWISE_CHAINS][TILE_VECTORS];
-    const real *x[DEPTHWISE_CHAINS];
-    FOR_UNROLLED (i, PIXELS) sum[i][0] = vzero(), x[i] = b->x + b->pixels[first + i] + channel;
-    for (dim tap = taps.start; tap < taps.end; tap++) {
-        const vec weight = vload(filter + tap * filter_row + channel);
-        FOR_UNROLLED (i, PIXELS) sum[i][0] = vfma(vload_n(x[i] + b->steps[tap], n), weight, sum[i][0]);
-    }
-    store_tile(PIXELS, 1, sum, to, first, channel, n);
-}
-
-RECORD(depthwise_problem, {
-    window g;
-    const real *filter; // (taps, channels rounded up to whole vectors)
-    real *y;
-    dim k_block; // taps that are summed in one chain
-    epilogue post;
+// Unless each output reads the input of its own number, the box under a block is first spread: copied so that
+// a pixel has one row for each input channel of a group, in which each output's lane holds that input.
+RECORD(spreading, {
+    const real *sources; // for each lane of the outputs' vectors, its group's first input; or none
+    dim outputs, box_height, box_width;
 });
 
-NOINLINE void depthwise_block(const depthwise_problem *p, const pixel_block b, dim task, span taps,
-                              epilogue post) {
-    const dim channels = p->g.channels, filter_row = round_up(channels, LANES);
-    product to = {.c = p->y, .c_rows = b.outputs, .scale = 1, .post = post};
-    look_at_block(&to.ahead, &p->g, task + 1);
-    pace_lookahead(&to.ahead, b.count / DEPTHWISE_CHAINS * (channels / LANES) * LOOKAHEAD_STEPS);
-    dim i = 0;
-    for (; i + DEPTHWISE_CHAINS <= b.count; i += DEPTHWISE_CHAINS) {
-        dim c = 0;
-        for (; c + LANES <= channels; c += LANES) {
-            if (to.ahead.count) take_turn(&to.ahead);
-            depthwise_pixels(DEPTHWISE_CHAINS, &b, i, taps, p->filter, filter_row, &to, c, LANES);
+INLINE dim spread_lanes(const spreading *s) {
+    return s->sources ? min_dim(round_up(s->outputs, LANES), SPREAD_VECTORS * LANES) : s->outputs;
+}
+
+static input_layout spread_layout(const window *g, const spreading *s) {
+    if (!s->sources) return in_place(g, 1);
+    const dim inputs = g->channels / g->groups, pixel = inputs * spread_lanes(s), row = s->box_width * pixel;
+    return (input_layout){s->box_height * row, row, pixel, inputs, spread_lanes(s), 1};
+}
+
+// Fills one vector of each of `count` pixels.
+INLINE void spread_vector(real *to, dim to_pixel, const real *from, dim channels, dim count, vec sources) {
+    const dim low = (dim)sources[0], high = (dim)sources[LANES - 1];
+    for (dim first = low; first <= high; first += LANES) { // each later vector of x takes over its lanes
+        const vec index = sources - vset((real)first);
+        const vmask earlier = vless(index, vzero());
+        const vlanes picked = vlanes_of(index);
+        const dim n = min_dim(channels - first, LANES);
+        for (dim i = 0; i < count; i++) {
+            const vec x = vpick(vload_n(from + i * channels + first, n), picked);
+            vstore(to + i * to_pixel, first == low ? x : vselect(earlier, vload(to + i * to_pixel), x));
         }
-        if (c < channels)
-            depthwise_pixels(DEPTHWISE_CHAINS, &b, i, taps, p->filter, filter_row, &to, c, channels % LANES);
-    }
-    for (; i < b.count; i++) {
-        FOR_VECTORS (c, n, 0, channels) depthwise_pixels(1, &b, i, taps, p->filter, filter_row, &to, c, n);
     }
 }
 
-KERNEL(depthwise, { depthwise_problem problem; }) {
-    const depthwise_problem *q = &p->problem;
-    const dim all_taps = q->g.taps_y * q->g.taps_x;
-    pixel_block b = prepare_blocks(&q->g, 1, &scratch);
-    open_block(&q->g, &b, task);
-    for (dim index = 0; index * q->k_block < all_taps; index++) {
-        const span taps = block_of(index, q->k_block, all_taps);
-        depthwise_block(q, b, task, taps, partial_epilogue(q->post, q->y, index == 0, taps.end == all_taps));
+// Returns where output channel `channels.start` of the block finds its input.
+static const real *spread(const window *g, const spreading *s, const pixel_block *b, span channels,
+                          real *box) {
+    if (!s->sources) return g->x + channels.start;
+    for (dim i = 0; i < length(b->images) && length(b->columns) > 0; i++) {
+        for (dim y = b->rows.start; y < b->rows.end; y++) {
+            const real *from =
+                g->x + (((b->images.start + i) * g->height + y) * g->width + b->columns.start) * g->channels;
+            real *to = box + i * b->in.image + (y - b->rows.start) * b->in.row;
+            for (dim c = 0; c < length(channels); c += LANES) {
+                for (dim step = 0; step < b->in.tap_steps; step++)
+                    spread_vector(to + step * b->in.step + c, b->in.pixel, from, g->channels,
+                                  length(b->columns),
+                                  vload(s->sources + channels.start + c) + vset((real)step));
+            }
+        }
+    }
+    return box;
+}
+
+// Here the product's B is the filter, whose row for step k lies at b + filter_rows[k], and A has lanes too.
+INLINE void depthwise_tile(const int ROWS, const int VECTORS, product *p, const dim *filter_rows, dim row,
+                           dim column, dim n) {
+    vec sum[MAX_TILE_ROWS][TILE_VECTORS];
+    const real *x[MAX_TILE_ROWS];
+    FOR_UNROLLED (i, ROWS) x[i] = p->a + p->a_rows[row + i] + column;
+    FOR_TILE(sum[i][j] = vzero())
+    if (p->ahead.count) take_turn(&p->ahead);
+    for (dim k = 0; k < p->depth; k++) {
+        const dim step = p->a_steps[k];
+        FOR_UNROLLED (j, VECTORS) {
+            const vec weight = vload(p->b + filter_rows[k] + column + j * LANES);
+            FOR_UNROLLED (i, ROWS) sum[i][j] = vfma(vload_n(x[i] + step + j * LANES, n), weight, sum[i][j]);
+        }
+    }
+    store_tile(ROWS, VECTORS, sum, p, row, p->column + column, (VECTORS - 1) * LANES + n);
+}
+
+INLINE void depthwise_strip(const int ROWS, const int VECTORS, product *p, const dim *filter_rows, dim row) {
+    dim c = 0;
+    for (; VECTORS > 1 && c + VECTORS * LANES <= p->columns; c += VECTORS * LANES)
+        depthwise_tile(ROWS, VECTORS, p, filter_rows, row, c, LANES);
+    for (; c + LANES <= p->columns; c += LANES) depthwise_tile(ROWS, 1, p, filter_rows, row, c, LANES);
+    if (c < p->columns) depthwise_tile(ROWS, 1, p, filter_rows, row, c, p->columns % LANES);
+}
+
+NOINLINE void depthwise_part(product *p, const dim *filter_rows) {
+    dim row = 0;
+    if (p->columns < 2 * LANES)
+        for (; row + 8 <= p->rows; row += 8) depthwise_strip(8, 1, p, filter_rows, row);
+    for (; row + 4 <= p->rows; row += 4) depthwise_strip(4, 2, p, filter_rows, row);
+    for (; row < p->rows; row++) depthwise_strip(1, TILE_VECTORS, p, filter_rows, row);
+}
+
+KERNEL(depthwise, {
+    window g;
+    spreading s;
+    const real *filter; // (taps, inputs of a group, outputs rounded up to whole vectors)
+    real *y;
+    dim chain_steps, fetch_x;
+    epilogue post;
+}) {
+    const window *g = &p->g;
+    pixel_block b = prepare_blocks(g, spread_layout(g, &p->s), &scratch);
+    const dim depth = g->taps_y * g->taps_x * b.in.tap_steps, outputs = p->s.outputs,
+              lanes = spread_lanes(&p->s);
+    dim *steps = carve(&scratch, depth, sizeof(dim)), *filter_rows = carve(&scratch, depth, sizeof(dim));
+    open_block(g, &b, task);
+    product block = {.c = p->y, .scale = 1};
+    if (p->fetch_x) look_at_block(&block.ahead, g, task + 1, NULL);
+    pace_lookahead(&block.ahead, b.count * ceil_div(outputs, LANES) / 8 * LOOKAHEAD_STEPS);
+    for (dim index = 0; index * lanes < outputs; index++) {
+        const span channels = block_of(index, lanes, outputs);
+        block.a = spread(g, &p->s, &b, channels, scratch), block.b = p->filter + channels.start;
+        block.column = channels.start, block.columns = length(channels);
+        for (const block_part *part = b.parts; part < b.parts + b.part_count; part++) {
+            const dim count =
+                list_steps(g, &b, part, (span){0, depth}, round_up(outputs, LANES), steps, filter_rows);
+            block.a_rows = b.pixels + part->first, block.c_rows = b.outputs + part->first,
+            block.rows = part->count;
+            dim k = 0;
+            do { // once even for an empty sum, which still has an epilogue
+                block.a_steps = steps + k, block.depth = min_dim(p->chain_steps, count - k);
+                block.post = partial_epilogue(p->post, p->y, k == 0, k + block.depth == count);
+                depthwise_part(&block, filter_rows + k);
+            } while ((k += block.depth) < count);
+        }
     }
 }
 
-#define DEPTHWISE_TAPS 9 // taps whose sums are in registers at once
+#define DEPTHWISE_STEPS 9 // whose sums are in registers at once
 // Pixels that are taken through all channels while they are in L1; as in fastops/_plan/conv.py.
 #define DEPTHWISE_RUN 16
 
-// Adds a run of pixels to the partial sums of up to DEPTHWISE_TAPS taps, from `first` on, for one vector of
-// channels.
-INLINE void depthwise_taps(const pixel_block *b, span pixels, dim first, dim taps, const real *dy,
-                           real *partials, dim channels, dim channel, dim n) {
-    vec sum[DEPTHWISE_TAPS];
-    const real *x[DEPTHWISE_TAPS]; // past the last tap, it is summed again and dropped
-    FOR_UNROLLED (t, DEPTHWISE_TAPS)
-        sum[t] = vzero(), x[t] = b->x + channel + b->steps[min_dim(first + t, taps - 1)];
+// Adds a run of pixels to the partial sums of up to DEPTHWISE_STEPS of the `count` listed steps, for one
+// vector of channels.
+INLINE void depthwise_steps(const pixel_block *b, span pixels, const real *input, const dim *steps, dim count,
+                            const real *dy, real *partials, const dim *partial_rows, dim n) {
+    vec sum[DEPTHWISE_STEPS];
+    const real *x[DEPTHWISE_STEPS]; // past the last step, it is summed again and dropped
+    FOR_UNROLLED (t, DEPTHWISE_STEPS) sum[t] = vzero(), x[t] = input + steps[min_dim(t, count - 1)];
     for (dim i = pixels.start; i < pixels.end; i++) {
-        const vec gradient = vload_n(dy + i * channels + channel, n);
-        FOR_UNROLLED (t, DEPTHWISE_TAPS) sum[t] = vfma(vload_n(x[t] + b->pixels[i], n), gradient, sum[t]);
+        const vec gradient = vload_n(dy + b->outputs[i], n);
+        FOR_UNROLLED (t, DEPTHWISE_STEPS) sum[t] = vfma(vload_n(x[t] + b->pixels[i], n), gradient, sum[t]);
     }
-    FOR_UNROLLED (t, DEPTHWISE_TAPS) {
-        if (first + t >= taps) continue;
-        real *to = partials + (first + t) * channels + channel;
-        vstore_n(to, sum[t] + vload_n(to, n), n);
+    FOR_UNROLLED (t, DEPTHWISE_STEPS) {
+        if (t < count)
+            vstore_n(partials + partial_rows[t], sum[t] + vload_n(partials + partial_rows[t], n), n);
     }
 }
 
-// partials[slab, tap, channel], as in conv_filter_grad.
+// partials[slab, step, output channel], as in conv_filter_grad.
 KERNEL(depthwise_filter_grad, {
     window g;
+    spreading s;
     const real *dy;
     real *partials;
-    dim slabs;
+    dim slabs, fetch_x;
 }) {
-    const dim taps = p->g.taps_y * p->g.taps_x, channels = p->g.channels;
-    const span blocks = part_of(task, p->slabs, block_count(&p->g));
-    real *partials = p->partials + task * taps * channels;
-    pixel_block b = prepare_blocks(&p->g, 1, &scratch);
-    zero_run(partials, taps * channels);
+    const window *g = &p->g;
+    pixel_block b = prepare_blocks(g, spread_layout(g, &p->s), &scratch);
+    const dim depth = g->taps_y * g->taps_x * b.in.tap_steps, outputs = p->s.outputs,
+              lanes = spread_lanes(&p->s);
+    dim *steps = carve(&scratch, depth, sizeof(dim)), *rows = carve(&scratch, depth, sizeof(dim));
+    const span blocks = part_of(task, p->slabs, block_count(g));
+    real *partials = p->partials + task * depth * outputs;
+    zero_run(partials, depth * outputs);
     for (dim index = blocks.start; index < blocks.end; index++) {
-        open_block(&p->g, &b, index);
+        open_block(g, &b, index);
         lookahead ahead = {.count = 0};
-        look_at(&ahead, p->dy, b.outputs[0] + b.count * channels, b.count, channels, channels, 1);
-        look_at_block(&ahead, &p->g, index + 1);
-        pace_lookahead(&ahead, b.count / DEPTHWISE_RUN * ceil_div(channels, LANES) * LOOKAHEAD_STEPS);
-        const real *dy = p->dy + b.outputs[0];
-        for (dim run = 0; run * DEPTHWISE_RUN < b.count; run++) {
-            const span pixels = block_of(run, DEPTHWISE_RUN, b.count);
-            FOR_VECTORS (c, n, 0, channels) {
-                if (ahead.count) take_turn(&ahead);
-                for (dim tap = 0; tap < taps; tap += DEPTHWISE_TAPS) {
-                    if (n == LANES)
-                        depthwise_taps(&b, pixels, tap, taps, dy, partials, channels, c, LANES);
-                    else
-                        depthwise_taps(&b, pixels, tap, taps, dy, partials, channels, c, n % LANES);
+        if (p->fetch_x) look_at_block(&ahead, g, index + 1, p->dy);
+        pace_lookahead(&ahead, b.count / DEPTHWISE_RUN * ceil_div(outputs, LANES) * LOOKAHEAD_STEPS);
+        for (dim first = 0; first < outputs; first += lanes) {
+            const span channels = {first, min_dim(first + lanes, outputs)};
+            const real *x = spread(g, &p->s, &b, channels, scratch);
+            for (const block_part *part = b.parts; part < b.parts + b.part_count; part++) {
+                const dim count = list_steps(g, &b, part, (span){0, depth}, outputs, steps, rows),
+                          end = part->first + part->count;
+                for (dim start = part->first; start < end; start += DEPTHWISE_RUN) {
+                    const span pixels = {start, min_dim(start + DEPTHWISE_RUN, end)};
+                    FOR_VECTORS (c, n, first, channels.end) {
+                        if (ahead.count) take_turn(&ahead);
+                        for (dim k = 0; k < count; k += DEPTHWISE_STEPS) {
+                            if (n == LANES)
+                                depthwise_steps(&b, pixels, x + c - first, steps + k, count - k, p->dy + c,
+                                                partials + c, rows + k, LANES);
+                            else
+                                depthwise_steps(&b, pixels, x + c - first, steps + k, count - k, p->dy + c,
+                                                partials + c, rows + k, n % LANES);
+                        }
+                    }
                 }
             }
         }

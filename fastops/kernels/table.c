@@ -4,6 +4,8 @@
 #include "conv.c"
 #include "copy.c"
 #include "depthwise.c"
+#include "filter.c"
+#include "fold.c"
 #include "gemm.c"
 #include "gemm_dot.c"
 #include "index.c"
@@ -23,7 +25,7 @@
 static const fo_kernel KERNELS[] = {
     {"operations", operation_names, 0, NULL},
     RECORD_ENTRY(conv_panels),
-    RECORD_ENTRY(depthwise_problem),
+    RECORD_ENTRY(spreading),
     RECORD_ENTRY(epilogue),
     RECORD_ENTRY(guard),
     RECORD_ENTRY(lookup),
@@ -34,7 +36,7 @@ static const fo_kernel KERNELS[] = {
     RECORD_ENTRY(tile_form),
     RECORD_ENTRY(unpooling),
     RECORD_ENTRY(window),
-    RECORD_ENTRY(winograd_problem),
+    RECORD_ENTRY(tiling),
     ENTRY(adam),
     ENTRY(adam_advance),
     ENTRY(average_pool),
@@ -55,6 +57,7 @@ static const fo_kernel KERNELS[] = {
     ENTRY(depthwise_filter_grad),
     ENTRY(dropout),
     ENTRY(fma_peak),
+    ENTRY(fold),
     ENTRY(from_integers),
     ENTRY(gemm),
     ENTRY(gemm_dot),
@@ -82,6 +85,8 @@ static const fo_kernel KERNELS[] = {
     ENTRY(uniform),
     ENTRY(weigh_labels),
     ENTRY(winograd),
+    ENTRY(winograd_filter),
+    ENTRY(winograd_filter_grad),
 };
 
 const fo_table FO_TABLE = {LANES,

@@ -28,6 +28,7 @@ typedef struct {
     real *c; // C[i, j] = c[c_rows[i] + j]
     const dim *c_rows;
     dim rows, depth, column, columns; // `columns` counts B's lanes; with pairs there is only one panel
+    dim more_runs, run_gap; // after `depth` steps, so many more runs as long, each after skipping `run_gap`
     dim pairing;
     real scale;
     epilogue post;
@@ -89,7 +90,7 @@ INLINE void tile(const int ROWS, const int VECTORS, const int PAIRS, product *p,
     const real *a[MAX_TILE_ROWS];
     FOR_UNROLLED (i, ROWS) a[i] = p->a + p->a_rows[row + i];
     FOR_TILE(sum[i][j] = vzero())
-    if (p->depth >= 16) { // long enough to hide the wait for what the epilogue touches
+    if (p->depth * (p->more_runs + 1) >= 16) { // long enough to hide the wait for what the epilogue touches
         const epilogue *e = &p->post;
         const real *touched[] = {p->c, e->gate, e->addend == p->c ? NULL : e->addend};
         _Pragma("GCC unroll 1") for (int t = 0; t < 3; t++) {
@@ -98,6 +99,7 @@ INLINE void tile(const int ROWS, const int VECTORS, const int PAIRS, product *p,
     }
 
     const dim b_step = p->b_step;
+    dim runs = p->more_runs;
     for (const dim *step = p->a_steps, *end = step + p->depth; step != end;) {
         const dim *pause = end;
         if (p->ahead.count) {
@@ -112,6 +114,7 @@ INLINE void tile(const int ROWS, const int VECTORS, const int PAIRS, product *p,
                 FOR_UNROLLED (j, VECTORS) sum[i][j] = vfma(element, across[j], sum[i][j]);
             }
         } while (b += b_step, ++step != pause);
+        if (step == end && runs) runs--, step += p->run_gap, b += p->run_gap * b_step, end = step + p->depth;
     }
 
     if (PAIRS && p->pairing == PAIRED_STEPS) {

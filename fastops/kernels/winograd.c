@@ -1,179 +1,302 @@
-// Winograd's F(2x2, 3x3) and F(4x4, 3x3) for stride 1, on channels-last images.
-//
-// An output tile of SIDE x SIDE takes (SIDE + 2)^2 products a channel pair in place of 9 SIDE^2. The points
-// are 0, +-1 and infinity for SIDE 2, and 0, +-NEAR, +-FAR and infinity for SIDE 4, which round less than +-1
-// and +-2. fastops/_plan/winograd.py transforms the filter at the same points.
+// 3x3 convolution at stride 1 in Winograd's form, on channels-last images. dx is the forward pass with a
+// flipped filter.
+#include "pack.h"
 #include "tile.h"
+#include "winograd.h"
 
-#define NEAR 0.625
-#define FAR 1.5
-
-INLINE void winograd_in(const int SIDE, vec *d) {
-    if (SIDE == 2) {
-        vec d0 = d[0], d1 = d[1], d2 = d[2];
-        d[0] = d2 - d0, d[1] = d2 + d1, d[2] = d2 - d1, d[3] = d[3] - d1;
-        return;
-    }
-    const vec both = vset(NEAR * NEAR * FAR * FAR), minus_sum = vset(-NEAR * NEAR - FAR * FAR);
-    vec near_even = vfma(vset(-FAR * FAR), d[2], d[4]), near_odd = vfma(vset(-FAR * FAR), d[1], d[3]);
-    vec far_even = vfma(vset(-NEAR * NEAR), d[2], d[4]), far_odd = vfma(vset(-NEAR * NEAR), d[1], d[3]);
-    d[0] = vfma(both, d[0], vfma(minus_sum, d[2], d[4]));
-    d[5] = vfma(both, d[1], vfma(minus_sum, d[3], d[5]));
-    d[1] = vfma(vset(NEAR), near_odd, near_even), d[2] = vfma(vset(-NEAR), near_odd, near_even);
-    d[3] = vfma(vset(FAR), far_odd, far_even), d[4] = vfma(vset(-FAR), far_odd, far_even);
-}
-
-INLINE void winograd_out(const int SIDE, vec *m) {
-    vec near_sum = m[1] + m[2], near_gap = m[1] - m[2];
-    if (SIDE == 2) {
-        m[0] += near_sum, m[1] = near_gap + m[3];
-        return;
-    }
-    vec far_sum = m[3] + m[4], far_gap = m[3] - m[4];
-    m[0] += near_sum + far_sum;
-    m[1] = vfma(vset(NEAR), near_gap, vset(FAR) * far_gap);
-    m[2] = vfma(vset(NEAR * NEAR), near_sum, vset(FAR * FAR) * far_sum);
-    m[3] = vfma(vset(NEAR * NEAR * NEAR), near_gap, vfma(vset(FAR * FAR * FAR), far_gap, m[5]));
-}
-
-RECORD(winograd_problem, {
+RECORD(tiling, {
     const real *x;
-    const real *filter; // (panels, points, channels, panel)
-    real *y;
     dim images, height, width, channels, out_height, out_width, columns, pad_y, pad_x;
     dim side, panel, panel_block, tile_block;
-    dim fetch_filter; // it is too large to be waiting in L2
-    epilogue post;
+    dim fetch_images; // they are too large to be waiting in L2
 });
 
 typedef struct {
     dim image, y, x; // of the tile's first output pixel
 } tile_corner;
 
-// One vector of channels of one tile; its points go `to_point` apart. WHOLE: no edge of any kind.
-INLINE void transform_input(const int SIDE, const int WHOLE, const winograd_problem *p, tile_corner at,
-                            dim channel, dim n, real *to, dim to_point) {
-    const dim top = at.y - p->pad_y, left = at.x - p->pad_x, height = p->height, width = p->width,
-              pixel = p->channels;
-    const dim corner = ((at.image * height + top) * width + left) * pixel + channel;
-    const real *x = p->x;
-    vec half[6][6], line[6];
-    FOR_UNROLLED (i, SIDE + 2) {
-        const int row_inside = WHOLE || (uint64_t)(top + i) < (uint64_t)height;
-        FOR_UNROLLED (j, SIDE + 2) {
-            const int inside = WHOLE || (row_inside && (uint64_t)(left + j) < (uint64_t)width);
-            half[i][j] = inside ? vload_n(x + corner + (i * width + j) * pixel, n) : vzero();
-        }
-        winograd_in(SIDE, half[i]);
-    }
-    FOR_UNROLLED (j, SIDE + 2) {
-        FOR_UNROLLED (i, SIDE + 2) line[i] = half[i][j];
-        winograd_in(SIDE, line);
-        FOR_UNROLLED (i, SIDE + 2) vstore(to + (i * (SIDE + 2) + j) * to_point, line[i]);
+INLINE dim tile_count(const tiling *g) {
+    return g->images * ceil_div(g->out_height, g->side) * ceil_div(g->out_width, g->side);
+}
+
+static void find_corners(const tiling *g, span tiles, tile_corner *corners) {
+    const dim across = ceil_div(g->out_width, g->side), down = ceil_div(g->out_height, g->side);
+    tile_corner at = {tiles.start / across / down, tiles.start / across % down * g->side,
+                      tiles.start % across * g->side};
+    for (dim t = tiles.start; t < tiles.end; t++) {
+        *corners++ = at;
+        if ((at.x += g->side) >= g->out_width) at.x = 0, at.y += g->side;
+        if (at.y >= g->out_height) at.y = 0, at.image++;
     }
 }
 
-INLINE void transform_output(const int SIDE, const winograd_problem *p, tile_corner at, dim column, dim n,
-                             const real *from, dim from_point) {
-    vec half[6][6], out[4][6];
-    FOR_UNROLLED (j, SIDE + 2) {
-        FOR_UNROLLED (i, SIDE + 2) half[j][i] = vload(from + (i * (SIDE + 2) + j) * from_point);
-        winograd_out(SIDE, half[j]);
+// Transformed tiles: the vector of tile t at point q lies at at[q * point + t * tile].
+typedef struct {
+    real *at;
+    dim point, tile;
+} transformed;
+
+INLINE transformed carve_points(void **scratch, dim side, dim tiles, dim lanes) {
+    const dim line =
+        LINE_BYTES / sizeof(real); // an odd number of them between points spreads a tile over L1's sets
+    const dim point = (ceil_div(tiles * lanes, line) | 1) * line;
+    return (transformed){carve(scratch, (side + 2) * (side + 2) * point, sizeof(real)), point, lanes};
+}
+
+#define POINT(v, lane) ((v).at + (lane) + (i * (SIDE + 2) + j) * (v).point)
+#define WITH_SIDE(g, function, ...) ((g)->side == 2 ? function(2, __VA_ARGS__) : function(4, __VA_ARGS__))
+
+// The window whose first pixel is (top, left) of an image, and zeros outside the image.
+typedef struct {
+    const real *image;
+    dim top, left, height, width, pixel;
+} patch;
+
+INLINE vec load_patch(const int WHOLE, patch p, dim i, dim j, dim channel, dim n) {
+    const int inside =
+        WHOLE || ((uint64_t)(p.top + i) < (uint64_t)p.height && (uint64_t)(p.left + j) < (uint64_t)p.width);
+    return inside ? vload_n(p.image + ((p.top + i) * p.width + p.left + j) * p.pixel + channel, n) : vzero();
+}
+
+INLINE int is_whole(patch p, dim size, dim n) {
+    return n == LANES && p.top >= 0 && p.left >= 0 && p.top + size <= p.height && p.left + size <= p.width;
+}
+
+INLINE void inputs_of(const int SIDE, const tiling *g, const tile_corner *corners, dim count, span channels,
+                      transformed v) {
+    for (const tile_corner *at = corners; at < corners + count; at++, v.at += v.tile) {
+        const patch x = {g->x + at->image * g->height * g->width * g->channels,
+                         at->y - g->pad_y,
+                         at->x - g->pad_x,
+                         g->height,
+                         g->width,
+                         g->channels};
+        FOR_VECTORS (c, n, channels.start, channels.end) {
+            if (is_whole(x, SIDE + 2, n))
+                TRANSFORM_SQUARE(winograd_in, SIDE + 2, SIDE + 2, value = load_patch(1, x, i, j, c, LANES),
+                                 vstore(POINT(v, c - channels.start), value));
+            else
+                TRANSFORM_SQUARE(winograd_in, SIDE + 2, SIDE + 2, value = load_patch(0, x, i, j, c, n),
+                                 vstore(POINT(v, c - channels.start), value));
+        }
     }
-    FOR_UNROLLED (i, SIDE) {
-        FOR_UNROLLED (j, SIDE + 2) out[i][j] = half[j][i];
-        winograd_out(SIDE, out[i]);
+}
+
+NOINLINE void transform_inputs(const tiling *g, const tile_corner *corners, dim count, span channels,
+                               transformed v) {
+    WITH_SIDE(g, inputs_of, g, corners, count, channels, v);
+}
+
+INLINE void gradients_of(const int SIDE, const tiling *g, const real *dy, const tile_corner *corners,
+                         dim count, span columns, transformed v) {
+    for (const tile_corner *at = corners; at < corners + count; at++, v.at += v.tile) {
+        const patch y = {dy + at->image * g->out_height * g->out_width * g->columns,
+                         at->y,
+                         at->x,
+                         g->out_height,
+                         g->out_width,
+                         g->columns};
+        FOR_VECTORS (c, n, columns.start, columns.end) {
+            if (is_whole(y, SIDE, n))
+                TRANSFORM_SQUARE(winograd_out_back, SIDE, SIDE + 2, value = load_patch(1, y, i, j, c, LANES),
+                                 vstore(POINT(v, c - columns.start), value));
+            else
+                TRANSFORM_SQUARE(winograd_out_back, SIDE, SIDE + 2, value = load_patch(0, y, i, j, c, n),
+                                 vstore(POINT(v, c - columns.start), value));
+        }
     }
-    const epilogue e = p->post;
-    const dim pixel = p->columns, row = p->out_width * pixel,
-              corner = (at.image * p->out_height + at.y) * row + at.x * pixel;
-    const dim height = min_dim(SIDE, p->out_height - at.y), width = min_dim(SIDE, p->out_width - at.x);
-    real *y = p->y;
-    if (n == LANES && e.activation <= RELU) {
-        const vec bias = e.bias ? vload(e.bias + column) : vzero();
-        FOR_UNROLLED (i, SIDE) {
-            FOR_UNROLLED (j, SIDE) {
-                if (i >= height || j >= width) continue;
-                const dim to = corner + i * row + j * pixel + column;
-                vec value = out[i][j] + bias;
-                if (e.addend) value += vload(e.addend + to);
-                vstore(y + to, e.activation ? relu(value) : value);
+}
+
+INLINE void outputs_of(const int SIDE, const tiling *g, real *y, const epilogue *post,
+                       const tile_corner *corners, dim count, span columns, transformed v) {
+    const epilogue e = *post;
+    const dim pixel = g->columns, row = g->out_width * pixel;
+    for (const tile_corner *at = corners; at < corners + count; at++, v.at += v.tile) {
+        const dim corner = (at->image * g->out_height + at->y) * row + at->x * pixel;
+        const dim height = min_dim(SIDE, g->out_height - at->y), width = min_dim(SIDE, g->out_width - at->x);
+        FOR_VECTORS (c, n, columns.start, columns.end) {
+            vec out[4][4];
+            TRANSFORM_SQUARE(winograd_out, SIDE + 2, SIDE, value = vload(POINT(v, c - columns.start)),
+                             out[i][j] = value);
+            if (e.activation > RELU) {
+                real sums[16 * LANES];
+                dim pixels[4];
+                FOR_UNROLLED (i, SIDE) {
+                    FOR_UNROLLED (j, SIDE) vstore(sums + (4 * i + j) * LANES, out[i][j]);
+                }
+                for (dim i = 0; i < height; i++) {
+                    fill_offsets(pixels, SIDE, corner + i * row, pixel);
+                    finish_block(post, sums + 4 * i * LANES, LANES, 1, y, pixels, width, c, n);
+                }
+                continue;
+            }
+            const vec bias = e.bias ? vload_n(e.bias + c, n) : vzero();
+            FOR_UNROLLED (i, SIDE) {
+                FOR_UNROLLED (j, SIDE) {
+                    if (i >= height || j >= width) continue;
+                    const dim to = corner + i * row + j * pixel + c;
+                    vec value = out[i][j] + bias;
+                    if (e.addend) value += vload_n(e.addend + to, n);
+                    if (e.activation)
+                        value = e.gate ? relu_grad(value, vload_n(e.gate + to, n)) : relu(value);
+                    vstore_n(y + to, value, n);
+                }
             }
         }
-        return;
     }
-    FOR_UNROLLED (i, SIDE) {
-        real sums[4 * LANES];
-        dim pixels[4];
-        FOR_UNROLLED (j, SIDE) vstore(sums + j * LANES, out[i][j]), pixels[j] = corner + i * row + j * pixel;
-        if (i < height) finish_block(&p->post, sums, LANES, 1, y, pixels, width, column, n);
+}
+
+// Looks at the rows of `images` that the tiles from `first` to `last` reach, with `extra` more below.
+static void look_at_rows(lookahead *l, const real *images, dim height, dim row, tile_corner first,
+                         tile_corner last, dim above, dim rows) {
+    const dim start = first.image * height + max_dim(first.y - above, 0),
+              end = last.image * height + min_dim(last.y - above + rows, height);
+    look_at(l, images, start * row, end - start, row, row, 1);
+}
+
+static void look_at_tiles(lookahead *l, const tiling *g, span tiles, const real *x, const real *y) {
+    tile_corner first, last;
+    if (!g->fetch_images || tiles.start >= tiles.end) return;
+    find_corners(g, (span){tiles.start, tiles.start + 1}, &first),
+        find_corners(g, (span){tiles.end - 1, tiles.end}, &last);
+    if (x) look_at_rows(l, x, g->height, g->width * g->channels, first, last, g->pad_y, g->side + 2);
+    if (y) look_at_rows(l, y, g->out_height, g->out_width * g->columns, first, last, 0, g->side);
+}
+
+INLINE void filter_of(const int SIDE, const real *taps, int flipped, transformed v) {
+    TRANSFORM_SQUARE(winograd_filter_values, 3, SIDE + 2,
+                     value = vload(taps + (flipped ? 8 - 3 * i - j : 3 * i + j) * LANES),
+                     vstore(POINT(v, 0), value));
+}
+
+// Weights of shape (9, channels, columns), contiguous along the taps, become (panels, points, channels,
+// panel). A task takes a range of one panel's channels.
+KERNEL(winograd_filter, {
+    const real *w;
+    real *filter;
+    dim channels, columns, w_channel, w_column, flipped;
+    dim side, panel, filter_point, channel_block;
+}) {
+    const span channels = next_block(&task, p->channel_block, p->channels),
+               columns = block_of(task, p->panel, p->columns);
+    real *panel = p->filter + task * (p->side + 2) * (p->side + 2) * p->filter_point, taps[9 * LANES];
+    for (dim c = channels.start; c < channels.end; c++) {
+        FOR_VECTORS (column, n, columns.start, columns.end) {
+            copy_matrix(taps, LANES, p->w + c * p->w_channel + column * p->w_column, 1, p->w_column, 9, n, 1);
+            const transformed v = {panel + c * p->panel + column - columns.start, p->filter_point, 0};
+            WITH_SIDE(p, filter_of, taps, p->flipped, v);
+        }
     }
 }
 
 // A task transforms a block of tiles, and then makes a range of panels of output channels from them.
-INLINE void winograd_block(const int SIDE, const winograd_problem *p, dim task, void *scratch) {
-    const dim across = ceil_div(p->out_width, SIDE), down = ceil_div(p->out_height, SIDE),
-              points = (SIDE + 2) * (SIDE + 2);
-    const span tiles = next_block(&task, p->tile_block, p->images * down * across);
-    const span panels = block_of(task, p->panel_block, ceil_div(p->columns, p->panel));
-    const dim count = tiles.end - tiles.start, in_tile = round_up(p->channels, LANES);
-    // An odd number of vectors between points spreads a tile's points over the cache's sets.
-    const dim in_point = (count * in_tile / LANES | 1) * LANES,
-              out_point = (count * p->panel / LANES | 1) * LANES;
+KERNEL(winograd, {
+    tiling g;
+    const real *filter;
+    real *y;
+    dim filter_point, fetch_filter;
+    epilogue post;
+}) {
+    const tiling *g = &p->g;
+    const span tiles = next_block(&task, g->tile_block, tile_count(g));
+    const span panels = block_of(task, g->panel_block, ceil_div(g->columns, g->panel));
+    const dim count = tiles.end - tiles.start, points = (g->side + 2) * (g->side + 2);
     tile_corner *corners = carve(&scratch, count, sizeof(tile_corner));
     dim *a_rows = carve(&scratch, count, sizeof(dim)), *c_rows = carve(&scratch, count, sizeof(dim));
-    dim *a_steps = carve(&scratch, p->channels, sizeof(dim));
-    real *inputs = carve(&scratch, points * in_point, sizeof(real)), *outputs = scratch;
-    fill_offsets(a_rows, count, 0, in_tile), fill_offsets(c_rows, count, 0, p->panel),
-        fill_offsets(a_steps, p->channels, 0, 1);
-
-    tile_corner at = {tiles.start / across / down, tiles.start / across % down * SIDE,
-                      tiles.start % across * SIDE};
-    for (dim t = 0; t < count; t++) {
-        corners[t] = at;
-        const int inside = at.y >= p->pad_y && at.x >= p->pad_x && at.y - p->pad_y + SIDE + 2 <= p->height &&
-                           at.x - p->pad_x + SIDE + 2 <= p->width;
-        FOR_VECTORS (c, n, 0, p->channels) {
-            if (inside && n == LANES)
-                transform_input(SIDE, 1, p, at, c, LANES, inputs + t * in_tile + c, in_point);
-            else
-                transform_input(SIDE, 0, p, at, c, n, inputs + t * in_tile + c, in_point);
-        }
-        if ((at.x += SIDE) >= p->out_width) at.x = 0, at.y += SIDE;
-        if (at.y >= p->out_height) at.y = 0, at.image++;
-    }
+    dim *a_steps = carve(&scratch, g->channels, sizeof(dim));
+    const transformed inputs = carve_points(&scratch, g->side, count, round_up(g->channels, LANES)),
+                      outputs = carve_points(&scratch, g->side, count, g->panel);
+    fill_offsets(a_rows, count, 0, inputs.tile), fill_offsets(c_rows, count, 0, outputs.tile);
+    fill_offsets(a_steps, g->channels, 0, 1);
+    find_corners(g, tiles, corners);
+    transform_inputs(g, corners, count, (span){0, g->channels}, inputs);
     product block = {.a_rows = a_rows,
                      .a_steps = a_steps,
-                     .b_step = p->panel,
-                     .panel = p->panel,
                      .c_rows = c_rows,
                      .rows = count,
-                     .depth = p->channels,
+                     .depth = g->channels,
                      .scale = 1};
+    block.b_step = block.panel = g->panel;
     for (dim panel = panels.start; panel < panels.end; panel++) {
-        const span columns = block_of(panel, p->panel, p->columns);
+        const span columns = block_of(panel, g->panel, g->columns);
         block.columns = round_up(columns.end - columns.start, LANES);
+        if (!p->fetch_filter && panel == panels.start) {
+            look_at_tiles(&block.ahead, g, (span){tiles.end, min_dim(tiles.end + count, tile_count(g))}, g->x,
+                          NULL);
+            look_at_tiles(&block.ahead, g, tiles, NULL, p->y);
+            pace_lookahead(&block.ahead, points * tile_steps(count, round_up(g->channels, LOOKAHEAD_STEPS),
+                                                             g->panel, g->panel));
+        }
         for (dim point = 0; point < points; point++) {
-            block.a = inputs + point * in_point, block.c = outputs + point * out_point;
-            block.b = p->filter + (panel * points + point) * p->channels * p->panel;
+            block.a = inputs.at + point * inputs.point, block.c = outputs.at + point * outputs.point;
+            block.b = p->filter + (panel * points + point) * p->filter_point;
             if (p->fetch_filter) {
                 block.ahead = (lookahead){.count = 0};
-                look_at(&block.ahead, block.b, p->channels * p->panel, p->channels, p->panel, p->panel, 1);
-                pace_lookahead(&block.ahead, tile_steps(count, p->channels, p->panel, p->panel));
+                look_at(&block.ahead, block.b, p->filter_point, g->channels, g->panel, g->panel, 1);
+                pace_lookahead(&block.ahead, tile_steps(count, g->channels, g->panel, g->panel));
             }
             multiply(&block);
         }
-        for (dim t = 0; t < count; t++) {
-            FOR_VECTORS (c, n, columns.start, columns.end)
-                transform_output(SIDE, p, corners[t], c, n, outputs + t * p->panel + c - columns.start,
-                                 out_point);
-        }
+        WITH_SIDE(g, outputs_of, g, p->y, &p->post, corners, count, columns, outputs);
     }
 }
 
-KERNEL(winograd, { winograd_problem problem; }) {
-    if (p->problem.side == 2)
-        winograd_block(2, &p->problem, task, scratch);
-    else
-        winograd_block(4, &p->problem, task, scratch);
+// Takes the sums of one channel and one vector of columns back to the nine taps.
+INLINE void taps_of(const int SIDE, transformed sums, real *to, dim to_tap, dim n) {
+    TRANSFORM_SQUARE(winograd_filter_back, SIDE + 2, 3, value = vload(POINT(sums, 0)),
+                     vstore_n(to + (3 * i + j) * to_tap, value, n));
+}
+
+// partials[slab, tap, channel, column]. A task owns a range of channels and of panels, for one slab of the
+// blocks of tiles, and keeps its sums at the points in the scratch.
+KERNEL(winograd_filter_grad, {
+    tiling g;
+    const real *dy;
+    real *partials;
+    dim channel_block, slabs;
+}) {
+    const tiling *g = &p->g;
+    const span channels = next_block(&task, p->channel_block, g->channels);
+    const span columns = next_block(&task, g->panel_block * g->panel, g->columns);
+    const span blocks = part_of(task, p->slabs, ceil_div(tile_count(g), g->tile_block));
+    const dim rows = channels.end - channels.start, points = (g->side + 2) * (g->side + 2);
+    tile_corner *corners = carve(&scratch, g->tile_block, sizeof(tile_corner));
+    dim *a_rows = carve(&scratch, rows, sizeof(dim)), *c_rows = carve(&scratch, rows, sizeof(dim));
+    dim *a_steps = carve(&scratch, g->tile_block, sizeof(dim));
+    const transformed inputs = carve_points(&scratch, g->side, g->tile_block, round_up(rows, LANES)),
+                      gradients = carve_points(&scratch, g->side, g->tile_block, g->panel),
+                      sums = carve_points(&scratch, g->side, rows, g->panel_block * g->panel);
+    fill_offsets(a_rows, rows, 0, 1), fill_offsets(c_rows, rows, 0, sums.tile);
+    fill_offsets(a_steps, g->tile_block, 0, inputs.tile);
+    product block = {.a_rows = a_rows, .a_steps = a_steps, .c_rows = c_rows, .rows = rows, .scale = 1};
+    block.b_step = block.panel = g->panel;
+    for (dim index = blocks.start; index < blocks.end; index++) {
+        const span tiles = block_of(index, g->tile_block, tile_count(g));
+        block.depth = tiles.end - tiles.start;
+        find_corners(g, tiles, corners);
+        transform_inputs(g, corners, block.depth, channels, inputs);
+        block.ahead = (lookahead){.count = 0};
+        look_at_tiles(&block.ahead, g, block_of(index + 1, g->tile_block, tile_count(g)), g->x, p->dy);
+        pace_lookahead(&block.ahead, points * tile_steps(rows, round_up(block.depth, LOOKAHEAD_STEPS),
+                                                         columns.end - columns.start, g->panel));
+        for (dim first = columns.start; first < columns.end; first += g->panel) {
+            const span panel = {first, min_dim(first + g->panel, columns.end)};
+            WITH_SIDE(g, gradients_of, g, p->dy, corners, block.depth, panel, gradients);
+            block.column = first - columns.start, block.columns = round_up(panel.end - first, LANES);
+            for (dim point = 0; point < points; point++) {
+                block.a = inputs.at + point * inputs.point, block.b = gradients.at + point * gradients.point;
+                block.c = sums.at + point * sums.point,
+                block.post.addend = index == blocks.start ? NULL : block.c;
+                multiply(&block);
+            }
+        }
+    }
+    const dim tap = g->channels * g->columns;
+    for (dim row = 0; row < rows; row++) {
+        FOR_VECTORS (c, n, columns.start, columns.end) {
+            const transformed own = {sums.at + row * sums.tile + c - columns.start, sums.point, 0};
+            WITH_SIDE(g, taps_of, own, p->partials + task * 9 * tap + (channels.start + row) * g->columns + c,
+                      tap, n);
+        }
+    }
 }

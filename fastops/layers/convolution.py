@@ -8,7 +8,7 @@ from fastops import _checks
 from fastops._graph.value import Value
 from fastops._ops.convolution import conv2d
 from fastops._plan.buffer import Shape
-from fastops._plan.conv import Geometry
+from fastops._plan.window import Geometry
 from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
 from fastops.parameter import Parameter

@@ -43,6 +43,18 @@ INLINE vmask vless(vec a, vec b) { return OP(cmp)(a, b, _CMP_LT_OQ); }
 INLINE vmask vless_equal(vec a, vec b) { return OP(cmp)(a, b, _CMP_LE_OQ); }
 INLINE vec vselect(vmask m, vec yes, vec no) { return OP(blendv)(no, yes, m); }
 
+typedef __m256i vlanes; // counted in floats
+INLINE vec vpick(vec x, vlanes lanes) { return (vec)_mm256_permutevar8x32_ps((__m256)x, lanes); }
+
+INLINE vlanes vlanes_of(vec numbers) {
+#if FO_REAL_BITS == 32
+    return _mm256_cvttps_epi32(numbers);
+#else
+    const __m256i low = _mm256_cvtepu32_epi64(_mm256_cvttpd_epi32(numbers + numbers));
+    return _mm256_or_si256(low, _mm256_slli_epi64(_mm256_add_epi64(low, _mm256_set1_epi64x(1)), 32));
+#endif
+}
+
 INLINE vec low_halves(vec a, vec b) { return OP(permute2f128)(a, b, 0x20); }
 INLINE vec high_halves(vec a, vec b) { return OP(permute2f128)(a, b, 0x31); }
 INLINE vec low_pairs(vec a, vec b) { return (vec)_mm256_unpacklo_pd((__m256d)a, (__m256d)b); }

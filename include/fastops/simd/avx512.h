@@ -37,6 +37,10 @@ INLINE vmask vless_equal(vec a, vec b) { return COMPARE(a, b, _CMP_LE_OQ); }
 INLINE vec vselect(vmask m, vec yes, vec no) { return OP(mask_blend)(m, no, yes); }
 INLINE real vsum(vec x) { return OP(reduce_add)(x); }
 
+typedef __m512i vlanes;
+INLINE vlanes vlanes_of(vec numbers) { return BY_DTYPE(_mm512_cvttps_epi32, _mm512_cvttpd_epi64)(numbers); }
+INLINE vec vpick(vec x, vlanes lanes) { return OP(permutexvar)(lanes, x); }
+
 INLINE vec vload_pair(const real *p) {
     return (vec)BY_DTYPE(_mm512_broadcastq_epi64(_mm_loadl_epi64((const __m128i *)p)),
                          _mm512_broadcast_f64x2(_mm_loadu_pd(p)));

@@ -37,6 +37,15 @@ INLINE vec vsqrt(vec x) {
     return x;
 }
 
+typedef vec vlanes;
+INLINE vlanes vlanes_of(vec numbers) { return numbers; }
+
+INLINE vec vpick(vec x, vlanes lanes) {
+    vec picked = x;
+    FOR_UNROLLED (i, LANES) picked = vselect((vmask)(lanes == vset(i)), vset(x[i]), picked);
+    return picked;
+}
+
 INLINE void vsum4(real *sums, vec a, vec b, vec c, vec d) {
     sums[0] = vsum(a), sums[1] = vsum(b), sums[2] = vsum(c), sums[3] = vsum(d);
 }

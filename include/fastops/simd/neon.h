@@ -26,6 +26,15 @@ INLINE vmask vless_equal(vec a, vec b) { return OP(vcleq)(a, b); }
 INLINE vec vselect(vmask m, vec yes, vec no) { return OP(vbslq)(m, yes, no); }
 INLINE real vsum(vec x) { return OP(vaddvq)(x); }
 
+typedef uint8x16_t vlanes; // counted in bytes
+INLINE vec vpick(vec x, vlanes lanes) { return (vec)vqtbl1q_u8((uint8x16_t)x, lanes); }
+
+INLINE vlanes vlanes_of(vec numbers) {
+    const vmask lanes = BY_DTYPE(vcvtq_u32_f32, vcvtq_u64_f64)(numbers);
+    return (vlanes)(lanes * BY_DTYPE(0x04040404u, 0x0808080808080808u) +
+                    BY_DTYPE(0x03020100u, 0x0706050403020100u));
+}
+
 INLINE void vsum4(real *sums, vec a, vec b, vec c, vec d) {
     vec ab = OP(vpaddq)(a, b), cd = OP(vpaddq)(c, d);
 #if FO_REAL_BITS == 32

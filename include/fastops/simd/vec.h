@@ -10,6 +10,7 @@
 //   vmax(a, b), vmin(a, b)                  NaN if b is NaN
 //   vmask, vless, vless_equal, vselect      comparisons are false for NaN
 //   vsum, vsum4                             sums across lanes
+//   vlanes, vlanes_of, vpick(x, lanes)      the lanes of x with these numbers; any value for a number outside
 //   vtranspose                              LANES vectors, in place
 //
 // A target with WIDE_LANES has partial accesses that cost no more than whole ones, and three more operations.

@@ -1,0 +1,152 @@
+"""Lowers the gradient for a convolution's input, in the faster of two forms.
+
+By phases: each of the stride's phases of dx is a convolution of dy, at stride 1, with some of the taps flipped.
+Folded: a matrix product makes each output pixel's shares for all inputs under it, and each input gathers its own.
+That fills the lanes with taps, so it suits few input channels, large kernels and large strides.
+"""
+
+from functools import lru_cache
+from itertools import product
+from math import gcd, prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastops._plan import conv, gemm, moves, window
+from fastops._plan.buffer import CHANNELS_LAST, Buffer, Shape, ceil_div, even_block
+from fastops._plan.builder import Builder
+from fastops._plan.registry import Table
+from fastops._plan.target import Target
+from fastops._plan.window import Geometry
+
+
+class _Phase(NamedTuple):
+    """Along one axis, the inputs `first + i * stride` and the taps that reach them, last tap first."""
+
+    first: int
+    inputs: int
+    taps: range
+    padding: int
+    dilation: int
+
+
+@lru_cache(256)
+def _phases(g: Geometry, axis: int, size: int) -> list[_Phase]:
+    """Only those that a tap reaches."""
+    stride, padding, dilation = g.stride[axis], g.padding[axis], g.dilation[axis]
+    common, phases = gcd(stride, dilation), []
+    for lowest in range(min(stride // common, g.taps[axis])):
+        first, taps = (lowest * dilation - padding) % stride, range(lowest, g.taps[axis], stride // common)
+        if first < size:
+            inputs, before = ceil_div(size - first, stride), (taps[-1] * dilation - first - padding) // stride
+            phases.append(_Phase(first, inputs, taps[::-1], before, dilation // common))
+    return phases
+
+
+def _phase_geometry(down: _Phase, across: _Phase, groups: int) -> Geometry:
+    taps, dilation = (len(down.taps), len(across.taps)), (down.dilation, across.dilation)
+    return Geometry(taps, (1, 1), (down.padding, across.padding), dilation, groups)
+
+
+@lru_cache(256)
+def phase_form(table: Table, x: Shape, y: Shape, g: Geometry) -> conv.Form:
+    """The one that all phases take, with the cycles of them all."""
+    (down, across), pixels = (_phases(g, axis, x[2 + axis]) for axis in (0, 1)), x[0] * x[2] * x[3]
+    found, count = conv.forms(table, y[1], x[1], g.groups, pixels, window.visits(x, y, g)), len(down) * len(across)
+    if not count:
+        return found[0]
+    first, part = _phase_geometry(down[0], across[0], g.groups), (*x[:2], down[0].inputs, across[0].inputs)
+    if found[-1].depthwise:
+        spreading = count * conv.spreading_cycles(table, y, part, first)
+        found[-1] = found[-1]._replace(cycles=found[-1].cycles + spreading)
+    # Under a kernel about as large as dy, few pixels have the same taps, and those make low tiles.
+    parts = count * prod(first.stretches(axis, y[2 + axis], part[2 + axis]) for axis in (0, 1))
+    form = min(found)
+    return form._replace(cycles=form.cycles * max(1, Target.LOWEST_TILE * parts / pixels) + count * Target.TASK_CYCLES)
+
+
+def _folded_cycles(table: Table, x: Shape, y: Shape, g: Geometry) -> float:
+    channels, outputs, taps = x[1] // g.groups, y[1] // g.groups, prod(g.taps)
+    if taps == 1 or y[2] * y[3] * taps * x[1] * table.itemsize > Target.LARGEST_SHARES_BYTES:
+        return float("inf")
+    rows, vectors = y[0] * y[2] * y[3], ceil_div(channels, table.lanes)
+    shares = (
+        gemm.tile_cycles(table, rows, taps * channels, outputs)
+        + rows * taps * channels / table.lanes * Target.PASS_CYCLES
+    )
+    gathering = window.visits(x, y, g) * Target.SHARE_CYCLES + x[0] * x[2] * x[3] * Target.FOLD_CYCLES
+    return g.groups * (shares + vectors * gathering)
+
+
+def input_grad(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **post: Any) -> None:
+    if dx.size:
+        form = phase_form(b.table(dx.dtype), dx.shape, dy.shape, g)
+        if _folded_cycles(b.table(dx.dtype), dx.shape, dy.shape, g) < form.cycles:
+            _folded(b, dy, weight, dx, g, **post)
+        else:
+            _by_phases(b, form, dy, weight, dx, g, **post)
+
+
+def _by_phases(b: Builder, form: conv.Form, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **post: Any) -> None:
+    phases = list(product(*(_phases(g, axis, dx.shape[2 + axis]) for axis in (0, 1))))
+    if sum(down.inputs * across.inputs for down, across in phases) != prod(dx.shape[2:]):
+        moves.combine(b, None, dx, **post)  # for the pixels that no tap reaches
+    # The filter is packed once, with each phase's taps together, and at the end those of no phase.
+    order = [y * g.taps[1] + x for down, across in phases for y in down.taps for x in across.taps]
+    places = {tap: place for place, tap in enumerate(dict.fromkeys([*order, *range(prod(g.taps))]))}
+    turned = conv.as_filter(weight, g.groups).transpose(0, 1, 3, 2)
+    packed = conv.pack(b, form, None, turned, lambda _: turned, [places[tap] for tap in range(len(places))])
+    start, tap_steps = 0, packed.shape[1] // len(places)
+    for down, across in phases:
+        part = dict(post, y=dx)
+        for name, whole in part.items():
+            if isinstance(whole, Buffer):
+                rows = whole.slice(2, down.first, down.inputs, g.stride[0])
+                part[name] = rows.slice(3, across.first, across.inputs, g.stride[1])
+        geometry, share = _phase_geometry(down, across, g.groups), form._replace(cycles=form.cycles / len(phases))
+        steps = prod(geometry.taps) * tap_steps
+        conv.convolve(b, share, dy, packed.slice(1, start, steps), part.pop("y"), geometry, **part)
+        start += steps
+
+
+def _share_runs(g: Geometry, axis: int, inputs: int, outputs: int, output: int, tap: int) -> tuple[np.ndarray, int]:
+    """Each input's first share and their number, and the step between them, given the strides of the shares."""
+    runs, step = np.zeros((inputs, 2), np.int64), 0
+    for phase in _phases(g, axis, inputs):
+        at = np.arange(phase.inputs) - phase.padding  # the output under the phase's first tap
+        low, high = (np.clip(-((at - end) // phase.dilation), 0, len(phase.taps)) for end in (0, outputs))
+        step = min(phase.dilation, outputs) * output + max(phase.taps.step, -g.taps[axis]) * tap
+        first = (at + low * phase.dilation) * output + (phase.taps.start + low * phase.taps.step) * tap
+        runs[phase.first :: g.stride[axis]] = np.stack([first * (high > low), high - low], 1)
+    return runs, step
+
+
+def _folded(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **post: Any) -> None:
+    (images, outputs, out_height, out_width), (height, width) = dy.shape, dx.shape[2:]
+    channels, taps, pixels = weight.shape[1], prod(g.taps), out_height * out_width
+    # The weights have (channel, tap) where the shares need (tap, channel). The smaller of the two is turned.
+    turns_shares, row = images * pixels < outputs // g.groups, taps * channels
+    right = (weight if turns_shares else moves.dense(b, weight, CHANNELS_LAST).transpose(*CHANNELS_LAST)).reshape(
+        g.groups, outputs // g.groups, row
+    )
+    down, down_step = _share_runs(g, 0, height, out_height, out_width * row, g.taps[1] * channels)
+    across, across_step = _share_runs(g, 1, width, out_width, row, channels)
+    tables = dict(down=b.fixed(down), across=b.fixed(across), down_step=down_step, across_step=across_step)
+    chunk = even_block(images, max(Target.SHARES_BYTES, weight.nbytes) // (g.groups * pixels * row * dx.dtype.itemsize))
+    for start in range(0, images, chunk):
+        count = min(chunk, images - start)
+        left = dy.slice(0, start, count).transpose(*CHANNELS_LAST).reshape(count * pixels, *right.shape[:2])
+        shares = b.temp((g.groups, count * pixels, row), dx.dtype)
+        gemm.matmul(b, left.transpose(1, 0, 2), right, shares)
+        if turns_shares:
+            shares = moves.dense(b, shares.reshape(g.groups * count * pixels, channels, taps), (0, 2, 1))
+        whole = dict(post, dx=dx)
+        part = {name: each.slice(0, start, count) if isinstance(each, Buffer) else each for name, each in whole.items()}
+        inputs, vectors = count * height * width, g.groups * ceil_div(channels, b.table(dx.dtype).lanes)
+        cycles = vectors * (count * pixels * taps * Target.SHARE_CYCLES + inputs * Target.FOLD_CYCLES)
+        block = b.block(inputs, cycles)
+        b.emit(
+            "fold", dx.dtype, ceil_div(inputs, block), cycles, detail=f"{count}x{dx.shape[1]}x{height}x{width}",
+            shares=shares, images=count, height=height, width=width, groups=g.groups, channels=channels,
+            shares_group=count * pixels * row, shares_image=pixels * row, block=block, **tables, **part,
+        )  # fmt: skip

@@ -1,0 +1,149 @@
+"""Each form of a convolution and its gradients, whichever the planner would have chosen."""
+
+import math
+
+import numpy as np
+import pytest
+from helpers import assert_close, channels_last, small_integers
+
+import fastops as fo
+from fastops import reference
+from fastops._plan import conv, conv_dx, winograd
+
+F = fo.functional
+
+
+@pytest.fixture(params=["tiles", "pairs", "across groups", "folded"])
+def form(request, monkeypatch):
+    """Takes that form wherever it can be taken."""
+    forms, wanted = conv.forms, request.param
+
+    def only(*sizes):
+        found = forms(*sizes)
+        liked = [
+            each for each in found if (each.paired, each.depthwise) == (wanted == "pairs", wanted == "across groups")
+        ]
+        return liked or found[:1]
+
+    monkeypatch.setattr(conv, "forms", only)
+    monkeypatch.setattr(conv, "best_form", conv.best_form.__wrapped__)
+    monkeypatch.setattr(conv_dx, "phase_form", conv_dx.phase_form.__wrapped__)
+    monkeypatch.setattr(conv_dx, "_folded_cycles", lambda *_: -1 if wanted == "folded" else math.inf)
+
+
+def random_layers(rng, count, dtype):
+    """With windows that overhang the image, miss it altogether, or leave some of it out."""
+    while count:
+        groups = rng.choice([1, 1, 2, 7, 35])
+        inputs, outputs = groups * rng.choice([1, 1, 2, 3, 4, 18] if groups > 2 else [1, 2, 3, 20, 70], 2)
+        kernel, stride, dilation = (tuple(rng.choice(each, 2)) for each in ([1, 2, 3, 7], [1, 1, 2, 5], [1, 1, 2, 9]))
+        padding, size = tuple(rng.choice([0, 1, 3, 20], 2)), rng.choice([1, 4, 9, 23], 2)
+        if all(size + 2 * np.array(padding) > np.array(dilation) * (np.array(kernel) - 1)):
+            count -= 1
+            layer = fo.Conv2d(inputs, outputs, kernel, stride, padding, dilation, groups, dtype=dtype)
+            yield layer, (rng.integers(1, 4), inputs, *size)
+
+
+def assert_exact(layer, shape, rng):
+    """With a ReLU before and after, so that both directions have an epilogue."""
+    dtype, geometry = layer.dtype, (layer.stride, layer.padding, layer.dilation, layer.groups)
+    x, w, bias = (small_integers(rng, each, dtype) for each in (shape, layer.weight.data.shape, layer.out_channels))
+    layer.weight.data, layer.bias.data = w, bias
+    model, inner = fo.Sequential(fo.ReLU(), layer, fo.ReLU()), np.maximum(x, 0)
+    y = np.maximum(reference.conv2d(inner, w, bias, *geometry), 0)
+    dy = small_integers(rng, y.shape, dtype)
+    dx, dw, _ = reference.conv2d_grad(dy * (y > 0), inner, w, *geometry)
+    for actual, expected in (model(channels_last(x)), y), (model.backward(dy), dx * (x > 0)), (layer.weight.grad, dw):
+        np.testing.assert_array_equal(actual, expected, err_msg=f"{layer} on {shape}")
+
+
+def test_any_geometry_in_any_form(isa, dtype, form, rng):
+    fo.set_num_threads(3)
+    for layer, shape in random_layers(rng, 14, dtype):
+        assert_exact(layer, shape, rng)
+
+
+def test_sums_of_several_chains_in_any_form(isa, form, rng):
+    for settings, shape in [
+        ((600, 4, 3, 1, 1), (1, 600, 3, 4)),  # a chain is part of a tap
+        ((8, 2, (2, 150), 1, (1, 70), 1, 2), (1, 8, 2, 160)),  # or of a row of taps
+        ((40, 6, (11, 3), 1, (12, 1)), (1, 40, 9, 5)),  # or some rows
+    ]:
+        assert_exact(fo.Conv2d(*settings), shape, rng)
+
+
+def test_padding_and_gaps_are_never_multiplied(isa, dtype, form):
+    """A weight that meets only padding would turn every output into NaN."""
+    for groups in 1, 4:
+        layer = fo.Conv2d(4, 4, 3, padding=36, dilation=36, groups=groups, bias=False, dtype=dtype)
+        layer.weight.data[...] = np.inf
+        layer.weight.data[..., 1, 1] = 1
+        x = np.ones((2, 4, 9, 30), dtype)
+        np.testing.assert_array_equal([layer(x), layer.backward(x)], [x * 4 / groups] * 2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "shape", "kernels"),
+    [
+        ((1, 100, (5, 300)), (2, 1, 64, 300), {"fold"}),
+        ((3, 96, 16, 16), (2, 3, 64, 64), {"fold"}),
+        ((96, 192, 3, 1, 1, 1, 96), (1, 96, 56, 56), {"depthwise", "depthwise_filter_grad"}),
+    ],
+)
+def test_narrow_convolutions_fill_their_lanes(settings, shape, kernels):
+    layer = fo.Conv2d(*settings)
+    layer.backward(layer(np.ones(shape, np.float32)))
+    used = {primitive.kernel for primitive in layer.pipeline_bwd}
+    assert kernels <= used and "conv" not in used
+
+
+def step_gradients(x, w, dy, padding, activation=lambda x: x, **options):
+    """y, dx and dw, read off one step of SGD from zero, and the step's kernels."""
+    moved_x, moved_w = fo.Parameter(np.zeros_like(x)), fo.Parameter(np.zeros_like(w))
+
+    def loss(x, w, dy):
+        y = F.conv2d(activation(x + moved_x), w + moved_w, padding=padding)
+        return -(y * dy).sum(), y
+
+    step = fo.train_step(loss, fo.SGD([moved_x, moved_w], 1.0), **options)
+    return [step(x, w, dy)[1], moved_x.data, moved_w.data], [primitive.kernel for primitive in step.pipeline]
+
+
+def random_problem(rng, dtype, images, inputs, outputs, height, width, padding):
+    x, w = rng.normal(size=(images, inputs, height, width)), rng.normal(size=(outputs, inputs, 3, 3))
+    dy = rng.normal(size=(images, outputs, height + 2 * padding[0] - 2, width + 2 * padding[1] - 2))
+    return x.astype(dtype), w.astype(dtype), dy.astype(dtype), padding
+
+
+@pytest.mark.parametrize("side", [2, 4])
+def test_winograds_gradients_stay_within_their_documented_error(isa, dtype, rng, monkeypatch, side):
+    monkeypatch.setattr(winograd, "best_side", lambda *_: side)
+    gates = {
+        "relu": (F.relu, reference.relu, lambda x: x > 0),
+        "softplus": (fo.softplus, reference.softplus, reference.sigmoid),
+    }
+    for gate, *sizes in [
+        ("relu", 1, 1, 1, 3, 3, (0, 0)),
+        ("relu", 9, 16, 16, 28, 28, (1, 1)),
+        ("softplus", 2, 19, 70, 9, 6, (4, 0)),
+        ("relu", 2, 260, 130, 7, 7, (1, 2)),
+    ]:
+        (x, w, dy, padding), (activation, definition, slope) = random_problem(rng, dtype, *sizes), gates[gate]
+        actual, kernels = step_gradients(x, w, dy, padding, activation)
+        assert kernels.count("winograd") == 2 and "winograd_filter_grad" in kernels
+        dx, dw, _ = reference.conv2d_grad(dy, definition(x), w, 1, padding)
+        for ours, expected in zip(actual, [reference.conv2d(definition(x), w, None, 1, padding), dx * slope(x), dw]):
+            assert_close(ours, expected, scale=1)  # docs/serving.md: 1e-5 of the largest value
+
+
+def test_a_step_takes_winograds_form_unless_told_not_to(isa, rng):
+    problem = random_problem(rng, np.float32, 8, 64, 64, 12, 12, (1, 1))
+    (_, kernels), (direct, plain) = step_gradients(*problem), step_gradients(*problem, winograd=False)
+    assert kernels.count("winograd") == 2 and "winograd_filter_grad" in kernels
+    layer = fo.Conv2d(64, 64, 3, padding=1, bias=False)
+    layer.weight.data = problem[1]
+    for ours, theirs in zip(direct, [layer(problem[0]), layer.backward(problem[2]), layer.weight.grad]):
+        np.testing.assert_array_equal(ours, theirs)
+    assert not [kernel for kernel in plain if "winograd" in kernel]
+    with pytest.raises(TypeError, match="train_step: winograd"):
+        fo.train_step(np.sum, fo.SGD(layer.parameters(), 1.0), winograd="no")
