@@ -84,7 +84,9 @@ def _cut(b: Builder, outer: int, m: int, n: int, unit: int, widest: int, cycles:
     def finish_time(block: tuple[int, int]) -> float:
         tasks = outer * ceil_div(m, block[0]) * ceil_div(n, block[1])
         edges = block[0] * Target.EDGE_CYCLES * (block[1] < n)
-        return (ceil_div(tasks, b.threads) + Target.LAGGING_SHARE) * (cycles(*block) + Target.TASK_CYCLES + edges)
+        return (ceil_div(tasks, b.threads) + Target.LAGGING_SHARE) * (
+            cycles(block[0], min(block[1], n)) + Target.TASK_CYCLES + edges
+        )
 
     parts = sorted({1, 2, 3, 4, b.threads, 2 * b.threads, 4 * b.threads} | {max(1, b.threads >> s) for s in (1, 2, 3)})
     widths = {even_block(n, ceil_div(n, max(count, fewest)), unit) for count in [*parts, fewest + 1, 2 * fewest]}
@@ -111,6 +113,10 @@ def matmul(b: Builder, left: Buffer, right: Buffer | Packed, result: Buffer, sca
     if isinstance(right, Buffer) and left.strides[2] == right.strides[1] == 1 and k > 1:
         dot = _dot_cycles(table, m, n, k) < tile_cycles(table, m, n, k) + _pack_cycles(table, n, k, True)
     cycles = batch * (_dot_cycles if dot else tile_cycles)(table, m, n, k)
+
+    if not dot and _repays_turning(b, table, left, n):
+        turned = b.temp((batch, m, (ceil_div(k * table.itemsize, LINE) | 1) * LINE // table.itemsize), left.dtype)
+        moves.copy(b, left, left := turned.slice(2, 0, k))  # rows an odd number of lines apart
 
     # A small result gives few tasks however long its sums are, so those are cut into slabs. So is any very long sum.
     k_slab, k_block = max(k, 1), Target.K_BLOCK_BYTES // table.itemsize
@@ -148,7 +154,7 @@ def _dot_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k:
     k_block = even_block(k, Target.DOT_K_BLOCK_BYTES // table.itemsize, table.lanes)
     swap = n < min(m, DOT_BLOCK)
     fetch = (left if swap else right).nbytes > Target.DOT_FETCH_BYTES and min(m, n) >= DOT_COLUMNS
-    scratch = [n * DOT_BLOCK * table.itemsize * swap]
+    scratch = [n * DOT_BLOCK * table.itemsize * swap] * 2
     return dict(m_block=m_block, n_block=n_block, k_block=k_block, swap=swap, fetch=fetch, scratch=scratch)
 
 
@@ -161,6 +167,17 @@ def _crowds_cache(target: Target, table: Table, step_bytes: int, steps: int, pan
     return step_bytes >= LINE and steps * crowding > target.strip_lines and (panels > 1 or far)
 
 
+def _repays_turning(b: Builder, table: Table, left: Buffer, n: int) -> bool:
+    """Whether a transposed A is best turned once and whole, because many blocks of B will each meet all of it."""
+    (_, m, k), size = left.shape, table.itemsize
+    steps = min(k, Target.K_BLOCK_BYTES // size)
+    if left.strides[1] != 1 or m <= Target.FEW_ROWS or left.nbytes > Target.LARGEST_TURNED_BYTES:
+        return False
+    if n < Target.TURNING_COLUMNS or steps < b.target.strip_lines:
+        return False
+    return _crowds_cache(b.target, table, abs(left.strides[2]) * size, steps, n / table.panel(n))
+
+
 def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k: int) -> dict[str, Any]:
     m, size = left.shape[1], table.itemsize
     k_block = even_block(k, Target.K_BLOCK_BYTES // size, 16)
@@ -171,18 +188,16 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
         n, transposed = right.shape[2], right.strides[2] != 1
         panel, row_bytes = table.panel(n, m), abs(right.strides[1]) * size
         narrow = row_bytes <= Target.NARROW_ROW_BYTES
-        small = (narrow or row_bytes * k <= Target.SMALL_B_BYTES) and (
-            table.wide_lanes or m < Target.MANY_ROWS or n <= panel
-        )
-        in_place = not transposed and (m <= Target.FEW_ROWS or small)
+        small = narrow or row_bytes * k <= Target.SMALL_B_BYTES
+        seldom_read = table.wide_lanes or m < Target.MANY_ROWS or n <= panel
+        in_place = not transposed and (m <= Target.FEW_ROWS or (small and seldom_read))
         form = dict(b_panel=panel * in_place)
         if in_place and row_bytes * k > Target.STREAMED_B_BYTES and not narrow:
             k_block = Target.STREAMED_STEPS  # which the prefetcher can follow
 
     def packs_a(columns: int) -> bool:
-        return m > Target.FEW_ROWS and _crowds_cache(
-            b.target, table, abs(left.strides[2]) * size, k_block, columns / panel
-        )
+        step_bytes = abs(left.strides[2]) * size
+        return m > Target.FEW_ROWS and _crowds_cache(b.target, table, step_bytes, k_block, columns / panel)
 
     def cycles(rows: int, columns: int) -> float:
         packing = 0 if in_place else _pack_cycles(table, columns, k, transposed)
@@ -190,7 +205,9 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
             packing += _pack_cycles(table, rows, k, True)
         return tile_cycles(table, rows, columns, k) + packing + (rows + columns) * k / table.lanes
 
-    m_block, n_block = _cut(b, outer, m, n, panel, b.target.packed_b_bytes // (k_block * size), cycles)
+    # A wide block of B saves passes over A, which are cheap while A is the smaller of the two.
+    most = b.target.packed_b_bytes // (k_block * size)
+    m_block, n_block = _cut(b, outer, m, n, panel, most if in_place else min(max(m, most // 4), most), cycles)
     pack_a = packs_a(n_block)
     strip_block = Target.STRIP_BLOCK if m_block > 2 * Target.STRIP_BLOCK else m_block
     packed_a = strip_block * (round_up(k_block, table.lanes) | table.lanes) * pack_a

@@ -33,6 +33,7 @@ class Target:
     # Passes over memory: the cycles for one vector, unless it says otherwise.
     PASS_CYCLES = 3  # if it only moves
     TRANSPOSE_CYCLES = 6  # if it turns squares in registers
+    TURN_CYCLES = 20  # the same for a whole array, whose lines come from afar in an order that no prefetcher follows
     GATHER_CYCLES = 15  # if it collects single elements
     CHEAP_CYCLES, COSTLY_CYCLES = 2, 14  # of an elementwise operation without and with a polynomial
     RANDOM_CYCLES = 8  # for the generator's rounds
@@ -44,6 +45,7 @@ class Target:
     LOOKUP_CYCLES = 4  # for finding one row of a table
     JOIN_CYCLES = 12  # for joining the lanes of one row
     ROW_CYCLES = 40  # for a row that is joined and then scaled
+    SMALLEST_PLANE = 48  # pixels from which batch norm works along planes, rather than turning them to channels-last
     FLAT_BLOCK = 256  # elements; tasks of a flat pass begin at multiples, so they share no cache line
     COPY_COLUMNS = 64  # the same for a copy
     TRANSPOSED_ROWS = 256  # of one task, whose half-written lines stay in L1
@@ -75,6 +77,7 @@ class Target:
     SHORTEST_K_SLAB = 1024  # steps, against which a partial result is small
     FAR_STEP_BYTES = 16 * KB  # steps of a transposed A this far apart miss the TLB as well as the cache
     NEAR_A_BYTES, MANY_PANELS = 64 * KB, 8  # wide tiles pack a transposed A that spans more, and meets so many panels
+    TURNING_COLUMNS, LARGEST_TURNED_BYTES = 768, 64 * MB  # of B, that repay turning such an A whole, up to this size
     BUSY_BLOCK = 12_000  # a shorter block is over before a line that is fetched ahead arrives
 
     # Direct convolutions.
@@ -105,7 +108,7 @@ class Target:
         self.strip_lines = l1_bytes // 128  # the half of L1's lines that a strip of A can count on
         self.all_chunks_bytes = l1_bytes * 3 // 4  # of all places of a map together
         self.resident_bytes = l2_bytes * 3 // 4  # an operand up to this size waits in L2; a larger one is fetched ahead
-        self.packed_b_bytes = l2_bytes * 3 // 8  # a block of B, beside the next one and the strips of A and C
+        self.packed_b_bytes = l2_bytes // 2  # a block of B, beside the strips of A and C and some of the next block
         self.gradient_bytes = l2_bytes // 2  # the part of a filter's gradient that a task adds to
 
 

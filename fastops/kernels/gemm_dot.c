@@ -62,23 +62,30 @@ KERNEL(gemm_dot, {
     const matrix_task t = open_matrices(g, task);
     real sums[DOT_BLOCK * DOT_BLOCK] __attribute__((aligned(64)));
     dim c_rows[DOT_BLOCK];
+    real *swapped = carve(&scratch, p->swap ? g->n * DOT_BLOCK : 0, sizeof(real)), *biases = scratch;
+    // Rows of a few elements that lie end to end are finished as one long row, whose bias repeats.
+    const int flat = p->swap && g->n <= LANES / 2 && g->c_row == g->n && g->n_block >= g->n;
+    for (dim i = 0; flat && g->post.bias && i < min_dim(DOT_BLOCK, t.rows.end - t.rows.start); i++)
+        for (dim j = 0; j < g->n; j++) biases[i * g->n + j] = g->post.bias[j];
     for (dim row = t.rows.start; row < t.rows.end; row += DOT_BLOCK) {
         const dim rows = min_dim(DOT_BLOCK, t.rows.end - row);
         fill_offsets(c_rows, rows, t.c + row * g->c_row, g->c_row);
         for (dim k = t.steps.start; k < t.steps.end; k += g->k_block) {
             const dim depth = min_dim(g->k_block, t.steps.end - k);
-            const epilogue post =
-                partial_epilogue(g->post, g->c, k == t.steps.start, k + depth == t.steps.end);
+            epilogue post = partial_epilogue(g->post, g->c, k == t.steps.start, k + depth == t.steps.end);
             for (dim column = t.columns.start; column < t.columns.end; column += DOT_BLOCK) {
                 const dim columns = min_dim(DOT_BLOCK, t.columns.end - column);
                 const real *a = g->a + t.a + row * g->a_row + k, *b = g->b + t.b + column * g->b_column + k;
                 if (p->swap) {
-                    dot_block(scratch, b, g->b_column, columns, a, g->a_row, rows, depth, p->fetch);
-                    copy_matrix(sums, DOT_BLOCK, scratch, 1, DOT_BLOCK, rows, columns, 1);
+                    dot_block(swapped, b, g->b_column, columns, a, g->a_row, rows, depth, p->fetch);
+                    copy_matrix(sums, flat ? columns : DOT_BLOCK, swapped, 1, DOT_BLOCK, rows, columns,
+                                !flat);
                 } else {
                     dot_block(sums, a, g->a_row, rows, b, g->b_column, columns, depth, p->fetch);
                 }
-                finish_block(&post, sums, DOT_BLOCK, (real)g->scale, g->c, c_rows, rows, column, columns);
+                if (flat && post.bias) post.bias = biases;
+                finish_block(&post, sums, DOT_BLOCK, (real)g->scale, g->c, c_rows, flat ? 1 : rows, column,
+                             flat ? rows * columns : columns);
             }
         }
     }

@@ -14,6 +14,7 @@
 #else
 #define CACHED_BYTES ((size_t)64 << 20)
 #endif
+#define SPARE_BYTES (4 * CACHED_BYTES)
 #define CACHED_BLOCKS 16
 #define SMALLEST_CACHED ((size_t)64 << 10)
 
@@ -26,6 +27,29 @@ typedef struct {
 static header *cache[CACHED_BLOCKS]; // oldest first
 static size_t cached_blocks, cached_bytes;
 
+// One block beyond the cache's size, once a loop has freed two of its size in a row. The system may take its
+// pages back at any time, and it goes when any other large block is needed.
+static header *spare;
+static size_t last_too_large;
+
+// Advises the system of the whole huge pages in a block.
+static void advise(void *block, size_t bytes, int advice) {
+    const size_t skipped = -(uintptr_t)block % HUGE_PAGE;
+    if (bytes >= 2 * HUGE_PAGE)
+        madvise((char *)block + skipped, (bytes - skipped) / HUGE_PAGE * HUGE_PAGE, advice);
+}
+
+static int keep_as_spare(header *h) {
+    const int repeated = h->bytes == last_too_large;
+    last_too_large = h->bytes;
+    if (spare || !repeated || h->bytes > SPARE_BYTES) return 0;
+#ifdef MADV_FREE
+    advise(h + 1, h->bytes, MADV_FREE);
+    spare = h;
+#endif
+    return spare != NULL;
+}
+
 static header *uncache(size_t index) {
     header *h = cache[index];
     memmove(cache + index, cache + index + 1, (--cached_blocks - index) * sizeof *cache);
@@ -37,16 +61,19 @@ void *fo_allocate(size_t bytes) {
     for (size_t i = cached_blocks; bytes >= SMALLEST_CACHED && i-- > 0;) {
         if (cache[i]->bytes == bytes) return uncache(i) + 1;
     }
+    if (spare && bytes >= 2 * HUGE_PAGE) {
+        header *h = spare;
+        spare = NULL;
+        if (h->bytes == bytes) return h + 1;
+        free(h->origin);
+    }
     char *origin = bytes < PTRDIFF_MAX / 2 ? malloc(bytes + sizeof(header) + LINE) : NULL;
     if (!origin) return NULL;
     char *block = origin + sizeof(header);
     block += -(uintptr_t)block % LINE;
     ((header *)block)[-1] = (header){origin, bytes};
 #ifdef MADV_HUGEPAGE
-    if (bytes >= 2 * HUGE_PAGE) {
-        const size_t skipped = -(uintptr_t)block % HUGE_PAGE;
-        madvise(block + skipped, (bytes - skipped) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
-    }
+    advise(block, bytes, MADV_HUGEPAGE);
 #endif
     return block;
 }
@@ -55,7 +82,7 @@ void fo_release(void *block) {
     if (!block) return;
     header *h = (header *)block - 1;
     if (h->bytes < SMALLEST_CACHED || h->bytes > CACHED_BYTES) {
-        free(h->origin);
+        if (h->bytes < SMALLEST_CACHED || !keep_as_spare(h)) free(h->origin);
         return;
     }
     while (cached_blocks == CACHED_BLOCKS || cached_bytes + h->bytes > CACHED_BYTES) free(uncache(0)->origin);
