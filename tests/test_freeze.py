@@ -25,7 +25,7 @@ def any_size_model():
 def test_is_a_folded_snapshot_with_eval_behaviour(rng):
     model, x = randomise(any_size_model(), rng), batches(1)[0][0]
     before, predict = model.state_dict(), fo.freeze(model, winograd=False)
-    assert kernels(predict, x.astype(np.float32))[1:] == ["conv", "conv", "depthwise", "average_pool", "gemm"]
+    assert kernels(predict, x.astype(np.float32))[1:] == ["conv", "conv", "depthwise", "reduce", "map", "gemm"]
     assert model.training and model.bs == 0
     assert_same_state(model.state_dict(), before)
     expected = model.eval()(x)

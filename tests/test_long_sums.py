@@ -123,6 +123,11 @@ def test_a_large_kernel(sevens, dtype, groups):
     assert_all(fo.Sequential(layer, fo.ReLU())(sevens(1, 2, 300, 408)), 1 + 0.7 * layer.weight.data[0].size)
 
 
+def test_the_input_gradient_of_a_large_kernel(sevens, dtype):
+    layer, x = with_ones(fo.Conv2d(1, 1, (1, 2000)), dtype), sevens(1, 1, 1, 3999)
+    assert_all(layer.backward(sevens(*layer(x).shape))[..., 1999], 1400)
+
+
 def test_a_frozen_convolution_of_many_channels(sevens, dtype):
     layer = with_ones(fo.Conv2d(8192, 16, 3, bias=False), dtype)
     assert_all(fo.freeze(layer)(sevens(1, 8192, 14, 14)), 0.7 * 9 * 8192)

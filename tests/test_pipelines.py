@@ -68,7 +68,7 @@ FORWARD = {
         "sum.body.1: batch_norm_sums batch_norm_moments batch_norm+bias+relu",
         "sum.body.3: pack_filter conv",
         "sum.body.4: batch_norm_sums batch_norm_moments batch_norm+bias+addend+relu",
-        "pool: average_pool",
+        "pool: reduce map",
     ],
     halving_resnet_block: [
         "stem.0: pack_filter conv",
@@ -79,7 +79,7 @@ FORWARD = {
         "sum.skip.0: pack_filter conv",
         "sum.skip.1: batch_norm_sums batch_norm_moments batch_norm+bias",
         "sum.body.4: batch_norm_sums batch_norm_moments batch_norm+bias+addend+relu",
-        "pool: average_pool",
+        "pool: reduce map",
     ],
     two_convolutions: [
         "0: pack_filter conv",
@@ -100,7 +100,7 @@ BACKWARD = {
         "0: gemm sum_rows",
     ],
     resnet_block: [
-        "pool: pool_grad+gate+relu",
+        "pool: map",
         "sum.body.4: batch_norm_grad_sums sum_rows copy copy batch_norm_grad",
         "sum.body.3: conv_filter_grad copy pack_filter conv+gate+relu",
         "sum.body.1: batch_norm_grad_sums sum_rows copy copy batch_norm_grad",
@@ -109,7 +109,7 @@ BACKWARD = {
         "stem.0: conv_filter_grad copy",
     ],
     halving_resnet_block: [
-        "pool: pool_grad+gate+relu",
+        "pool: map",
         "sum.skip.1: batch_norm_grad_sums sum_rows copy copy batch_norm_grad",
         "sum.skip.0: conv_filter_grad copy combine pack_filter conv",
         "sum.body.4: batch_norm_grad_sums sum_rows copy copy batch_norm_grad",
@@ -140,14 +140,14 @@ FROZEN = {
         "stem.0: conv+bias+relu",
         "sum.body.0: conv+bias+relu",
         "sum.body.3: conv+bias+addend+relu",
-        "pool: average_pool",
+        "pool: reduce map",
     ],
     halving_resnet_block: [
         "stem.0: conv+bias+relu",
         "sum.body.0: conv+bias+relu",
         "sum.skip.0: conv+bias",
         "sum.body.3: conv+bias+addend+relu",
-        "pool: average_pool",
+        "pool: reduce map",
     ],
     two_convolutions: [
         "0: conv+bias+relu",

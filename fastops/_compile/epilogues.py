@@ -9,7 +9,7 @@ from fastops._graph.graph import Graph, Node, Op
 from fastops._graph.lowering import Activation
 from fastops._graph.value import Value
 from fastops._ops import activations, shapes
-from fastops._ops.batch_norm import BATCH_NORM
+from fastops._ops.batch_norm import ARRANGE_FOR_NORM, BATCH_NORM
 from fastops._ops.convolution import CONVOLUTION
 from fastops._ops.elementwise import Elementwise, add
 from fastops._ops.products import PRODUCT
@@ -56,7 +56,7 @@ class _Fusion:
     def candidates(self, node: Node) -> Sequence[Value]:
         if node.op is BATCH_NORM:
             arranged = self.only_for_reader(node.inputs[0])
-            return arranged.inputs if arranged and arranged.op is shapes.ARRANGE else ()
+            return arranged.operands if arranged and arranged.op is ARRANGE_FOR_NORM else ()
         return node.inputs if node.op is add or node.op in ACTIVATIONS else node.inputs[1:] if node.op in GATES else ()
 
     def merge(self, node: Node, value: Value) -> bool:

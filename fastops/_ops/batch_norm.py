@@ -1,46 +1,65 @@
-"""Batch normalisation, of x with its channels last in memory."""
+"""Batch normalisation, of x with its channels last in memory, or of large planes in C's order."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 from fastops._graph.graph import Gradients, Node, Op, no_second_derivative
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
-from fastops._ops.shapes import arrange, cut
-from fastops._plan import reduce
+from fastops._ops.shapes import Arrange, cut
+from fastops._plan import moves, reduce
 from fastops._plan.buffer import Buffer, Shape, ceil_div
 from fastops._plan.target import Target
 
-NORM_RUN = 32  # as in fastops/kernels/batch_norm.c
+NORM_RUN, PLANE_RUN = 32, 1024  # as in fastops/kernels/batch_norm.c
 
 
-def _order(rank: int) -> Shape:
-    return (0, *range(2, rank), 1)
+def _plane(x: Buffer) -> int:
+    """The pixels of a channel that lie together, or 0 unless those are enough to work along them."""
+    pixels = prod(x.shape[2:])
+    return pixels if pixels >= Target.SMALLEST_PLANE and x.is_dense() else 0
 
 
-def _sizes(b: Lowering, x: Buffer) -> tuple[int, int, float]:
-    """Rows, channels, and the cycles of one pass."""
-    rows, channels = x.size // x.shape[1], x.shape[1]
-    return rows, channels, rows * ceil_div(channels, b.table(x.dtype).lanes) * 2 * Target.PASS_CYCLES
+def _order(x: Buffer) -> Shape | None:
+    return None if _plane(x) else (0, *range(2, len(x.shape)), 1)
+
+
+class ArrangeForNorm(Arrange):
+    """x, in the order in which `like` is normalised."""
+
+    layout_input = 1
+
+    def vjp(self, node: Node, wanted: Sequence[bool], *gradients: Value) -> Gradients:
+        return [*gradients, None]
+
+    def lower(self, b: Lowering, node: Node, *inputs: Buffer) -> Buffer:
+        return moves.dense(b, inputs[0], _order(inputs[1] or inputs[0]))
+
+
+def _sizes(b: Lowering, x: Buffer) -> tuple[dict[str, Any], float]:
+    """The kernels' sizes, and the cycles of one pass."""
+    rows, channels, plane = x.size // x.shape[1], x.shape[1], _plane(x)
+    vectors = x.size // (plane or channels) * ceil_div(plane or channels, b.table(x.dtype).lanes)
+    return dict(x=x, rows=rows, channels=channels, plane=plane), vectors * 2 * Target.PASS_CYCLES
 
 
 def _sum_slabs(b: Lowering, kernel: str, x: Buffer, **arguments: Any) -> dict[str, Any]:
     """Emits one of the two summing kernels, and returns its `norm_slabs`."""
-    rows, channels, cycles = _sizes(b, x)
-    slab = b.slab(rows, cycles, 8 * channels * x.dtype.itemsize, NORM_RUN, run=NORM_RUN)
-    partials = b.temp((ceil_div(rows, slab), 2 * channels), x.dtype)
-    slabs = dict(x=x, partials=partials, rows=rows, channels=channels, row_slab=slab)
-    b.emit(kernel, x.dtype, partials.shape[0], cycles, detail=f"{rows}x{channels}", **slabs, **arguments)
+    slabs, cycles = _sizes(b, x)
+    rows, channels, plane = slabs["rows"], slabs["channels"], slabs["plane"]
+    run = min(plane, PLANE_RUN) or NORM_RUN
+    slab = b.slab(rows, cycles, 8 * channels * x.dtype.itemsize, run, run=run)
+    slabs.update(partials=b.temp((ceil_div(rows, slab), 2 * channels), x.dtype), row_slab=slab)
+    b.emit(kernel, x.dtype, ceil_div(rows, slab), cycles, detail=f"{rows}x{channels}", **slabs, **arguments)
     return slabs
 
 
 def _map_rows(b: Lowering, kernel: str, x: Buffer, **arguments: Any) -> None:
-    rows, channels, cycles = _sizes(b, x)
-    block = b.block(rows, cycles)
-    b.emit(
-        kernel, x.dtype, ceil_div(rows, block), cycles, detail=f"{rows}x{channels}",
-        x=x, rows=rows, channels=channels, row_block=block, **arguments,
-    )  # fmt: skip
+    sizes, cycles = _sizes(b, x)
+    runs = x.size // (sizes["plane"] or sizes["channels"])
+    block, detail = b.block(runs, cycles), f"{sizes['rows']}x{sizes['channels']}"
+    b.emit(kernel, x.dtype, ceil_div(runs, block), cycles, detail=detail, block=block, **sizes, **arguments)
 
 
 class BatchNorm(Op):
@@ -54,7 +73,7 @@ class BatchNorm(Op):
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, d_moments: Value | None) -> Gradients:
         if dy is None or d_moments:
             raise no_second_derivative(self.name)
-        x, moments, dy = node.inputs[0], node.outputs[1], arrange(dy, _order(dy.ndim))
+        x, moments, dy = node.inputs[0], node.outputs[1], ARRANGE_FOR_NORM(dy, node.inputs[0])
         sums, channels = GRAD_SUMS(x, dy, moments), x.shape[1]
         d_bias, d_weight = cut(sums, 0, range(channels)), cut(sums, 0, range(channels, 2 * channels))
         return [INPUT_GRAD(x, dy, moments, sums if node.attributes["by_batch"] else None), d_weight, d_bias]
@@ -63,14 +82,15 @@ class BatchNorm(Op):
         self, b: Lowering, node: Node, x: Buffer, weight: Buffer, bias: Buffer, *statistics: Buffer
     ) -> list[Buffer | None]:
         eps, momentum, by_batch = (node.attributes[name] for name in ("eps", "momentum", "by_batch"))
-        y, moments = b.output(node.outputs[0], _order(len(x.shape))), b.output(node.outputs[1])
+        y, moments = b.output(node.outputs[0], _order(x)), b.output(node.outputs[1])
         b.emit(
             "batch_norm_moments", x.dtype, weight=weight, moments=moments, eps=eps,
             momentum=-1 if momentum is None else momentum,
             **(_sum_slabs(b, "batch_norm_sums", x) if by_batch else dict(channels=x.shape[1])),
             **dict(zip(("running_mean", "running_var", "batches"), statistics)),
         )  # fmt: skip
-        _map_rows(b, "batch_norm", x, moments=moments, y=y, bias=bias, **b.epilogue(y))
+        if node.outputs[0] in b.needed:
+            _map_rows(b, "batch_norm", x, moments=moments, y=y, bias=bias, **b.epilogue(y))
         return [y, moments]
 
     def writes(self, node: Node) -> Sequence[Value]:
@@ -96,11 +116,12 @@ class InputGrad(Op):
     has_epilogue = True
 
     def lower(self, b: Lowering, node: Node, x: Buffer, dy: Buffer, moments: Buffer, sums: Buffer | None) -> Buffer:
-        dx = b.output(node.outputs[0], _order(len(x.shape)))
-        _map_rows(b, "batch_norm_grad", x, dy=dy, moments=moments, sums=sums, dx=dx, **b.epilogue(dx))
+        dx = b.output(node.outputs[0], _order(x))
+        _map_rows(b, "batch_norm_grad", x, dy=dy, moments=moments, sums=sums, y=dx, **b.epilogue(dx))
         return dx
 
 
+ARRANGE_FOR_NORM = ArrangeForNorm("arrange_for_norm")
 BATCH_NORM, GRAD_SUMS, INPUT_GRAD = BatchNorm("batch_norm"), GradSums("batch_norm_grad"), InputGrad("batch_norm_grad")
 
 
@@ -110,6 +131,5 @@ def batch_norm(x: Value, state: Sequence[Value], eps: float, momentum: float | N
         raise ValueError(f"x must have shape (N, {channels}) or (N, {channels}, H, W), got {x.shape}")
     if training and x.size == channels:
         raise ValueError(f"training needs more than one value in each channel, got shape {x.shape}; call eval()")
-    return BATCH_NORM(arrange(x, _order(x.ndim)), *state, eps=eps, momentum=momentum, by_batch=training and x.size > 0)[
-        0
-    ]
+    by_batch = training and x.size > 0
+    return BATCH_NORM(ARRANGE_FOR_NORM(x, None), *state, eps=eps, momentum=momentum, by_batch=by_batch)[0]

@@ -52,6 +52,30 @@ class PoolGrad(Op):
         return dx
 
 
+class NormPool(Op):
+    """The maxima of relu(batch norm of x), their places, and x at those. Only a pass makes it, after the gradient."""
+
+    def infer(self, x: Value, moments: Value, bias: Value, *, windows: Windows) -> Sequence[Value]:
+        return [Value((*x.shape[:2], len(windows.down), len(windows.across)), x.dtype) for _ in range(3)]
+
+    def lower(self, b: Lowering, node: Node, x: Buffer, moments: Buffer, bias: Buffer) -> list[Buffer | None]:
+        return node.attributes["windows"].maximum_of_norm(b, moves.dense(b, x, CHANNELS_LAST), moments, bias)
+
+
+class NormPoolGrad(Op):
+    """The gradient of a max pool, and then that of the batch norm of x before it."""
+
+    has_epilogue = True
+
+    def lower(
+        self, b: Lowering, node: Node, x: Buffer, dy: Buffer, places: Buffer, moments: Buffer, sums: Buffer | None
+    ) -> Buffer:
+        dx, x = b.output(node.outputs[0], CHANNELS_LAST), moves.dense(b, x, CHANNELS_LAST)
+        node.attributes["windows"].grad(b, dy, places, dx, x=x, moments=moments, sums=sums, **b.epilogue(dx))
+        return dx
+
+
+NORM_POOL, NORM_POOL_GRAD = NormPool("norm_pool"), NormPoolGrad("norm_pool_grad")
 average_pool, MAX_POOL, POOL_GRAD = AveragePool("average_pool"), MaxPool("max_pool"), PoolGrad("pooling_grad")
 
 

@@ -1,6 +1,7 @@
 """Normalisations along one axis: softmax, layer norm and local response norm."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 from fastops._graph.graph import Gradients, Node, Op, no_second_derivative
@@ -10,7 +11,7 @@ from fastops._ops import elementwise as ew
 from fastops._ops.shapes import arrange
 from fastops._ops.sums import sum_over
 from fastops._plan import moves, reduce
-from fastops._plan.buffer import Buffer, Shape, ceil_div, round_up
+from fastops._plan.buffer import Buffer, Shape, ceil_div, even_block, round_up
 from fastops._plan.target import Target
 
 
@@ -33,6 +34,46 @@ def _emit(
     b.emit(kernel, like.dtype, ceil_div(rows, block), cycles, **arguments)
 
 
+def _together(b: Lowering, x: Buffer, columns: int) -> int:
+    """Short rows that take each pass in turn."""
+    return max(1, min(Target.CHUNK_BYTES // max(columns * x.dtype.itemsize, 1), b.table(x.dtype).lanes))
+
+
+def _softmax_order(b: Lowering, x: Buffer, axis: int) -> Shape:
+    """The memory order to work in: that of x, unless turning it fills so many more lanes that the copies pay."""
+    lanes, length = b.table(x.dtype).lanes, x.shape[axis]
+
+    def cycles(order: Shape) -> float:
+        inner = _inner(x.shape, order, axis)
+        copies = 0 if x.is_dense(order) else 2 * x.size / max(min(length, lanes), 1) * Target.TURN_CYCLES
+        if inner > 1:
+            return copies + x.size / inner * ceil_div(inner, lanes) * (Target.COSTLY_CYCLES + Target.PASS_CYCLES)
+        return copies + _cycles(b, x, length, Target.COSTLY_CYCLES)
+
+    others = [other for other in x.order if other != axis]
+    return min(x.order, (*others, axis), (axis, *others), key=cycles)
+
+
+def _inner(shape: Shape, order: Shape, axis: int) -> int:
+    return prod(shape[other] for other in order[order.index(axis) + 1 :])
+
+
+def _emit_down(b: Lowering, kernel: str, like: Buffer, length: int, inner: int, /, **arguments: Any) -> None:
+    """For a kernel that takes `like` as a dense (outer, length, inner)."""
+    lanes, outer = b.table(like.dtype).lanes, like.size // max(length * inner, 1)
+    cycles = outer * length * ceil_div(inner, lanes) * Target.COSTLY_CYCLES
+    # A block's three passes find it in L2, unless that would leave it too narrow for the prefetcher.
+    fitting = b.target.resident_bytes // 2 // max(length, 1)
+    widest = min(max(fitting, Target.NARROW_ROW_BYTES), Target.CHUNK_BYTES) // like.dtype.itemsize
+    parts = ceil_div(b.task_goal(cycles), max(outer, 1))
+    inner_block, outer_block = even_block(inner, min(widest, ceil_div(inner, parts)), lanes), b.block(outer, cycles)
+    b.emit(
+        kernel, like.dtype, ceil_div(outer, outer_block) * ceil_div(inner, inner_block), cycles,
+        detail=f"{outer}x{length}x{inner}", scratch=[inner_block * like.dtype.itemsize * count for count in (1, 4)],
+        outer=outer, length=length, inner=inner, outer_block=outer_block, inner_block=inner_block, **arguments,
+    )  # fmt: skip
+
+
 class Softmax(Op):
     """The result has the memory order of x."""
 
@@ -41,8 +82,13 @@ class Softmax(Op):
 
     def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
         axis = node.attributes["axis"]
-        y = b.temp(x.shape, x.dtype, _last(axis, len(x.shape)))
-        _emit(b, self.name, y, x.shape[axis], Target.COSTLY_CYCLES, x=moves.conform(b, x, y), y=y)
+        order, length = _softmax_order(b, x, axis), x.shape[axis]
+        y = b.temp(x.shape, x.dtype, order)
+        arguments = dict(x=moves.dense(b, x, order), y=y, logarithm=self is log_softmax)
+        if (inner := _inner(x.shape, order, axis)) > 1:
+            _emit_down(b, "softmax_down", y, length, inner, **arguments)
+        else:
+            _emit(b, "softmax", y, length, Target.COSTLY_CYCLES, together=_together(b, x, length), **arguments)
         return moves.dense(b, y, x.order)
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
@@ -65,17 +111,13 @@ class SoftmaxGrad(Op):
 
     def lower(self, b: Lowering, node: Node, y: Buffer, dy: Buffer) -> Buffer:
         axis = node.attributes["axis"]
-        dx = b.temp(y.shape, y.dtype, _last(axis, len(y.shape)))
-        _emit(
-            b,
-            self.name,
-            dx,
-            y.shape[axis],
-            2 * Target.PASS_CYCLES,
-            y=moves.conform(b, y, dx),
-            dy=moves.conform(b, dy, dx),
-            dx=dx,
-        )
+        order, length = _softmax_order(b, y, axis), y.shape[axis]
+        dx = b.temp(y.shape, y.dtype, order)
+        arguments = dict(y=moves.dense(b, y, order), dy=moves.conform(b, dy, dx), dx=dx)
+        if (inner := _inner(y.shape, order, axis)) > 1:
+            _emit_down(b, "softmax_down_grad", dx, length, inner, **arguments)
+        else:
+            _emit(b, "softmax_grad", dx, length, 2 * Target.PASS_CYCLES, **arguments)
         return moves.dense(b, dx, y.order)
 
 
@@ -94,19 +136,8 @@ class LayerNorm(Op):
 
     def lower(self, b: Lowering, node: Node, x: Buffer, weight: Buffer, bias: Buffer) -> list[Buffer | None]:
         y, moments = map(b.output, node.outputs)
-        _emit(
-            b,
-            "layer_norm",
-            x,
-            weight.size,
-            Target.NORM_CYCLES,
-            x=x,
-            weight=weight,
-            bias=bias,
-            y=y,
-            moments=moments,
-            **node.attributes,
-        )
+        arguments = dict(node.attributes, x=x, weight=weight, bias=bias, y=y, moments=moments)
+        _emit(b, "layer_norm", x, weight.size, Target.NORM_CYCLES, together=_together(b, x, weight.size), **arguments)
         return [y, moments]
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
@@ -126,17 +157,12 @@ class LayerNormGrad(Op):
         rows, columns = moments.shape[0], weight.size
         slab = b.slab(rows, _cycles(b, x, columns, Target.NORM_GRAD_CYCLES), 2 * columns * x.dtype.itemsize)
         partials = b.temp((ceil_div(rows, slab), 2 * columns), x.dtype)
-        arguments = dict(x=x, dy=moves.dense(b, dy), weight=weight, moments=moments, dx=dx)
-        _emit(
-            b,
-            "layer_norm_grad",
-            x,
-            columns,
-            Target.NORM_GRAD_CYCLES,
-            slab,
-            partials=(d_weight or d_bias) and partials,
-            **arguments,
-        )
+        arguments: dict[str, Any] = dict(x=x, dy=moves.dense(b, dy), weight=weight, moments=moments, dx=dx)
+        if d_weight or d_bias:
+            arguments.update(
+                partials=partials, scratch=[round_up(columns, b.table(x.dtype).lanes) * x.dtype.itemsize] * 2
+            )
+        _emit(b, "layer_norm_grad", x, columns, Target.NORM_GRAD_CYCLES, slab, **arguments)
         for start, total in (0, d_bias), (columns, d_weight):
             if total is not None:
                 reduce.sum_rows(b, partials.slice(1, start, columns), total)

@@ -72,6 +72,11 @@ class Windows(NamedTuple):
         self._emit(b, "average_pool", x, y, x=x, y=y)
         return y
 
+    def maximum_of_norm(self, b: Builder, x: Buffer, moments: Buffer, bias: Buffer) -> list[Buffer | None]:
+        results = {name: self._output(b, x) for name in ("y", "places", "chosen")}
+        self._emit(b, "max_pool", x, results["y"], x=x, moments=moments, bias=bias, **results)
+        return list(results.values())
+
     def maximum(self, b: Builder, x: Buffer, with_places: bool) -> tuple[Buffer, Buffer | None]:
         y = self._output(b, x)
         places = self._output(b, x) if with_places else None

@@ -1,25 +1,63 @@
-// Batch normalisation of a (rows, channels) matrix: channels-last images have a row for each pixel.
+// Batch normalisation of a (rows, channels) matrix: channels-last images have a row for each pixel. With
+// `plane`, the memory is (images, channels, plane) instead, and a row is still a pixel.
+#include "batch_norm.h"
 #include "epilogue.h"
 #include "long_sum.h"
 
-// `moments` is (3, channels): the mean, 1 / the standard deviation, and that times the weight.
-enum { MOMENT_MEAN, MOMENT_INVERSE, MOMENT_SCALE };
-
-#define NORM_RUN 32 // rows that are summed in one go, from L1; as in fastops/_ops/batch_norm.py
+#define NORM_RUN 32    // rows that are summed in one go, from L1; as in fastops/_ops/batch_norm.py
+#define PLANE_RUN 1024 // the same within a plane
 
 // A task sums one slab of rows into partials[slab], which is (2, channels).
 RECORD(norm_slabs, {
     const real *x;
     real *partials;
-    dim rows, channels, row_slab;
+    dim rows, channels, plane, row_slab;
 });
+
+// The rows from `row` on that lie together in each plane, and in *at their offset in the first.
+INLINE dim plane_run(dim row, dim end, dim channels, dim plane, dim *at) {
+    *at = row / plane * channels * plane + row % plane;
+    return min_dim(min_dim(end - row, plane - row % plane), PLANE_RUN);
+}
+
+// A run's vectors lie a row apart, which the hardware's prefetcher does not follow. This draws in the next
+// run's.
+INLINE vec load_ahead(const real *x, dim channels, dim n) {
+    __builtin_prefetch((const void *)((uintptr_t)x + NORM_RUN * (uintptr_t)channels * sizeof(real)), 0, 2);
+    return vload_n(x, n);
+}
+
+// Chan's rule for joining the moments of `rows` more to those of `before`.
+INLINE void join_moments(real *means, real *squares, vec mean, vec total, dim before, dim rows, dim n) {
+    if (before) {
+        const vec share = vset((real)rows / (real)(before + rows)), gap = mean - vload_n(means, n);
+        mean = vfma(gap, share, vload_n(means, n));
+        total += vfma(gap * gap, share * vset((real)before), vload_n(squares, n));
+    }
+    vstore_n(means, mean, n), vstore_n(squares, total, n);
+}
+
+// The sum over a run of (x - origin - mean) or of its square, times `other` if given.
+INLINE real sum_of_gaps(const int SQUARE, const real *x, const real *other, dim count, real origin,
+                        real mean) {
+    vec sum[4] = {vzero(), vzero(), vzero(), vzero()};
+    for (dim start = 0; start < count; start += 4 * LANES) {
+        FOR_UNROLLED (u, 4) {
+            const dim i = start + u * LANES, n = count - i;
+            if (n <= 0) continue;
+            const vec gap = vfirst(vload_n(x + i, n) - vset(origin) - vset(mean), n, 0);
+            sum[u] = SQUARE || other ? vfma(gap, SQUARE ? gap : vload_n(other + i, n), sum[u]) : sum[u] + gap;
+        }
+    }
+    return vsum((sum[0] + sum[1]) + (sum[2] + sum[3]));
+}
 
 INLINE void add_run_moments(const real *x, dim channels, dim rows, vec origin, real *means, real *squares,
                             dim before, dim n) {
     vec sum[4] = {vzero(), vzero(), vzero(), vzero()}, square[4] = {vzero(), vzero(), vzero(), vzero()};
     dim i = 0;
     for (; i + 4 <= rows; i += 4)
-        FOR_UNROLLED (u, 4) sum[u] += vload_n(x + (i + u) * channels, n) - origin;
+        FOR_UNROLLED (u, 4) sum[u] += load_ahead(x + (i + u) * channels, channels, n) - origin;
     for (; i < rows; i++) sum[0] += vload_n(x + i * channels, n) - origin;
     const vec mean = ((sum[0] + sum[1]) + (sum[2] + sum[3])) * vset(1 / (real)rows);
     for (i = 0; i + 4 <= rows; i += 4) {
@@ -32,13 +70,7 @@ INLINE void add_run_moments(const real *x, dim channels, dim rows, vec origin, r
         vec gap = vload_n(x + i * channels, n) - origin - mean;
         square[0] = vfma(gap, gap, square[0]);
     }
-    vec total = (square[0] + square[1]) + (square[2] + square[3]), merged = mean;
-    if (before) { // Chan's rule for joining two samples
-        const vec share = vset((real)rows / (real)(before + rows)), gap = mean - vload_n(means, n);
-        merged = vfma(gap, share, vload_n(means, n));
-        total += vfma(gap * gap, share * vset((real)before), vload_n(squares, n));
-    }
-    vstore_n(means, merged, n), vstore_n(squares, total, n);
+    join_moments(means, squares, mean, (square[0] + square[1]) + (square[2] + square[3]), before, rows, n);
 }
 
 // The slab's mean, measured from the matrix's first row, and its summed squares about that mean. Neither
@@ -47,7 +79,16 @@ KERNEL(batch_norm_sums, { norm_slabs s; }) {
     const norm_slabs s = p->s;
     real *means = s.partials + 2 * task * s.channels, *squares = means + s.channels;
     span rows = block_of(task, s.row_slab, s.rows);
-    for (dim row = rows.start; row < rows.end; row += NORM_RUN) {
+    for (dim row = rows.start, at, count; s.plane && row < rows.end; row += count) {
+        count = plane_run(row, rows.end, s.channels, s.plane, &at);
+        for (dim c = 0; c < s.channels; c++, at += s.plane) {
+            const real origin = s.x[c * s.plane],
+                       mean = sum_of_gaps(0, s.x + at, NULL, count, origin, 0) / (real)count;
+            const real total = sum_of_gaps(1, s.x + at, NULL, count, origin, mean);
+            join_moments(means + c, squares + c, vset(mean), vset(total), row - rows.start, count, 1);
+        }
+    }
+    for (dim row = rows.start; !s.plane && row < rows.end; row += NORM_RUN) {
         FOR_VECTORS (c, n, 0, s.channels) {
             const real *x = s.x + row * s.channels + c;
             if (n == LANES && row + NORM_RUN <= rows.end)
@@ -89,7 +130,9 @@ KERNEL(batch_norm_moments, {
                                         vload_n(partial + s.channels, n)));
             }
             variance = lane_sums(squares);
-            mean += vload_n(s.x + c, n);
+            real origins[LANES];
+            for (dim lane = 0; lane < n; lane++) origins[lane] = s.x[(c + lane) * max_dim(s.plane, 1)];
+            mean += vload_n(origins, n);
             vstore_n(p->running_mean + c, vfma(mean, vset((real)momentum), kept_mean), n);
             vstore_n(p->running_var + c,
                      vfma(variance, vset((real)(momentum / (double)(s.rows - 1))), kept_variance), n);
@@ -102,23 +145,46 @@ KERNEL(batch_norm_moments, {
     }
 }
 
-// y = finish((x - mean) * scale); the layer's bias is the epilogue's.
-KERNEL(batch_norm, {
-    const real *x, *moments;
+// y = finish((x - mean) * scale), with the layer's bias as the epilogue's. With dy, y is the gradient for x.
+RECORD(norm_pass, {
+    const real *x, *dy;
     real *y;
-    dim rows, channels, row_block;
+    dim rows, channels, plane, block; // a task's rows, or its planes
+    normalising norm;
     epilogue post;
-}) {
-    const batch_norm_args q = *p;
-    const real *mean = q.moments + MOMENT_MEAN * q.channels, *scale = q.moments + MOMENT_SCALE * q.channels;
-    span rows = block_of(task, q.row_block, q.rows);
-    for (dim row = rows.start * q.channels; row < rows.end * q.channels; row += q.channels) {
-        FOR_VECTORS (c, n, 0, q.channels) {
-            vec value = (vload_n(q.x + row + c, n) - vload_n(mean + c, n)) * vload_n(scale + c, n);
-            vstore_n(q.y + row + c, finish(&q.post, value, row + c, c, n), n);
+});
+
+// n lanes at `at`, whose channels are as `by_channel` takes c and `lanes`.
+INLINE void pass_vector(const int GRAD, const norm_pass *q, const real *bias, vec share, dim at, dim n, dim c,
+                        dim lanes) {
+    const vec x = vload_n(q->x + at, n);
+    const vec value =
+        GRAD ? normalise_grad(&q->norm, share, vload_n(q->dy + at, n), x, q->channels, c, lanes)
+             : normalise(q->norm.moments, x, q->channels, c, lanes) + by_channel(bias, 0, 0, c, lanes);
+    vstore_n(q->y + at, finish(&q->post, value, at, 0, n), n);
+}
+
+INLINE void pass_block(const int GRAD, norm_pass q, dim task) {
+    const real *bias = q.post.bias;
+    const vec share = vset(-1 / (real)q.rows);
+    const dim size = q.plane ? q.plane : q.channels;
+    const span runs = block_of(task, q.block, q.rows * q.channels / size);
+    q.post.bias = NULL;
+    for (dim run = runs.start, channel = run % q.channels; run < runs.end; run++) {
+        dim i = 0;
+        if (q.plane) {
+            FOR_VECTORS (j, n, 0, size) pass_vector(GRAD, &q, bias, share, run * size + j, n, channel, 0);
+            channel = channel + 1 < q.channels ? channel + 1 : 0;
+            continue;
         }
+        for (; i + LANES <= size; i += LANES)
+            pass_vector(GRAD, &q, bias, share, run * size + i, LANES, i, LANES);
+        if (i < size) pass_vector(GRAD, &q, bias, share, run * size + i, size % LANES, i, size % LANES);
     }
 }
+
+KERNEL(batch_norm, { norm_pass pass; }) { pass_block(0, p->pass, task); }
+KERNEL(batch_norm_grad, { norm_pass pass; }) { pass_block(1, p->pass, task); }
 
 // The slab's parts of the bias's gradient, sum(dy), and of the weight's, sum(dy * normalised x).
 KERNEL(batch_norm_grad_sums, {
@@ -129,45 +195,29 @@ KERNEL(batch_norm_grad_sums, {
     real *dbias = s.partials + 2 * task * s.channels, *dweight = dbias + s.channels;
     span rows = block_of(task, s.row_slab, s.rows);
     memset(dbias, 0, 2 * (size_t)s.channels * sizeof(real));
-    for (dim row = rows.start; row < rows.end; row += NORM_RUN) {
+    for (dim row = rows.start, at, count; s.plane && row < rows.end; row += count) {
+        count = plane_run(row, rows.end, s.channels, s.plane, &at);
+        for (dim c = 0; c < s.channels; c++, at += s.plane) {
+            dweight[c] +=
+                sum_of_gaps(0, s.x + at, p->dy + at, count, p->moments[MOMENT_MEAN * s.channels + c], 0) *
+                p->moments[MOMENT_INVERSE * s.channels + c];
+            dbias[c] += sum_of_gaps(0, p->dy + at, NULL, count, 0, 0);
+        }
+    }
+    for (dim row = rows.start; !s.plane && row < rows.end; row += NORM_RUN) {
         const dim end = min_dim(row + NORM_RUN, rows.end) * s.channels;
         FOR_VECTORS (c, n, 0, s.channels) {
             const vec mean = vload_n(p->moments + MOMENT_MEAN * s.channels + c, n);
             vec sum = vzero(), weighted = vzero();
             for (dim at = row * s.channels + c; at < end; at += s.channels) {
-                const vec dy = vload_n(p->dy + at, n);
-                sum += dy, weighted += dy * (vload_n(s.x + at, n) - mean);
+                const vec dy = load_ahead(p->dy + at, s.channels, n);
+                sum += dy, weighted += dy * (load_ahead(s.x + at, s.channels, n) - mean);
             }
             vstore_n(dbias + c, vload_n(dbias + c, n) + sum, n);
             vstore_n(dweight + c,
                      vfma(weighted, vload_n(p->moments + MOMENT_INVERSE * s.channels + c, n),
                           vload_n(dweight + c, n)),
                      n);
-        }
-    }
-}
-
-// `sums` is the total of batch_norm_grad_sums. Without it the statistics were constants, and dx = dy * scale.
-KERNEL(batch_norm_grad, {
-    const real *x, *dy, *moments, *sums;
-    real *dx;
-    dim rows, channels, row_block;
-    epilogue post;
-}) {
-    const batch_norm_grad_args q = *p;
-    const real *mean = q.moments + MOMENT_MEAN * q.channels, *scale = q.moments + MOMENT_SCALE * q.channels;
-    const real *inverse = q.moments + MOMENT_INVERSE * q.channels;
-    const vec share = vset(-1 / (real)q.rows);
-    span rows = block_of(task, q.row_block, q.rows);
-    for (dim row = rows.start * q.channels; row < rows.end * q.channels; row += q.channels) {
-        FOR_VECTORS (c, n, 0, q.channels) {
-            vec value = vload_n(q.dy + row + c, n);
-            if (q.sums) {
-                vec normal = (vload_n(q.x + row + c, n) - vload_n(mean + c, n)) * vload_n(inverse + c, n);
-                value = vfma(vfma(normal, vload_n(q.sums + q.channels + c, n), vload_n(q.sums + c, n)), share,
-                             value);
-            }
-            vstore_n(q.dx + row + c, finish(&q.post, value * vload_n(scale + c, n), row + c, c, n), n);
         }
     }
 }

@@ -33,6 +33,18 @@ static void copy_matrix(real *to, dim to_row, const real *from, dim from_row, di
         for (dim i = 0; i < rows; i++, to += to_row, from += from_row) {
             FOR_VECTORS (j, n, 0, columns) vstore_n(to + j, vload_n(from + j, n), pad ? LANES : n);
         }
+    } else if (from_column == 0 && !pad) {
+        for (dim i = 0; i < rows; i++, to += to_row, from += from_row) {
+            FOR_VECTORS (j, n, 0, columns) vstore_n(to + j, vset(*from), n);
+        }
+    } else if (rows <= LANES / 4 && !pad) { // a square would be mostly empty
+        for (dim i = 0; i < rows; i++) {
+            for (dim j = 0; j < columns; j++) to[i * to_row + j] = from[i * from_row + j * from_column];
+        }
+    } else if (columns <= LANES / 4 && !pad) {
+        for (dim j = 0; j < columns; j++) {
+            for (dim i = 0; i < rows; i++) to[i * to_row + j] = from[i * from_row + j * from_column];
+        }
     } else if (from_row == 1) {
         FOR_VECTORS (j, width, 0, columns) {
             const real *source = from + j * from_column;

@@ -1,5 +1,6 @@
 // Pooling on channels-last images. The windows come as tables, so padding, ceil_mode, adaptive and global
 // pooling are all the same to the kernels.
+#include "batch_norm.h"
 #include "epilogue.h"
 #include "long_sum.h"
 
@@ -16,58 +17,72 @@ RECORD(pooling, {
     dim widest;    // a maximum's place is (its row in the window) * widest + (its column in the window)
 });
 
-// VECTORS vectors of channels of one window, whose first pixel is at x.
-INLINE void max_window(const int VECTORS, const int PLACES, const pooling *g, const real *x, dim height,
-                       dim width, real *y, real *places, dim n) {
-    vec best[2], place[2], first = vzero();
-    FOR_UNROLLED (v, VECTORS) best[v] = vset(-INFINITY), place[v] = vzero();
-    for (dim i = 0; i < height; i++, x += g->width * g->channels, first += vset((real)g->widest)) {
+// y = the window's first maximum, or a NaN if it holds one. The other results are optional, and laid out like
+// y. With `moments`, the maxima are those of a batch norm and a ReLU of x, and `chosen` is x where they were.
+RECORD(maxima, {
+    pooling g;
+    const real *x, *moments, *bias;
+    real *y, *places, *chosen;
+});
+
+enum { ONLY_MAXIMA, WITH_PLACES, NORMALISED };
+
+// VECTORS vectors of channels from c on, of the window whose first pixel is at x and whose results go to
+// `at`.
+INLINE void max_window(const int VECTORS, const int KIND, const maxima *q, const real *x, dim height,
+                       dim width, dim at, dim c, dim n) {
+    const dim channels = q->g.channels;
+    vec best[2], place[2], chosen[2], first = vzero();
+    FOR_UNROLLED (v, VECTORS) best[v] = vset(-INFINITY), place[v] = chosen[v] = vzero();
+    for (dim i = 0; i < height; i++, x += q->g.width * channels, first += vset((real)q->g.widest)) {
         vec here = first;
         for (dim j = 0; j < width; j++, here += vset(1)) {
             FOR_UNROLLED (v, VECTORS) {
-                const vec value = vload_n(x + j * g->channels + v * LANES, n);
-                if (PLACES) { // a NaN in `best` gives way only to another NaN
-                    const vec bar = vselect(vless_equal(best[v], best[v]), best[v], vset(INFINITY));
-                    place[v] = vselect(vless_equal(value, bar), place[v], here);
+                const dim lane = c + v * LANES;
+                const vec input = vload_n(x + j * channels + lane, n);
+                const vec value = KIND != NORMALISED ? input
+                                                     : normalise(q->moments, input, channels, lane, n) +
+                                                           vload_n(q->bias + lane, n);
+                if (KIND != ONLY_MAXIMA) { // a NaN in `best` gives way only to another NaN
+                    const vmask stays = vless_equal(value, vif_nan(best[v], vset(INFINITY), best[v]));
+                    place[v] = vselect(stays, place[v], here), chosen[v] = vselect(stays, chosen[v], input);
                 }
-                best[v] = vselect(vless_equal(value, value), vmax(value, best[v]), value);
+                best[v] = vif_nan(value, value, vmax(value, best[v]));
             }
         }
     }
     FOR_UNROLLED (v, VECTORS) {
-        vstore_n(y + v * LANES, best[v], n);
-        if (PLACES) vstore_n(places + v * LANES, place[v], n);
+        vstore_n(q->y + at + c + v * LANES, KIND == NORMALISED ? relu(best[v]) : best[v], n);
+        if (KIND != ONLY_MAXIMA) vstore_n(q->places + at + c + v * LANES, place[v], n);
+        if (KIND == NORMALISED) vstore_n(q->chosen + at + c + v * LANES, chosen[v], n);
     }
 }
 
-INLINE void max_rows(const int PLACES, const pooling g, const real *x, real *y, real *places, span rows) {
+INLINE void max_rows(const int KIND, const maxima q, span rows) {
+    const pooling g = q.g;
     for (dim row = rows.start; row < rows.end; row++) {
         const pool_window down = g.down[row % g.out_height];
-        const real *top = x + (row / g.out_height * g.height + down.start) * g.width * g.channels;
+        const real *top = q.x + (row / g.out_height * g.height + down.start) * g.width * g.channels;
         for (dim column = 0; column < g.out_width; column++) {
             const dim height = down.end - down.start, width = g.across[column].end - g.across[column].start;
             const dim at = (row * g.out_width + column) * g.channels;
             const real *corner = top + g.across[column].start * g.channels;
             dim c = 0;
             for (; c + 2 * LANES <= g.channels; c += 2 * LANES)
-                max_window(2, PLACES, &g, corner + c, height, width, y + at + c, places + at + c, LANES);
-            FOR_VECTORS (rest, n, c, g.channels)
-                max_window(1, PLACES, &g, corner + rest, height, width, y + at + rest, places + at + rest, n);
+                max_window(2, KIND, &q, corner, height, width, at, c, LANES);
+            FOR_VECTORS (rest, n, c, g.channels) max_window(1, KIND, &q, corner, height, width, at, rest, n);
         }
     }
 }
 
-// y = the window's first maximum, or a NaN if it holds one. `places`, if given, is laid out like y.
-KERNEL(max_pool, {
-    pooling g;
-    const real *x;
-    real *y, *places;
-}) {
-    const span rows = block_of(task, p->g.row_block, p->g.images * p->g.out_height);
-    if (p->places)
-        max_rows(1, p->g, p->x, p->y, p->places, rows);
+KERNEL(max_pool, { maxima m; }) {
+    const span rows = block_of(task, p->m.g.row_block, p->m.g.images * p->m.g.out_height);
+    if (p->m.moments)
+        max_rows(NORMALISED, p->m, rows);
+    else if (p->m.places)
+        max_rows(WITH_PLACES, p->m, rows);
     else
-        max_rows(0, p->g, p->x, p->y, p->y, rows);
+        max_rows(ONLY_MAXIMA, p->m, rows);
 }
 
 KERNEL(average_pool, {
@@ -108,17 +123,24 @@ INLINE vec pooled_share(const real *dy, const real *places, dim from, vec key, d
     return vselect(vless(vabs(vload_n(places + from, n) - key), vset(0.5)), gradient, vzero());
 }
 
-// With `places` this is the gradient of max_pool, and without them that of average_pool.
+// With `places` this is the gradient of max_pool, and without them that of average_pool. With `x`, it goes
+// on through the batch norm of x that was pooled.
 RECORD(unpooling, {
     pooling g;
     const span *rows_over, *columns_over; // for each input row and column, the outputs whose windows hold it
-    const real *dy, *places;
+    const real *dy, *places, *x;
     real *dx;
+    normalising norm;
     epilogue post;
 });
 
+INLINE void store_unpooled(const unpooling *q, vec share, vec value, dim at, dim c, dim n) {
+    if (q->x) value = normalise_grad(&q->norm, share, value, vload_n(q->x + at + c, n), q->g.channels, c, n);
+    vstore_n(q->dx + at + c, finish(&q->post, value, at + c, c, n), n);
+}
+
 // The gradient of input pixel (y, x), which goes to dx + at. `image` is its image's first row in dy.
-INLINE void gather_shares(const int LONG, const unpooling *q, dim image, dim y, dim x, dim at) {
+INLINE void gather_shares(const int LONG, const unpooling *q, vec share, dim image, dim y, dim x, dim at) {
     const span down = q->rows_over[y], across = q->columns_over[x];
     FOR_VECTORS (c, n, 0, q->g.channels) {
         long_sum sum = empty_sum();
@@ -129,13 +151,14 @@ INLINE void gather_shares(const int LONG, const unpooling *q, dim image, dim y, 
                 if (LONG) count_term(&sum);
             }
         }
-        vstore_n(q->dx + at + c, finish(&q->post, LONG ? lane_sums(sum) : sum.run, at + c, c, n), n);
+        store_unpooled(q, share, LONG ? lane_sums(sum) : sum.run, at, c, n);
     }
 }
 
 // Each input pixel gathers from the windows that hold it, so threads own their outputs.
 KERNEL(pool_grad, { unpooling u; }) {
     const unpooling q = p->u;
+    const vec share = vset(-1 / (real)(q.g.images * q.g.height * q.g.width));
     const dim channels = q.g.channels;
     const span rows = block_of(task, q.g.row_block, q.g.images * q.g.height);
     for (dim row = rows.start; row < rows.end; row++) {
@@ -147,16 +170,19 @@ KERNEL(pool_grad, { unpooling u; }) {
             if (down.end - down.start == 1 && across.end - across.start == 1) { // windows that do not overlap
                 const dim from = ((image + down.start) * q.g.out_width + across.start) * channels;
                 const vec key = pool_key(&q.g, q.places, y, x, down.start, across.start);
-                FOR_VECTORS (c, n, 0, channels)
-                    vstore_n(q.dx + at + c,
-                             finish(&q.post, pooled_share(q.dy, q.places, from + c, key, n), at + c, c, n),
-                             n);
+                dim c = 0;
+                for (; c + LANES <= channels; c += LANES)
+                    store_unpooled(&q, share, pooled_share(q.dy, q.places, from + c, key, LANES), at, c,
+                                   LANES);
+                if (c < channels)
+                    store_unpooled(&q, share, pooled_share(q.dy, q.places, from + c, key, channels - c), at,
+                                   c, channels - c);
                 continue;
             }
             if ((down.end - down.start) * (across.end - across.start) <= LONG_SUM_RUN)
-                gather_shares(0, &q, image, y, x, at);
+                gather_shares(0, &q, share, image, y, x, at);
             else
-                gather_shares(1, &q, image, y, x, at);
+                gather_shares(1, &q, share, image, y, x, at);
         }
     }
 }

@@ -2,13 +2,40 @@
 #include "epilogue.h"
 #include "long_sum.h"
 
-INLINE void sum_columns(const int VECTORS, vec *total, const real *x, dim x_row, dim rows, dim n) {
-    long_sum sum[4];
-    FOR_UNROLLED (j, VECTORS) sum[j] = empty_sum();
-    for (dim i = 0; i < rows; i++) {
-        FOR_UNROLLED (j, VECTORS) add_term(&sum[j], vload_n(x + i * x_row + j * LANES, n));
+enum { REDUCE_SUM, REDUCE_MAX, REDUCE_MIN }; // as in fastops/_plan/reduce.py
+
+// Each lane's sum, or in `run` its extreme and in `total` any NaN that it has met.
+INLINE long_sum start_reducing(const int KIND) {
+    return (long_sum){vzero(), vset(KIND == REDUCE_SUM ? 0 : KIND == REDUCE_MAX ? -INFINITY : INFINITY), 0};
+}
+
+INLINE void reduce_term(const int KIND, long_sum *s, vec term) {
+    if (KIND == REDUCE_SUM) {
+        add_term(s, term);
+        return;
     }
-    FOR_UNROLLED (j, VECTORS) total[j] = lane_sums(sum[j]);
+    s->run = KIND == REDUCE_MAX ? vmax(term, s->run) : vmin(term, s->run),
+    s->total = vif_nan(term, term, s->total);
+}
+
+INLINE vec reduced_lanes(const int KIND, long_sum s) {
+    return KIND == REDUCE_SUM ? lane_sums(s) : vif_nan(s.total, s.total, s.run);
+}
+
+// Reduces VECTORS vectors of each row. No prefetcher follows so many rows, so it draws in those further
+// right.
+INLINE void reduce_columns(const int KIND, const int VECTORS, vec *total, const real *x, dim x_row, dim rows,
+                           dim n) {
+    long_sum sum[4];
+    FOR_UNROLLED (j, VECTORS) sum[j] = start_reducing(KIND);
+    for (dim i = 0; i < rows; i++) {
+        FOR_UNROLLED (j, VECTORS) {
+            if (VECTORS > 1 && j * VECTOR_BYTES % 64 == 0)
+                __builtin_prefetch((const void *)((uintptr_t)(x + i * x_row + j * LANES) + 512), 0, 2);
+            reduce_term(KIND, &sum[j], vload_n(x + i * x_row + j * LANES, n));
+        }
+    }
+    FOR_UNROLLED (j, VECTORS) total[j] = reduced_lanes(KIND, sum[j]);
 }
 
 // y[slab, j] = finish(the sum of x[i, j] over the slab's rows).
@@ -25,12 +52,12 @@ KERNEL(sum_rows, {
     vec total[4];
     dim j = columns.start;
     for (; j + 4 * LANES <= columns.end; j += 4 * LANES) {
-        sum_columns(4, total, x + j, p->x_row, rows.end - rows.start, LANES);
+        reduce_columns(REDUCE_SUM, 4, total, x + j, p->x_row, rows.end - rows.start, LANES);
         for (dim i = 0, at = j; i < 4; i++, at += LANES)
             vstore(y + at, finish(&p->post, total[i], at, at, LANES));
     }
     FOR_VECTORS (at, n, j, columns.end) {
-        sum_columns(1, total, x + at, p->x_row, rows.end - rows.start, n);
+        reduce_columns(REDUCE_SUM, 1, total, x + at, p->x_row, rows.end - rows.start, n);
         vstore_n(y + at, finish(&p->post, total[0], at, at, n), n);
     }
 }
@@ -69,8 +96,6 @@ KERNEL(sum_in_double, {
     p->partials[task] = p->squares ? sum_in_lanes(1, p->x, s) : sum_in_lanes(0, p->x, s);
 }
 
-enum { REDUCE_SUM, REDUCE_MAX, REDUCE_MIN }; // as in fastops/_plan/reduce.py
-
 // (outer, length, inner) becomes (outer, slabs, inner), dense. The last axis of x that is not 1 is
 // contiguous.
 RECORD(reduction, {
@@ -93,21 +118,42 @@ INLINE reduction_task open_reduction(const reduction *r, dim task) {
     return t;
 }
 
-// Each lane's sum or largest value over `count` vectors. All have `lanes` lanes, but the last has `last`.
-// The smallest value is found as the largest of -x.
-INLINE vec reduce_vectors(dim kind, const real *x, dim step, dim count, dim lanes, dim last) {
-    if (kind == REDUCE_SUM) {
-        long_sum sum = empty_sum();
-        for (dim i = 0; i < count; i++) add_term(&sum, vload_n(x + i * step, i + 1 < count ? lanes : last));
-        return lane_sums(sum);
+INLINE real reduce_row(const int KIND, const real *x, dim length) {
+    const real idle = start_reducing(KIND).run[0];
+    long_sum sum = start_reducing(KIND);
+    dim start = 0;
+    if (length >= 8 * LANES) { // four chains, so that none waits for its last addition
+        vec parts[4];
+        reduce_columns(KIND, 4, parts, x, 4 * LANES, length / (4 * LANES), LANES);
+        FOR_UNROLLED (j, 4) reduce_term(KIND, &sum, parts[j]);
+        start = length - length % (4 * LANES);
     }
-    vec top = vset(-INFINITY), nan = vzero();
-    for (dim i = 0; i < count; i++) {
-        const dim n = i + 1 < count ? lanes : last;
-        const vec value = vfirst(vload_n(x + i * step, n) * vset(kind == REDUCE_MIN ? -1 : 1), n, -INFINITY);
-        top = vmax(value, top), nan = vif_nan(value, value, nan);
+    FOR_VECTORS (j, n, start, length) reduce_term(KIND, &sum, vfirst(vload_n(x + j, n), n, idle));
+    if (KIND == REDUCE_SUM) return whole_sum(sum);
+    return (KIND == REDUCE_MAX ? vlargest(sum.run) : -vlargest(-sum.run)) + vsum(sum.total);
+}
+
+INLINE void reduce_block(const int KIND, const reduction r, const real *all_x, real *all_y, dim task) {
+    const reduction_task t = open_reduction(&r, task);
+    const dim length = t.steps.end - t.steps.start;
+    for (dim i = t.outer.start; i < t.outer.end; i++) {
+        const real *x = all_x + i * r.x_outer + t.steps.start * r.x_step;
+        real *y = all_y + (i * t.slabs + t.slab) * r.inner;
+        if (r.inner == 1) {
+            *y = reduce_row(KIND, x, length);
+            continue;
+        }
+        vec total[4];
+        dim j = t.inner.start;
+        for (; j + 4 * LANES <= t.inner.end; j += 4 * LANES) {
+            reduce_columns(KIND, 4, total, x + j, r.x_step, length, LANES);
+            FOR_UNROLLED (v, 4) vstore(y + j + v * LANES, total[v]);
+        }
+        FOR_VECTORS (at, n, j, t.inner.end) {
+            reduce_columns(KIND, 1, total, x + at, r.x_step, length, n);
+            vstore_n(y + at, total[0], n);
+        }
     }
-    return vif_nan(nan, nan, top);
 }
 
 KERNEL(reduce, {
@@ -115,23 +161,12 @@ KERNEL(reduce, {
     real *y;
     reduction r;
 }) {
-    const reduction r = p->r;
-    const reduction_task t = open_reduction(&r, task);
-    const dim length = t.steps.end - t.steps.start, vectors = ceil_div(length, LANES);
-    const real sign = r.kind == REDUCE_MIN ? -1 : 1;
-    for (dim i = t.outer.start; i < t.outer.end; i++) {
-        const real *x = p->x + i * r.x_outer + t.steps.start * r.x_step;
-        real *y = p->y + (i * t.slabs + t.slab) * r.inner;
-        if (r.inner == 1) {
-            const vec lanes =
-                reduce_vectors(r.kind, x, LANES, vectors, LANES, length - (vectors - 1) * LANES);
-            const real nan = r.kind == REDUCE_SUM ? 0 : vsum(vif_nan(lanes, lanes, vzero()));
-            *y = r.kind == REDUCE_SUM ? vsum(lanes) : sign * vlargest(lanes) + nan;
-            continue;
-        }
-        FOR_VECTORS (j, n, t.inner.start, t.inner.end)
-            vstore_n(y + j, reduce_vectors(r.kind, x + j, r.x_step, length, n, n) * vset(sign), n);
-    }
+    if (p->r.kind == REDUCE_SUM)
+        reduce_block(REDUCE_SUM, p->r, p->x, p->y, task);
+    else if (p->r.kind == REDUCE_MAX)
+        reduce_block(REDUCE_MAX, p->r, p->x, p->y, task);
+    else
+        reduce_block(REDUCE_MIN, p->r, p->x, p->y, task);
 }
 
 KERNEL(reduce_integers, {

@@ -20,21 +20,29 @@ INLINE real row_mean(const int SQUARE, const real *x, dim columns, real origin) 
 
 KERNEL(layer_norm, {
     const real *x, *weight, *bias;
-    real *y, *moments; // (rows, 2): the mean and 1 / the standard deviation
-    dim rows, columns, block;
+    real *y, *moments;                  // (rows, 2): the mean and 1 / the standard deviation
+    dim rows, columns, block, together; // rows that take each pass in turn, as in `softmax`
     double eps;
 }) {
     const layer_norm_args q = *p;
     span rows = block_of(task, q.block, q.rows);
-    for (dim i = rows.start; i < rows.end; i++) {
-        const real *x = q.x + i * q.columns;
-        const real mean = x[0] + row_mean(0, x, q.columns, x[0]),
-                   inverse = (real)(1 / sqrt(row_mean(1, x, q.columns, mean) + q.eps));
-        q.moments[2 * i] = mean, q.moments[2 * i + 1] = inverse;
-        FOR_VECTORS (j, n, 0, q.columns) {
-            vec normal = (vload_n(x + j, n) - vset(mean)) * vset(inverse);
-            vstore_n(q.y + i * q.columns + j, vfma(normal, vload_n(q.weight + j, n), vload_n(q.bias + j, n)),
-                     n);
+    for (dim first = rows.start; first < rows.end; first += q.together) {
+        const dim end = min_dim(first + q.together, rows.end);
+        for (dim i = first; i < end; i++) {
+            const real *x = q.x + i * q.columns;
+            q.moments[2 * i] = x[0] + row_mean(0, x, q.columns, x[0]);
+        }
+        for (dim i = first; i < end; i++)
+            q.moments[2 * i + 1] = row_mean(1, q.x + i * q.columns, q.columns, q.moments[2 * i]);
+        for (dim i = first; i < end; i++)
+            q.moments[2 * i + 1] = (real)(1 / sqrt(q.moments[2 * i + 1] + q.eps));
+        for (dim i = first; i < end; i++) {
+            const vec mean = vset(q.moments[2 * i]), inverse = vset(q.moments[2 * i + 1]);
+            FOR_VECTORS (j, n, 0, q.columns) {
+                const vec normal = (vload_n(q.x + i * q.columns + j, n) - mean) * inverse;
+                vstore_n(q.y + i * q.columns + j,
+                         vfma(normal, vload_n(q.weight + j, n), vload_n(q.bias + j, n)), n);
+            }
         }
     }
 }
@@ -47,8 +55,9 @@ KERNEL(layer_norm_grad, {
     dim rows, columns, block;
 }) {
     const layer_norm_grad_args q = *p;
-    real *sums = q.partials ? q.partials + 2 * task * q.columns : NULL;
-    if (sums) zero_run(sums, 2 * q.columns);
+    const dim padded = round_up(q.columns, LANES);
+    real *sums = q.partials ? scratch : NULL; // in whole vectors: a load must wait long for a masked store
+    if (sums) zero_run(sums, 2 * padded);
     span rows = block_of(task, q.block, q.rows);
     for (dim i = rows.start; i < rows.end; i++) {
         const real *x = q.x + i * q.columns, *dy = q.dy + i * q.columns;
@@ -59,8 +68,8 @@ KERNEL(layer_norm_grad, {
                 g = d * vload_n(q.weight + j, n);
             add_term(&plain_sum, g), add_product(&along_sum, g, normal);
             if (!sums) continue;
-            vstore_n(sums + j, vload_n(sums + j, n) + d, n);
-            vstore_n(sums + q.columns + j, vfma(d, normal, vload_n(sums + q.columns + j, n)), n);
+            vstore(sums + j, vload(sums + j) + d);
+            vstore(sums + padded + j, vfma(d, normal, vload(sums + padded + j)));
         }
         if (!q.dx) continue;
         const vec plain = vset(whole_sum(plain_sum) / (real)q.columns),
@@ -71,6 +80,7 @@ KERNEL(layer_norm_grad, {
             vstore_n(q.dx + i * q.columns + j, (g - vfma(normal, along, plain)) * inverse, n);
         }
     }
+    if (sums) copy_matrix(q.partials + 2 * task * q.columns, q.columns, sums, padded, 1, 2, q.columns, 0);
 }
 
 INLINE vec window_sum(const real *first, dim size) {

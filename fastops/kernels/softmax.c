@@ -1,76 +1,34 @@
-// Softmax along contiguous rows, and the losses that are built on it.
-#include "long_sum.h"
+// Softmax, or its logarithm, along contiguous rows or down the middle axis of (outer, length, inner).
+#include "softmax.h"
 
-// A row's exponentials sum to 1 + rest. The largest one's 1 is kept apart, since it would swallow a tiny
-// rest.
-typedef struct {
-    real largest, rest;
-} softmax_terms;
-
-// x - largest, and 0 where both are +infinity.
-INLINE vec below(vec x, real largest) {
-    return vselect(vless_equal(vset(INFINITY), x), vzero(), x - vset(largest));
-}
-
-// log(1 + x) for x >= 0. The C library's log1p is slower.
-INLINE real log_of_one_plus(real x) {
-    const real sum = 1 + x;
-    return BY_DTYPE(logf, log)(sum) + (x - (sum - 1)) / sum;
-}
-
-// The limit of a row that holds +infinity.
-NOINLINE softmax_terms exponentiate_infinite(real *y, const real *x, dim columns) {
-    dim not_below = 0;
-    for (dim j = 0; j < columns; j++) y[j] = x[j] == INFINITY, not_below += !(x[j] < INFINITY);
-    return (softmax_terms){INFINITY, not_below == 1 ? 0 : NAN};
-}
-
-// y = e^((x - largest) * scale). The rest is NaN if the row holds a NaN, or if its softmax has no limit: all
-// of it is -infinity, or +infinity comes twice.
-INLINE softmax_terms exponentiate(real *y, const real *x, dim columns, real scale) {
-    vec top = vset(-INFINITY), most = vzero();
-    FOR_VECTORS (j, n, 0, columns) top = vmax(vfirst(vload_n(x + j, n), n, -INFINITY), top);
-    const real largest = vlargest(top);
-    if (largest == INFINITY) return exponentiate_infinite(y, x, columns);
-    long_sum others = empty_sum(); // all of each lane but its `most`
-    FOR_VECTORS (j, n, 0, columns) {
-        vec e = vfirst(vexp((vload_n(x + j, n) - vset(largest)) * vset(scale)), n, 0);
-        vstore_n(y + j, e, n);
-        add_term(&others, vmin(most, e));
-        most = vmax(most, e);
-    }
-    const vec ones = vselect(vless(most, vset(1)), vzero(), vset(1));
-    const real rest = vsum(lane_sums(others) + (most - ones)) + (vsum(ones) - 1);
-    return (softmax_terms){largest, rest};
-}
-
+// Each pass ends in a long chain across the lanes. So `together` rows, at most LANES, take each pass in turn,
+// and their chains overlap.
 KERNEL(softmax, {
     const real *x;
     real *y;
-    dim rows, columns, block;
+    dim rows, columns, block, together, logarithm;
 }) {
-    const dim columns = p->columns;
-    span s = block_of(task, p->block, p->rows);
-    for (dim i = s.start; i < s.end; i++) {
-        real *y = p->y + i * columns;
-        const vec inverse = vset(1 / (1 + exponentiate(y, p->x + i * columns, columns, 1).rest));
-        FOR_VECTORS (j, n, 0, columns) vstore_n(y + j, vload_n(y + j, n) * inverse, n);
-    }
-}
-
-KERNEL(log_softmax, {
-    const real *x;
-    real *y;
-    dim rows, columns, block;
-}) {
-    const dim columns = p->columns;
-    span s = block_of(task, p->block, p->rows);
-    for (dim i = s.start; i < s.end; i++) {
-        const real *x = p->x + i * columns;
-        real *y = p->y + i * columns;
-        const softmax_terms t = exponentiate(y, x, columns, 1);
-        const vec offset = vset(log_of_one_plus(t.rest));
-        FOR_VECTORS (j, n, 0, columns) vstore_n(y + j, below(vload_n(x + j, n), t.largest) - offset, n);
+    const softmax_args q = *p;
+    const span rows = block_of(task, q.block, q.rows);
+    for (dim first = rows.start; first < rows.end; first += q.together) {
+        const dim count = min_dim(q.together, rows.end - first);
+        const real *x = q.x + first * q.columns;
+        real *y = q.y + first * q.columns, largest[LANES], rest[LANES] = {0};
+        for (dim i = 0; i < count; i++) largest[i] = row_largest(x + i * q.columns, q.columns);
+        for (dim i = 0; i < count; i++)
+            rest[i] = exponentiate_below(y + i * q.columns, x + i * q.columns, q.columns, largest[i], 1).rest;
+        const vec rests = vload(rest);
+        vstore(rest, q.logarithm ? vlog1p_whole(rests) : vset(1) / (vset(1) + rests));
+        for (dim i = 0; i < count; i++, x += q.columns, y += q.columns) {
+            const vec top = vset(largest[i]), last = vset(rest[i]);
+            // The last lanes are made again: loading them would wait for the masked store of the row before.
+            const dim whole = q.columns / LANES * LANES;
+            for (dim j = 0; j < whole; j += LANES)
+                vstore(y + j, q.logarithm ? below(vload(x + j), top) - last : vload(y + j) * last);
+            if (whole == q.columns) continue;
+            const vec gap = below(vload_part(x + whole, q.columns - whole), top);
+            vstore_part(y + whole, q.logarithm ? gap - last : vexp(gap) * last, q.columns - whole);
+        }
     }
 }
 
@@ -91,137 +49,87 @@ KERNEL(softmax_grad, {
     }
 }
 
-enum { LABELS_WEIGHT, CLASSES_WEIGHT };
-#define LABELS_RUN 4096 // weights that are added in one chain
+// Each lane has a softmax of its own. A task takes a range of `inner` through a range of `outer`.
+RECORD(middle_axis, { dim outer, length, inner, outer_block, inner_block; });
 
-// Checks the labels, and copies them, so that what is checked is what is used.
-// summary = (the labels' total weight, the classes' total weight).
-KERNEL(weigh_labels, {
-    const dim *labels;
-    const real *weight; // or none: all ones
-    dim *checked;
-    double *summary;
-    dim rows, classes, ignored;
-    guard check;
-}) {
-    double total = 0, run = 0;
-    for (dim i = 0; i < p->rows; i++) {
-        if (i % LABELS_RUN == 0) total += run, run = 0;
-        const dim label = p->checked[i] = p->labels[i];
-        if (label == p->ignored) continue;
-        if (label < 0 || label >= p->classes) {
-            fail(&p->check, i, label);
-            return;
-        }
-        run += p->weight ? p->weight[label] : 1;
-    }
-    double classes = p->weight ? 0 : (double)p->classes;
-    for (dim j = 0; p->weight && j < p->classes; j++) classes += p->weight[j];
-    p->summary[LABELS_WEIGHT] = total + run, p->summary[CLASSES_WEIGHT] = classes;
+INLINE void exponentiate_down(const int N, real *y, const real *x, const vec *tops, exponentials *sums,
+                              dim n) {
+    vec e[BUNCH];
+    EACH(e[v] = below(vload_n(x + v * LANES, n), tops[v]));
+    vexp_each(N, e);
+    EACH((y ? vstore_n(y + v * LANES, e[v], n) : (void)0, add_exponential(sums + v, e[v])));
 }
 
-// Takes the spread targets off a row's gradient, and returns their sum of target * (largest - x).
-NOINLINE double smooth_row(real *grad, const real *x, const real *weight, dim classes, real largest,
-                           double spread, double inverse) {
-    // The whole could overflow, where a logit is masked with the lowest finite number.
-    long_sum half = empty_sum();
-    FOR_VECTORS (j, n, 0, classes) {
-        const vec target = (weight ? vload_n(weight + j, n) : vset(1)) * vset((real)spread);
-        const vec half_gap = -below(vload_n(x + j, n) * vset(0.5), largest / 2);
-        add_term(&half, vfirst(vweighted(target, half_gap), n, 0));
-        vstore_n(grad + j, vfma(target, vset((real)-inverse), vload_n(grad + j, n)), n);
+KERNEL(softmax_down, {
+    const real *x;
+    real *y;
+    middle_axis a;
+    dim logarithm;
+}) {
+    const middle_axis a = p->a;
+    const span inner = next_block(&task, a.inner_block, a.inner),
+               outer = block_of(task, a.outer_block, a.outer);
+    const dim width = inner.end - inner.start, vectors = ceil_div(width, LANES), size = a.length * a.inner;
+    const int logarithm = p->logarithm != 0;
+    vec *tops = carve(&scratch, vectors, sizeof(vec));
+    exponentials *sums = scratch;
+    for (dim i = outer.start; i < outer.end; i++) {
+        const real *x = p->x + i * size + inner.start;
+        real *y = p->y + i * size + inner.start;
+        for (dim v = 0; v < vectors; v++)
+            tops[v] = vset(-INFINITY), sums[v] = (exponentials){empty_sum(), vzero()};
+        for (dim row = 0; row < size; row += a.inner) {
+            FOR_VECTORS (j, n, 0, width) tops[j / LANES] = vmax(vload_n(x + row + j, n), tops[j / LANES]);
+        }
+        for (dim row = 0; row < size; row += a.inner) {
+            dim j = 0;
+            for (; j + BUNCH * LANES <= width; j += BUNCH * LANES)
+                exponentiate_down(BUNCH, logarithm ? NULL : y + row + j, x + row + j, tops + j / LANES,
+                                  sums + j / LANES, LANES);
+            FOR_VECTORS (k, n, j, width)
+                exponentiate_down(1, logarithm ? NULL : y + row + k, x + row + k, tops + k / LANES,
+                                  sums + k / LANES, n);
+        }
+        for (dim v = 0; v < vectors; v++) { // `most` becomes the last factor, or term
+            vec rest = lane_sums(sums[v].others);
+            rest = vif_equal(tops[v], vset(INFINITY), vif_equal(rest, vzero(), rest, vset(NAN)), rest);
+            sums[v].most = logarithm ? vlog1p_whole(rest) : vset(1) / (vset(1) + rest);
+        }
+        for (dim row = 0; row < size; row += a.inner) {
+            FOR_VECTORS (j, n, 0, width) {
+                const vec last = sums[j / LANES].most;
+                vstore_n(y + row + j,
+                         logarithm ? below(vload_n(x + row + j, n), tops[j / LANES]) - last
+                                   : vload_n(y + row + j, n) * last,
+                         n);
+            }
+        }
     }
-    return 2.0 * whole_sum(half);
 }
 
-// A row's loss is -sum over classes of target * log p, where target = spread * weight, plus `own` at the
-// label. `losses` gets each row's, or `partials` each task's sum; with `mean`, over the labels' total weight.
-KERNEL(cross_entropy, {
-    const real *logits, *weight;
-    const dim *labels;
-    const double *summary;
-    real *grad, *losses;
-    double *partials;
-    dim rows, classes, block, ignored, mean;
-    double smoothing;
+KERNEL(softmax_down_grad, {
+    const real *y, *dy;
+    real *dx;
+    middle_axis a;
 }) {
-    const cross_entropy_args q = *p;
-    real *exps = scratch; // whole vectors, so that reading them back need not wait for a masked store
-    const double spread = q.smoothing / (double)q.classes;
-    const double spread_weight = spread == 0 ? 0 : spread * q.summary[CLASSES_WEIGHT];
-    const double inverse = !q.mean ? 1 : q.summary[LABELS_WEIGHT] == 0 ? 0 : 1 / q.summary[LABELS_WEIGHT];
-    double total = 0;
-    span s = block_of(task, q.block, q.rows);
-    for (dim i = s.start; i < s.end; i++) {
-        const real *x = q.logits + i * q.classes;
-        real *grad = q.grad + i * q.classes;
-        const dim label = q.labels[i];
-        if (label == q.ignored) {
-            memset(grad, 0, (size_t)q.classes * sizeof(real));
-            if (q.losses) q.losses[i] = 0;
-            continue;
+    const middle_axis a = p->a;
+    const span inner = next_block(&task, a.inner_block, a.inner),
+               outer = block_of(task, a.outer_block, a.outer);
+    const dim width = inner.end - inner.start, size = a.length * a.inner;
+    long_sum *along = scratch;
+    for (dim i = outer.start; i < outer.end; i++) {
+        const real *y = p->y + i * size + inner.start, *dy = p->dy + i * size + inner.start;
+        real *dx = p->dx + i * size + inner.start;
+        for (dim v = 0; v * LANES < width; v++) along[v] = empty_sum();
+        for (dim row = 0; row < size; row += a.inner) {
+            FOR_VECTORS (j, n, 0, width)
+                add_product(along + j / LANES, vload_n(y + row + j, n), vload_n(dy + row + j, n));
         }
-        const softmax_terms t = exponentiate(exps, x, q.classes, 1);
-        const double label_weight = q.weight ? q.weight[label] : 1, own = (1 - q.smoothing) * label_weight;
-        const double all = own + spread_weight, share = inverse / (1.0 + t.rest);
-        const vec scale = vset((real)(all * share));
-        FOR_VECTORS (j, n, 0, q.classes) vstore_n(grad + j, vload_n(exps + j, n) * scale, n);
-        double loss = spread == 0 ? 0 : smooth_row(grad, x, q.weight, q.classes, t.largest, spread, inverse);
-        // all * p - own, in a form that does not cancel where p is nearly 1.
-        const double e = exps[label], excess = spread_weight * e - own * ((1 - e) + t.rest);
-        grad[label] = (real)(excess * share - spread * label_weight * inverse);
-        loss += all * log_of_one_plus(t.rest);
-        if (own != 0 && x[label] != t.largest) loss += own * ((double)t.largest - x[label]);
-        if (q.losses) q.losses[i] = (real)loss;
-        total += loss;
-    }
-    if (q.partials) q.partials[task] = inverse == 0 ? NAN : total * inverse;
-}
-
-// scale * T^2 KL(teacher || student) at the temperature T, for each row or summed for each task.
-//
-// With the teacher's p, the student's q and d = log(p / q), a class adds p d + q - p, which is never
-// negative. The q - p sum to 0, but without them the terms cancel when the two distributions are close.
-KERNEL(kd_loss, {
-    const real *student, *teacher;
-    real *grad, *losses;
-    double *partials;
-    dim rows, classes, block;
-    double temperature, scale;
-}) {
-    const kd_loss_args q = *p;
-    const real cooling = (real)(1 / q.temperature);
-    real *target = scratch;
-    double loss = 0;
-    span s = block_of(task, q.block, q.rows);
-    for (dim i = s.start; i < s.end; i++) {
-        const real *student = q.student + i * q.classes, *teacher = q.teacher + i * q.classes;
-        real *grad = q.grad + i * q.classes;
-        const softmax_terms st = exponentiate(grad, student, q.classes, cooling),
-                            te = exponentiate(target, teacher, q.classes, cooling);
-        const real excess = st.rest - te.rest; // the offset is the logarithm of the ratio of the two sums
-        const vec offset = vset(excess < 0 ? -log_of_one_plus(-excess / (1 + st.rest))
-                                           : log_of_one_plus(excess / (1 + te.rest)));
-        const real lead = te.largest - st.largest;
-        const int level = fabs(lead) < 1; // then teacher - student loses least when it is taken first
-        long_sum divergence = empty_sum();
-        FOR_VECTORS (j, n, 0, q.classes) {
-            const vec wanted = vload_n(target + j, n) * vset(1 / (1 + te.rest)),
-                      given = vload_n(grad + j, n) * vset(1 / (1 + st.rest));
-            const vec theirs = vload_n(teacher + j, n), ours = vload_n(student + j, n);
-            const vec gap =
-                level ? theirs - ours - vset(lead) : below(theirs, te.largest) - below(ours, st.largest);
-            const vec d = vfma(gap, vset(cooling), offset);
-            const vec pd = vselect(vless_equal(wanted, vzero()), vzero(), wanted * d); // 0 log 0 = 0
-            const vmask close = vless(vabs(d), vset(LN2 / 2));
-            const vec series = pd * d * POLYNOMIAL(EXP_TAIL, -d); // p (e^-d - 1 + d)
-            add_term(&divergence, vfirst(vselect(close, series, (given - wanted) + pd), n, 0));
-            const vec slope = vselect(close, series - pd, given - wanted);
-            vstore_n(grad + j, slope * vset((real)(q.temperature * q.scale)), n);
+        for (dim row = 0; row < size; row += a.inner) {
+            FOR_VECTORS (j, n, 0, width)
+                vstore_n(dx + row + j,
+                         vload_n(y + row + j, n) * (vload_n(dy + row + j, n) - lane_sums(along[j / LANES])),
+                         n);
         }
-        const double own = whole_sum(divergence) * q.temperature * q.temperature * q.scale;
-        if (q.losses) q.losses[i] = (real)own;
-        loss += own;
     }
-    if (q.partials) q.partials[task] = loss;
 }

@@ -9,6 +9,7 @@
 #include "gemm.c"
 #include "gemm_dot.c"
 #include "index.c"
+#include "losses.c"
 #include "map.c"
 #include "optim.c"
 #include "peak.c"
@@ -24,13 +25,17 @@
 
 static const fo_kernel KERNELS[] = {
     {"operations", operation_names, 0, NULL},
+    RECORD_ENTRY(middle_axis),
     RECORD_ENTRY(conv_panels),
     RECORD_ENTRY(spreading),
     RECORD_ENTRY(epilogue),
     RECORD_ENTRY(guard),
     RECORD_ENTRY(lookup),
     RECORD_ENTRY(matrices),
+    RECORD_ENTRY(norm_pass),
     RECORD_ENTRY(norm_slabs),
+    RECORD_ENTRY(normalising),
+    RECORD_ENTRY(maxima),
     RECORD_ENTRY(pooling),
     RECORD_ENTRY(reduction),
     RECORD_ENTRY(tile_form),
@@ -64,7 +69,6 @@ static const fo_kernel KERNELS[] = {
     ENTRY(kd_loss),
     ENTRY(layer_norm),
     ENTRY(layer_norm_grad),
-    ENTRY(log_softmax),
     ENTRY(lrn),
     ENTRY(map),
     ENTRY(max_pool),
@@ -76,6 +80,8 @@ static const fo_kernel KERNELS[] = {
     ENTRY(scatter_add),
     ENTRY(sgd),
     ENTRY(softmax),
+    ENTRY(softmax_down),
+    ENTRY(softmax_down_grad),
     ENTRY(softmax_grad),
     ENTRY(sum_in_double),
     ENTRY(sum_partials),

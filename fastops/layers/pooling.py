@@ -7,17 +7,16 @@ from numpy.typing import DTypeLike
 from fastops import _checks
 from fastops._graph.value import Value
 from fastops._ops.pooling import average_pool, max_pool
-from fastops._ops.shapes import reshape
+from fastops._ops.reductions import mean
 from fastops._plan import pool
 from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
 from fastops.layers.convolution import IntOrPair
 
 
-def _image_size(x: Value) -> tuple[int, ...]:
+def _check_image(x: Value) -> None:
     if len(x.shape) != 4 or 0 in x.shape[2:]:
         raise ValueError(f"x must have shape (N, C, H, W) with at least one pixel, got {x.shape}")
-    return x.shape[2:]
 
 
 class _SlidingPool(Layer):
@@ -54,7 +53,8 @@ class _SlidingPool(Layer):
 
     def _windows(self, x: Value, count_padding: bool) -> pool.Windows:
         self._check_padding()
-        axes = zip(_image_size(x), self.kernel_size, self.stride, self.padding)
+        _check_image(x)
+        axes = zip(x.shape[2:], self.kernel_size, self.stride, self.padding)
         windows = pool.Windows(*(pool.sliding(*axis, self.ceil_mode, count_padding) for axis in axes))
         if not all(windows):
             raise ValueError(
@@ -97,5 +97,5 @@ class GlobalAvgPool2d(Layer):
     """(N, C, H, W) to (N, C): the mean of each channel."""
 
     def _describe(self, trace: Trace, x: Value) -> Value:
-        windows = pool.Windows(*(pool.adaptive(size, 1) for size in _image_size(x)))
-        return reshape(average_pool(x, windows=windows), x.shape[:2])
+        _check_image(x)
+        return mean(x, (2, 3), keepdims=False)

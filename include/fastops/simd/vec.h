@@ -99,13 +99,9 @@ INLINE vec vfirst(vec x, dim n, real rest) {
 
 // The largest lane, where none is NaN.
 INLINE real vlargest(vec x) {
-    real lane[LANES];
-    vstore(lane, x);
-    FOR_UNROLLED (level, __builtin_ctz(LANES)) {
-        const int half = LANES >> (level + 1);
-        for (int i = 0; i < half; i++) lane[i] = lane[i] > lane[i + half] ? lane[i] : lane[i + half];
-    }
-    return lane[0];
+    FOR_UNROLLED (level, __builtin_ctz(LANES))
+        x = vmax(x, vpick(x, vlanes_of(vfirst(vlane_numbers() + vset(LANES >> (level + 1)), LANES / 2, 0))));
+    return x[0];
 }
 
 #endif
