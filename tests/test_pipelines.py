@@ -101,6 +101,7 @@ BACKWARD = {
     ],
     resnet_block: [
         "pool: map",
+        "relu: map",
         "sum.body.4: batch_norm_grad_sums sum_rows copy copy batch_norm_grad",
         "sum.body.3: conv_filter_grad copy pack_filter conv+gate+relu",
         "sum.body.1: batch_norm_grad_sums sum_rows copy copy batch_norm_grad",
@@ -110,6 +111,7 @@ BACKWARD = {
     ],
     halving_resnet_block: [
         "pool: map",
+        "relu: map",
         "sum.skip.1: batch_norm_grad_sums sum_rows copy copy batch_norm_grad",
         "sum.skip.0: conv_filter_grad copy combine pack_filter conv",
         "sum.body.4: batch_norm_grad_sums sum_rows copy copy batch_norm_grad",

@@ -100,7 +100,9 @@ class Target:
     CACHE_RATE, MEMORY_RATE = 12, 5  # bytes a cycle at which one core draws a small filter, and a large one
     CACHED_FILTER_BYTES = 768 * KB  # between the two
     UNHIDDEN_SHARE = 0.2  # drawing the filter and multiplying overlap, but for this much of the shorter
-    GRAD_BLOCK_TILES = 32  # the length of one chain of the filter's gradient
+    GRAD_BLOCK_TILES = 48  # the length of one chain of the filter's gradient
+    GRAD_CHANNELS = 64  # of a task, in and out: fewer would transform each tile more often, and more would leave L2
+    FEWEST_STRIPS = 4  # of tiles in a block, to repay reading a filter from afar
 
     def __init__(self, l1_bytes: int, l2_bytes: int) -> None:
         """Of the data caches, for one hardware thread."""
@@ -110,6 +112,8 @@ class Target:
         self.resident_bytes = l2_bytes * 3 // 4  # an operand up to this size waits in L2; a larger one is fetched ahead
         self.packed_b_bytes = l2_bytes // 2  # a block of B, beside the strips of A and C and some of the next block
         self.gradient_bytes = l2_bytes // 2  # the part of a filter's gradient that a task adds to
+        self.tiles_bytes = l2_bytes // 4  # of a block of transformed tiles, beside a filter that waits in L2
+        self.streamed_tiles_bytes = l2_bytes  # the same if it does not, since each block then reads it from afar
 
 
 def read_caches(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> tuple[int, int]:

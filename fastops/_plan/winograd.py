@@ -95,17 +95,14 @@ def forward(
         )  # fmt: skip
 
     transformed = b.prepared(source, "winograd", x._replace(shape=(panels, points, filter_point)), fill)
-    tiles, cycles, in_tile = (
-        _tiles(y.shape, side),
-        _cycles(table, x.shape, y.shape, side),
-        round_up(channels, table.lanes),
-    )
+    tiles, cycles = _tiles(y.shape, side), _cycles(table, x.shape, y.shape, side)
+    in_tile = round_up(channels, table.lanes)
     goal, strip = b.task_goal(cycles), table.tile_rows[panel // table.lanes - 1]
     # Each block reads the whole filter, so a large filter wants large blocks, and is split among the threads.
     streamed, tile_bytes = transformed.nbytes > b.target.resident_bytes, points * (in_tile + panel) * table.itemsize
-    most_tiles = max(min(max(transformed.nbytes, 48 << 10), 256 << 10) // tile_bytes // strip, 1) * strip
+    most_tiles = max(b.target.tiles_bytes // tile_bytes // strip, 1) * strip
     if streamed:
-        most_tiles = max(4 * strip, (1 << 20) // tile_bytes)
+        most_tiles = max(Target.FEWEST_STRIPS * strip, b.target.streamed_tiles_bytes // tile_bytes)
     panel_parts = min(panels, b.threads) if transformed.size > 2 * x.size else 1
     blocks = round_up(ceil_div(tiles, most_tiles), ceil_div(min(goal, b.threads), panel_parts))
     tile_block, panel_block = ceil_div(tiles, blocks), even_block(panels, ceil_div(panels, panel_parts))
@@ -123,8 +120,8 @@ def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry, side
     tiles, cycles, panel = _tiles(dy.shape, side), _cycles(table, x.shape, dy.shape, side), table.panel(outputs)
     tile_block = even_block(tiles, Target.GRAD_BLOCK_TILES)
     slabs = b.slab_count(ceil_div(tiles, tile_block), cycles, dw.nbytes)
-    channel_block = even_block(channels, 64, table.lanes)
-    panel_block = even_block(ceil_div(outputs, panel), 64 // panel)
+    channel_block = even_block(channels, Target.GRAD_CHANNELS, table.lanes)
+    panel_block = even_block(ceil_div(outputs, panel), Target.GRAD_CHANNELS // panel)
     tasks = slabs * ceil_div(channels, channel_block) * ceil_div(outputs, panel_block * panel)
     partials = b.temp((slabs, dw.size), x.dtype)
     tables = [CORNER_BYTES * tile_block, 8 * channel_block, 8 * channel_block, 8 * tile_block]

@@ -14,7 +14,7 @@ typedef struct {
 } lookahead_region;
 
 typedef struct {
-    lookahead_region regions[2]; // a stack
+    lookahead_region regions[4]; // a stack
     dim count, lines, lines_per_turn;
 } lookahead;
 

@@ -30,13 +30,13 @@ typedef struct {
     dim rows, depth, column, columns; // `columns` counts B's lanes; with pairs there is only one panel
     dim more_runs, run_gap; // after `depth` steps, so many more runs as long, each after skipping `run_gap`
     dim pairing;
+    int c_is_near; // C is scratch that the caches hold
     real scale;
     epilogue post;
     lookahead ahead;
 } product;
 
 #define MAX_TILE_ROWS 12
-#define MAX_PANEL (TILE_VECTORS * LANES)
 static const int TILE_ROWS[] = {TILE_ROWS_1, TILE_ROWS_2, TILE_ROWS_3, TILE_ROWS_4};
 
 #define FOR_TILE(statement)                                                                                  \
@@ -55,7 +55,9 @@ INLINE void store_tile(const int ROWS, const int VECTORS, vec sum[][TILE_VECTORS
     const dim *at = p->c_rows + row, n = columns - (VECTORS - 1) * LANES;
     const epilogue *e = &p->post;
     if (e->activation > RELU) {
-        real sums[MAX_TILE_ROWS * MAX_PANEL] __attribute__((aligned(64)));
+        real
+            room[(MAX_TILE_ROWS * TILE_VECTORS + 1) * LANES]; // aligned by hand, which spares a frame pointer
+        real *sums = room + -(uintptr_t)room % VECTOR_BYTES / sizeof(real);
         FOR_TILE(vstore(sums + (i * VECTORS + j) * LANES, sum[i][j]))
         finish_block(e, sums, VECTORS * LANES, p->scale, p->c, at, ROWS, column, columns);
         return;
@@ -83,14 +85,20 @@ INLINE void prefetch_tile(const int ROWS, const int VECTORS, const real *result,
     }
 }
 
+// Keeps the compiler from splitting an address into parts that each need a register.
+INLINE const real *in_register(const real *address) {
+    __asm__("" : "+r"(address));
+    return address;
+}
+
 // ROWS x VECTORS sums in registers, starting at `row` and at column `column` of C.
 INLINE void tile(const int ROWS, const int VECTORS, const int PAIRS, product *p, dim row, const real *b,
                  dim column, dim columns) {
     vec sum[MAX_TILE_ROWS][TILE_VECTORS];
     const real *a[MAX_TILE_ROWS];
-    FOR_UNROLLED (i, ROWS) a[i] = p->a + p->a_rows[row + i];
     FOR_TILE(sum[i][j] = vzero())
-    if (p->depth * (p->more_runs + 1) >= 16) { // long enough to hide the wait for what the epilogue touches
+    if (!p->c_is_near &&
+        p->depth * (p->more_runs + 1) >= 16) { // long enough to hide the wait for what the epilogue touches
         const epilogue *e = &p->post;
         const real *touched[] = {p->c, e->gate, e->addend == p->c ? NULL : e->addend};
         _Pragma("GCC unroll 1") for (int t = 0; t < 3; t++) {
@@ -98,14 +106,21 @@ INLINE void tile(const int ROWS, const int VECTORS, const int PAIRS, product *p,
         }
     }
 
-    const dim b_step = p->b_step;
-    dim runs = p->more_runs;
-    for (const dim *step = p->a_steps, *end = step + p->depth; step != end;) {
-        const dim *pause = end;
-        if (p->ahead.count) {
+    // The rows' addresses need nearly all general registers. So they are kept whole, and what changes only
+    // between stretches of the loop is kept in memory.
+    FOR_UNROLLED (i, ROWS) a[i] = in_register(p->a + p->a_rows[row + i]);
+    volatile struct {
+        product *p;
+        const dim *end;
+        dim runs, row, column, columns;
+    } rest = {p, p->a_steps + p->depth, p->more_runs, row, column, columns};
+    for (const dim *step = p->a_steps; step != rest.end;) {
+        const dim *pause = rest.end;
+        if ((p = rest.p)->ahead.count) {
             take_turn(&p->ahead);
-            pause = step + min_dim(end - step, LOOKAHEAD_STEPS);
+            pause = step + min_dim(pause - step, LOOKAHEAD_STEPS);
         }
+        const dim b_step = p->b_step;
         do {
             vec across[TILE_VECTORS];
             FOR_UNROLLED (j, VECTORS) across[j] = vload(b + j * LANES);
@@ -114,8 +129,12 @@ INLINE void tile(const int ROWS, const int VECTORS, const int PAIRS, product *p,
                 FOR_UNROLLED (j, VECTORS) sum[i][j] = vfma(element, across[j], sum[i][j]);
             }
         } while (b += b_step, ++step != pause);
-        if (step == end && runs) runs--, step += p->run_gap, b += p->run_gap * b_step, end = step + p->depth;
+        if (step == rest.end && rest.runs) {
+            p = rest.p, rest.runs = rest.runs - 1;
+            step += p->run_gap, b += p->run_gap * p->b_step, rest.end = step + p->depth;
+        }
     }
+    p = rest.p, row = rest.row, column = rest.column, columns = rest.columns;
 
     if (PAIRS && p->pairing == PAIRED_STEPS) {
         FOR_UNROLLED (i, ROWS) {

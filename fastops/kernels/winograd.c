@@ -156,7 +156,7 @@ static void look_at_rows(lookahead *l, const real *images, dim height, dim row, 
 
 static void look_at_tiles(lookahead *l, const tiling *g, span tiles, const real *x, const real *y) {
     tile_corner first, last;
-    if (!g->fetch_images || tiles.start >= tiles.end) return;
+    if (!g->fetch_images || !(x || y) || tiles.start >= tiles.end) return;
     find_corners(g, (span){tiles.start, tiles.start + 1}, &first),
         find_corners(g, (span){tiles.end - 1, tiles.end}, &last);
     if (x) look_at_rows(l, x, g->height, g->width * g->channels, first, last, g->pad_y, g->side + 2);
@@ -216,7 +216,7 @@ KERNEL(winograd, {
                      .rows = count,
                      .depth = g->channels,
                      .scale = 1};
-    block.b_step = block.panel = g->panel;
+    block.b_step = block.panel = g->panel, block.c_is_near = 1;
     for (dim panel = panels.start; panel < panels.end; panel++) {
         const span columns = block_of(panel, g->panel, g->columns);
         block.columns = round_up(columns.end - columns.start, LANES);
@@ -224,6 +224,8 @@ KERNEL(winograd, {
             look_at_tiles(&block.ahead, g, (span){tiles.end, min_dim(tiles.end + count, tile_count(g))}, g->x,
                           NULL);
             look_at_tiles(&block.ahead, g, tiles, NULL, p->y);
+            look_at_tiles(&block.ahead, g, tiles, NULL, p->post.addend);
+            look_at_tiles(&block.ahead, g, tiles, NULL, p->post.gate);
             pace_lookahead(&block.ahead, points * tile_steps(count, round_up(g->channels, LOOKAHEAD_STEPS),
                                                              g->panel, g->panel));
         }

@@ -3,7 +3,7 @@
 
 #define VECTOR_BYTES 32
 #define TILE_VECTORS 4
-#define TILE_ROWS_1 10
+#define TILE_ROWS_1 9
 #define TILE_ROWS_2 6
 #define TILE_ROWS_3 3 // these two are only for products with so few rows
 #define TILE_ROWS_4 2

@@ -3,8 +3,8 @@
 
 #define VECTOR_BYTES 64
 #define TILE_VECTORS 4
-#define TILE_ROWS_1 10 // each row's address takes a general register, and x86-64 has no more to spare
-#define TILE_ROWS_2 10
+#define TILE_ROWS_1 9 // each row's address takes a general register, and x86-64 has no more to spare
+#define TILE_ROWS_2 9
 #define TILE_ROWS_3 8
 #define TILE_ROWS_4 6
 #define DOT_ROWS 6
