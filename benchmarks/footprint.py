@@ -13,7 +13,7 @@ from typing import Any
 
 from cases import SUITES
 
-DISTRIBUTIONS = {"fastops": "fastops", "torch": "torch", "onnxruntime": "onnxruntime"}
+TRAINERS, SERVERS = ["fastops", "torch"], ["onnxruntime", "openvino"]
 
 
 def memory(field: str) -> float:
@@ -47,8 +47,8 @@ def _installed_megabytes(name: str) -> float:
 def tables(workers: dict[str, Any], threads: int) -> str:
     from report import NAMES, duration, markdown
 
-    libraries, training, serving = [name for name in DISTRIBUTIONS if name in workers], [], []
-    trainers = [name for name in libraries if name != "onnxruntime"]
+    libraries, training, serving = [name for name in TRAINERS + SERVERS if name in workers], [], []
+    trainers = [name for name in libraries if name in TRAINERS]
     for index in 0, 2, 3, 8:
         measured = [_fresh_process(name, threads, "cnn", index) for name in trainers]
         training.append(
@@ -64,9 +64,7 @@ def tables(workers: dict[str, Any], threads: int) -> str:
                 seconds, _, peak = map(statistics.median, zip(*runs))
                 row.append(f"{duration(seconds)}, {peak:.0f} MB")
             serving.append(row)
-    serving.append(
-        ["Installed, with dependencies", *(f"{_installed_megabytes(DISTRIBUTIONS[name]):.0f} MB" for name in libraries)]
-    )
+    serving.append(["Installed, with dependencies", *(f"{_installed_megabytes(name):.0f} MB" for name in libraries)])
     return "\n".join(
         [
             markdown(
@@ -79,7 +77,7 @@ def tables(workers: dict[str, Any], threads: int) -> str:
                 "Process start to first prediction, and peak memory",
                 ["Case", *map(NAMES.__getitem__, libraries)],
                 serving,
-                "Each loads a file of its own format. PyTorch is eager.",
+                "Each loads a file of its own format, and OpenVINO one of ONNX. PyTorch is eager.",
             ),
         ]
     )

@@ -1,0 +1,33 @@
+import sys
+from functools import partial
+from typing import Any
+
+from cases import Case
+
+from libraries import Modes, onnx_models
+
+sys.modules["openvino_telemetry"] = None  # OpenVINO does without it, and a benchmark should report to no one
+import openvino  # noqa: E402
+
+CORE = openvino.Core()
+export = onnx_models.export
+
+
+def start(threads: int) -> str:
+    # Left alone, it computes in bfloat16 where the CPU can.
+    CORE.set_property("CPU", {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads})
+    return openvino.__version__.split("-")[0]
+
+
+def serve(case: Case, path: str | None = None) -> Modes:
+    if case.dtype != "float32":
+        return
+    model, x = CORE.read_model(path or onnx_models.serialised(case)), case.batch()[0]
+
+    def step(request: Any) -> list[Any]:
+        return [request.infer([x], share_inputs=True, share_outputs=True)[0]]
+
+    for name, pinned in ("pinned", True), ("unpinned", False):
+        settings = {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": pinned, "ENABLE_HYPER_THREADING": True}
+        request = CORE.compile_model(model, "CPU", settings).create_infer_request()
+        yield name, partial(step, request), partial(step, request)
