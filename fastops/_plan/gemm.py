@@ -163,7 +163,7 @@ def _crowds_cache(target: Target, table: Table, step_bytes: int, steps: int, pan
     far = step_bytes >= Target.FAR_STEP_BYTES
     if table.wide_lanes:  # a step of a wide tile takes long enough to hide a line's way from L2
         return step_bytes * steps > Target.NEAR_A_BYTES and (panels >= Target.MANY_PANELS or far)
-    crowding = max(gcd(step_bytes, 4096) // LINE, 1)  # such strides reach only one in so many of L1's sets
+    crowding = max(gcd(step_bytes, Target.WAY_BYTES) // LINE, 1)  # such strides reach only one in so many of L1's sets
     return step_bytes >= LINE and steps * crowding > target.strip_lines and (panels > 1 or far)
 
 
@@ -196,13 +196,15 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
             k_block = Target.STREAMED_STEPS  # which the prefetcher can follow
 
     def packs_a(columns: int) -> bool:
-        step_bytes = abs(left.strides[2]) * size
+        row_bytes, step_bytes = (abs(stride) * size for stride in left.strides[1:])
+        if row_bytes % Target.WAY_BYTES == 0 and not table.wide_lanes:  # all rows of a strip fall in one set of L1
+            return m > Target.FEW_ROWS and columns >= Target.MANY_PANELS * panel
         return m > Target.FEW_ROWS and _crowds_cache(b.target, table, step_bytes, k_block, columns / panel)
 
     def cycles(rows: int, columns: int) -> float:
         packing = 0 if in_place else _pack_cycles(table, columns, k, transposed)
         if not table.wide_lanes and packs_a(n):  # a task too narrow to pack A pays as much in waiting for it
-            packing += _pack_cycles(table, rows, k, True)
+            packing += _pack_cycles(table, rows, k, left.strides[2] != 1)
         return tile_cycles(table, rows, columns, k) + packing + (rows + columns) * k / table.lanes
 
     # A wide block of B saves passes over A, which are cheap while A is the smaller of the two.

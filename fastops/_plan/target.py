@@ -75,6 +75,7 @@ class Target:
     STREAMED_B_BYTES, STREAMED_STEPS = 512 * KB, 16  # a larger B is read so many rows at a time, from end to end
     SMALL_RESULT, FEW_MATRICES = 16_384, 8  # too few elements and matrices to give every thread a task
     SHORTEST_K_SLAB = 1024  # steps, against which a partial result is small
+    WAY_BYTES = 4 * KB  # addresses this far apart fall in the same set of L1
     FAR_STEP_BYTES = 16 * KB  # steps of a transposed A this far apart miss the TLB as well as the cache
     NEAR_A_BYTES, MANY_PANELS = 64 * KB, 8  # wide tiles pack a transposed A that spans more, and meets so many panels
     TURNING_COLUMNS, LARGEST_TURNED_BYTES = 768, 64 * MB  # of B, that repay turning such an A whole, up to this size
@@ -84,6 +85,9 @@ class Target:
     CHAIN_STEPS = 512  # that are summed in registers
     BLOCK_PIXELS = 1024  # their tables of offsets stay in L1
     GRAD_BLOCK_PIXELS = 512  # the length of one chain of the filter's gradient
+    FEWEST_TAP_STEPS = 8  # that fill a tile, if the filter's gradient is summed tap by tap
+    LONG_PART = 128  # pixels; parts that long on average repay adding to the gradient once for each
+    TAP_CHANNELS = 64  # that such a sum is taken to need in the cache at once
     FEWEST_PIXELS = 24  # of a block: enough to fill some tiles, whatever they take
     BLOCK_BYTES = 192 * KB  # the input under a block of pixels stays in any L2
     PAIRING_GAIN = 0.97  # pairs must save more than the shuffles at a tile's end cost

@@ -62,6 +62,7 @@ KERNEL(gemm, {
 
     product block = {.a_rows = a_rows, .a_steps = a_steps, .c = g->c, .c_rows = c_rows};
     block.panel = f->panel, block.scale = (real)g->scale;
+    block.in_fours = f->pack_a || g->a_step == 1;
     dim k = t.steps.start;
     do { // once even for an empty sum, which still has an epilogue
         block.depth = min_dim(g->k_block, t.steps.end - k);

@@ -30,11 +30,18 @@ typedef struct {
     dim rows, depth, column, columns; // `columns` counts B's lanes; with pairs there is only one panel
     dim more_runs, run_gap; // after `depth` steps, so many more runs as long, each after skipping `run_gap`
     dim pairing;
+    int in_fours;  // the steps of each run, four at a time, are neighbours in A
     int c_is_near; // C is scratch that the caches hold
     real scale;
     epilogue post;
     lookahead ahead;
 } product;
+
+// The sum has so many runs of so many steps, which begin `pitch` steps apart.
+INLINE void set_runs(product *p, dim runs, dim steps, dim pitch) {
+    p->run_gap = pitch - steps;
+    p->depth = p->run_gap ? steps : steps * runs, p->more_runs = p->run_gap ? runs - 1 : 0;
+}
 
 #define MAX_TILE_ROWS 12
 static const int TILE_ROWS[] = {TILE_ROWS_1, TILE_ROWS_2, TILE_ROWS_3, TILE_ROWS_4};
@@ -91,6 +98,16 @@ INLINE const real *in_register(const real *address) {
     return address;
 }
 
+INLINE void take_step(const int ROWS, const int VECTORS, const int PAIRS, vec sum[][TILE_VECTORS],
+                      const real **a, dim step, const real *b) {
+    vec across[TILE_VECTORS];
+    FOR_UNROLLED (j, VECTORS) across[j] = vload(b + j * LANES);
+    FOR_UNROLLED (i, ROWS) {
+        vec element = PAIRS ? vload_pair(a[i] + step) : vset(a[i][step]);
+        FOR_UNROLLED (j, VECTORS) sum[i][j] = vaccumulate(element, across[j], sum[i][j]);
+    }
+}
+
 // ROWS x VECTORS sums in registers, starting at `row` and at column `column` of C.
 INLINE void tile(const int ROWS, const int VECTORS, const int PAIRS, product *p, dim row, const real *b,
                  dim column, dim columns) {
@@ -113,7 +130,9 @@ INLINE void tile(const int ROWS, const int VECTORS, const int PAIRS, product *p,
         product *p;
         const dim *end;
         dim runs, row, column, columns;
-    } rest = {p, p->a_steps + p->depth, p->more_runs, row, column, columns};
+    } rest; // set field by field: an initialiser is built apart, and its copy waits for those stores
+    rest.p = p, rest.end = p->a_steps + p->depth, rest.runs = p->more_runs;
+    rest.row = row, rest.column = column, rest.columns = columns;
     for (const dim *step = p->a_steps; step != rest.end;) {
         const dim *pause = rest.end;
         if ((p = rest.p)->ahead.count) {
@@ -121,14 +140,14 @@ INLINE void tile(const int ROWS, const int VECTORS, const int PAIRS, product *p,
             pause = step + min_dim(pause - step, LOOKAHEAD_STEPS);
         }
         const dim b_step = p->b_step;
-        do {
-            vec across[TILE_VECTORS];
-            FOR_UNROLLED (j, VECTORS) across[j] = vload(b + j * LANES);
-            FOR_UNROLLED (i, ROWS) {
-                vec element = PAIRS ? vload_pair(a[i] + *step) : vset(a[i][*step]);
-                FOR_UNROLLED (j, VECTORS) sum[i][j] = vfma(element, across[j], sum[i][j]);
+        if (UNROLLS_TILES && VECTORS == 2 && ROWS >= 4 && p->in_fours && b_step == VECTORS * LANES) {
+            for (; pause - step >= 4; step += 4, b += 4 * VECTORS * LANES) {
+                const dim first = *step;
+                FOR_UNROLLED (k, 4)
+                    take_step(ROWS, VECTORS, PAIRS, sum, a, first + k, b + k * VECTORS * LANES);
             }
-        } while (b += b_step, ++step != pause);
+        }
+        for (; step != pause; step++, b += b_step) take_step(ROWS, VECTORS, PAIRS, sum, a, *step, b);
         if (step == rest.end && rest.runs) {
             p = rest.p, rest.runs = rest.runs - 1;
             step += p->run_gap, b += p->run_gap * p->b_step, rest.end = step + p->depth;

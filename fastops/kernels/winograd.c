@@ -216,7 +216,7 @@ KERNEL(winograd, {
                      .rows = count,
                      .depth = g->channels,
                      .scale = 1};
-    block.b_step = block.panel = g->panel, block.c_is_near = 1;
+    block.b_step = block.panel = g->panel, block.in_fours = block.c_is_near = 1;
     for (dim panel = panels.start; panel < panels.end; panel++) {
         const span columns = block_of(panel, g->panel, g->columns);
         block.columns = round_up(columns.end - columns.start, LANES);

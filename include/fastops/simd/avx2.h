@@ -36,6 +36,14 @@ INLINE void vstore_part(real *p, vec x, dim n) {
 INLINE void vstream(real *p, vec x) { OP(stream)(p, x); }
 INLINE void vstream_done(void) { _mm_sfence(); }
 INLINE vec vfma(vec a, vec b, vec c) { return OP(fmadd)(a, b, c); }
+
+// Spelled out, because GCC moves an unrolled tile's sums from register to register.
+#define UNROLLS_TILES 1
+INLINE vec vaccumulate(vec a, vec b, vec sum) {
+    __asm__ volatile("vfmadd231p" BY_DTYPE("s", "d") " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+}
+
 INLINE vec vsqrt(vec x) { return OP(sqrt)(x); }
 INLINE vec vmax(vec a, vec b) { return OP(max)(a, b); }
 INLINE vec vmin(vec a, vec b) { return OP(min)(a, b); }

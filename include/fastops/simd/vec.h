@@ -14,6 +14,7 @@
 //   vtranspose                              LANES vectors, in place
 //
 // A target with WIDE_LANES has partial accesses that cost no more than whole ones, and three more operations.
+// One with UNROLLS_TILES has steps so short that a loop's own instructions count, and its own vaccumulate.
 #ifndef FASTOPS_VEC_H
 #define FASTOPS_VEC_H
 
@@ -69,6 +70,11 @@ INLINE vec vmake_pairs(vec x) {
     for (int i = LANES - 1; i > 0; i--) x[i] = x[i / 2];
     return x;
 }
+#endif
+
+#ifndef UNROLLS_TILES
+#define UNROLLS_TILES 0
+#define vaccumulate vfma
 #endif
 
 INLINE vec vzero(void) { return vset(0); }
