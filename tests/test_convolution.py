@@ -72,6 +72,26 @@ def test_sums_of_several_chains_in_any_form(isa, form, rng):
         assert_exact(fo.Conv2d(*settings), shape, rng)
 
 
+def test_depthwise_rows_of_every_length_slide(isa, dtype, rng):
+    for width in range(5, 24):
+        channels, multiplier, spacing = rng.choice([3, 16, 37]), rng.integers(1, 3), rng.integers(1, 3)
+        layer = fo.Conv2d(channels, channels * multiplier, (2, 5), spacing, 2, spacing, channels, dtype=dtype)
+        assert_exact(layer, (2, channels, 3, width * spacing), rng)
+
+
+@pytest.mark.parametrize("by_taps", [False, True])
+def test_the_filters_gradient_by_taps_and_by_parts(isa, dtype, by_taps, monkeypatch, rng):
+    monkeypatch.setattr(conv, "_suits_taps", lambda *_: by_taps)
+    fo.set_num_threads(3)
+    for settings, shape in [
+        ((19, 70, 3, 1, 1), (23, 19, 7, 7)),  # blocks of several images
+        ((24, 6, (5, 3), 2, (2, 1), 1, 2), (2, 24, 70, 41)),  # of some rows
+        ((9, 20, (1, 4), 1, (0, 300), (1, 200)), (1, 9, 1, 1300)),  # of part of a row, which some taps miss
+        ((300, 40, 3, 1, 4, 4), (1, 300, 4, 9)),  # tasks that end within a tap
+    ]:
+        assert_exact(fo.Conv2d(*settings, dtype=dtype), shape, rng)
+
+
 def test_padding_and_gaps_are_never_multiplied(isa, dtype, form):
     """A weight that meets only padding would turn every output into NaN."""
     for groups in 1, 4:

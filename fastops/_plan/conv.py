@@ -6,6 +6,7 @@ Images are channels-last, and filters (groups, taps, channels, columns).
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from math import isqrt, prod
+from operator import le
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -146,10 +147,12 @@ def convolve(b: Builder, form: Form, x: Buffer, packed: Buffer, y: Buffer, g: Ge
     most_pixels = min(Target.BLOCK_PIXELS, max(ceil_div(pixels * panel_parts, goal), Target.FEWEST_PIXELS))
     blocks = _cut(table, x.shape, y.shape, g, False, most_pixels)
     panel_block = even_block(panels, ceil_div(panels, ceil_div(goal, blocks.number)))
+    # Short sums are soon done, so the output is better written a pixel at a time than a panel at a time.
+    together = 1 if form.paired or g.groups > 1 else max(b.target.l1_bytes // (packed.nbytes // panels), 1)
     b.emit(
         "conv", x.dtype, blocks.number * ceil_div(panels, panel_block), form.cycles, scratch=blocks.scratch(steps),
         columns=y.shape[1] // g.groups, panel=form.panel, paired=form.paired, panel_block=panel_block,
-        filter_panel=packed.strides[0], fetch_filter=packed.nbytes > resident // 2,
+        filter_panel=packed.strides[0], fetch_filter=packed.nbytes > resident // 2, together=together,
         **_chain_box(g.taps, steps // prod(g.taps)), **_window(blocks, x, y), **post,
     )  # fmt: skip
 
@@ -169,11 +172,22 @@ def forward(
         convolve(b, form, x, pack(b, form, source, like, make_filter), y, g, **post)
 
 
+def _suits_taps(blocks: Blocks, x: Shape, g: Geometry, paired: bool) -> bool:
+    """Whether the filter's gradient is best summed by taps, not by parts; see fastops/kernels/conv_grad.c."""
+    near = all(map(le, g.padding, x[2:]))  # addresses are counted from the padding's corner
+    short_parts = blocks.parts > max(blocks.pixels // Target.LONG_PART, 1)
+    return near and short_parts and x[1] // g.groups >> paired >= Target.FEWEST_TAP_STEPS
+
+
 def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> None:
     table, outputs = b.table(x.dtype), dy.shape[1]
     (cycles, depthwise, panel, paired), columns = best_form(table, x.shape, dy.shape, g), outputs // g.groups
     blocks = _cut(table, x.shape, dy.shape, g, depthwise, Target.GRAD_BLOCK_PIXELS)
-    additions = blocks.parts + blocks.pixels // DEPTHWISE_RUN * depthwise  # to a partial sum, in one block
+    if by_taps := not depthwise and _suits_taps(blocks, x.shape, g, paired):
+        pixel_bytes = min(x.shape[1], Target.TAP_CHANNELS) * table.itemsize
+        blocks = window.cut(x.shape, dy.shape, g, pixel_bytes, Target.GRAD_BLOCK_PIXELS)
+    # To a partial sum, in one block.
+    additions = 1 if by_taps else blocks.parts + blocks.pixels // DEPTHWISE_RUN * depthwise
     slabs = b.slab_count(blocks.number, cycles, dw.nbytes, 1 / additions)
     partials = b.temp((slabs, dw.size), x.dtype)
     arguments = dict(dy=dy, partials=partials, slabs=slabs, fetch_x=x.nbytes + dy.nbytes > b.target.resident_bytes)
@@ -194,7 +208,7 @@ def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> N
             "conv_filter_grad", x.dtype, slabs * ceil_div(panels, panel_block) * ceil_div(steps, step_block), cycles,
             scratch=[*blocks.scratch(steps), 8 * step_block, 8 * step_block, blocks.pixels * panel * table.itemsize],
             columns=columns, panel=panel, paired=paired, panel_block=panel_block, step_block=step_block, pack_dy=packs,
-            **_window(blocks, x, dy), **arguments,
+            by_taps=by_taps, **_window(blocks, x, dy), **arguments,
         )  # fmt: skip
     join_slabs(b, partials, dw, paired)
 

@@ -60,7 +60,9 @@ def phase_form(table: Table, x: Shape, y: Shape, g: Geometry) -> conv.Form:
         spreading = count * conv.spreading_cycles(table, y, part, first)
         found[-1] = found[-1]._replace(cycles=found[-1].cycles + spreading)
     # Under a kernel about as large as dy, few pixels have the same taps, and those make low tiles.
-    parts = count * prod(first.stretches(axis, y[2 + axis], part[2 + axis]) for axis in (0, 1))
+    down_parts, across_parts = (first.stretches(axis, y[2 + axis], part[2 + axis]) for axis in (0, 1))
+    blocks = ceil_div(pixels, count * Target.BLOCK_PIXELS)
+    parts = count * across_parts * (down_parts * min(blocks, x[0]) + max(blocks - x[0], 0))
     form = min(found)
     return form._replace(cycles=form.cycles * max(1, Target.LOWEST_TILE * parts / pixels) + count * Target.TASK_CYCLES)
 

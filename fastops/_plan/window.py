@@ -9,7 +9,7 @@ from fastops._plan.buffer import Shape, ceil_div, even_block
 from fastops._plan.target import Target
 
 Pair = tuple[int, int]
-PART_BYTES = 48  # of a `block_part`
+PART_BYTES = 56  # of a `block_part`
 
 
 class Geometry(NamedTuple):

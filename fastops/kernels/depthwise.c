@@ -90,6 +90,46 @@ NOINLINE void depthwise_part(product *p, const dim *filter_rows) {
     for (; row < p->rows; row++) depthwise_strip(1, TILE_VECTORS, p, filter_rows, row);
 }
 
+#define SLIDING_ROWS (WIDE_LANES ? 8 : 6) // at most; each takes a register for its sum and one for its input
+
+// The same for neighbouring pixels that lie `slide` apart. Where a step lies that far from the one before it,
+// each pixel takes over its neighbour's input, and only the last one loads.
+INLINE void sliding_tile(const int ROWS, product *p, const dim *filter_rows, dim slide, dim row, dim column,
+                         dim n) {
+    vec sum[MAX_TILE_ROWS][TILE_VECTORS], x[SLIDING_ROWS];
+    FOR_UNROLLED (i, ROWS) sum[i][0] = vzero();
+    if (p->ahead.count) take_turn(&p->ahead);
+    for (dim k = 0; k < p->depth;) {
+        const real *from = p->a + p->a_rows[row] + column + p->a_steps[k];
+        FOR_UNROLLED (i, ROWS - 1) x[i + 1] = vload_n(from, n), from += slide;
+        do {
+            FOR_UNROLLED (i, ROWS - 1) x[i] = x[i + 1];
+            x[ROWS - 1] = vload_n(from, n), from += slide;
+            const vec weight = vload(p->b + filter_rows[k] + column);
+            FOR_UNROLLED (i, ROWS) sum[i][0] = vfma(x[i], weight, sum[i][0]);
+        } while (++k < p->depth && p->a_steps[k] == p->a_steps[k - 1] + slide);
+    }
+    store_tile(ROWS, 1, sum, p, row, p->column + column, n);
+}
+
+INLINE void sliding_strip(const int ROWS, product *p, const dim *filter_rows, dim slide, dim row) {
+    dim c = 0;
+    for (; c + LANES <= p->columns; c += LANES) sliding_tile(ROWS, p, filter_rows, slide, row, c, LANES);
+    if (c < p->columns) sliding_tile(ROWS, p, filter_rows, slide, row, c, p->columns % LANES);
+}
+
+// Cuts each row of `width` pixels, at least 3, into strips of nearly equal length.
+NOINLINE void sliding_part(product *p, const dim *filter_rows, dim slide, dim width) {
+    const dim strips = ceil_div(width, SLIDING_ROWS), shortest = width / strips, longer = width % strips;
+    for (dim row = 0, strip = 0; row < p->rows; strip = strip + 1 < strips ? strip + 1 : 0) {
+        const dim rows = shortest + (strip < longer);
+        FOR_UNROLLED (i, SLIDING_ROWS - 2) {
+            if (rows == i + 3) sliding_strip(i + 3, p, filter_rows, slide, row);
+        }
+        row += rows;
+    }
+}
+
 KERNEL(depthwise, {
     window g;
     spreading s;
@@ -116,11 +156,16 @@ KERNEL(depthwise, {
                 list_steps(g, &b, part, (span){0, depth}, round_up(outputs, LANES), steps, filter_rows);
             block.a_rows = b.pixels + part->first, block.c_rows = b.outputs + part->first,
             block.rows = part->count;
+            const int slides = g->stride_x == g->dilation_x && b.in.tap_steps == 1 && part->width >= 3 &&
+                               length(part->taps_x) >= (WIDE_LANES ? 3 : 4);
             dim k = 0;
             do { // once even for an empty sum, which still has an epilogue
                 block.a_steps = steps + k, block.depth = min_dim(p->chain_steps, count - k);
                 block.post = partial_epilogue(p->post, p->y, k == 0, k + block.depth == count);
-                depthwise_part(&block, filter_rows + k);
+                if (slides)
+                    sliding_part(&block, filter_rows + k, g->stride_x * b.in.pixel, part->width);
+                else
+                    depthwise_part(&block, filter_rows + k);
             } while ((k += block.depth) < count);
         }
     }

@@ -2,6 +2,7 @@
 // FO_REAL_BITS and FO_TABLE set, and the table is all that it exports.
 #include "batch_norm.c"
 #include "conv.c"
+#include "conv_grad.c"
 #include "copy.c"
 #include "depthwise.c"
 #include "filter.c"

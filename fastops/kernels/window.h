@@ -27,6 +27,7 @@ typedef struct {
 typedef struct {
     span taps_y, taps_x;
     dim first, count; // in the block's tables of pixels
+    dim width;        // of its rows
 } block_part;
 
 // Step k of pixel i lies at pixels[i] + steps[k]. Steps count through (tap_y, tap_x, step of the tap), as
@@ -119,7 +120,7 @@ static void add_part(const window *g, pixel_block *b, stretch down, stretch acro
     }
     const span none = {0, 0};
     b->parts[b->part_count++] =
-        (block_part){reads ? down.taps : none, reads ? across.taps : none, first, b->count - first};
+        (block_part){reads ? down.taps : none, reads ? across.taps : none, first, b->count - first, width};
 }
 
 static void open_block(const window *g, pixel_block *b, dim index) {
