@@ -17,6 +17,8 @@ AVX2_ONLY = {
     "ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "OPENBLAS_CORETYPE": "Haswell", "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
     "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+    # torch.compile's cache does not tell the instruction sets apart, and gives wrong results if they share it.
+    "TORCHINDUCTOR_CACHE_DIR": os.path.expanduser("~/.cache/fastops/torch-avx2"),
 }  # fmt: skip
 
 
