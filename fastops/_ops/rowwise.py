@@ -70,7 +70,8 @@ def _emit_down(b: Lowering, kernel: str, like: Buffer, length: int, inner: int, 
     b.emit(
         kernel, like.dtype, ceil_div(outer, outer_block) * ceil_div(inner, inner_block), cycles,
         detail=f"{outer}x{length}x{inner}", scratch=[inner_block * like.dtype.itemsize * count for count in (1, 4)],
-        outer=outer, length=length, inner=inner, outer_block=outer_block, inner_block=inner_block, **arguments,
+        outer=outer, length=length, inner=inner, outer_block=outer_block, inner_block=inner_block,
+        by_bunches=length <= Target.SHORT_AXIS, **arguments,
     )  # fmt: skip
 
 

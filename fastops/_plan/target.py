@@ -46,6 +46,7 @@ class Target:
     JOIN_CYCLES = 12  # for joining the lanes of one row
     ROW_CYCLES = 40  # for a row that is joined and then scaled
     SMALLEST_PLANE = 48  # pixels from which batch norm works along planes, rather than turning them to channels-last
+    SHORT_AXIS = 32  # of a softmax: so many rows can be streamed side by side
     FLAT_BLOCK = 256  # elements; tasks of a flat pass begin at multiples, so they share no cache line
     COPY_COLUMNS = 64  # the same for a copy
     TRANSPOSED_ROWS = 256  # of one task, whose half-written lines stay in L1

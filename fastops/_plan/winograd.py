@@ -120,9 +120,11 @@ def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry, side
     tiles, cycles, panel = _tiles(dy.shape, side), _cycles(table, x.shape, dy.shape, side), table.panel(outputs)
     tile_block = even_block(tiles, Target.GRAD_BLOCK_TILES)
     slabs = b.slab_count(ceil_div(tiles, tile_block), cycles, dw.nbytes)
-    channel_block = even_block(channels, Target.GRAD_CHANNELS, table.lanes)
     panel_block = even_block(ceil_div(outputs, panel), Target.GRAD_CHANNELS // panel)
-    tasks = slabs * ceil_div(channels, channel_block) * ceil_div(outputs, panel_block * panel)
+    others = slabs * ceil_div(outputs, panel_block * panel)
+    for_threads = ceil_div(channels, ceil_div(min(b.task_goal(cycles), b.threads), others))
+    channel_block = even_block(channels, min(Target.GRAD_CHANNELS, for_threads), table.lanes)
+    tasks = others * ceil_div(channels, channel_block)
     partials = b.temp((slabs, dw.size), x.dtype)
     tables = [CORNER_BYTES * tile_block, 8 * channel_block, 8 * channel_block, 8 * tile_block]
     staged = tile_block * channel_block, tile_block * panel, channel_block * panel_block * panel
