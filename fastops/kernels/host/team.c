@@ -2,6 +2,7 @@
 #include "fastops/team.h"
 #include "fastops/stream.h"
 
+#include <math.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -14,13 +15,15 @@ double fo_now(void) {
 }
 
 // The team banks what its regions gain over one thread. When losses empty the account it rests for several
-// times the debt, so that trying again costs little. Races between callers only blur this estimate.
+// times the debt, so that trying again costs little. The factor doubles with each debt that follows another,
+// so a few stalls of the machine cost less than a lasting neighbour. Races between callers only blur this
+// estimate.
 #define MOST_CREDIT 0.005 // seconds
-#define REST_PER_DEBT 16
+#define MOST_REST_PER_DEBT 16
 #define LONGEST_REST 0.25
 #define CALM_SPELL 0.5 // a debt after so long without one is a stall of the machine, not a busy neighbour
 
-static _Atomic double credit = MOST_CREDIT, resting_until, calm_since;
+static _Atomic double credit = MOST_CREDIT, resting_until, calm_since, rest_per_debt;
 
 #define PEEK(x) atomic_load_explicit(&(x), memory_order_relaxed)
 #define POKE(x, value) atomic_store_explicit(&(x), value, memory_order_relaxed)
@@ -28,7 +31,11 @@ static _Atomic double credit = MOST_CREDIT, resting_until, calm_since;
 static void bank(double now, double gain) {
     double balance = PEEK(credit) + gain;
     if (balance < -MOST_CREDIT / 8) {
-        const double rest = now - calm_since > CALM_SPELL ? 0 : -balance * REST_PER_DEBT;
+        const double factor = now - calm_since > CALM_SPELL
+                                  ? 0
+                                  : fmin(fmax(2 * rest_per_debt, 1), MOST_REST_PER_DEBT),
+                     rest = -balance * factor;
+        rest_per_debt = factor;
         calm_since = resting_until = now + (rest < LONGEST_REST ? rest : LONGEST_REST);
         balance = 0;
     }
