@@ -29,6 +29,18 @@ def test_caches_that_are_unknown_or_absurd(tmp_path):
     assert target.read_caches(describe_caches(tmp_path, *caches)) == (32 * KB, 2 * MB)
 
 
+def test_prefetches_stall_only_the_older_intel_cores(tmp_path):
+    cpuinfo = tmp_path / "cpuinfo"
+    assert not target.prefetches_stall(cpuinfo)
+    for vendor, flags, stall in (
+        ("GenuineIntel", "", True),
+        ("GenuineIntel", "gfni", False),
+        ("AuthenticAMD", "", False),
+    ):
+        cpuinfo.write_text(f"vendor_id\t: {vendor}\nflags\t\t: avx2 {flags} fma\n")
+        assert target.prefetches_stall(cpuinfo) == stall
+
+
 def results_and_tasks(rng):
     def both_ways(layer, *shape):
         y = layer(channels_last(rng.normal(size=shape).astype(np.float32)))
@@ -37,6 +49,7 @@ def results_and_tasks(rng):
     with fo.profile() as report:
         results = [
             *both_ways(fo.FC(800, 130), 300, 800),
+            *both_ways(fo.FC(700, 500), 3, 700),
             *both_ways(fo.Conv2d(96, 200, 3, 2, 2, 2), 3, 96, 9, 9),
             *both_ways(fo.Conv2d(40, 120, 5, 1, 2, groups=40), 3, 40, 19, 19),
             *both_ways(fo.Conv2d(3, 24, 7, 2, 3), 5, 3, 40, 40),
@@ -50,7 +63,8 @@ def results_and_tasks(rng):
 
 def test_the_bits_follow_neither_the_caches_nor_the_threads(isa, monkeypatch):
     runs = []
-    for threads, *caches in (2, 16 * KB, 256 * KB), (2, 64 * KB, 2 * MB), (7, 32 * KB, 512 * KB), (1, 48 * KB, MB):
+    machines = (2, 16 * KB, 256 * KB), (2, 64 * KB, 2 * MB), (7, 32 * KB, 512 * KB, True), (1, 48 * KB, MB)
+    for threads, *caches in machines:
         monkeypatch.setattr(target, "current", lambda caches=caches: target.Target(*caches))
         fo.set_num_threads(threads)
         fo.seed(0)

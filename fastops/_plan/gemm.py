@@ -121,9 +121,12 @@ def matmul(b: Builder, left: Buffer, right: Buffer | Packed, result: Buffer, sca
     # A small result gives few tasks however long its sums are, so those are cut into slabs. So is any very long sum.
     k_slab, k_block = max(k, 1), Target.K_BLOCK_BYTES // table.itemsize
     small = result.size <= Target.SMALL_RESULT and batch < Target.FEW_MATRICES
-    few_tasks = small and k >= 2 * Target.SHORTEST_K_SLAB and epilogue.keys() <= {"addend"}
+    shortest = Target.SHORTEST_K_SLAB
+    if m <= Target.FEW_ROWS and isinstance(right, Buffer) and not dot and right.nbytes > Target.STREAMED_B_BYTES:
+        shortest = Target.SHORTEST_STREAMED_SLAB  # threads that share B by rows, not by columns, each read one stream
+    few_tasks = small and k >= 2 * shortest and epilogue.keys() <= {"addend"}
     if (few_tasks or k > k_block * Target.LONGEST_CHAIN) and result.is_dense():
-        k_slab = max(b.slab(k, cycles, result.size * table.itemsize, table.lanes, run=k_block), Target.SHORTEST_K_SLAB)
+        k_slab = max(b.slab(k, cycles, result.size * table.itemsize, table.lanes, run=k_block), shortest)
     slabs = ceil_div(k, k_slab) or 1
     target = b.temp((slabs, *result.shape), result.dtype) if slabs > 1 else result
 
@@ -161,6 +164,8 @@ def _dot_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k:
 def _crowds_cache(target: Target, table: Table, step_bytes: int, steps: int, panels: float) -> bool:
     """A transposed A has a cache line for every step. Says whether those push each other out so that packing pays."""
     far = step_bytes >= Target.FAR_STEP_BYTES
+    if min(step_bytes, Target.PAGE_BYTES) * steps > Target.MAPPED_BYTES and panels > 1:
+        return True
     if table.wide_lanes:  # a step of a wide tile takes long enough to hide a line's way from L2
         return step_bytes * steps > Target.NEAR_A_BYTES and (panels >= Target.MANY_PANELS or far)
     crowding = max(gcd(step_bytes, Target.WAY_BYTES) // LINE, 1)  # such strides reach only one in so many of L1's sets
@@ -218,7 +223,7 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
     blocks = dict(m_block=m_block, n_block=n_block, k_block=k_block, strip_block=strip_block)
     busy = tile_cycles(table, m_block, n_block, k_block) > Target.BUSY_BLOCK and m > Target.FEW_ROWS
     fetch = dict(
-        fetch_a=busy and left.nbytes > b.target.resident_bytes,
-        fetch_b=busy and outer * n * k * size > b.target.resident_bytes,
+        fetch_a=busy and left.nbytes > b.target.unfetched_bytes,
+        fetch_b=busy and outer * n * k * size > b.target.unfetched_bytes,
     )
     return dict(form, **fetch, panel=panel, pack_a=pack_a, scratch=scratch, **blocks)

@@ -6,6 +6,7 @@ fetch ahead, none of which changes a bit.
 """
 
 from functools import cache
+from math import inf
 from pathlib import Path
 
 KB, MB = 1 << 10, 1 << 20
@@ -76,7 +77,9 @@ class Target:
     STREAMED_B_BYTES, STREAMED_STEPS = 512 * KB, 16  # a larger B is read so many rows at a time, from end to end
     SMALL_RESULT, FEW_MATRICES = 16_384, 8  # too few elements and matrices to give every thread a task
     SHORTEST_K_SLAB = 1024  # steps, against which a partial result is small
+    SHORTEST_STREAMED_SLAB = 64  # the same if it has few rows
     WAY_BYTES = 4 * KB  # addresses this far apart fall in the same set of L1
+    PAGE_BYTES, MAPPED_BYTES = 4 * KB, 256 * KB  # the first-level TLB holds about 64 pages
     FAR_STEP_BYTES = 16 * KB  # steps of a transposed A this far apart miss the TLB as well as the cache
     NEAR_A_BYTES, MANY_PANELS = 64 * KB, 8  # wide tiles pack a transposed A that spans more, and meets so many panels
     TURNING_COLUMNS, LARGEST_TURNED_BYTES = 768, 64 * MB  # of B, that repay turning such an A whole, up to this size
@@ -109,12 +112,13 @@ class Target:
     GRAD_CHANNELS = 64  # of a task, in and out: fewer would transform each tile more often, and more would leave L2
     FEWEST_STRIPS = 4  # of tiles in a block, to repay reading a filter from afar
 
-    def __init__(self, l1_bytes: int, l2_bytes: int) -> None:
+    def __init__(self, l1_bytes: int, l2_bytes: int, prefetches_stall: bool = False) -> None:
         """Of the data caches, for one hardware thread."""
         self.l1_bytes, self.l2_bytes = l1_bytes, l2_bytes
         self.strip_lines = l1_bytes // 128  # the half of L1's lines that a strip of A can count on
         self.all_chunks_bytes = l1_bytes * 3 // 4  # of all places of a map together
         self.resident_bytes = l2_bytes * 3 // 4  # an operand up to this size waits in L2; a larger one is fetched ahead
+        self.unfetched_bytes = inf if prefetches_stall else self.resident_bytes  # the same for a matrix product
         self.packed_b_bytes = l2_bytes // 2  # a block of B, beside the strips of A and C and some of the next block
         self.gradient_bytes = l2_bytes // 2  # the part of a filter's gradient that a task adds to
         self.tiles_bytes = l2_bytes // 4  # of a block of transformed tiles, beside a filter that waits in L2
@@ -138,6 +142,18 @@ def read_caches(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> tu
 _CACHE_FILES = "type", "level", "size", "shared_cpu_map"
 
 
+def prefetches_stall(description: Path = Path("/proc/cpuinfo")) -> bool:
+    """Whether the cores are Intel's from before Ice Lake, which brought GFNI. They have ten buffers for lines on their
+    way to L1, and a tile's loads wait while prefetches hold those. Their own prefetcher follows a matrix's rows well.
+    """
+    try:
+        with description.open("rb") as file:
+            words = file.read(4 * KB).split()  # the first core's
+    except OSError:
+        return False
+    return b"GenuineIntel" in words and b"gfni" not in words
+
+
 @cache
 def current() -> Target:
-    return Target(*read_caches())
+    return Target(*read_caches(), prefetches_stall())
