@@ -208,7 +208,7 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
 
     def cycles(rows: int, columns: int) -> float:
         packing = 0 if in_place else _pack_cycles(table, columns, k, transposed)
-        if not table.wide_lanes and packs_a(n):  # a task too narrow to pack A pays as much in waiting for it
+        if packs_a(n):  # a task too narrow to pack A pays as much in waiting for it
             packing += _pack_cycles(table, rows, k, left.strides[2] != 1)
         return tile_cycles(table, rows, columns, k) + packing + (rows + columns) * k / table.lanes
 
