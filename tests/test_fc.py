@@ -29,7 +29,7 @@ def test_every_partial_tile(isa, dtype, rng, weight_format):
 @pytest.mark.parametrize(
     "shape",
     [(1, 5000, 70), (3, 700, 900), (70, 1100, 130), (300, 530, 270), (9000, 5, 3), (20000, 33, 1), (2, 40000, 3),
-     (130, 3, 1100), (700, 1, 700), (5, 0, 4), (0, 5, 4), (4, 5, 0)],
+     (130, 3, 1100), (40, 900, 800), (3000, 300, 20), (700, 1, 700), (5, 0, 4), (0, 5, 4), (4, 5, 0)],
 )  # fmt: skip
 def test_blocked_and_degenerate_shapes(isa, dtype, rng, shape, weight_format):
     check_exactly(rng, dtype, *shape, weight_format)

@@ -93,6 +93,14 @@ def _cut(b: Builder, outer: int, m: int, n: int, unit: int, widest: int, cycles:
     return min(((ceil_div(m, count), width) for count in parts for width in sorted(widths)), key=finish_time)
 
 
+def _streams(right: Buffer | Packed, m: int) -> bool:
+    """Whether the time goes to reading B, which is then best taken in whole rows, as the prefetcher follows them."""
+    if isinstance(right, Packed) or right.strides[2] != 1 or m > Target.STREAMING_ROWS:
+        return False
+    span = right.shape[1] * abs(right.strides[1]) * right.dtype.itemsize
+    return span > (Target.STREAMED_B_BYTES if m <= Target.FEW_ROWS else Target.PACKED_STREAMED_B_BYTES)
+
+
 def matmul(b: Builder, left: Buffer, right: Buffer | Packed, result: Buffer, scale: float = 1, **epilogue: Any) -> None:
     """result = the epilogue of scale * left @ right, for matrices or stacks of them.
 
@@ -120,10 +128,10 @@ def matmul(b: Builder, left: Buffer, right: Buffer | Packed, result: Buffer, sca
 
     # A small result gives few tasks however long its sums are, so those are cut into slabs. So is any very long sum.
     k_slab, k_block = max(k, 1), Target.K_BLOCK_BYTES // table.itemsize
-    small = result.size <= Target.SMALL_RESULT and batch < Target.FEW_MATRICES
-    shortest = Target.SHORTEST_K_SLAB
-    if m <= Target.FEW_ROWS and isinstance(right, Buffer) and not dot and right.nbytes > Target.STREAMED_B_BYTES:
-        shortest = Target.SHORTEST_STREAMED_SLAB  # threads that share B by rows, not by columns, each read one stream
+    largest, shortest = Target.SMALL_RESULT, Target.SHORTEST_K_SLAB
+    if not dot and _streams(right, m):  # threads that share B by rows, not by columns, each read one stream
+        largest, shortest = Target.STREAMED_RESULT, Target.STREAMED_SLAB * ceil_div(m, Target.FEW_ROWS)
+    small = result.size <= largest and batch < Target.FEW_MATRICES
     few_tasks = small and k >= 2 * shortest and epilogue.keys() <= {"addend"}
     if (few_tasks or k > k_block * Target.LONGEST_CHAIN) and result.is_dense():
         k_slab = max(b.slab(k, cycles, result.size * table.itemsize, table.lanes, run=k_block), shortest)
@@ -197,8 +205,8 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
         seldom_read = table.wide_lanes or m < Target.MANY_ROWS or n <= panel
         in_place = not transposed and (m <= Target.FEW_ROWS or (small and seldom_read))
         form = dict(b_panel=panel * in_place)
-        if in_place and row_bytes * k > Target.STREAMED_B_BYTES and not narrow:
-            k_block = Target.STREAMED_STEPS  # which the prefetcher can follow
+        if _streams(right, m) and not narrow:
+            k_block = Target.STREAMED_STEPS if in_place else even_block(k, Target.PACKED_STREAMED_STEPS, 16)
 
     def packs_a(columns: int) -> bool:
         row_bytes, step_bytes = (abs(stride) * size for stride in left.strides[1:])
@@ -214,7 +222,8 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
 
     # A wide block of B saves passes over A, which are cheap while A is the smaller of the two.
     most = b.target.packed_b_bytes // (k_block * size)
-    m_block, n_block = _cut(b, outer, m, n, panel, most if in_place else min(max(m, most // 4), most), cycles)
+    widest = most if in_place or _streams(right, m) else min(max(m, most // 4), most)
+    m_block, n_block = _cut(b, outer, m, n, panel, widest, cycles)
     pack_a = packs_a(n_block)
     strip_block = Target.STRIP_BLOCK if m_block > 2 * Target.STRIP_BLOCK else m_block
     packed_a = strip_block * (round_up(k_block, table.lanes) | table.lanes) * pack_a

@@ -74,10 +74,12 @@ class Target:
     MANY_ROWS = 128  # from here on even a small B repays it, if tiles are narrow: its loads no longer straddle lines
     NARROW_ROW_BYTES = 512  # rows of B this close together are as good as packed
     SMALL_B_BYTES = 128 * KB  # and so is a B of this size
-    STREAMED_B_BYTES, STREAMED_STEPS = 512 * KB, 16  # a larger B is read so many rows at a time, from end to end
+    STREAMING_ROWS = 96  # of A, up to which reading a large B takes about as long as multiplying by it
+    STREAMED_B_BYTES, STREAMED_STEPS = 512 * KB, 16  # a larger B is then read so many rows at a time, from end to end
+    PACKED_STREAMED_B_BYTES, PACKED_STREAMED_STEPS = 2 * MB, 128  # the same if it is packed on the way
     SMALL_RESULT, FEW_MATRICES = 16_384, 8  # too few elements and matrices to give every thread a task
     SHORTEST_K_SLAB = 1024  # steps, against which a partial result is small
-    SHORTEST_STREAMED_SLAB = 64  # the same if it has few rows
+    STREAMED_RESULT, STREAMED_SLAB = 65_536, 64  # the same two for a streamed B; the steps are for each FEW_ROWS of A
     WAY_BYTES = 4 * KB  # addresses this far apart fall in the same set of L1
     PAGE_BYTES, MAPPED_BYTES = 4 * KB, 256 * KB  # the first-level TLB holds about 64 pages
     FAR_STEP_BYTES = 16 * KB  # steps of a transposed A this far apart miss the TLB as well as the cache
