@@ -77,7 +77,9 @@ def _folded_cycles(table: Table, x: Shape, y: Shape, g: Geometry) -> float:
         + rows * taps * channels / table.lanes * Target.PASS_CYCLES
     )
     gathering = window.visits(x, y, g) * Target.SHARE_CYCLES + x[0] * x[2] * x[3] * Target.FOLD_CYCLES
-    return g.groups * (shares + vectors * gathering)
+    # The phases turn the whole filter. This form turns the shares instead, where those are fewer.
+    spared = max(outputs - rows, 0) * taps * channels / table.lanes * Target.TURN_CYCLES
+    return g.groups * (shares + vectors * gathering - spared)
 
 
 def input_grad(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **post: Any) -> None:
