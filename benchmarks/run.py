@@ -12,7 +12,8 @@ EXTRA_SUITES = ["threads", "footprint", "guest", "mpi"]
 SPEED_SUITES = ["fc", "products", "softplus", "fsp", "mlp", "step", "models", "plan", "conv", "cnn", "serve"]
 SWEEPS = ["shapes", "convs", "axes"]
 PEERS = ["numpy", "torch", "jax", "onnxruntime", "openvino"]
-# What holds each peer's libraries to AVX2, when FASTOPS_ISA holds fastops to it. ONNX Runtime has no such switch.
+# What holds each peer's libraries to AVX2, when FASTOPS_ISA holds fastops to it.
+# ONNX Runtime has no such switch, and JAX's matrix products ignore theirs.
 AVX2_ONLY = {
     "ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "OPENBLAS_CORETYPE": "Haswell", "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
@@ -67,15 +68,16 @@ def main() -> None:
         for case in suites.get(suite, [])
         if re.search(arguments.match, case.name)
     ]
-    limits = peaks.measure(arguments.dtype)
+    limits = peaks.Peaks(arguments.dtype)
     with ExitStack() as stack:
         workers = {}
         for library in ["fastops", *arguments.peers]:
             workers[library] = Worker(library, arguments.threads)
             stack.callback(workers[library].close)
-        progress = tqdm(chosen, unit="case", disable=not chosen)
-        results = [compare.measure(case, workers, arguments.rounds, arguments.seconds) for case in progress]
-        limits = peaks.Peaks(*map(max, limits, peaks.measure(arguments.dtype)))
+        results = []
+        for case in tqdm(chosen, unit="case", disable=not chosen):
+            results.append(compare.measure(case, workers, arguments.rounds, arguments.seconds))
+            limits.update()
 
         model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         machine = f"{model[1] if model else platform.machine()}, {arguments.threads} threads, {arguments.dtype}"
@@ -84,7 +86,8 @@ def main() -> None:
             f"{machine}. {versions}.\n"
             f"Measured peaks: {limits.flops / 1e9:.0f} GFLOP/s and {limits.bytes / 1e9:.0f} GB/s.\n"
         ]
-        sections += [report.speed_table(title, members, *limits) for title, members in report.by_table(results).items()]
+        for title, members in report.by_table(results).items():
+            sections.append(report.speed_table(title, members, limits.flops, limits.bytes))
         extras = {
             "threads": lambda: guest.scaling_table(arguments.threads),
             "footprint": lambda: footprint.tables(workers, arguments.threads),
