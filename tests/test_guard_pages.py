@@ -14,7 +14,7 @@ from test_losses import cases
 import fastops as fo
 import fastops.functional as F
 from fastops._core import native
-from fastops._plan import arena, builder, registry, winograd
+from fastops._plan import arena, builder, conv_dx, registry, winograd
 from fastops._plan.buffer import FIXED, Buffer
 from fastops._plan.program import Program
 from fastops._run import cache
@@ -116,6 +116,10 @@ def test_every_kernel_stays_within_its_operands(isa, dtype, rng, kernels_run, mo
     ]:
         layer = fo.Conv2d(channels, outputs, *geometry, dtype=dtype)
         finite(layer.backward(layer(np.ones((3, 11, 7, channels), dtype).transpose(0, 3, 1, 2))), layer.weight.grad)
+    with monkeypatch.context() as forced:  # with few lanes, the cost model would not fold these
+        forced.setattr(conv_dx, "_folded_cycles", lambda *_: -1)
+        for layer in fo.Conv2d(3, 5, (5, 7), 2, (9, 1), dtype=dtype), fo.Conv2d(38, 80, 7, groups=2, dtype=dtype):
+            finite(layer.backward(layer(np.ones((3, layer.weight.shape[1] * layer.groups, 11, 7), dtype))))
     for side in 2, 4:
         monkeypatch.setattr(winograd, "best_side", lambda *_, side=side: side)
         for channels, outputs in (5, 19), (32, 70):
