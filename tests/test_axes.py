@@ -51,6 +51,15 @@ def test_an_extreme_keeps_a_nan_wherever_it_lies(dtype):
         assert [np.flatnonzero(np.isnan(each)).tolist() for each in extremes(x)] == [[place]] * 4
 
 
+def test_short_rows_of_every_length(dtype, rng):
+    reductions = Formula(lambda x: (x.sum(1), x.max(1), x.min(1)), dtype)
+    for length in [*range(1, 19), 31, 32, 33, 63, 64, 65]:
+        x = rng.integers(1, 99, (37, length + 1)) * rng.choice([-1, 1], (37, 1)).astype(dtype)
+        x[range(0, 30, 3), rng.integers(length, size=10)] = [np.nan] * 6 + [np.inf, -np.inf] * 2
+        x = x.astype(dtype)[:, :length]
+        np.testing.assert_array_equal(reductions(x), [x.sum(1), x.max(1), x.min(1)])
+
+
 def test_long_sums_down_columns_and_along_planes(dtype):
     x, layer = np.full((200_000, 16), 0.7, dtype), fo.Softmax(0)
     x[0] = 1

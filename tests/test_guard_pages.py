@@ -120,6 +120,7 @@ def test_every_kernel_stays_within_its_operands(isa, dtype, rng, kernels_run, mo
         forced.setattr(conv_dx, "_folded_cycles", lambda *_: -1)
         for layer in fo.Conv2d(3, 5, (5, 7), 2, (9, 1), dtype=dtype), fo.Conv2d(38, 80, 7, groups=2, dtype=dtype):
             finite(layer.backward(layer(np.ones((3, layer.weight.shape[1] * layer.groups, 11, 7), dtype))))
+    finite(*Formula(lambda x: (x.sum(1), x.max(1)), dtype)(np.ones((19, 3), dtype)))
     for side in 2, 4:
         monkeypatch.setattr(winograd, "best_side", lambda *_, side=side: side)
         for channels, outputs in (5, 19), (32, 70):

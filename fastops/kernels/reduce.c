@@ -22,6 +22,10 @@ INLINE vec reduced_lanes(const int KIND, long_sum s) {
     return KIND == REDUCE_SUM ? lane_sums(s) : vif_nan(s.total, s.total, s.run);
 }
 
+INLINE vec reduce_pair(const int KIND, vec a, vec b) {
+    return KIND == REDUCE_SUM ? a + b : vif_nan(a, a, KIND == REDUCE_MAX ? vmax(a, b) : vmin(a, b));
+}
+
 // Reduces VECTORS vectors of each row. No prefetcher follows so many rows, so it draws in those further
 // right.
 INLINE void reduce_columns(const int KIND, const int VECTORS, vec *total, const real *x, dim x_row, dim rows,
@@ -133,9 +137,33 @@ INLINE real reduce_row(const int KIND, const real *x, dim length) {
     return (KIND == REDUCE_MAX ? vlargest(sum.run) : -vlargest(-sum.run)) + vsum(sum.total);
 }
 
+#define SHORT_ROW_VECTORS 4
+
+// Reduces up to LANES rows. Each comes down to one vector, and turning those joins all their lanes at once.
+INLINE void reduce_short_rows(const int KIND, real *y, const real *x, dim x_row, dim rows, dim length) {
+    const real idle = start_reducing(KIND).run[0];
+    vec square[LANES];
+    FOR_UNROLLED (i, LANES) square[i] = vset(idle);
+    FOR_VECTORS (j, n, 0, length) {
+        FOR_UNROLLED (i, LANES) {
+            const vec term = vload_n(x + min_dim(i, rows - 1) * x_row + j, n);
+            square[i] = reduce_pair(KIND, square[i], KIND == REDUCE_SUM ? term : vfirst(term, n, idle));
+        }
+    }
+    vtranspose(square);
+    FOR_UNROLLED (i, LANES / 2) square[i] = reduce_pair(KIND, square[i], square[i + LANES / 2]);
+    FOR_UNROLLED (i, LANES / 2 - 1) square[0] = reduce_pair(KIND, square[0], square[i + 1]);
+    vstore_n(y, square[0], rows);
+}
+
 INLINE void reduce_block(const int KIND, const reduction r, const real *all_x, real *all_y, dim task) {
     const reduction_task t = open_reduction(&r, task);
     const dim length = t.steps.end - t.steps.start;
+    if (r.inner == 1 && r.length <= SHORT_ROW_VECTORS * LANES && t.slabs == 1) {
+        FOR_VECTORS (i, n, t.outer.start, t.outer.end)
+            reduce_short_rows(KIND, all_y + i, all_x + i * r.x_outer, r.x_outer, n, length);
+        return;
+    }
     for (dim i = t.outer.start; i < t.outer.end; i++) {
         const real *x = all_x + i * r.x_outer + t.steps.start * r.x_step;
         real *y = all_y + (i * t.slabs + t.slab) * r.inner;
