@@ -35,6 +35,19 @@ def test_blocked_and_degenerate_shapes(isa, dtype, rng, shape, weight_format):
     check_exactly(rng, dtype, *shape, weight_format)
 
 
+@pytest.mark.parametrize("features", [2, 3, 7])
+def test_gradients_for_few_inputs_with_their_epilogues(isa, dtype, rng, features):
+    """They are made with the lanes along another axis. The second backward adds to the first's gradient."""
+    layer = fo.FC(features, 1181, dtype=dtype)
+    model = fo.Sequential(fo.ReLU(), layer)
+    x, dy, w = (small_integers(rng, shape, dtype) for shape in [(67, features), (67, 1181), (1181, features)])
+    layer.weight.data = w
+    for times in 1, 2:
+        model(x)
+        np.testing.assert_array_equal(model.backward(dy, accumulate=True), dy @ w * (x > 0))
+        np.testing.assert_array_equal(layer.weight.grad, times * dy.T @ np.maximum(x, 0))
+
+
 @pytest.mark.parametrize("activation", ["relu", "softplus"])
 @pytest.mark.parametrize("shape", [(3, 40, 21), (50, 20, 64), (70, 2300, 33), (100, 600, 64)])
 def test_fused_activation(isa, dtype, rng, activation, shape):

@@ -117,6 +117,19 @@ def matmul(b: Builder, left: Buffer, right: Buffer | Packed, result: Buffer, sca
             left, right, result = right.transpose(0, 2, 1), left.transpose(0, 2, 1), result.transpose(0, 2, 1)
     (batch, m, k), n, table = left.shape, result.shape[2], b.table(result.dtype)
 
+    # A result of very few columns would fill few lanes. Turning it, or B, puts the lanes along a long axis.
+    if isinstance(right, Buffer) and 1 < n < table.lanes:
+        narrow, turning = tile_cycles(table, m, n, k) - Target.SMALLEST_TASK / batch, n * Target.NARROW_TURN_CYCLES
+        plain = left.strides[1] == 1 and result.is_dense() and "bias" not in epilogue
+        if plain and m >= table.lanes and tile_cycles(table, n, m, k) + m * turning < narrow:
+            wide = b.temp((batch, n, m), result.dtype)
+            matmul(b, right.transpose(0, 2, 1), left.transpose(0, 2, 1), wide, scale)
+            with moves.before_epilogue(b, result, **epilogue) as turned:
+                moves.copy(b, wide.transpose(0, 2, 1), turned)
+            return
+        if left.strides[2] == 1 != right.strides[1] and _dot_cycles(table, m, n, k) + k * turning < narrow:
+            right = moves.dense(b, right, (0, 2, 1))
+
     dot = False
     if isinstance(right, Buffer) and left.strides[2] == right.strides[1] == 1 and k > 1:
         dot = _dot_cycles(table, m, n, k) < tile_cycles(table, m, n, k) + _pack_cycles(table, n, k, True)

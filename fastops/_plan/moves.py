@@ -1,6 +1,7 @@
 """Lowers copies, and changes of layout and dtype."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -87,6 +88,15 @@ def reshape(b: Builder, x: Buffer, *shape: int) -> Buffer:
 def combine(b: Builder, x: Buffer | None, y: Buffer, **epilogue: Any) -> None:
     """y = the epilogue of x, or of zeros; all have one dense layout."""
     b.emit_flat("combine", y, 3 * Target.PASS_CYCLES, x=x, y=y, **epilogue)
+
+
+@contextmanager
+def before_epilogue(b: Builder, y: Buffer, **epilogue: Any) -> Iterator[Buffer]:
+    """Where kernels that have no epilogue write the dense y. Any that there is follows in a pass of its own."""
+    plain = b.temp_like(y) if epilogue else y
+    yield plain
+    if epilogue:
+        combine(b, plain, y, **epilogue)
 
 
 def private(b: Builder, x: Buffer, taken: set[Storage], order: Shape | None) -> Buffer:

@@ -35,6 +35,7 @@ class Target:
     PASS_CYCLES = 3  # if it only moves
     TRANSPOSE_CYCLES = 6  # if it turns squares in registers
     TURN_CYCLES = 20  # the same for a whole array, whose lines come from afar in an order that no prefetcher follows
+    NARROW_TURN_CYCLES = 1  # for each element, if a matrix has too few columns to fill those squares
     GATHER_CYCLES = 15  # if it collects single elements
     CHEAP_CYCLES, COSTLY_CYCLES = 2, 14  # of an elementwise operation without and with a polynomial
     RANDOM_CYCLES = 8  # for the generator's rounds
@@ -45,6 +46,7 @@ class Target:
     LOSS_CYCLES, LOSS_ROW_CYCLES = 20, 100  # of a loss on a softmax; each row also has a scalar logarithm
     LOOKUP_CYCLES = 4  # for finding one row of a table
     JOIN_CYCLES = 12  # for joining the lanes of one row
+    SHORT_ROW_CYCLES = 5  # the same if a square of rows is turned and joined at once
     ROW_CYCLES = 40  # for a row that is joined and then scaled
     SMALLEST_PLANE = 48  # pixels from which batch norm works along planes, rather than turning them to channels-last
     SHORT_AXIS = 32  # of a softmax: so many rows can be streamed side by side
@@ -60,6 +62,7 @@ class Target:
     STEP_CYCLES = 0.5  # two multiply-adds a cycle
     NARROW_STEP_CYCLES = 0.65  # a tile of one vector needs a load for each of them
     STORE_CYCLES = 3  # for the epilogue
+    GROUP_STORE_CYCLES = 25  # the same for a channel multiplier, whose short sums hide no wait for a line
     PACK_CYCLES, TURNED_PACK_CYCLES = 2.5, 7  # for a vector of an operand that is copied, or transposed
     DOT_STEP_CYCLES, DOT_JOIN_CYCLES = 0.57, 2.5  # of the dot form, for a vector along k and for adding its lanes
 
@@ -100,6 +103,7 @@ class Target:
     PACKED_STEPS = 256  # of one task of packing, whose source lines stay in L1 until all their taps are taken
     DEPTHWISE_STEP_CYCLES = 1.0  # each multiply-add loads a vector of its own
     SPREAD_CYCLES = 2  # for moving the lanes of one vector of the input to their outputs
+    OUTPUTS_PER_PATCH = 2  # from which turning the patches under a kernel costs less than turning the filter
     SHARE_CYCLES, FOLD_CYCLES = 1.5, 10  # of a folded dx: for gathering one share, and for each pixel
     SHARES_BYTES = 4 * MB  # it takes as many images at once as keep their shares in L3
     LARGEST_SHARES_BYTES = 64 * MB  # of one image; beyond, the memory is worth more than the time
