@@ -8,7 +8,8 @@ from helpers import assert_close, channels_last, small_integers
 
 import fastops as fo
 from fastops import reference
-from fastops._plan import conv, conv_dx, winograd
+from fastops._plan import conv, conv_dx, conv_patches, winograd
+from fastops._plan.target import Target
 
 F = fo.functional
 
@@ -29,6 +30,8 @@ def form(request, monkeypatch):
     monkeypatch.setattr(conv, "best_form", conv.best_form.__wrapped__)
     monkeypatch.setattr(conv_dx, "phase_form", conv_dx.phase_form.__wrapped__)
     monkeypatch.setattr(conv_dx, "_folded_cycles", lambda *_: -1 if wanted == "folded" else math.inf)
+    monkeypatch.setattr(conv_dx, "_widened_cycles", lambda *_: math.inf)
+    monkeypatch.setattr(conv_patches, "suits", lambda *_: False)
 
 
 def random_layers(rng, count, dtype):
@@ -57,6 +60,11 @@ def assert_exact(layer, shape, rng):
         np.testing.assert_array_equal(actual, expected, err_msg=f"{layer} on {shape}")
 
 
+def kernels_of(layer, shape):
+    layer.backward(layer(np.ones(shape, layer.dtype)))
+    return {primitive.kernel for primitive in layer.pipeline_bwd}
+
+
 def test_any_geometry_in_any_form(isa, dtype, form, rng):
     fo.set_num_threads(3)
     for layer, shape in random_layers(rng, 14, dtype):
@@ -70,6 +78,54 @@ def test_sums_of_several_chains_in_any_form(isa, form, rng):
         ((40, 6, (11, 3), 1, (12, 1)), (1, 40, 9, 5)),  # or some rows
     ]:
         assert_exact(fo.Conv2d(*settings), shape, rng)
+
+
+def test_unpadded_convolutions_as_products_of_their_patches(isa, dtype, monkeypatch, rng):
+    monkeypatch.setattr(Target, "OUTPUTS_PER_PATCH", 1e-9)
+    fo.set_num_threads(3)
+    for settings, shape in [
+        ((19, 70, (5, 9)), (3, 19, 5, 9)),  # the kernel covers the input
+        ((4, 9, (2, 300)), (1, 4, 2, 300)),
+        ((3, 21, (4, 1)), (2, 3, 4, 6)),
+        ((5, 2, (2, 3), (3, 2), 0, (2, 4)), (2, 5, 9, 14)),  # patches overlap, and leave pixels out
+        ((7, 18, (1, 2), 2), (2, 7, 3, 3)),
+    ]:
+        assert_exact(layer := fo.Conv2d(*settings, dtype=dtype), shape, rng)
+        assert "conv_filter_grad" not in kernels_of(layer, shape)
+
+
+def test_shares_of_patches_that_tile_the_input_are_only_moved(isa, dtype, monkeypatch, rng):
+    monkeypatch.setattr(conv_dx, "_folded_cycles", lambda *_: -1)
+    monkeypatch.setattr(Target, "SHARES_BYTES", 1)
+    for settings, shape, moved in [
+        ((3, 5, (4, 2), (4, 2)), (5, 3, 8, 6), True),
+        ((1, 70, 16, 16), (2, 1, 32, 48), True),  # with more outputs than pixels, the shares are turned
+        ((17, 9, (2, 20), 7), (3, 17, 2, 20), True),
+        ((3, 5, 2, 2), (2, 3, 4, 5), False),  # a column is left over
+        ((3, 5, 2, 1, 0, 2), (2, 3, 4, 4), False),
+        ((3, 5, 2, 4, 1), (2, 3, 4, 4), False),
+    ]:
+        assert_exact(layer := fo.Conv2d(*settings, dtype=dtype), shape, rng)
+        assert ("fold" not in kernels_of(layer, shape)) == moved
+
+
+@pytest.mark.parametrize("room", [1, 1 << 22])
+def test_dx_widened_to_the_outputs(isa, dtype, monkeypatch, rng, room):
+    monkeypatch.setattr(conv_dx, "_widened_cycles", lambda *_: -math.inf)
+    monkeypatch.setattr(Target, "SHARES_BYTES", room)
+    fo.set_num_threads(3)
+    for channels, multiplier, *geometry in (1, 70, 5, 1, 2), (7, 2, 3, 2, 1, 1), (23, 8, (2, 7), (5, 1), 3, (9, 2)):
+        layer = fo.Conv2d(channels, channels * multiplier, *geometry, groups=channels, dtype=dtype)
+        assert_exact(layer, (3, channels, 9, 11), rng)
+
+
+def test_small_depthwise_gradients_are_shared_by_channels(isa, dtype, rng):
+    fo.set_num_threads(3)
+    for multiplier in 1, 3:
+        layer, shape = fo.Conv2d(601, 601 * multiplier, 5, padding=2, groups=601, dtype=dtype), (1, 601, 4, 5)
+        assert_exact(layer, shape, rng)
+        layer.backward(layer(np.ones(shape, dtype)))
+        assert all(each.tasks > 1 for each in layer.pipeline_bwd if each.kernel.endswith("filter_grad"))
 
 
 def test_depthwise_rows_of_every_length_slide(isa, dtype, rng):
@@ -106,14 +162,13 @@ def test_padding_and_gaps_are_never_multiplied(isa, dtype, form):
     ("settings", "shape", "kernels"),
     [
         ((1, 100, (5, 300)), (2, 1, 64, 300), {"fold"}),
-        ((3, 96, 16, 16), (2, 3, 64, 64), {"fold"}),
+        ((3, 96, 16, 16), (2, 3, 64, 64), {"gemm"}),
+        ((23, 184, 7, 1, 3, 1, 23), (2, 23, 30, 30), {"depthwise", "reduce"}),
         ((96, 192, 3, 1, 1, 1, 96), (1, 96, 56, 56), {"depthwise", "depthwise_filter_grad"}),
     ],
 )
 def test_narrow_convolutions_fill_their_lanes(settings, shape, kernels):
-    layer = fo.Conv2d(*settings)
-    layer.backward(layer(np.ones(shape, np.float32)))
-    used = {primitive.kernel for primitive in layer.pipeline_bwd}
+    used = kernels_of(fo.Conv2d(*settings), shape)
     assert kernels <= used and "conv" not in used
 
 

@@ -8,7 +8,7 @@ from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._ops import sums, weights
 from fastops._ops.shapes import arrange
-from fastops._plan import conv, conv_dx, moves, winograd
+from fastops._plan import conv, conv_dx, conv_patches, moves, winograd
 from fastops._plan.buffer import CHANNELS_LAST, Buffer, Shape
 from fastops._plan.builder import Builder
 from fastops._plan.window import Geometry
@@ -54,6 +54,8 @@ class Convolution(Op):
 
         if side := _winograd_side(b, node, x, y, g, prepared=source is not None):
             winograd.forward(b, x, y, g, side, source, make_filter, **post)
+        elif source is None and conv_patches.suits(y.shape, g):
+            conv_patches.forward(b, x, weight, y, g, **post)
         else:
             conv.forward(b, x, y, g, source, make_filter, **post)
         return y
@@ -85,6 +87,8 @@ class FilterGrad(_Gradient):
         dw, g = b.output(node.outputs[0]), node.attributes["geometry"]
         if side := _winograd_side(b, node, x, dy, g):
             winograd.filter_grad(b, x, dy, dw, g, side)
+        elif conv_patches.suits(dy.shape, g):
+            conv_patches.filter_grad(b, x, dy, dw, g)
         else:
             conv.filter_grad(b, x, dy, dw, g)
         return dw

@@ -40,10 +40,12 @@ class Form(NamedTuple):
 def forms(table: Table, channels: int, outputs: int, groups: int, pixels: int, visits: int) -> list[Form]:
     """Each way to make so many output pixels, with its cycles for that alone."""
     inputs, columns, found = channels // groups, outputs // groups, []
+    multiplied = groups > 1 and min(inputs, columns) == 1 and columns < table.lanes
+    store = Target.GROUP_STORE_CYCLES if multiplied else Target.STORE_CYCLES
     for paired in (False, True)[: 1 + (table.wide_lanes and inputs % 2 == 0)]:
         vectors = ceil_div(columns << paired, table.lanes)
         step = Target.NARROW_STEP_CYCLES if vectors == 1 else Target.STEP_CYCLES
-        cycles = groups * vectors * (visits * (inputs >> paired) * step + pixels * Target.STORE_CYCLES)
+        cycles = groups * vectors * (visits * (inputs >> paired) * step + pixels * store)
         found.append(Form(cycles / Target.PAIRING_GAIN**paired, False, table.panel(columns << paired), paired))
     if groups > 1 and channels < LARGEST_SPREAD:
         each = visits * inputs * Target.DEPTHWISE_STEP_CYCLES + pixels * Target.STORE_CYCLES
@@ -192,9 +194,12 @@ def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> N
     partials = b.temp((slabs, dw.size), x.dtype)
     arguments = dict(dy=dy, partials=partials, slabs=slabs, fetch_x=x.nbytes + dy.nbytes > b.target.resident_bytes)
     if depthwise:
+        parts = ceil_div(b.task_goal(cycles), slabs) if 0 < slabs < b.threads else 1
+        block = even_block(outputs, ceil_div(outputs, parts), _spread_lanes(table, outputs))
         b.emit(
-            "depthwise_filter_grad", x.dtype, slabs, cycles, **_depthwise_arguments(b, blocks, x, dy, g), **arguments
-        )
+            "depthwise_filter_grad", x.dtype, slabs * ceil_div(outputs, block), cycles, channel_block=block,
+            **_depthwise_arguments(b, blocks, x, dy, g), **arguments,
+        )  # fmt: skip
     elif slabs:
         steps, panels = dw.size // outputs >> paired, g.groups * ceil_div(columns << paired, panel)
         # Enough tasks for the threads, each with a part of the gradient that stays in L2 through its slab.

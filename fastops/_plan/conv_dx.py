@@ -1,18 +1,19 @@
-"""Lowers the gradient for a convolution's input, in the faster of two forms.
+"""Lowers the gradient for a convolution's input, in the fastest of three forms.
 
 By phases: each of the stride's phases of dx is a convolution of dy, at stride 1, with some of the taps flipped.
 Folded: a matrix product makes each output pixel's shares for all inputs under it, and each input gathers its own.
 That fills the lanes with taps, so it suits few input channels, large kernels and large strides.
+Widened: where a group has one input channel, each output gets a copy of it. Their dx is depthwise, and they are added.
 """
 
 from functools import lru_cache
 from itertools import product
-from math import gcd, prod
+from math import gcd, inf, prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastops._plan import conv, gemm, moves, window
+from fastops._plan import conv, gemm, moves, reduce, window
 from fastops._plan.buffer import CHANNELS_LAST, Buffer, Shape, ceil_div, even_block
 from fastops._plan.builder import Builder
 from fastops._plan.registry import Table
@@ -67,31 +68,52 @@ def phase_form(table: Table, x: Shape, y: Shape, g: Geometry) -> conv.Form:
     return form._replace(cycles=form.cycles * max(1, Target.LOWEST_TILE * parts / pixels) + count * Target.TASK_CYCLES)
 
 
+def _tiles_exactly(x: Shape, y: Shape, g: Geometry) -> bool:
+    """Whether each input lies under exactly one tap of one output, so that its share only has to be moved."""
+    for size, outputs, taps, stride, dilation in zip(x[2:], y[2:], g.taps, g.stride, g.dilation):
+        if size != outputs * taps or (outputs > 1 and stride != taps) or (taps > 1 and dilation != 1):
+            return False
+    return g.groups == 1 and not any(g.padding)
+
+
 def _folded_cycles(table: Table, x: Shape, y: Shape, g: Geometry) -> float:
     channels, outputs, taps = x[1] // g.groups, y[1] // g.groups, prod(g.taps)
     if taps == 1 or y[2] * y[3] * taps * x[1] * table.itemsize > Target.LARGEST_SHARES_BYTES:
-        return float("inf")
+        return inf
     rows, vectors = y[0] * y[2] * y[3], ceil_div(channels, table.lanes)
     shares = (
         gemm.tile_cycles(table, rows, taps * channels, outputs)
         + rows * taps * channels / table.lanes * Target.PASS_CYCLES
     )
     gathering = window.visits(x, y, g) * Target.SHARE_CYCLES + x[0] * x[2] * x[3] * Target.FOLD_CYCLES
+    if _tiles_exactly(x, y, g):
+        gathering = min(gathering, prod(x) / min(g.taps[1] * channels, table.lanes) * Target.TRANSPOSE_CYCLES / vectors)
     # The phases turn the whole filter. This form turns the shares instead, where those are fewer.
     spared = max(outputs - rows, 0) * taps * channels / table.lanes * Target.TURN_CYCLES
     return g.groups * (shares + vectors * gathering - spared)
 
 
+def _widened_cycles(table: Table, x: Shape, y: Shape, g: Geometry) -> float:
+    wide = (x[0], y[1], *x[2:])
+    if not g.groups == x[1] < y[1] or prod(wide[1:]) * table.itemsize > Target.LARGEST_SHARES_BYTES:
+        return inf
+    adding = prod(x) * Target.SHORT_ROW_CYCLES + prod(wide) / table.lanes * Target.PASS_CYCLES
+    return phase_form(table, wide, y, g._replace(groups=y[1])).cycles + adding
+
+
 def input_grad(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **post: Any) -> None:
     if dx.size:
-        form = phase_form(b.table(dx.dtype), dx.shape, dy.shape, g)
-        if _folded_cycles(b.table(dx.dtype), dx.shape, dy.shape, g) < form.cycles:
-            _folded(b, dy, weight, dx, g, **post)
-        else:
-            _by_phases(b, form, dy, weight, dx, g, **post)
+        sizes = b.table(dx.dtype), dx.shape, dy.shape, g
+        cycles = {
+            _by_phases: phase_form(*sizes).cycles,
+            _folded: _folded_cycles(*sizes),
+            _widened: _widened_cycles(*sizes),
+        }
+        min(cycles, key=cycles.__getitem__)(b, dy, weight, dx, g, **post)
 
 
-def _by_phases(b: Builder, form: conv.Form, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **post: Any) -> None:
+def _by_phases(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **post: Any) -> None:
+    form = phase_form(b.table(dx.dtype), dx.shape, dy.shape, g)
     phases = list(product(*(_phases(g, axis, dx.shape[2 + axis]) for axis in (0, 1))))
     if sum(down.inputs * across.inputs for down, across in phases) != prod(dx.shape[2:]):
         moves.combine(b, None, dx, **post)  # for the pixels that no tap reaches
@@ -111,6 +133,22 @@ def _by_phases(b: Builder, form: conv.Form, dy: Buffer, weight: Buffer, dx: Buff
         steps = prod(geometry.taps) * tap_steps
         conv.convolve(b, share, dy, packed.slice(1, start, steps), part.pop("y"), geometry, **part)
         start += steps
+
+
+def _some_images(buffers: dict[str, Any], start: int, count: int) -> dict[str, Any]:
+    return {name: each.slice(0, start, count) if isinstance(each, Buffer) else each for name, each in buffers.items()}
+
+
+def _widened(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **post: Any) -> None:
+    (images, outputs), pixels = dy.shape[:2], prod(dx.shape[2:])
+    chunk = even_block(images, Target.SHARES_BYTES // (pixels * outputs * dx.dtype.itemsize))
+    for start in range(0, images, chunk):
+        count = min(chunk, images - start)
+        wide = b.temp((count, outputs, *dx.shape[2:]), dx.dtype, CHANNELS_LAST)
+        _by_phases(b, dy.slice(0, start, count), weight, wide, g._replace(groups=outputs))
+        copies = wide.transpose(*CHANNELS_LAST).reshape(count * pixels * g.groups, outputs // g.groups)
+        with moves.before_epilogue(b, dx.slice(0, start, count), **_some_images(post, start, count)) as sums:
+            reduce.over_axes(b, "sum", copies, (1,), sums)
 
 
 def _share_runs(g: Geometry, axis: int, inputs: int, outputs: int, output: int, tap: int) -> tuple[np.ndarray, int]:
@@ -142,15 +180,20 @@ def _folded(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **p
         left = dy.slice(0, start, count).transpose(*CHANNELS_LAST).reshape(count * pixels, *right.shape[:2])
         shares = b.temp((g.groups, count * pixels, row), dx.dtype)
         gemm.matmul(b, left.transpose(1, 0, 2), right, shares)
+        part, part_post = dx.slice(0, start, count), _some_images(post, start, count)
+        if _tiles_exactly(dx.shape, dy.shape, g):
+            with moves.before_epilogue(b, part, **part_post) as moved:
+                patches = window.patches(moved, dy.shape, g)
+                patches = patches if turns_shares else patches.transpose(0, 1, 2, 4, 5, 3)
+                moves.copy(b, shares.reshape(*patches.shape), patches)
+            continue
         if turns_shares:
             shares = moves.dense(b, shares.reshape(g.groups * count * pixels, channels, taps), (0, 2, 1))
-        whole = dict(post, dx=dx)
-        part = {name: each.slice(0, start, count) if isinstance(each, Buffer) else each for name, each in whole.items()}
         inputs, vectors = count * height * width, g.groups * ceil_div(channels, b.table(dx.dtype).lanes)
         cycles = vectors * (count * pixels * taps * Target.SHARE_CYCLES + inputs * Target.FOLD_CYCLES)
         block = b.block(inputs, cycles)
         b.emit(
             "fold", dx.dtype, ceil_div(inputs, block), cycles, detail=f"{count}x{dx.shape[1]}x{height}x{width}",
             shares=shares, images=count, height=height, width=width, groups=g.groups, channels=channels,
-            shares_group=count * pixels * row, shares_image=pixels * row, block=block, **tables, **part,
+            shares_group=count * pixels * row, shares_image=pixels * row, block=block, dx=part, **tables, **part_post,
         )  # fmt: skip

@@ -3,9 +3,10 @@
 from bisect import bisect_left
 from functools import lru_cache, partial
 from math import prod
+from operator import mul
 from typing import Any, NamedTuple
 
-from fastops._plan.buffer import Shape, ceil_div, even_block
+from fastops._plan.buffer import Buffer, Shape, ceil_div, even_block
 from fastops._plan.target import Target
 
 Pair = tuple[int, int]
@@ -42,6 +43,14 @@ class Geometry(NamedTuple):
 def visits(x: Shape, y: Shape, g: Geometry) -> int:
     """Of all images and both axes. Each takes one multiplication for a pair of channels."""
     return x[0] * prod(g.visits(axis, x[2 + axis], y[2 + axis]) for axis in (0, 1))
+
+
+def patches(x: Buffer, y: Shape, g: Geometry) -> Buffer:
+    """A view of x as (images, rows of y, columns of y, channels, taps_y, taps_x). There must be no padding."""
+    shape, (image, channel, *pixel) = (x.shape[0], *y[2:], x.shape[1], *g.taps), x.strides
+    strides = image, *map(mul, pixel, g.stride), channel, *map(mul, pixel, g.dilation)
+    # A stride or a dilation that is never taken may be too large for an index.
+    return x._replace(shape=shape, strides=tuple(stride * (size > 1) for size, stride in zip(shape, strides)))
 
 
 def describe(x: Shape, y: Shape, g: Geometry) -> dict[str, Any]:

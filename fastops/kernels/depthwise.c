@@ -198,23 +198,24 @@ KERNEL(depthwise_filter_grad, {
     spreading s;
     const real *dy;
     real *partials;
-    dim slabs, fetch_x;
+    dim slabs, channel_block, fetch_x; // a block of channels is a multiple of those that are spread at once
 }) {
     const window *g = &p->g;
     pixel_block b = prepare_blocks(g, spread_layout(g, &p->s), &scratch);
     const dim depth = g->taps_y * g->taps_x * b.in.tap_steps, outputs = p->s.outputs,
               lanes = spread_lanes(&p->s);
     dim *steps = carve(&scratch, depth, sizeof(dim)), *rows = carve(&scratch, depth, sizeof(dim));
-    const span blocks = part_of(task, p->slabs, block_count(g));
+    const span own = next_block(&task, p->channel_block, outputs),
+               blocks = part_of(task, p->slabs, block_count(g));
     real *partials = p->partials + task * depth * outputs;
-    zero_run(partials, depth * outputs);
+    for (dim k = 0; k < depth; k++) zero_run(partials + k * outputs + own.start, length(own));
     for (dim index = blocks.start; index < blocks.end; index++) {
         open_block(g, &b, index);
         lookahead ahead = {.count = 0};
         if (p->fetch_x) look_at_block(&ahead, g, index + 1, p->dy);
         pace_lookahead(&ahead, b.count / DEPTHWISE_RUN * ceil_div(outputs, LANES) * LOOKAHEAD_STEPS);
-        for (dim first = 0; first < outputs; first += lanes) {
-            const span channels = {first, min_dim(first + lanes, outputs)};
+        for (dim first = own.start; first < own.end; first += lanes) {
+            const span channels = {first, min_dim(first + lanes, own.end)};
             const real *x = spread(g, &p->s, &b, channels, scratch);
             for (const block_part *part = b.parts; part < b.parts + b.part_count; part++) {
                 const dim count = list_steps(g, &b, part, (span){0, depth}, outputs, steps, rows),

@@ -1,0 +1,37 @@
+"""Lowers a convolution with few output pixels, such as one whose kernel covers the input, as matrix products.
+
+The direct form turns the whole filter to match the input. This one turns the patches under the kernel, which are fewer,
+and reads and writes the weights as users keep them.
+"""
+
+from math import prod
+from typing import Any
+
+from fastops._plan import gemm, moves, window
+from fastops._plan.buffer import CHANNELS_LAST, Buffer, Shape
+from fastops._plan.builder import Builder
+from fastops._plan.target import Target
+from fastops._plan.window import Geometry
+
+
+def suits(y: Shape, g: Geometry) -> bool:
+    plain = g.groups == 1 and not any(g.padding) and prod(g.taps) > 1
+    return plain and 0 < y[0] * y[2] * y[3] * Target.OUTPUTS_PER_PATCH <= y[1]
+
+
+def _patch_rows(b: Builder, x: Buffer, y: Shape, g: Geometry) -> Buffer:
+    return moves.dense(b, window.patches(x, y, g)).reshape(y[0] * y[2] * y[3], x.shape[1] * prod(g.taps))
+
+
+def _pixel_rows(y: Buffer) -> Buffer:
+    return y.transpose(*CHANNELS_LAST).reshape(y.size // y.shape[1], y.shape[1])
+
+
+def forward(b: Builder, x: Buffer, weight: Buffer, y: Buffer, g: Geometry, **post: Any) -> None:
+    rows = _patch_rows(b, x, y.shape, g)
+    gemm.matmul(b, rows, weight.reshape(y.shape[1], rows.shape[1]).transpose(1, 0), _pixel_rows(y), **post)
+
+
+def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> None:
+    rows = _patch_rows(b, x, dy.shape, g)
+    gemm.matmul(b, _pixel_rows(dy).transpose(1, 0), rows, dw.reshape(dy.shape[1], rows.shape[1]))
