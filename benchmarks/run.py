@@ -74,9 +74,12 @@ def main() -> None:
         for library in ["fastops", *arguments.peers]:
             workers[library] = Worker(library, arguments.threads)
             stack.callback(workers[library].close)
-        results = []
+        results, disagreements = [], []
         for case in tqdm(chosen, unit="case", disable=not chosen):
-            results.append(compare.measure(case, workers, arguments.rounds, arguments.seconds))
+            try:
+                results.append(compare.measure(case, workers, arguments.rounds, arguments.seconds))
+            except compare.Disagreement as error:
+                disagreements.append([error])
             limits.update()
 
         model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
@@ -88,6 +91,8 @@ def main() -> None:
         ]
         for title, members in report.by_table(results).items():
             sections.append(report.speed_table(title, members, limits.flops, limits.bytes))
+        if disagreements:
+            sections.append(report.markdown("Not timed", ["Results that disagree"], disagreements))
         extras = {
             "threads": lambda: guest.scaling_table(arguments.threads),
             "footprint": lambda: footprint.tables(workers, arguments.threads),
@@ -102,6 +107,8 @@ def main() -> None:
     if any(result.rival for result in results):
         report.chart(results, machine, arguments.output / "benchmarks.png")
     print("\n".join(sections))
+    if disagreements:
+        raise SystemExit("Some results disagree; the table 'Not timed' lists them.")
 
 
 if __name__ == "__main__":
