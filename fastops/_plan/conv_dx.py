@@ -65,7 +65,8 @@ def phase_form(table: Table, x: Shape, y: Shape, g: Geometry) -> conv.Form:
     blocks = ceil_div(pixels, count * Target.BLOCK_PIXELS)
     parts = count * across_parts * (down_parts * min(blocks, x[0]) + max(blocks - x[0], 0))
     form = min(found)
-    return form._replace(cycles=form.cycles * max(1, Target.LOWEST_TILE * parts / pixels) + count * Target.TASK_CYCLES)
+    starting = count * Target.TASK_CYCLES + parts * Target.PART_CYCLES
+    return form._replace(cycles=form.cycles * max(1, Target.LOWEST_TILE * parts / pixels) + starting)
 
 
 def _tiles_exactly(x: Shape, y: Shape, g: Geometry) -> bool:

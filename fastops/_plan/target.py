@@ -95,6 +95,7 @@ class Target:
     BLOCK_PIXELS = 1024  # their tables of offsets stay in L1
     GRAD_BLOCK_PIXELS = 512  # the length of one chain of the filter's gradient
     FEWEST_TAP_STEPS = 8  # that fill a tile, if the filter's gradient is summed tap by tap
+    PART_CYCLES = 200  # for listing the pixels of a block that have the same taps, and starting their tiles
     LONG_PART = 128  # pixels; parts that long on average repay adding to the gradient once for each
     TAP_CHANNELS = 64  # that such a sum is taken to need in the cache at once
     FEWEST_PIXELS = 24  # of a block: enough to fill some tiles, whatever they take
