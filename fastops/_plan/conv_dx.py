@@ -113,6 +113,11 @@ def input_grad(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, 
         min(cycles, key=cycles.__getitem__)(b, dy, weight, dx, g, **post)
 
 
+def _sliced(arguments: dict[str, Any], *cut: int) -> dict[str, Any]:
+    """With `Buffer.slice` applied to each buffer among them."""
+    return {name: each.slice(*cut) if isinstance(each, Buffer) else each for name, each in arguments.items()}
+
+
 def _by_phases(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **post: Any) -> None:
     form = phase_form(b.table(dx.dtype), dx.shape, dy.shape, g)
     phases = list(product(*(_phases(g, axis, dx.shape[2 + axis]) for axis in (0, 1))))
@@ -125,19 +130,12 @@ def _by_phases(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, 
     packed = conv.pack(b, form, None, turned, lambda _: turned, [places[tap] for tap in range(len(places))])
     start, tap_steps = 0, packed.shape[1] // len(places)
     for down, across in phases:
-        part = dict(post, y=dx)
-        for name, whole in part.items():
-            if isinstance(whole, Buffer):
-                rows = whole.slice(2, down.first, down.inputs, g.stride[0])
-                part[name] = rows.slice(3, across.first, across.inputs, g.stride[1])
+        rows = _sliced(dict(post, y=dx), 2, down.first, down.inputs, g.stride[0])
+        part = _sliced(rows, 3, across.first, across.inputs, g.stride[1])
         geometry, share = _phase_geometry(down, across, g.groups), form._replace(cycles=form.cycles / len(phases))
         steps = prod(geometry.taps) * tap_steps
         conv.convolve(b, share, dy, packed.slice(1, start, steps), part.pop("y"), geometry, **part)
         start += steps
-
-
-def _some_images(buffers: dict[str, Any], start: int, count: int) -> dict[str, Any]:
-    return {name: each.slice(0, start, count) if isinstance(each, Buffer) else each for name, each in buffers.items()}
 
 
 def _widened(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **post: Any) -> None:
@@ -148,7 +146,7 @@ def _widened(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **
         wide = b.temp((count, outputs, *dx.shape[2:]), dx.dtype, CHANNELS_LAST)
         _by_phases(b, dy.slice(0, start, count), weight, wide, g._replace(groups=outputs))
         copies = wide.transpose(*CHANNELS_LAST).reshape(count * pixels * g.groups, outputs // g.groups)
-        with moves.before_epilogue(b, dx.slice(0, start, count), **_some_images(post, start, count)) as sums:
+        with moves.before_epilogue(b, dx.slice(0, start, count), **_sliced(post, 0, start, count)) as sums:
             reduce.over_axes(b, "sum", copies, (1,), sums)
 
 
@@ -164,6 +162,14 @@ def _share_runs(g: Geometry, axis: int, inputs: int, outputs: int, output: int, 
     return runs, step
 
 
+def _share_tables(b: Builder, x: Shape, y: Shape, g: Geometry) -> dict[str, Any]:
+    channels = x[1] // g.groups
+    row = prod(g.taps) * channels
+    down, down_step = _share_runs(g, 0, x[2], y[2], y[3] * row, g.taps[1] * channels)
+    across, across_step = _share_runs(g, 1, x[3], y[3], row, channels)
+    return dict(down=b.fixed(down), across=b.fixed(across), down_step=down_step, across_step=across_step)
+
+
 def _folded(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **post: Any) -> None:
     (images, outputs, out_height, out_width), (height, width) = dy.shape, dx.shape[2:]
     channels, taps, pixels = weight.shape[1], prod(g.taps), out_height * out_width
@@ -172,17 +178,16 @@ def _folded(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **p
     right = (weight if turns_shares else moves.dense(b, weight, CHANNELS_LAST).transpose(*CHANNELS_LAST)).reshape(
         g.groups, outputs // g.groups, row
     )
-    down, down_step = _share_runs(g, 0, height, out_height, out_width * row, g.taps[1] * channels)
-    across, across_step = _share_runs(g, 1, width, out_width, row, channels)
-    tables = dict(down=b.fixed(down), across=b.fixed(across), down_step=down_step, across_step=across_step)
+    only_moves = _tiles_exactly(dx.shape, dy.shape, g)
+    tables = {} if only_moves else _share_tables(b, dx.shape, dy.shape, g)
     chunk = even_block(images, max(Target.SHARES_BYTES, weight.nbytes) // (g.groups * pixels * row * dx.dtype.itemsize))
     for start in range(0, images, chunk):
         count = min(chunk, images - start)
         left = dy.slice(0, start, count).transpose(*CHANNELS_LAST).reshape(count * pixels, *right.shape[:2])
         shares = b.temp((g.groups, count * pixels, row), dx.dtype)
         gemm.matmul(b, left.transpose(1, 0, 2), right, shares)
-        part, part_post = dx.slice(0, start, count), _some_images(post, start, count)
-        if _tiles_exactly(dx.shape, dy.shape, g):
+        part, part_post = dx.slice(0, start, count), _sliced(post, 0, start, count)
+        if only_moves:
             with moves.before_epilogue(b, part, **part_post) as moved:
                 patches = window.patches(moved, dy.shape, g)
                 patches = patches if turns_shares else patches.transpose(0, 1, 2, 4, 5, 3)
