@@ -78,8 +78,9 @@ def main() -> None:
         for case in tqdm(chosen, unit="case", disable=not chosen):
             try:
                 results.append(compare.measure(case, workers, arguments.rounds, arguments.seconds))
-            except compare.Disagreement as error:
-                disagreements.append([error])
+            except AssertionError as disagreement:  # either library may be the one that is wrong
+                tqdm.write(str(disagreement))
+                disagreements.append([f"{case.table}: {case.name}"])
             limits.update()
 
         model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
