@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from math import inf, isfinite, nan
 from typing import Any, TypeVar, cast
 
@@ -135,15 +135,28 @@ def count(name: str, value: Any) -> int:
     return integer(name, value, 1, LARGEST_SETTING)
 
 
+def per_axis(name: str, value: Any, axes: int, least: int = 1) -> Shape:
+    """A kernel, stride, padding or dilation: one integer for all axes, or one for each."""
+    values = tuple(value) if isinstance(value, (tuple, list)) or np.ndim(value) else (value,) * axes
+    if len(values) != axes:
+        wanted = "an integer or a pair of integers" if axes == 2 else "an integer, or a tuple of one"
+        raise ValueError(f"{name} must be {wanted}, got {value!r}")
+    return tuple(integer(name, each, least, LARGEST_SETTING) for each in values)
+
+
 def pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
-    values = tuple(value) if isinstance(value, (tuple, list)) or np.ndim(value) else (value, value)
-    if len(values) != 2:
-        raise ValueError(f"{name} must be an integer or a pair of integers, got {value!r}")
-    return integer(name, values[0], least, LARGEST_SETTING), integer(name, values[1], least, LARGEST_SETTING)
+    first, second = per_axis(name, value, 2, least)
+    return first, second
 
 
 def padding(name: str, value: Any) -> tuple[int, int]:
     return pair(name, value, 0)
+
+
+def convolution_padding(name: str, value: Any, axes: int = 2) -> Shape | str:
+    if isinstance(value, str):
+        return choice(name, value, ("same", "valid", "causal") if axes == 1 else ("same", "valid"))
+    return per_axis(name, value, axes, 0)
 
 
 def number(name: str, value: Any, least: float = -inf, most: float = inf, finite: bool = True) -> float:
@@ -200,3 +213,12 @@ def choice(name: str, value: Any, options: tuple[str | None, ...]) -> Any:
     if not (value is None or isinstance(value, str)) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
     return value
+
+
+def one_of(*options: str) -> Check:
+    return partial(choice, options=options)
+
+
+def optional(check: Check) -> Check:
+    """None, or what passes `check`."""
+    return lambda name, value: None if value is None else check(name, value)

@@ -22,7 +22,10 @@ _DEFINITIONS: dict[str, tuple[Callable[..., Value], list[str | Operand]]] = {
         losses.cross_entropy,
         ["logits", Operand("labels", Role.LABELS), Operand("weight", Role.OPTIONAL)],
     ),
-    "bce_with_logits": (losses.bce_with_logits, ["logits", "targets", Operand("pos_weight", Role.OPTIONAL)]),
+    "bce_with_logits": (
+        losses.bce_with_logits,
+        ["logits", "targets", Operand("weight", Role.OPTIONAL), Operand("pos_weight", Role.OPTIONAL)],
+    ),
     "mse_loss": (losses.mse, ["prediction", "target"]),
     "l1_loss": (losses.l1, ["prediction", "target"]),
     "huber_loss": (losses.huber, ["prediction", "target"]),
@@ -50,10 +53,15 @@ def cross_entropy(
 
 
 def bce_with_logits(
-    logits: ArrayLike, targets: ArrayLike, *, pos_weight: ArrayLike | None = None, reduction: str = "mean"
+    logits: ArrayLike,
+    targets: ArrayLike,
+    *,
+    weight: ArrayLike | None = None,
+    pos_weight: ArrayLike | None = None,
+    reduction: str = "mean",
 ) -> Loss:
-    """Binary cross-entropy of sigmoid(logits). `pos_weight`, a number or one for each class, weighs the positives."""
-    value, grad = _BCE.run((reduction,), (logits, targets, pos_weight))
+    """Binary cross-entropy of sigmoid(logits). `weight` weighs each term, and `pos_weight` the positives."""
+    value, grad = _BCE.run((reduction,), (logits, targets, weight, pos_weight))
     return value if reduction == "none" else value.item(), grad
 
 

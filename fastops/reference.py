@@ -241,6 +241,24 @@ def conv2d_grad(
     return dx[..., py : py + x.shape[2], px : px + x.shape[3]].reshape(x.shape), dw.reshape(w.shape), dy.sum((0, 2, 3))
 
 
+def conv_transpose2d(
+    x: Any, w: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, output_padding: Any = 0, groups: int = 1
+) -> Array:
+    axes = zip(np.shape(x)[2:], np.shape(w)[2:], _pair(stride), _pair(padding), _pair(output_padding))
+    sizes = [(size - 1) * step + kernel - 2 * cut + extra for size, kernel, step, cut, extra in axes]
+    y = conv2d_grad(x, np.zeros((len(x), np.shape(w)[1] * groups, *sizes)), w, stride, padding, 1, groups)[0]
+    return y if bias is None else y + _per_channel(bias, y)
+
+
+def resize_linear(x: Any, size: Any, align_corners: bool = False) -> Array:
+    """Of the axes after the channels."""
+    for axis, (old, new) in enumerate(zip(np.shape(x)[2:], size), 2):
+        places = np.linspace(0, old - 1, new) if align_corners else (np.arange(new) + 0.5) * old / new - 0.5
+        shares = np.array([np.interp(places, np.arange(old), unit) for unit in np.eye(old)])
+        x = np.moveaxis(np.moveaxis(_f64(x), axis, -1) @ shares, -1, axis)
+    return x
+
+
 Windows = list[list[tuple[slice, int]]]  # for both axes: each window's pixels, and its size with the padding
 
 
@@ -305,6 +323,28 @@ def avg_pool2d_grad(dy: Any, x: Any, windows: Windows, count_include_pad: bool =
     return dx
 
 
+# Recurrent layers: one direction of one layer, over (steps, N, features). Each gives every step's h.
+
+
+def lstm(x: Any, h: Any, c: Any, w_ih: Any, w_hh: Any, b_ih: Any, b_hh: Any) -> tuple[Array, Array]:
+    """And the last cell."""
+    outputs = []
+    for step in x:
+        enter, forget, proposal, show = np.split(linear(step, w_ih, b_ih) + linear(h, w_hh, b_hh), 4, 1)
+        c = sigmoid(forget) * c + sigmoid(enter) * np.tanh(proposal)
+        outputs.append(h := sigmoid(show) * np.tanh(c))
+    return np.stack(outputs), c
+
+
+def gru(x: Any, h: Any, w_ih: Any, w_hh: Any, b_ih: Any, b_hh: Any) -> Array:
+    outputs = []
+    for step in x:
+        new, old = np.split(linear(step, w_ih, b_ih), 3, 1), np.split(linear(h, w_hh, b_hh), 3, 1)
+        reset, update = sigmoid(new[0] + old[0]), sigmoid(new[1] + old[1])
+        outputs.append(h := update * h + (1 - update) * np.tanh(new[2] + reset * old[2]))
+    return np.stack(outputs)
+
+
 # Normalisation
 
 
@@ -346,6 +386,15 @@ def batch_norm_grad(
     )
     dx = _standardise_grad(scaled, x, axes, eps) if statistics is None else scaled / deviation
     return dx, (dy * normal).sum(axes), _f64(dy).sum(axes)
+
+
+def group_norm(x: Any, groups: int, weight: Any, bias: Any, eps: float = 1e-5) -> Array:
+    normal = _standardise(np.reshape(x, (len(x), groups, -1)), (2,), eps)[0].reshape(np.shape(x))
+    return normal * _per_channel(weight, x) + _per_channel(bias, x)
+
+
+def rms_norm(x: Any, weight: Any, eps: float) -> Array:
+    return x / np.sqrt((_f64(x) ** 2).mean(tuple(range(-np.ndim(weight), 0)), keepdims=True) + eps) * weight
 
 
 def layer_norm(x: Any, weight: Any, bias: Any, eps: float = 1e-5) -> Array:
@@ -411,9 +460,13 @@ def cross_entropy(
     return _reduced(-(target * np.where(target == 0, 0, log_p)).sum(-1), np.moveaxis(grad, -1, 1), reduction, count)
 
 
-def bce_with_logits(logits: Any, targets: Any, *, pos_weight: Any = None, reduction: str = "mean") -> tuple[Any, Array]:
+def bce_with_logits(
+    logits: Any, targets: Any, *, weight: Any = None, pos_weight: Any = None, reduction: str = "mean"
+) -> tuple[Any, Array]:
     x, off = _f64(logits), 1 - _f64(targets)
     on = _weighted(_f64(targets), 1 if pos_weight is None else _f64(pos_weight))
+    if weight is not None:
+        on, off = _weighted(_f64(weight), on), _weighted(_f64(weight), off)
     losses = _weighted(on, softplus(-x)) + _weighted(off, softplus(x))
     return _reduced(losses, off * sigmoid(x) - on * sigmoid(-x), reduction)
 

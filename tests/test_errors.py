@@ -51,7 +51,7 @@ CALLS = [
     (lambda: fo.fsp_loss((IMAGE,), (IMAGE, IMAGE)), ValueError, "two feature maps"),
     (lambda: fo.FC(0, 3), ValueError, "FC: in_features.*0"),
     (lambda: fo.ReLU(nonsense=1), TypeError, r"^ReLU\(\) got an unexpected keyword argument 'nonsense'"),
-    (lambda: fo.Flatten(1), TypeError, r"^Flatten\(\) takes"),
+    (lambda: fo.Identity(1), TypeError, r"^Identity\(\) takes"),
     (lambda: fo.MaxPool2d(), TypeError, r"^MaxPool2d\(\) missing"),
     (lambda: fo.Concat(fo.ReLU(), axis=1), TypeError, r"^Concat\(\) got an unexpected"),
     (lambda: Scale(1, nonsense=1), TypeError, r"^Scale\(\) got an unexpected"),

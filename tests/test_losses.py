@@ -19,6 +19,7 @@ def cases(rng, dtype, rows, classes):
     yield "kd_loss", x, other, dict(temperature=2.5)
     for pos_weight in None, weight, 2.5:
         yield "bce_with_logits", x, rng.uniform(size=x.shape).astype(dtype), dict(pos_weight=pos_weight)
+    yield "bce_with_logits", x, rng.uniform(size=x.shape).astype(dtype), dict(weight=weight, pos_weight=2.5)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (5, 10), (7, 16), (3, 131), (900, 33)])

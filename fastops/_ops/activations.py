@@ -1,5 +1,6 @@
 """Elementwise activations. Each slope is an operation too, so that it can be shared and differentiated again."""
 
+from collections.abc import Callable
 from math import inf, pi, sqrt
 
 from fastops._graph.graph import current
@@ -12,7 +13,6 @@ from fastops._ops.elementwise import (
     add,
     cast,
     clip,
-    divide,
     equal,
     exp,
     less,
@@ -81,6 +81,14 @@ silu: Elementwise = Elementwise("silu", COSTLY, lambda dy, y, x: multiply(silu_s
 silu_slope: Elementwise = Elementwise("silu_slope", COSTLY, _silu_curvature)
 logaddexp: Elementwise = Elementwise(
     "logaddexp", 2 * COSTLY, _first_share, lambda dy, y, a, b: _first_share(dy, y, b, a))
+hardsigmoid: Elementwise = Elementwise(
+    "hardsigmoid", 2 * CHEAP, lambda dy, y, x: where(less(absolute(x), 3), multiply(dy, 1 / 6), 0))
+hardswish: Elementwise = Elementwise("hardswish", 2 * CHEAP, lambda dy, y, x: multiply(hardswish_slope(x), dy))
+hardswish_slope: Elementwise = Elementwise(
+    "hardswish_slope", 2 * CHEAP, lambda dy, y, x: where(less(absolute(x), 3), multiply(dy, 1 / 3), 0))
+# min(x, bound), where x has no gradient at the bound.
+_capped: Elementwise = Elementwise(
+    "capped", CHEAP, lambda dy, y, x, bound: where(less_equal(bound, x), 0, dy), None, computed_as="minimum")
 # fmt: on
 
 
@@ -101,10 +109,8 @@ def tanh_gelu(x: Value) -> Value:
     return weighted(gate, x)
 
 
-def hardsigmoid(x: Value) -> Value:
-    return where(less_equal(3, absolute(x)), less(0, x), divide(add(x, 3), 6))
+def relu6(x: Value) -> Value:
+    return _capped(relu(x), 6)
 
 
-def hardswish(x: Value) -> Value:
-    near = clip(x, -3, 3)
-    return where(less_equal(3, x), x, where(less_equal(x, -3), 0, divide(multiply(near, add(near, 3)), 6)))
+GELU_FORMS: dict[str, Callable[[Value], Value]] = {"none": gelu, "tanh": tanh_gelu}

@@ -63,17 +63,19 @@ _binary_slope: ew.Elementwise = ew.Elementwise(
 # fmt: on
 
 
-def bce_with_logits(logits: Value, targets: Value, pos_weight: Value | None, reduction: str) -> Value:
+def bce_with_logits(
+    logits: Value, targets: Value, weight: Value | None, pos_weight: Value | None, reduction: str
+) -> Value:
     _checks.same_shape("targets", targets.shape, logits.shape, like="logits")
-    on = targets
-    if pos_weight is not None:
-        added = logits.ndim - pos_weight.ndim
-        if added < 0 or any(size not in (1, full) for size, full in zip(pos_weight.shape, logits.shape[added:])):
-            raise ValueError(
-                f"pos_weight must broadcast to the shape of logits, {logits.shape}; got {pos_weight.shape}"
-            )
-        on = ew.weighted(targets, pos_weight)
-    return reduced(_binary(logits, on, ew.subtract(1, targets)), reduction)
+    for name, given in ("weight", weight), ("pos_weight", pos_weight):
+        if given is not None:
+            added = logits.ndim - given.ndim
+            if added < 0 or any(size not in (1, full) for size, full in zip(given.shape, logits.shape[added:])):
+                raise ValueError(f"{name} must broadcast to the shape of logits, {logits.shape}; got {given.shape}")
+    on, off = targets if pos_weight is None else ew.weighted(targets, pos_weight), ew.subtract(1, targets)
+    if weight is not None:
+        on, off = ew.weighted(weight, on), ew.weighted(weight, off)
+    return reduced(_binary(logits, on, off), reduction)
 
 
 class RowLoss(Op):

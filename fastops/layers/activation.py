@@ -1,6 +1,6 @@
 """Activations, softmax and dropout."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike, DTypeLike
 from fastops import _checks
 from fastops._graph.value import Value
 from fastops._ops import activations, noise, rowwise
-from fastops._ops.elementwise import Elementwise
 from fastops._run.calls import CALLS
 from fastops._run.function import check_writable
 from fastops._run.randomness import MaskStream
@@ -17,17 +16,65 @@ from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
 
 
+class _InPlace(Layer, built_in=True):
+    """With `inplace`, a call of the layer itself writes the result over x. In a model the plan decides."""
+
+    _settings: ClassVar[dict[str, _checks.Check]] = {"inplace": _checks.flag}
+    inplace = False
+
+    @_checks.shared_constructor
+    def __init__(self, inplace: bool = False, *, name: str | None = None, dtype: DTypeLike | None = None) -> None:
+        super().__init__(name=name, dtype=dtype)
+        self.inplace = inplace
+
+    def forward(self, x: ArrayLike, *, taps: Sequence[str] | None = None) -> Any:
+        if not self.inplace or ((calls := CALLS.get()) and calls.depth):
+            return Layer.forward(self, x, taps=taps)
+        with _checks.blaming(self.name):
+            if not isinstance(x, np.ndarray) or x.dtype.kind != "f" or x.itemsize not in (4, 8):
+                given = x.dtype if isinstance(x, np.ndarray) else type(x).__name__
+                raise TypeError(f"with inplace=True, x must be a float32 or float64 ndarray, got {given}")
+            check_writable("with inplace=True, x", x)
+        result = Layer.forward(self, x.copy(order="K"), taps=taps)  # backward reads the copy
+        x[...] = result if taps is None else result[0]
+        return x if taps is None else (x, result[1])
+
+
 class _Elementwise(Layer):
-    _op: ClassVar[Elementwise]
+    _op: ClassVar[Callable[[Value], Value]]
 
     def _describe(self, trace: Trace, x: Value) -> Value:
-        return self._op(x)
+        return type(self)._op(x)
 
 
-class ReLU(_Elementwise):
+class ReLU(_InPlace, _Elementwise):
     """max(x, 0)."""
 
     _op = activations.relu
+
+
+class ReLU6(_InPlace, _Elementwise):
+    """x, clipped to [0, 6]."""
+
+    _op = activations.relu6
+
+
+class SiLU(_InPlace, _Elementwise):
+    """x * sigmoid(x)."""
+
+    _op = activations.silu
+
+
+class Hardsigmoid(_InPlace, _Elementwise):
+    """x / 6 + 1 / 2, clipped to [0, 1]."""
+
+    _op = activations.hardsigmoid
+
+
+class Hardswish(_InPlace, _Elementwise):
+    """x * hardsigmoid(x)."""
+
+    _op = activations.hardswish
 
 
 class Tanh(_Elementwise):
@@ -42,32 +89,59 @@ class Sigmoid(_Elementwise):
     _op = activations.sigmoid
 
 
-class GELU(_Elementwise):
-    """x times the standard normal distribution function: the exact form, not the tanh approximation."""
+class GELU(Layer):
+    """x times the standard normal distribution function or, with "tanh", times its approximation."""
 
-    _op = activations.gelu
+    _settings = {"approximate": _checks.one_of(*activations.GELU_FORMS)}
+    approximate = "none"
+
+    def __init__(self, approximate: str = "none", *, name: str | None = None, dtype: DTypeLike | None = None) -> None:
+        super().__init__(name=name, dtype=dtype)
+        self.approximate = approximate
+
+    def _describe(self, trace: Trace, x: Value) -> Value:
+        return activations.GELU_FORMS[self.approximate](x)
 
 
-class ELU(Layer):
+class LeakyReLU(_InPlace):
+    """x where x > 0, else negative_slope * x."""
+
+    _settings = {"negative_slope": _checks.number, **_InPlace._settings}
+
+    def __init__(
+        self,
+        negative_slope: float = 0.01,
+        inplace: bool = False,
+        *,
+        name: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(inplace, name=name, dtype=dtype)
+        self.negative_slope = negative_slope
+
+    def _describe(self, trace: Trace, x: Value) -> Value:
+        return activations.leaky_relu(x, self.negative_slope)
+
+
+class ELU(_InPlace):
     """x where x > 0, else alpha (e^x - 1)."""
 
-    _settings = {"alpha": _checks.number}
+    _settings = {"alpha": _checks.number, **_InPlace._settings}
 
-    def __init__(self, alpha: float = 1.0, *, name: str | None = None, dtype: DTypeLike | None = None) -> None:
-        super().__init__(name=name, dtype=dtype)
+    def __init__(
+        self, alpha: float = 1.0, inplace: bool = False, *, name: str | None = None, dtype: DTypeLike | None = None
+    ) -> None:
+        super().__init__(inplace, name=name, dtype=dtype)
         self.alpha = alpha
 
     def _describe(self, trace: Trace, x: Value) -> Value:
         return activations.elu(x, alpha=self.alpha)
 
 
-class Softplus(Layer, built_in=True):
-    """log(1 + e^(beta x)) / beta; see `fastops.softplus`.
+class Softplus(_InPlace):
+    """log(1 + e^(beta x)) / beta; see `fastops.softplus`."""
 
-    With `inplace`, a call of this layer itself writes the result over x. In a container or a Module the plan decides.
-    """
-
-    _settings = {"beta": _checks.non_zero, "threshold": _checks.threshold, "inplace": _checks.flag}
+    _settings = {"beta": _checks.non_zero, "threshold": _checks.threshold, **_InPlace._settings}
 
     def __init__(
         self,
@@ -78,20 +152,8 @@ class Softplus(Layer, built_in=True):
         name: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        super().__init__(name=name, dtype=dtype)
-        self.beta, self.threshold, self.inplace = beta, threshold, inplace
-
-    def forward(self, x: ArrayLike, *, taps: Sequence[str] | None = None) -> Any:
-        if not self.inplace or ((calls := CALLS.get()) and calls.depth):
-            return Layer.forward(self, x, taps=taps)
-        with _checks.blaming(self.name):
-            if not isinstance(x, np.ndarray) or x.dtype.kind != "f" or x.itemsize not in (4, 8):
-                given = x.dtype if isinstance(x, np.ndarray) else type(x).__name__
-                raise TypeError(f"with inplace=True, x must be a float32 or float64 ndarray, got {given}")
-            check_writable("with inplace=True, x", x)
-        result = Layer.forward(self, x.copy(order="K"), taps=taps)  # backward reads the copy
-        x[...] = result if taps is None else result[0]
-        return x if taps is None else (x, result[1])
+        super().__init__(inplace, name=name, dtype=dtype)
+        self.beta, self.threshold = beta, threshold
 
     def _describe(self, trace: Trace, x: Value) -> Value:
         return activations.softplus(x, self.beta, self.threshold)
@@ -110,14 +172,16 @@ class Softmax(Layer):
         return rowwise.softmax(x, axis=_checks.axis(self.axis, x.shape))
 
 
-class Dropout(Layer):
+class Dropout(_InPlace):
     """In training mode, zeroes each element with probability `p` and divides the others by 1 - p."""
 
-    _settings = {"p": _checks.fraction}
+    _settings = {"p": _checks.fraction, **_InPlace._settings}
     _live_settings = ("p",)
 
-    def __init__(self, p: float = 0.5, *, name: str | None = None, dtype: DTypeLike | None = None) -> None:
-        super().__init__(name=name, dtype=dtype)
+    def __init__(
+        self, p: float = 0.5, inplace: bool = False, *, name: str | None = None, dtype: DTypeLike | None = None
+    ) -> None:
+        super().__init__(inplace, name=name, dtype=dtype)
         self.p = p
         self._stream = MaskStream()
 

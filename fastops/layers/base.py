@@ -116,7 +116,9 @@ class Layer(Stateful):
         return size_info(self.name, self._last_sizes())
 
     def __repr__(self) -> str:
-        settings = [f"{name}={getattr(self, name)!r}" for name in self._settings]
+        # An option has its default on the class, where pickles from before it find that too.
+        values = {name: getattr(self, name) for name in self._settings}
+        settings = [f"{name}={value!r}" for name, value in values.items() if value != getattr(type(self), name, ...)]
         head = f"{type(self).__name__}({', '.join(settings + [f'name={self._name!r}'] * (self._name is not None))})"
         return head + "".join(f"\n{key}: {child!r}" for key, child in self._children().items()).replace("\n", "\n  ")
 
@@ -146,13 +148,15 @@ class Layer(Stateful):
     def _sizes_for(self, x: Shape, y: Shape) -> dict[str, int]:
         return sizes(x, y)
 
-    def _create_parameter(self, name: str, *, fill: float = 0, bound: float = 0) -> None:
-        """Constant, or uniform in (-bound, bound)."""
+    def _create_parameter(self, name: str, *, fill: float = 0, bound: float = 0, present: bool = True) -> None:
+        """Constant, or uniform in (-bound, bound); or None."""
         with _checks.blaming(self.name):
-            data = aligned_empty(self._parameter_shapes()[name], self.dtype)
-        data[...] = randomness.generator(randomness.WEIGHTS).uniform(-bound, bound, data.shape) if bound else fill
+            shape = self._parameter_shapes()[name]
+            data = aligned_empty(shape, self.dtype) if present else None
+        if data is not None:
+            data[...] = randomness.generator(randomness.WEIGHTS).uniform(-bound, bound, data.shape) if bound else fill
         self._built_in_state += (name,)
-        setattr(self, name, Parameter(data))
+        setattr(self, name, None if data is None else Parameter(data))
 
     def _create_buffer(self, name: str, array: np.ndarray) -> None:
         """One that kernels read or write."""
@@ -166,16 +170,14 @@ class Layer(Stateful):
             bias = _checks.flag("bias", bias)
             bound = prod(self._parameter_shapes()["weight"][1:]) ** -0.5
         self._create_parameter("weight", bound=bound)
-        self._create_parameter("bias", bound=bound if bias else 0)
-        if not bias:
-            setattr(self, "bias", None)  # noqa: B010
+        self._create_parameter("bias", bound=bound, present=bias)
 
     # What the runner calls.
 
     @property
     def _casts_to(self) -> np.dtype | None:
         """None where the function rule holds."""
-        return self.dtype if self._built_in_state else self._asked_dtype
+        return self.dtype if any(vars(self)[name] is not None for name in self._built_in_state) else self._asked_dtype
 
     def _run_as_model(
         self, args: Arrays, kwargs: dict[str, Any], taps: Any, lean: native.Workspace | None = None
@@ -191,6 +193,11 @@ class Layer(Stateful):
     def _describe_cast(self, trace: Trace, inputs: Sequence[Any]) -> Value:
         """`_describe`, after the checks and casts that keep kernels within their arrays."""
         dtype = self._casts_to or traced.float_dtype(inputs)
+        self._check_state(dtype)
+        return self._describe(trace, *(traced.as_dtype(x, dtype) for x in inputs))
+
+    def _check_state(self, dtype: np.dtype) -> None:
+        """Its settings may have been assigned since its parameters and buffers were made."""
         shapes = self._parameter_shapes()
         for name in self._built_in_state:
             held = vars(self)[name]
@@ -199,7 +206,6 @@ class Layer(Stateful):
                 _checks.same_shape(name, array.shape, shapes[name])
                 if array.dtype.kind == "f" and array.dtype != dtype:
                     raise TypeError(f"{name} must have the layer's dtype, {dtype}, got {array.dtype}")
-        return self._describe(trace, *(traced.as_dtype(x, dtype) for x in inputs))
 
     def _state_values(self, trace: Trace) -> list[Any]:
         """The value of each of its parameters and buffers, or None for an absent one."""

@@ -62,8 +62,8 @@ class FC(Layer):
         rows = prod(y[:-1])
         return sizes(x if len(x) == 4 else (rows, self.in_features), y if len(y) == 4 else (rows, y[-1]))
 
-    def _in_paddle(self, name: str, array: np.ndarray) -> tuple[str, np.ndarray]:
-        return name, array.T if name == "weight" else array
+    def _in_paddle(self, name: str, array: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: array.T if name == "weight" else array}
 
 
 class FSP(Layer, built_in=True):
@@ -96,12 +96,25 @@ class FSP(Layer, built_in=True):
 
 
 class Flatten(Layer):
-    """(N, ...) to (N, everything else), in logical order."""
+    """Merges the axes from `start_dim` to `end_dim`, in logical order: by default all but the first."""
+
+    _settings = {"start_dim": _checks.integer, "end_dim": _checks.integer}
+    start_dim, end_dim = 1, -1
+
+    def __init__(
+        self, start_dim: int = 1, end_dim: int = -1, *, name: str | None = None, dtype: DTypeLike | None = None
+    ) -> None:
+        super().__init__(name=name, dtype=dtype)
+        self.start_dim, self.end_dim = start_dim, end_dim
 
     def _describe(self, trace: Trace, x: Value) -> Value:
-        if not x.shape:
+        if not x.shape and self.start_dim == 1:
             raise ValueError("x must have a batch axis, got shape ()")
-        return shapes.reshape(x, (x.shape[0], prod(x.shape[1:])))
+        shape = (*x.shape, 1) if x.ndim == 0 or x.ndim == self.start_dim == 1 else x.shape  # (N,) gives (N, 1)
+        first, last = _checks.axis(self.start_dim, shape), _checks.axis(self.end_dim, shape)
+        if first > last:
+            raise ValueError(f"start_dim {self.start_dim} comes after end_dim {self.end_dim} in shape {x.shape}")
+        return shapes.reshape(x, (*shape[:first], prod(shape[first : last + 1]), *shape[last + 1 :]))
 
 
 class Identity(Layer):

@@ -66,9 +66,9 @@ class Stateful(Tree):
                 return f". {key!r} has Paddle's name and shape: if the weights are Paddle's, {advice}"
         return ""
 
-    def _in_paddle(self, name: str, array: np.ndarray) -> tuple[str, np.ndarray] | None:
-        """Paddle's name for one of this layer's arrays and a view of it in Paddle's shape, or None if it has none."""
-        return name, array
+    def _in_paddle(self, name: str, array: np.ndarray) -> dict[str, np.ndarray]:
+        """A view of one of this layer's arrays in Paddle's shape, under each name that Paddle has for it."""
+        return {name: array}
 
     def _named_arrays(self) -> Iterator[tuple[str, Any, str, np.ndarray]]:
         for path, layer in self._walk():
@@ -80,8 +80,11 @@ class Stateful(Tree):
         return {child_path(path, name): array for path, _, name, array in self._named_arrays()}
 
     def _paddle_views(self) -> dict[str, np.ndarray]:
-        entries = ((path, layer._in_paddle(name, array)) for path, layer, name, array in self._named_arrays())
-        return {child_path(path, entry[0]): entry[1] for path, entry in entries if entry}
+        return {
+            child_path(path, key): view
+            for path, layer, name, array in self._named_arrays()
+            for key, view in layer._in_paddle(name, array).items()
+        }
 
 
 def listed(keys: list[str]) -> str:
