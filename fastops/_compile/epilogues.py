@@ -102,7 +102,7 @@ class _Fusion:
     def fold(self, producer: Node, norm: Node) -> Node | None:
         """Where nothing of it can change, batch norm is a factor for the weights before it, and a new bias."""
         by_channel = producer.op is CONVOLUTION or (producer.op is PRODUCT and producer.outputs[0].ndim == 2)
-        if not by_channel or norm.attributes["by_batch"] or self.readers[norm.outputs[1]]:
+        if not by_channel or norm.attributes["by_batch"] or len(norm.inputs) < 5 or self.readers[norm.outputs[1]]:
             return None
         weights, bias, factor = producer.inputs[1 : BIAS + 2]
         if turn := self.graph.made_by(weights, shapes.TRANSPOSE):
@@ -111,7 +111,7 @@ class _Fusion:
         fixed = [each for each in held if each and each.prepared is not None]
         if len(fixed) < len(held) or factor or producer.attributes.keys() & {"fused", "activation"}:
             return None
-        (gain, shift, mean, variance, *biases), prepared = (each.array for each in fixed[1:]), fixed[1].prepared
+        (gain, shift, mean, variance, *biases), prepared = (each.array for each in fixed[1:]), fixed[4].prepared
         assert prepared is not None
         with np.errstate(all="ignore"):
             scale = gain / np.sqrt(variance.astype(np.float64) + norm.attributes["eps"])

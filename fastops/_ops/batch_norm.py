@@ -9,10 +9,10 @@ from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._ops.shapes import Arrange, cut
 from fastops._plan import moves, reduce
-from fastops._plan.buffer import Buffer, Shape, ceil_div
+from fastops._plan.buffer import Buffer, Shape, ceil_div, channels_last
 from fastops._plan.target import Target
 
-NORM_RUN, PLANE_RUN = 32, 1024  # as in fastops/kernels/batch_norm.c
+NORM_RUN, PLANE_RUN = 32, 1024  # as in fastops/kernels/column_sums.h and batch_norm.c
 
 
 def _plane(x: Buffer) -> int:
@@ -22,7 +22,7 @@ def _plane(x: Buffer) -> int:
 
 
 def _order(x: Buffer) -> Shape | None:
-    return None if _plane(x) else (0, *range(2, len(x.shape)), 1)
+    return None if _plane(x) else channels_last(len(x.shape))
 
 
 class ArrangeForNorm(Arrange):
@@ -63,7 +63,10 @@ def _map_rows(b: Lowering, kernel: str, x: Buffer, **arguments: Any) -> None:
 
 
 class BatchNorm(Op):
-    """Of (x, weight, bias, running mean, running variance, batches). Its second output is the kernels' `moments`."""
+    """Of (x, weight, bias) and, if it has them, (running mean, running variance, batches).
+
+    Its second output is the kernels' `moments`.
+    """
 
     has_epilogue = True
 
@@ -94,7 +97,8 @@ class BatchNorm(Op):
         return [y, moments]
 
     def writes(self, node: Node) -> Sequence[Value]:
-        return node.inputs[3:6] if node.attributes["by_batch"] else ()
+        statistics = node.inputs[3 : len(node.inputs) - len(node.attributes.get("fused", ()))]
+        return statistics if node.attributes["by_batch"] else ()
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
         return not node.attributes["by_batch"]
@@ -129,7 +133,9 @@ def batch_norm(x: Value, state: Sequence[Value], eps: float, momentum: float | N
     channels = state[0].size
     if x.ndim < 2 or x.shape[1] != channels:
         raise ValueError(f"x must have shape (N, {channels}) or (N, {channels}, H, W), got {x.shape}")
-    if training and x.size == channels:
-        raise ValueError(f"training needs more than one value in each channel, got shape {x.shape}; call eval()")
-    by_batch = training and x.size > 0
+    tracks = len(state) > 2
+    if (training or not tracks) and x.size == channels:
+        advice = "; call eval()" * tracks
+        raise ValueError(f"training needs more than one value in each channel, got shape {x.shape}{advice}")
+    by_batch = (training or not tracks) and x.size > 0
     return BATCH_NORM(ARRANGE_FOR_NORM(x, None), *state, eps=eps, momentum=momentum, by_batch=by_batch)[0]

@@ -11,13 +11,8 @@ from fastops._ops import elementwise as ew
 from fastops._ops.shapes import arrange
 from fastops._ops.sums import sum_over
 from fastops._plan import moves, reduce
-from fastops._plan.buffer import Buffer, Shape, ceil_div, even_block, round_up
+from fastops._plan.buffer import Buffer, Shape, ceil_div, channels_last, even_block, round_up
 from fastops._plan.target import Target
-
-
-def _last(axis: int, rank: int) -> Shape:
-    """The memory order in which an axis is contiguous."""
-    return (*(other for other in range(rank) if other != axis), axis)
 
 
 def _cycles(b: Lowering, x: Buffer, columns: int, vector_cycles: float) -> float:
@@ -123,9 +118,9 @@ class SoftmaxGrad(Op):
 
 
 class LayerNorm(Op):
-    """Its second output is each row's mean and inverse deviation."""
+    """Its second output is each row's mean and inverse deviation. Unless it is `centred`, the mean counts as 0."""
 
-    def infer(self, x: Value, weight: Value, bias: Value, *, eps: float) -> Sequence[Value]:
+    def infer(self, x: Value, weight: Value, bias: Value, *, eps: float, centred: bool) -> Sequence[Value]:
         if x.shape[-weight.ndim :] != weight.shape:
             raise ValueError(f"the shape of x must end in {weight.shape}, got {x.shape}")
         return Value(x.shape, x.dtype), Value((x.size // weight.size, 2), x.dtype)
@@ -133,7 +128,7 @@ class LayerNorm(Op):
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, d_moments: Value | None) -> Gradients:
         if dy is None or d_moments:
             raise no_second_derivative(self.name)
-        return LAYER_NORM_GRAD(node.inputs[0], dy, node.inputs[1], node.outputs[1])
+        return LAYER_NORM_GRAD(node.inputs[0], dy, node.inputs[1], node.outputs[1], centred=node.attributes["centred"])
 
     def lower(self, b: Lowering, node: Node, x: Buffer, weight: Buffer, bias: Buffer) -> list[Buffer | None]:
         y, moments = map(b.output, node.outputs)
@@ -148,7 +143,7 @@ class LayerNorm(Op):
 class LayerNormGrad(Op):
     """The gradients for x, the weight and the bias."""
 
-    def infer(self, x: Value, dy: Value, weight: Value, moments: Value) -> Sequence[Value]:
+    def infer(self, x: Value, dy: Value, weight: Value, moments: Value, *, centred: bool) -> Sequence[Value]:
         return [Value(like.shape, x.dtype) for like in (x, weight, weight)]
 
     def lower(
@@ -158,7 +153,9 @@ class LayerNormGrad(Op):
         rows, columns = moments.shape[0], weight.size
         slab = b.slab(rows, _cycles(b, x, columns, Target.NORM_GRAD_CYCLES), 2 * columns * x.dtype.itemsize)
         partials = b.temp((ceil_div(rows, slab), 2 * columns), x.dtype)
-        arguments: dict[str, Any] = dict(x=x, dy=moves.dense(b, dy), weight=weight, moments=moments, dx=dx)
+        arguments: dict[str, Any] = dict(
+            node.attributes, x=x, dy=moves.dense(b, dy), weight=weight, moments=moments, dx=dx
+        )
         if d_weight or d_bias:
             arguments.update(
                 partials=partials, scratch=[round_up(columns, b.table(x.dtype).lanes) * x.dtype.itemsize] * 2
@@ -194,13 +191,15 @@ LAYER_NORM, LAYER_NORM_GRAD = LayerNorm("layer_norm"), LayerNormGrad("layer_norm
 RESPONSE_NORM = ResponseNorm("lrn")
 
 
-def layer_norm(x: Value, weight: Value, bias: Value, eps: float) -> Value:
-    return LAYER_NORM(arrange(x), weight, bias, eps=eps)[0]
+def layer_norm(x: Value, weight: Value, bias: Value, eps: float, centred: bool = True) -> Value:
+    return LAYER_NORM(arrange(x), weight, bias, eps=eps, centred=centred)[0]
 
 
 def response_norm(x: Value, size: int, alpha: float, beta: float, k: float) -> Value:
     if x.ndim < 2:
         raise ValueError(f"x must have shape (N, C, ...), got {x.shape}")
     before, after = min(size // 2, x.shape[1]), min((size - 1) // 2, x.shape[1])
-    y = RESPONSE_NORM(arrange(x, _last(1, x.ndim)), None, before=before, after=after, gain=alpha / size, beta=beta, k=k)
+    y = RESPONSE_NORM(
+        arrange(x, channels_last(x.ndim)), None, before=before, after=after, gain=alpha / size, beta=beta, k=k
+    )
     return y if y.ndim == 4 else arrange(y)

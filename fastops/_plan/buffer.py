@@ -36,6 +36,10 @@ def even_block(total: int, largest: int, multiple: int = 1) -> int:
     return round_up(ceil_div(total, ceil_div(total, max(largest, 1))), multiple)
 
 
+def channels_last(rank: int) -> Shape:
+    return (0, *range(2, rank), 1)
+
+
 def check_size(shape: Shape, itemsize: int) -> None:
     if (prod(shape) or prod(filter(None, shape))) * itemsize > LARGEST_BYTES:
         raise ValueError(f"an array of shape {shape} is too large to index: the limit is 2**56 bytes")

@@ -1,11 +1,11 @@
 // Batch normalisation of a (rows, channels) matrix: channels-last images have a row for each pixel. With
 // `plane`, the memory is (images, channels, plane) instead, and a row is still a pixel.
 #include "batch_norm.h"
+#include "column_sums.h"
 #include "epilogue.h"
 #include "long_sum.h"
 
-#define NORM_RUN 32    // rows that are summed in one go, from L1; as in fastops/_ops/batch_norm.py
-#define PLANE_RUN 1024 // the same within a plane
+#define PLANE_RUN 1024 // NORM_RUN within a plane
 
 // A task sums one slab of rows into partials[slab], which is (2, channels).
 RECORD(norm_slabs, {
@@ -18,23 +18,6 @@ RECORD(norm_slabs, {
 INLINE dim plane_run(dim row, dim end, dim channels, dim plane, dim *at) {
     *at = row / plane * channels * plane + row % plane;
     return min_dim(min_dim(end - row, plane - row % plane), PLANE_RUN);
-}
-
-// A run's vectors lie a row apart, which the hardware's prefetcher does not follow. This draws in the next
-// run's.
-INLINE vec load_ahead(const real *x, dim channels, dim n) {
-    __builtin_prefetch((const void *)((uintptr_t)x + NORM_RUN * (uintptr_t)channels * sizeof(real)), 0, 2);
-    return vload_n(x, n);
-}
-
-// Chan's rule for joining the moments of `rows` more to those of `before`.
-INLINE void join_moments(real *means, real *squares, vec mean, vec total, dim before, dim rows, dim n) {
-    if (before) {
-        const vec share = vset((real)rows / (real)(before + rows)), gap = mean - vload_n(means, n);
-        mean = vfma(gap, share, vload_n(means, n));
-        total += vfma(gap * gap, share * vset((real)before), vload_n(squares, n));
-    }
-    vstore_n(means, mean, n), vstore_n(squares, total, n);
 }
 
 // The sum over a run of (x - origin - mean) or of its square, times `other` if given.
@@ -52,27 +35,6 @@ INLINE real sum_of_gaps(const int SQUARE, const real *x, const real *other, dim 
     return vsum((sum[0] + sum[1]) + (sum[2] + sum[3]));
 }
 
-INLINE void add_run_moments(const real *x, dim channels, dim rows, vec origin, real *means, real *squares,
-                            dim before, dim n) {
-    vec sum[4] = {vzero(), vzero(), vzero(), vzero()}, square[4] = {vzero(), vzero(), vzero(), vzero()};
-    dim i = 0;
-    for (; i + 4 <= rows; i += 4)
-        FOR_UNROLLED (u, 4) sum[u] += load_ahead(x + (i + u) * channels, channels, n) - origin;
-    for (; i < rows; i++) sum[0] += vload_n(x + i * channels, n) - origin;
-    const vec mean = ((sum[0] + sum[1]) + (sum[2] + sum[3])) * vset(1 / (real)rows);
-    for (i = 0; i + 4 <= rows; i += 4) {
-        FOR_UNROLLED (u, 4) {
-            vec gap = vload_n(x + (i + u) * channels, n) - origin - mean;
-            square[u] = vfma(gap, gap, square[u]);
-        }
-    }
-    for (; i < rows; i++) {
-        vec gap = vload_n(x + i * channels, n) - origin - mean;
-        square[0] = vfma(gap, gap, square[0]);
-    }
-    join_moments(means, squares, mean, (square[0] + square[1]) + (square[2] + square[3]), before, rows, n);
-}
-
 // The slab's mean, measured from the matrix's first row, and its summed squares about that mean. Neither
 // cancels when the values lie far from zero.
 KERNEL(batch_norm_sums, { norm_slabs s; }) {
@@ -88,32 +50,24 @@ KERNEL(batch_norm_sums, { norm_slabs s; }) {
             join_moments(means + c, squares + c, vset(mean), vset(total), row - rows.start, count, 1);
         }
     }
-    for (dim row = rows.start; !s.plane && row < rows.end; row += NORM_RUN) {
-        FOR_VECTORS (c, n, 0, s.channels) {
-            const real *x = s.x + row * s.channels + c;
-            if (n == LANES && row + NORM_RUN <= rows.end)
-                add_run_moments(x, s.channels, NORM_RUN, vload(s.x + c), means + c, squares + c,
-                                row - rows.start, LANES);
-            else
-                add_run_moments(x, s.channels, min_dim(NORM_RUN, rows.end - row), vload_n(s.x + c, n),
-                                means + c, squares + c, row - rows.start, n);
-        }
-    }
+    if (!s.plane) column_moments(s.x, rows, s.channels, s.channels, means, squares);
 }
 
 // Joins the slabs and updates the running statistics or, with no partials, reads the running statistics.
 KERNEL(batch_norm_moments, {
     norm_slabs s;
     const real *weight;
-    real *running_mean, *running_var, *moments;
-    dim *batches;
+    real *moments, *running_mean, *running_var;
+    dim *batches;         // absent, as the running statistics are, if the layer keeps none
     double eps, momentum; // a negative momentum stands for the plain average of all batches
 }) {
     const norm_slabs s = p->s;
-    const double momentum = !s.partials ? 0 : p->momentum < 0 ? 1 / (double)(*p->batches + 1) : p->momentum;
-    if (s.partials) ++*p->batches;
+    const int tracks = s.partials && p->batches;
+    const double momentum = !tracks ? 0 : p->momentum < 0 ? 1 / (double)(*p->batches + 1) : p->momentum;
+    if (tracks) ++*p->batches;
     FOR_VECTORS (c, n, 0, s.channels) {
-        vec mean = vload_n(p->running_mean + c, n), variance = vload_n(p->running_var + c, n);
+        vec mean = vzero(), variance = vzero();
+        if (p->batches) mean = vload_n(p->running_mean + c, n), variance = vload_n(p->running_var + c, n);
         if (s.partials) {
             const vec kept_mean = mean * vset((real)(1 - momentum)),
                       kept_variance = variance * vset((real)(1 - momentum));
@@ -133,9 +87,11 @@ KERNEL(batch_norm_moments, {
             real origins[LANES];
             for (dim lane = 0; lane < n; lane++) origins[lane] = s.x[(c + lane) * max_dim(s.plane, 1)];
             mean += vload_n(origins, n);
-            vstore_n(p->running_mean + c, vfma(mean, vset((real)momentum), kept_mean), n);
-            vstore_n(p->running_var + c,
-                     vfma(variance, vset((real)(momentum / (double)(s.rows - 1))), kept_variance), n);
+            if (tracks) {
+                vstore_n(p->running_mean + c, vfma(mean, vset((real)momentum), kept_mean), n);
+                vstore_n(p->running_var + c,
+                         vfma(variance, vset((real)(momentum / (double)(s.rows - 1))), kept_variance), n);
+            }
             variance /= vset((real)s.rows);
         }
         const vec inverse = vset(1) / vsqrt(variance + vset((real)p->eps));
@@ -204,20 +160,7 @@ KERNEL(batch_norm_grad_sums, {
             dbias[c] += sum_of_gaps(0, p->dy + at, NULL, count, 0, 0);
         }
     }
-    for (dim row = rows.start; !s.plane && row < rows.end; row += NORM_RUN) {
-        const dim end = min_dim(row + NORM_RUN, rows.end) * s.channels;
-        FOR_VECTORS (c, n, 0, s.channels) {
-            const vec mean = vload_n(p->moments + MOMENT_MEAN * s.channels + c, n);
-            vec sum = vzero(), weighted = vzero();
-            for (dim at = row * s.channels + c; at < end; at += s.channels) {
-                const vec dy = load_ahead(p->dy + at, s.channels, n);
-                sum += dy, weighted += dy * (load_ahead(s.x + at, s.channels, n) - mean);
-            }
-            vstore_n(dbias + c, vload_n(dbias + c, n) + sum, n);
-            vstore_n(dweight + c,
-                     vfma(weighted, vload_n(p->moments + MOMENT_INVERSE * s.channels + c, n),
-                          vload_n(dweight + c, n)),
-                     n);
-        }
-    }
+    if (!s.plane)
+        add_grad_sums(s.x, p->dy, rows, s.channels, s.channels, p->moments + MOMENT_MEAN * s.channels,
+                      p->moments + MOMENT_INVERSE * s.channels, dbias, dweight);
 }

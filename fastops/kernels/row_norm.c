@@ -1,4 +1,4 @@
-// Normalisations within a row: LayerNorm over a sample's features, LRN over a pixel's channels.
+// Normalisations within a row: LayerNorm and RMSNorm over a sample's features, LRN over a pixel's channels.
 #include "long_sum.h"
 #include "pack.h"
 
@@ -22,6 +22,7 @@ KERNEL(layer_norm, {
     const real *x, *weight, *bias;
     real *y, *moments;                  // (rows, 2): the mean and 1 / the standard deviation
     dim rows, columns, block, together; // rows that take each pass in turn, as in `softmax`
+    dim centred;                        // else the mean is taken to be 0
     double eps;
 }) {
     const layer_norm_args q = *p;
@@ -30,7 +31,7 @@ KERNEL(layer_norm, {
         const dim end = min_dim(first + q.together, rows.end);
         for (dim i = first; i < end; i++) {
             const real *x = q.x + i * q.columns;
-            q.moments[2 * i] = x[0] + row_mean(0, x, q.columns, x[0]);
+            q.moments[2 * i] = q.centred ? x[0] + row_mean(0, x, q.columns, x[0]) : 0;
         }
         for (dim i = first; i < end; i++)
             q.moments[2 * i + 1] = row_mean(1, q.x + i * q.columns, q.columns, q.moments[2 * i]);
@@ -52,7 +53,7 @@ KERNEL(layer_norm, {
 KERNEL(layer_norm_grad, {
     const real *x, *dy, *weight, *moments;
     real *dx, *partials;
-    dim rows, columns, block;
+    dim rows, columns, block, centred;
 }) {
     const layer_norm_grad_args q = *p;
     const dim padded = round_up(q.columns, LANES);
@@ -72,7 +73,7 @@ KERNEL(layer_norm_grad, {
             vstore(sums + padded + j, vfma(d, normal, vload(sums + padded + j)));
         }
         if (!q.dx) continue;
-        const vec plain = vset(whole_sum(plain_sum) / (real)q.columns),
+        const vec plain = vset(q.centred ? whole_sum(plain_sum) / (real)q.columns : 0),
                   along = vset(whole_sum(along_sum) / (real)q.columns);
         FOR_VECTORS (j, n, 0, q.columns) {
             vec g = vload_n(dy + j, n) * vload_n(q.weight + j, n),

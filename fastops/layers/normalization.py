@@ -1,4 +1,4 @@
-"""Batch, layer and local response normalisation."""
+"""Batch, group, layer, RMS and local response normalisation."""
 
 from typing import Any
 
@@ -9,14 +9,11 @@ from fastops import _checks
 from fastops._graph.value import Value
 from fastops._ops import rowwise
 from fastops._ops.batch_norm import batch_norm
+from fastops._ops.group_norm import group_norm
 from fastops._plan.buffer import Shape
 from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
 from fastops.parameter import Parameter
-
-
-def _momentum(name: str, value: Any) -> float | None:
-    return None if value is None else _checks.fraction(name, value)
 
 
 def _features(name: str, value: Any) -> int | Shape:
@@ -27,73 +24,165 @@ def _features(name: str, value: Any) -> int | Shape:
     )
 
 
-class BatchNorm(Layer):
-    """Normalises each channel of (N, C) or (N, C, H, W): by the batch in training, by running statistics in eval.
+class _Norm(Layer):
+    """Its weight and its bias may be None, and then count as ones and zeros."""
 
-    `momentum` is the new batch's share of the running statistics; None makes them the mean of all batches.
+    _optional_parameters = ("weight", "bias")
+    weight: Parameter | None
+    bias: Parameter | None
+
+    def _create_affine(self, option: str, affine: bool, bias: bool) -> None:
+        with _checks.blaming(self.name):
+            affine, bias = _checks.flag(option, affine), _checks.flag("bias", bias)
+        self._create_parameter("weight", fill=1, present=affine)
+        self._create_parameter("bias", present=affine and bias)
+
+    def _affine_values(self, trace: Trace, x: Value) -> list[Value]:
+        shape = self._parameter_shapes()["weight"]
+        pairs = zip(self._state_values(trace), (1.0, 0.0))
+        return [value or trace.constant(np.broadcast_to(neutral, shape), x.dtype) for value, neutral in pairs]
+
+
+class BatchNorm(_Norm):
+    """Normalises each channel of (N, C, ...): by the batch in training, by running statistics in eval.
+
+    `momentum` is the new batch's share of the running statistics; None makes them the mean of all batches. Without
+    `track_running_stats` there are none, and eval mode takes the batch's too.
     """
 
-    _settings = {"num_features": _checks.count, "eps": _checks.non_negative, "momentum": _momentum}
-    weight: Parameter
-    bias: Parameter
-    running_mean: np.ndarray
-    running_var: np.ndarray
-    num_batches_tracked: np.ndarray
+    _settings = {
+        "num_features": _checks.count,
+        "eps": _checks.non_negative,
+        "momentum": _checks.optional(_checks.fraction),
+    }
+    running_mean: Any = None  # these three are arrays, if it tracks them
+    running_var: Any = None
+    num_batches_tracked: Any = None
 
     def __init__(
         self,
         num_features: int,
         eps: float = 1e-5,
         momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
         *,
+        bias: bool = True,
         name: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, dtype=dtype)
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
-        self._create_parameter("weight", fill=1)
-        self._create_parameter("bias")
-        self._create_buffer("running_mean", np.zeros(num_features, self.dtype))
-        self._create_buffer("running_var", np.ones(num_features, self.dtype))
-        self._create_buffer("num_batches_tracked", np.zeros((), np.int64))
+        self._create_affine("affine", affine, bias)
+        if _checks.flag(f"{self.name}: track_running_stats", track_running_stats):
+            self._create_buffer("running_mean", np.zeros(num_features, self.dtype))
+            self._create_buffer("running_var", np.ones(num_features, self.dtype))
+            self._create_buffer("num_batches_tracked", np.zeros((), np.int64))
 
     def _parameter_shapes(self) -> dict[str, Shape]:
         channels = dict.fromkeys(["weight", "bias", "running_mean", "running_var"], (self.num_features,))
         return {**channels, "num_batches_tracked": ()}
 
     def _describe(self, trace: Trace, x: Value) -> Value:
-        return batch_norm(x, self._state_values(trace), self.eps, self.momentum, self.training)
+        state = [*self._affine_values(trace, x), *self._state_values(trace)[2:]]
+        return batch_norm(x, state, self.eps, self.momentum, self.training)
 
-    def _in_paddle(self, name: str, array: np.ndarray) -> tuple[str, np.ndarray] | None:
+    def _in_paddle(self, name: str, array: np.ndarray) -> dict[str, np.ndarray]:
         if name == "num_batches_tracked":
-            return None
-        return {"running_mean": "_mean", "running_var": "_variance"}.get(name, name), array
+            return {}
+        return {{"running_mean": "_mean", "running_var": "_variance"}.get(name, name): array}
 
 
-class LayerNorm(Layer):
+class GroupNorm(_Norm):
+    """Normalises each sample of (N, C, ...) over each of `num_groups` runs of channels."""
+
+    _settings = {"num_groups": _checks.count, "num_channels": _checks.count, "eps": _checks.non_negative}
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        *,
+        bias: bool = True,
+        name: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(name=name, dtype=dtype)
+        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
+        self._create_affine("affine", affine, bias)
+
+    def _parameter_shapes(self) -> dict[str, Shape]:
+        if self.num_channels % self.num_groups:
+            raise ValueError(f"num_groups must divide num_channels, {self.num_channels}; got {self.num_groups}")
+        return dict.fromkeys(["weight", "bias"], (self.num_channels,))
+
+    def _describe(self, trace: Trace, x: Value) -> Value:
+        weight, bias = self._affine_values(trace, x)
+        return group_norm(x, weight, bias, self.num_groups, self.eps)
+
+
+class _RowNorm(_Norm):
+    def _shapes_for(self, features: int | Shape) -> dict[str, Shape]:
+        return dict.fromkeys(["weight", "bias"], (features,) if isinstance(features, int) else features)
+
+    def _in_paddle(self, name: str, array: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: array.reshape(-1)}
+
+
+class LayerNorm(_RowNorm):
     """Normalises over the last axis, or over the last axes if `features` is a shape."""
 
     _settings = {"features": _features, "eps": _checks.non_negative}
-    weight: Parameter
-    bias: Parameter
 
     def __init__(
-        self, features: int | Shape, eps: float = 1e-5, *, name: str | None = None, dtype: DTypeLike | None = None
+        self,
+        features: int | Shape,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        *,
+        name: str | None = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, dtype=dtype)
         self.features, self.eps = features, eps
-        self._create_parameter("weight", fill=1)
-        self._create_parameter("bias")
+        self._create_affine("elementwise_affine", elementwise_affine, bias)
 
     def _parameter_shapes(self) -> dict[str, Shape]:
-        return dict.fromkeys(["weight", "bias"], (self.features,) if isinstance(self.features, int) else self.features)
+        return self._shapes_for(self.features)
 
     def _describe(self, trace: Trace, x: Value) -> Value:
-        weight, bias = self._state_values(trace)
+        weight, bias = self._affine_values(trace, x)
         return rowwise.layer_norm(x, weight, bias, self.eps)
 
-    def _in_paddle(self, name: str, array: np.ndarray) -> tuple[str, np.ndarray]:
-        return name, array.reshape(-1)
+
+class RMSNorm(_RowNorm):
+    """Divides by the root of the mean square over the last axes. By default `eps` is the dtype's epsilon."""
+
+    _settings = {"normalized_shape": _features, "eps": _checks.optional(_checks.non_negative)}
+
+    def __init__(
+        self,
+        normalized_shape: int | Shape,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        *,
+        name: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(name=name, dtype=dtype)
+        self.normalized_shape, self.eps = normalized_shape, eps
+        self._create_affine("elementwise_affine", elementwise_affine, bias=False)
+
+    def _parameter_shapes(self) -> dict[str, Shape]:
+        return self._shapes_for(self.normalized_shape)
+
+    def _describe(self, trace: Trace, x: Value) -> Value:
+        weight, bias = self._affine_values(trace, x)
+        eps = float(np.finfo(x.dtype).eps) if self.eps is None else self.eps
+        return rowwise.layer_norm(x, weight, bias, eps, centred=False)
 
 
 class LRN(Layer):

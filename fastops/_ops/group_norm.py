@@ -1,0 +1,82 @@
+"""Group normalisation, of x with its channels last in memory."""
+
+from collections.abc import Sequence
+from math import lcm, prod
+from typing import Any
+
+from fastops._graph.graph import Gradients, Node, Op, no_second_derivative
+from fastops._graph.lowering import Lowering
+from fastops._graph.value import Value
+from fastops._ops import sums
+from fastops._ops.shapes import arrange, cut
+from fastops._plan.arena import LINE
+from fastops._plan.buffer import Buffer, ceil_div, channels_last, even_block
+from fastops._plan.target import Target
+
+
+def _emit(b: Lowering, kernel: str, node: Node, x: Buffer, y: Buffer | None, **arguments: Any) -> None:
+    """Tasks share an image only if there are too few, and then by whole groups and cache lines."""
+    (images, channels), pixels = x.shape[:2], prod(x.shape[2:])
+    group_size = channels // node.attributes["groups"]
+    vectors = pixels * ceil_div(channels, b.table(x.dtype).lanes)
+    cycles = images * (vectors * Target.NORM_CYCLES + channels * Target.JOIN_CYCLES)
+    image_block, parts = b.block(images, cycles), ceil_div(min(b.task_goal(cycles), b.threads), max(images, 1))
+    channel_block = even_block(channels, ceil_div(channels, parts), lcm(group_size, LINE // x.dtype.itemsize))
+    b.emit(
+        kernel, x.dtype, ceil_div(images, image_block) * ceil_div(channels, channel_block), cycles,
+        detail=f"{images}x{pixels}x{channels}", scratch=[8 * min(channel_block, channels)] * 5, x=x, y=y,
+        images=images, pixels=pixels, channels=channels, group_size=group_size, image_block=image_block,
+        channel_block=channel_block, **arguments, **(b.epilogue(y) if y else {}),
+    )  # fmt: skip
+
+
+class GroupNorm(Op):
+    """Its second output has, for each image and channel, the group's mean and inverse deviation."""
+
+    has_epilogue = True
+
+    def infer(self, x: Value, weight: Value, bias: Value, *, groups: int, eps: float) -> Sequence[Value]:
+        return Value(x.shape, x.dtype), Value((x.shape[0], 2 * x.shape[1]), x.dtype)
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, d_moments: Value | None) -> Gradients:
+        if dy is None or d_moments:
+            raise no_second_derivative(self.name)
+        (x, weight, _), moments = node.inputs, node.outputs[1]
+        dy = arrange(dy, channels_last(x.ndim))
+        dx, partials = GROUP_NORM_GRAD(x, dy, weight, moments, groups=node.attributes["groups"])
+        total, channels = sums.sum_over(partials, (0,)), weight.size
+        return [dx, cut(total, 0, range(channels, 2 * channels)), cut(total, 0, range(channels))]
+
+    def lower(self, b: Lowering, node: Node, x: Buffer, weight: Buffer, bias: Buffer) -> list[Buffer | None]:
+        y, moments = b.output(node.outputs[0], channels_last(len(x.shape))), b.output(node.outputs[1])
+        _emit(b, self.name, node, x, y, weight=weight, shift=bias, moments=moments, eps=node.attributes["eps"])
+        return [y, moments]
+
+    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
+        return True
+
+
+class GroupNormGrad(Op):
+    """The gradient for x, and each image's part of those for the bias and the weight."""
+
+    has_epilogue = True
+
+    def infer(self, x: Value, dy: Value, weight: Value, moments: Value, *, groups: int) -> Sequence[Value]:
+        return Value(x.shape, x.dtype), Value(moments.shape, x.dtype)
+
+    def lower(
+        self, b: Lowering, node: Node, x: Buffer, dy: Buffer, weight: Buffer, moments: Buffer
+    ) -> list[Buffer | None]:
+        dx = b.output(node.outputs[0], channels_last(len(x.shape))) if node.outputs[0] in b.needed else None
+        partials = b.output(node.outputs[1])
+        _emit(b, self.name, node, x, dx, dy=dy, weight=weight, moments=moments, partials=partials)
+        return [dx, partials]
+
+
+GROUP_NORM, GROUP_NORM_GRAD = GroupNorm("group_norm"), GroupNormGrad("group_norm_grad")
+
+
+def group_norm(x: Value, weight: Value, bias: Value, groups: int, eps: float) -> Value:
+    if x.ndim < 2 or x.shape[1] != weight.size or 0 in x.shape[2:]:
+        raise ValueError(f"x must have shape (N, {weight.size}, ...) with at least one pixel, got {x.shape}")
+    return GROUP_NORM(arrange(x, channels_last(x.ndim)), weight, bias, groups=groups, eps=eps)[0]
