@@ -14,6 +14,7 @@ from fastops._core import native
 from fastops._graph.graph import Graph
 from fastops._graph.value import Value
 from fastops._ops import shapes, updates
+from fastops._ops.updates import Gradient
 from fastops._plan.buffer import aligned_copy, aligned_empty
 from fastops._plan.program import Program
 from fastops._run.cache import Plans
@@ -126,8 +127,8 @@ class Optimizer:
     def _form(self) -> Any:
         """What a plan depends on of the settings."""
 
-    def _add_updates(self, graph: Graph, gradients: dict[int, Value]) -> None:
-        """Adds the nodes that update the parameters at these positions by these dense gradients."""
+    def _add_updates(self, graph: Graph, gradients: dict[int, Gradient]) -> None:
+        """Adds the nodes that update the parameters at these positions by these gradients, which are dense."""
         raise NotImplementedError
 
     def _fixed_options(self) -> dict[str, Any]:
@@ -152,7 +153,7 @@ class Optimizer:
     def _plan(self, key: tuple[Any, ...]) -> Program:
         with Graph().building() as graph:
             stepping = {index: p for index, p in enumerate(self._params) if p._grad is not None}
-            self._add_updates(graph, {index: graph.hold(p._grad_storage()) for index, p in stepping.items()})
+            self._add_updates(graph, {index: Gradient(graph.hold(p._grad_storage())) for index, p in stepping.items()})
         self._programs.add(key, program := program_for(graph, (), ()))
         return program
 
@@ -253,9 +254,9 @@ class SGD(Optimizer):
     def _fixed_options(self) -> dict[str, Any]:
         return {"dampening": 0}
 
-    def _add_updates(self, graph: Graph, gradients: dict[int, Value]) -> None:
+    def _add_updates(self, graph: Graph, gradients: dict[int, Gradient]) -> None:
         for index, grad in gradients.items():
-            updates.sgd(graph.hold(self._rates), None, grad, *self._weights_and_moments(graph, index, self._form()))
+            updates.sgd(graph.hold(self._rates), None, *grad, *self._weights_and_moments(graph, index, self._form()))
 
 
 class Adam(Optimizer):
@@ -300,12 +301,12 @@ class Adam(Optimizer):
         if "foreach" in group and "amsgrad" not in group:  # nothing else tells these from PyTorch's Adam
             raise ValueError("the state is PyTorch's but lacks amsgrad, so it is RAdam's or Adamax's, not Adam's")
 
-    def _add_updates(self, graph: Graph, gradients: dict[int, Value]) -> None:
+    def _add_updates(self, graph: Graph, gradients: dict[int, Gradient]) -> None:
         rates = graph.hold(self._rates)
         corrections = updates.adam_advance(rates, graph.hold(self._steps), active=tuple(gradients))
         for row, (index, grad) in enumerate(gradients.items()):
             own = shapes.cut(corrections, 0, range(row, row + 1))
-            updates.adam(rates, own, grad, *self._weights_and_moments(graph, index), decoupled=self._decoupled)
+            updates.adam(rates, own, *grad, *self._weights_and_moments(graph, index), decoupled=self._decoupled)
 
 
 class AdamW(Adam):

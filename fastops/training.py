@@ -10,8 +10,8 @@ from fastops._compile import liveness
 from fastops._compile.gradient import gradient
 from fastops._compile.lower import Compilation
 from fastops._core import native
-from fastops._graph.value import Value
-from fastops._ops import shapes, updates
+from fastops._ops import embedding, shapes, updates
+from fastops._ops.updates import Gradient
 from fastops._plan.buffer import Shape
 from fastops._plan.pipeline import Pipeline
 from fastops._run import arguments
@@ -94,11 +94,14 @@ class _StepPlan(TracedPlan):
             self.written = list(gradients)
             states = [(each, dict(each._state)) for each in step._optimizers]
             if step._group is None:
-                step._add_updates(trace, {p: shapes.PRIVATE(grad) for p, grad in gradients.items()})
+                own = {p: Gradient(shapes.PRIVATE(values), rows) for p, (values, rows) in gradients.items()}
+                step._add_updates(trace, own)
+            elif any(grad.rows for grad in gradients.values()):
+                raise ValueError("train_step: a group averages whole gradients, so no Embedding may have sparse=True")
         self.states_before = [(each, state) for each, state in states if state.keys() != each._state.keys()]
         compilation = Compilation(graph)
         compilation.take_inputs(graph.inputs, self.convert(arrays))
-        stores = [] if step._group is None else [(grad, p._grad_storage()) for p, grad in gradients.items()]
+        stores = [] if step._group is None else [(grad.values, p._grad_storage()) for p, grad in gradients.items()]
         compilation.lower(graph.nodes, results, stores)
         self.program = compilation.assemble(results)
         whole, forward = self.program.primitives, compilation.b.ends[results[-1]]
@@ -114,13 +117,17 @@ class _StepPlan(TracedPlan):
         return structure.build(self.form, (float(y) if scalar else y for y, scalar in zip(outputs, self.scalars)))
 
 
-def _gradients(trace: ModelTrace, parameters: list[Parameter]) -> dict[Parameter, Value]:
+def _gradients(trace: ModelTrace, parameters: list[Parameter]) -> dict[Parameter, Gradient]:
     """Of the trace's first result, for those parameters that it reaches."""
     graph, loss = trace.graph, trace.exits[0].value
     used, forward = [p for p in parameters if p in trace.parameters], list(graph.nodes)
     found = gradient(graph, [(loss, None)], [trace.parameters[p] for p in used])
+    layers = graph.layers
+    with _checks.blaming("train_step"):
+        gradients = {p: embedding.sparse_gradient(grad) or Gradient(grad) for p, grad in zip(used, found) if grad}
+    graph.layers = layers
     graph.nodes[len(forward) :] = liveness.recompute(forward, (), graph.nodes[len(forward) :])
-    return {p: grad for p, grad in zip(used, found) if grad is not None}
+    return gradients
 
 
 class Step:
@@ -232,10 +239,10 @@ class Step:
         trace.finish(floats_too=False)
         return trace
 
-    def _add_updates(self, trace: ModelTrace, gradients: dict[Parameter, Value]) -> None:
+    def _add_updates(self, trace: ModelTrace, gradients: dict[Parameter, Gradient]) -> None:
         graph = trace.graph
         if self._clip_norm is not None:
-            updates.clip(graph.hold(np.array(self._clip_norm)), *gradients.values())
+            updates.clip(graph.hold(np.array(self._clip_norm)), *(grad.values for grad in gradients.values()))
         for each in self._optimizers:
             each._add_updates(graph, {index: gradients[p] for index, p in enumerate(each._params) if p in gradients})
 

@@ -1,29 +1,41 @@
 """Indexing by integer arrays."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
-from fastops._graph.graph import Gradients, Node, Op
+import numpy as np
+
+from fastops._graph.graph import Gradients, Node, Op, current
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
+from fastops._ops import shapes
 from fastops._plan import moves
-from fastops._plan.buffer import Buffer, Shape, ceil_div
+from fastops._plan.buffer import CHANNELS_LAST, INT64, Buffer, Shape, ceil_div
 from fastops._plan.target import Target
 
 
-def out_of_range(index: int, axis: int, size: int) -> str:
-    return f"index {index} is out of range for axis {axis}, of size {size}"
+def out_of_range(index: int, axis: int | None, size: int) -> str:
+    place = f"a table of {size} rows" if axis is None else f"axis {axis}, of size {size}"
+    return f"index {index} is out of range for {place}"
 
 
 class CheckIndices(Op):
-    """Indices into an axis of `size`, counted from its start. One that is out of range stops the run."""
+    """Indices into an axis of `size`, counted from its start. One that is out of range stops the run.
+
+    Without an `axis` they are a table's rows, which cannot be counted from the end.
+    """
 
     def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
         axis, size, culprit = node.attributes.values()
-        y = b.temp(x.shape, x.dtype)
+        y, least = b.temp(x.shape, x.dtype), 0 if axis is None else -size
         guard = b.guard(lambda _, index: IndexError(f"{culprit}: {out_of_range(index, axis, size)}"))
-        b.emit("check_indices", x.dtype, detail=str(x.size), x=moves.dense(b, x), y=y, size=x.size, limit=size, **guard)
+        arguments = dict(x=moves.dense(b, x), y=y, size=x.size, least=least, limit=size)
+        b.emit("check_indices", x.dtype, detail=str(x.size), **arguments, **guard)
         return y
+
+    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
+        return True
 
 
 def _look_up(b: Lowering, kernel: str, x: Buffer, indices: Buffer, y: Buffer, table: Shape, **arguments: Any) -> None:
@@ -39,6 +51,16 @@ def _look_up(b: Lowering, kernel: str, x: Buffer, indices: Buffer, y: Buffer, ta
     )  # fmt: skip
 
 
+def emit_take(b: Lowering, x: Buffer, indices: Buffer, y: Buffer) -> None:
+    """Of (tables, rows, columns), into (tables, indices, columns)."""
+    _look_up(b, "take", x, indices, y, x.shape)
+
+
+def emit_scatter_add(b: Lowering, x: Buffer, indices: Buffer, y: Buffer, ignored: int = -1) -> None:
+    lost = b.temp_like(y) if indices.size > Target.LONGEST_CHAIN else None
+    _look_up(b, "scatter_add", x, indices, y, y.shape, lost=lost, ignored=ignored)
+
+
 class Take(Op):
     """x[:, indices] of (tables, rows, columns), for a vector of indices that are known to be in range."""
 
@@ -49,8 +71,7 @@ class Take(Op):
         return [scatter_add(dy, node.inputs[1], rows=node.inputs[0].shape[1])]
 
     def lower(self, b: Lowering, node: Node, x: Buffer, indices: Buffer) -> Buffer:
-        y = b.output(node.outputs[0])
-        _look_up(b, "take", x, indices, y, x.shape)
+        emit_take(b, x, indices, y := b.output(node.outputs[0]))
         return y
 
 
@@ -62,17 +83,16 @@ class ScatterAdd(Op):
         return [take(dy, node.inputs[1])]
 
     def lower(self, b: Lowering, node: Node, x: Buffer, indices: Buffer) -> Buffer:
-        y = b.output(node.outputs[0])
-        _look_up(
-            b,
-            "scatter_add",
-            x,
-            indices,
-            y,
-            y.shape,
-            lost=b.temp_like(y) if indices.size > Target.LONGEST_CHAIN else None,
-        )
+        emit_scatter_add(b, x, indices, y := b.output(node.outputs[0]))
         return y
 
 
 check_indices, take, scatter_add = CheckIndices("check_indices"), Take("take"), ScatterAdd("scatter_add")
+
+
+def pixels_at(x: Value, axis: int, places: np.ndarray) -> Value:
+    """Those rows (axis 2) or columns (axis 3) of images, with the channels last in memory."""
+    x, axis = shapes.transpose(x, CHANNELS_LAST), axis - 1
+    table = shapes.reshape(x, (prod(x.shape[:axis]), x.shape[axis], prod(x.shape[axis + 1 :])))
+    taken = shapes.reshape(take(table, current().constant(places, INT64)), shapes.resized(x.shape, axis, len(places)))
+    return shapes.transpose(taken, shapes.inverse(CHANNELS_LAST))

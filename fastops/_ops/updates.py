@@ -1,14 +1,21 @@
 """Clipping and the optimizers' updates. They have no results to speak of: they write their inputs, which are dense."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastops._graph.graph import Node, Op
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._plan import reduce
-from fastops._plan.buffer import FLOAT64, Buffer
+from fastops._plan.buffer import FLOAT64, Buffer, ceil_div
 from fastops._plan.target import Target
+
+
+class Gradient(NamedTuple):
+    """With `rows` the parameter is a table, and `values` is for those of its rows, up to the first -1."""
+
+    values: Value
+    rows: Value | None = None
 
 
 class Clip(Op):
@@ -28,7 +35,7 @@ class Clip(Op):
 
 
 class Update(Op):
-    """Of (rates, corrections or None, gradient, weights, *moments); the kernel calls the moments `fields`."""
+    """Of (rates, corrections or None, *a Gradient, weights, *moments); the kernel calls the moments `fields`."""
 
     def __init__(self, name: str, *fields: str) -> None:
         super().__init__(name)
@@ -44,25 +51,28 @@ class Update(Op):
         rates: Buffer,
         corrections: Buffer | None,
         grad: Buffer,
+        rows: Buffer | None,
         w: Buffer,
         *moments: Buffer,
     ) -> list[Buffer | None]:
-        arguments = dict(zip(self.fields, moments), **node.attributes)
+        arguments = dict(zip(self.fields, moments), w=w, grad=grad, rates=rates, **node.attributes)
         if corrections is not None:
             arguments["corrections"] = corrections
-        b.emit_flat(
-            self.name,
-            w,
-            Target.UPDATE_CYCLES + Target.MOMENT_CYCLES * len(moments),
-            w=w,
-            grad=grad,
-            rates=rates,
-            **arguments,
+        each = Target.UPDATE_CYCLES + Target.MOMENT_CYCLES * len(moments)
+        if rows is None:
+            b.emit_flat(self.name, w, each, **arguments)
+            return []
+        count, columns = grad.shape
+        cycles = count * ceil_div(columns, b.table(w.dtype).lanes) * each
+        block = b.block(count, cycles)
+        arguments.update(rows=rows, columns=columns, size=grad.size, block=block * columns)
+        b.emit(
+            self.name, w.dtype, ceil_div(count, block), cycles, detail=f"{count} of {w.shape[0]}x{columns}", **arguments
         )
         return []
 
     def writes(self, node: Node) -> Sequence[Value]:
-        return node.inputs[3:]
+        return node.inputs[4:]
 
 
 class AdamAdvance(Op):

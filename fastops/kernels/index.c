@@ -5,17 +5,37 @@
 KERNEL(check_indices, {
     const dim *x;
     dim *y;
-    dim size, limit;
+    dim size, least, limit;
     guard check;
 }) {
     for (dim i = 0; i < p->size; i++) {
         const dim index = p->x[i];
-        if (index < -p->limit || index >= p->limit) {
+        if (index < p->least || index >= p->limit) {
             fail(&p->check, i, index);
             return;
         }
         p->y[i] = index < 0 ? index + p->limit : index;
     }
+}
+
+// Lists the distinct indices other than -1 in `rows`, and then -1s. `places` has each index's place in
+// that list, or -1.
+KERNEL(distinct_rows, {
+    const dim *indices;
+    dim *rows, *places;
+    dim count, bits; // the scratch is a hash table of 2^bits places, at most half of them taken
+}) {
+    const dim mask = ((dim)1 << p->bits) - 1;
+    dim *table = scratch, found = 0;
+    for (dim i = 0; i <= mask; i++) table[i] = -1;
+    for (dim i = 0; i < p->count; i++) {
+        const dim index = p->indices[i];
+        dim at = (dim)((uint64_t)index * 0x9e3779b97f4a7c15 >> (64 - p->bits)); // 2^64 over the golden ratio
+        while (table[at] >= 0 && p->rows[table[at]] != index) at = (at + 1) & mask;
+        if (table[at] < 0 && index >= 0) p->rows[table[at] = found++] = index;
+        p->places[i] = table[at];
+    }
+    while (found < p->count) p->rows[found++] = -1;
 }
 
 // Tables are (tables, rows, columns), and what is taken from them (tables, count, columns).
@@ -46,6 +66,7 @@ KERNEL(take, { lookup l; }) {
 KERNEL(scatter_add, {
     lookup l;
     real *lost;
+    dim ignored; // an index that is passed over
 }) {
     const lookup l = p->l;
     const span s = block_of(task, l.block, l.tables * l.rows);
@@ -57,7 +78,7 @@ KERNEL(scatter_add, {
         }
         for (dim i = 0; i < l.count; i++) {
             const dim row = table * l.rows + l.indices[i], at = row * l.columns;
-            if (row < s.start || row >= s.end) continue;
+            if (row < s.start || row >= s.end || l.indices[i] == p->ignored) continue;
             FOR_VECTORS (j, n, 0, l.columns) {
                 const vec before = vload_n(l.y + at + j, n);
                 vec term = vload_n(l.x + (table * l.count + i) * l.columns + j, n);

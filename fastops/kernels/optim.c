@@ -5,27 +5,62 @@
 // fastops/optimizers.py fills `rates` in this order.
 enum { RATE_LR, RATE_DECAY, RATE_BETA1, RATE_BETA2, RATE_EPS, RATE_NESTEROV = RATE_BETA2 };
 
+// A task updates a block of the gradient's `size` elements. With `rows` the weights are a table, the gradient
+// has only those of its rows, up to the first -1, and a block is whole rows.
+RECORD(updating, {
+    const dim *rows;
+    dim size, block, columns;
+});
+
+#define ROWS_AHEAD 8 // of a large table, which come from memory
+
+// Takes the next stretch of the gradient off `rest`; its weights lie `shift` further on. Returns 0 at the
+// end.
+INLINE int next_stretch(const updating *u, span *rest, span *stretch, dim *shift,
+                        const real *const arrays[3]) {
+    *stretch = *rest, *shift = 0;
+    if (rest->start == rest->end) return 0;
+    if (u->rows) {
+        const dim place = rest->start / u->columns;
+        if (u->rows[place] < 0) return 0;
+        stretch->end = stretch->start + u->columns, *shift = (u->rows[place] - place) * u->columns;
+        const dim later = (place + ROWS_AHEAD) * u->columns < rest->end ? u->rows[place + ROWS_AHEAD] : -1;
+        for (int k = 0; later >= 0 && k < 3 && arrays[k]; k++) {
+            for (dim j = 0; j < u->columns; j += LANES)
+                __builtin_prefetch(arrays[k] + later * u->columns + j, 1);
+        }
+    }
+    rest->start = stretch->end;
+    return 1;
+}
+
+// Visits a task's vectors: n lanes at i in the gradient, and at i + shift in the weights and their moments.
+#define FOR_UPDATES(i, n, shift, u, ...)                                                                     \
+    span rest = block_of(task, (u).block, (u).size), stretch;                                                \
+    for (dim shift; next_stretch(&(u), &rest, &stretch, &shift, (const real *const[3]){__VA_ARGS__});)       \
+        FOR_VECTORS (i, n, stretch.start, stretch.end)
+
 KERNEL(sgd, {
     real *w, *velocity; // no velocity: no momentum
     const real *grad;
     const double *rates;
-    dim size, block;
+    updating u;
 }) {
     const sgd_args q = *p;
     const vec minus_lr = vset((real)-q.rates[RATE_LR]), decay = vset((real)q.rates[RATE_DECAY]);
     const vec momentum = vset((real)q.rates[RATE_BETA1]);
     const int decays = q.rates[RATE_DECAY] != 0, nesterov = q.rates[RATE_NESTEROV] != 0;
     const int has_momentum = q.velocity && q.rates[RATE_BETA1] != 0;
-    span s = block_of(task, q.block, q.size);
-    FOR_VECTORS (i, n, s.start, s.end) {
-        vec w = vload_n(q.w + i, n), g = vload_n(q.grad + i, n);
+    FOR_UPDATES (i, n, shift, q.u, q.w, q.velocity) {
+        const dim at = i + shift;
+        vec w = vload_n(q.w + at, n), g = vload_n(q.grad + i, n);
         if (decays) g = vfma(decay, w, g);
         if (has_momentum) {
-            vec velocity = vfma(momentum, vload_n(q.velocity + i, n), g);
-            vstore_n(q.velocity + i, velocity, n);
+            vec velocity = vfma(momentum, vload_n(q.velocity + at, n), g);
+            vstore_n(q.velocity + at, velocity, n);
             g = nesterov ? vfma(momentum, velocity, g) : velocity;
         }
-        vstore_n(q.w + i, vfma(minus_lr, g, w), n);
+        vstore_n(q.w + at, vfma(minus_lr, g, w), n);
     }
 }
 
@@ -53,7 +88,8 @@ KERNEL(adam, {
     real *w, *mean, *square;
     const real *grad;
     const double *rates, *corrections;
-    dim size, block, decoupled; // decoupled: AdamW's weight decay
+    updating u;
+    dim decoupled; // AdamW's weight decay
 }) {
     const adam_args q = *p;
     const double lr = q.rates[RATE_LR], decay = q.rates[RATE_DECAY], beta1 = q.rates[RATE_BETA1],
@@ -61,15 +97,15 @@ KERNEL(adam, {
     const vec minus_step = vset((real)(-lr * q.corrections[0])), correction = vset((real)q.corrections[1]);
     const vec shrink = vset(q.decoupled ? (real)(1 - lr * decay) : 1), eps = vset((real)q.rates[RATE_EPS]);
     const int coupled = decay != 0 && !q.decoupled;
-    span s = block_of(task, q.block, q.size);
-    FOR_VECTORS (i, n, s.start, s.end) {
-        vec w = vload_n(q.w + i, n), g = vload_n(q.grad + i, n), mean = vload_n(q.mean + i, n);
+    FOR_UPDATES (i, n, shift, q.u, q.w, q.mean, q.square) {
+        const dim at = i + shift;
+        vec w = vload_n(q.w + at, n), g = vload_n(q.grad + i, n), mean = vload_n(q.mean + at, n);
         if (coupled) g = vfma(vset((real)decay), w, g);
         mean = vfma(g - mean, vset((real)(1 - beta1)), mean);
-        vec square = vfma(vset((real)(1 - beta2)) * g, g, vset((real)beta2) * vload_n(q.square + i, n));
-        vstore_n(q.mean + i, mean, n);
-        vstore_n(q.square + i, square, n);
-        vstore_n(q.w + i, vfma(minus_step, mean / vfma(vsqrt(square), correction, eps), w * shrink), n);
+        vec square = vfma(vset((real)(1 - beta2)) * g, g, vset((real)beta2) * vload_n(q.square + at, n));
+        vstore_n(q.mean + at, mean, n);
+        vstore_n(q.square + at, square, n);
+        vstore_n(q.w + at, vfma(minus_step, mean / vfma(vsqrt(square), correction, eps), w * shrink), n);
     }
 }
 

@@ -16,8 +16,9 @@ from fastops import _checks
 from fastops._changes import commit
 from fastops._run import arguments
 from fastops._run.calls import CALLS, Calls
-from fastops._run.model import Arrays
+from fastops._run.model import Arrays, label
 from fastops._run.randomness import MaskStream, NoiseStream
+from fastops._trace.trace import ACTIVE
 from fastops.layers.base import Layer
 from fastops.layers.holder import LONGEST_LAYER_LIST, contents, is_searched
 from fastops.layers.tree import Tree
@@ -151,6 +152,15 @@ class Module(Layer, built_in=True):
             if edited:
                 self._registered_parts()
                 return
+
+
+class BuiltInModule(Module):
+    """A built-in layer that takes integers, or several arrays, and so has a Module's rules for its arguments."""
+
+    def _label(self) -> str:
+        """How errors name it, while its forward runs."""
+        trace = ACTIVE.get()
+        return self.name if trace is None else label(trace.graph.layers[0], self)
 
 
 def _parts_in(

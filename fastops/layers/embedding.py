@@ -1,0 +1,75 @@
+"""Embedding."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fastops import _checks
+from fastops._ops.embedding import embedding
+from fastops._plan.buffer import Shape
+from fastops._run import randomness
+from fastops._run.function import Function, Operand, Role
+from fastops.layers.module import BuiltInModule
+from fastops.parameter import Parameter
+
+_EMBEDDING = Function("embedding", embedding, "weight", Operand("x", Role.LABELS))
+
+
+class Embedding(BuiltInModule):
+    """The rows of `weight` that integers of any shape name. The row `padding_idx` starts as zeros, and has no gradient.
+
+    With `sparse`, a `train_step` updates only the rows that it has looked up.
+    """
+
+    _settings = {
+        "num_embeddings": _checks.count,
+        "embedding_dim": _checks.count,
+        "padding_idx": _checks.optional(_checks.integer),
+        "sparse": _checks.flag,
+    }
+    weight: Parameter
+    padding_idx: int | None = None
+    sparse = False
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        sparse: bool = False,
+        name: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(name=name, dtype=dtype)
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.padding_idx, self.sparse = padding_idx, sparse
+        with _checks.blaming(self.name):
+            padding = self._padding_row()
+        self._create_parameter("weight")
+        table = self.weight._data
+        randomness.generator(randomness.WEIGHTS).standard_normal(dtype=table.dtype, out=table)
+        if padding >= 0:
+            table[padding], self.padding_idx = 0, padding
+
+    def forward(self, x: Any) -> Any:  # type: ignore[override]
+        """(...) integers give (..., embedding_dim)."""
+        with _checks.blaming(label := self._label()):
+            self._check_state(self.dtype)
+            padding, dtype = self._padding_row(), getattr(x, "dtype", type(x).__name__)
+            if isinstance(x, (int, np.integer)) and not isinstance(x, bool):
+                x = np.array(x)
+            elif getattr(dtype, "kind", "") != "i":
+                raise TypeError(f"x must hold integers, got {dtype}; convert it with astype(int)")
+        return _EMBEDDING.run((padding, self.sparse, label), (self.weight, x))[0]
+
+    def _parameter_shapes(self) -> dict[str, Shape]:
+        return {"weight": (self.num_embeddings, self.embedding_dim)}
+
+    def _padding_row(self) -> int:
+        """Or -1."""
+        if self.padding_idx is None:
+            return -1
+        rows = self.num_embeddings
+        return _checks.integer("padding_idx", self.padding_idx, -rows, rows - 1) % rows
