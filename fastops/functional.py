@@ -14,7 +14,6 @@ from fastops._compile.gradient import gradient
 from fastops._graph.value import Value
 from fastops._ops import activations, convolution, noise, products, reductions, rowwise, shapes, sums
 from fastops._ops import elementwise as ew
-from fastops._plan.window import Geometry
 from fastops._run import randomness
 from fastops._run.calls import CALLS
 from fastops._run.function import Function, Operand, Role
@@ -105,7 +104,7 @@ def conv2d(
     w: Array,
     bias: Array | None = None,
     stride: IntOrPair = 1,
-    padding: IntOrPair = 0,
+    padding: IntOrPair | str = 0,
     dilation: IntOrPair = 1,
     groups: int = 1,
 ) -> Array:
@@ -127,10 +126,15 @@ def cross_entropy(
 
 
 def bce_with_logits(
-    logits: Array, targets: Array, *, pos_weight: Array | None = None, reduction: str = "mean"
+    logits: Array,
+    targets: Array,
+    *,
+    weight: Array | None = None,
+    pos_weight: Array | None = None,
+    reduction: str = "mean",
 ) -> Array:
     """The value of `fastops.bce_with_logits`."""
-    return _loss("bce_with_logits", (reduction,), logits, targets, pos_weight)
+    return _loss("bce_with_logits", (reduction,), logits, targets, weight, pos_weight)
 
 
 def mse_loss(prediction: Array, target: Array, *, reduction: str = "mean") -> Array:
@@ -213,8 +217,7 @@ def _elu(x: Value, alpha: Value | float) -> Value:
 
 
 def _gelu(x: Value, approximate: str) -> Value:
-    exact = _checks.choice("approximate", approximate, ("none", "tanh")) == "none"
-    return activations.gelu(x) if exact else activations.tanh_gelu(x)
+    return activations.GELU_FORMS[_checks.choice("approximate", approximate, (*activations.GELU_FORMS,))](x)
 
 
 def _logsumexp(x: Value, axis: Any, keepdims: bool) -> Value:
@@ -243,8 +246,10 @@ def _conv2d(x: Value, w: Value, bias: Value | None, stride: Any, padding: Any, d
     if w.ndim != 4 or not w.size or w.shape[0] % groups:
         raise ValueError(f"w must have shape (out, in / groups, H, W), with out a multiple of {groups}; got {w.shape}")
     _check_bias(bias, w)
-    steps = _checks.pair("stride", stride), _checks.padding("padding", padding), _checks.pair("dilation", dilation)
-    geometry = Geometry((w.shape[2], w.shape[3]), *steps, groups)
+    stride, padding = _checks.pair("stride", stride), _checks.convolution_padding("padding", padding)
+    geometry = convolution.geometry_of(
+        (w.shape[2], w.shape[3]), stride, padding, _checks.pair("dilation", dilation), groups
+    )
     return convolution.conv2d(x, w, bias, geometry, traced.active().winograd)
 
 

@@ -1,17 +1,20 @@
-"""Convolution. Its images are channels-last, and its attributes are those of a `Geometry`."""
+"""Convolution and its transpose. Their images are channels-last, and their attributes are those of a `Geometry`."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from fastops._graph.graph import Gradients, Node, Op
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
-from fastops._ops import sums, weights
-from fastops._ops.shapes import arrange
+from fastops._ops import indexing, sums, weights
+from fastops._ops.elementwise import add
+from fastops._ops.shapes import arrange, place, reshape
 from fastops._plan import conv, conv_dx, conv_patches, moves, winograd
 from fastops._plan.buffer import CHANNELS_LAST, Buffer, Shape
 from fastops._plan.builder import Builder
-from fastops._plan.window import Geometry
+from fastops._plan.window import Geometry, Pair
 
 
 def _winograd_side(b: Builder, node: Node, x: Buffer, y: Buffer, g: Geometry, prepared: bool = False) -> int:
@@ -25,7 +28,7 @@ class Convolution(Op):
 
     def infer(self, x: Value, weight: Value, *others: Value | None, geometry: Geometry, winograd: bool) -> Value:
         g = geometry
-        padded = [size + 2 * padding for size, padding in zip(x.shape[2:], g.padding)]
+        padded = [size + 2 * padding + surplus for size, padding, surplus in zip(x.shape[2:], g.padding, g.surplus)]
         span = [g.reach(axis, 1) for axis in (0, 1)]
         if padded[0] < span[0] or padded[1] < span[1] or 0 in x.shape[2:]:
             raise ValueError(
@@ -94,11 +97,66 @@ class FilterGrad(_Gradient):
         return dw
 
 
+class Transposed(InputGrad):
+    """The gradient for a convolution's input, as a layer's forward."""
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
+        (x, weight), dy = node.inputs, arrange(dy, CHANNELS_LAST)
+        form = {name: node.attributes[name] for name in ("geometry", "winograd")}
+        return [CONVOLUTION(dy, weight, None, None, **form), FILTER_GRAD(dy, x, shape=weight.shape, **form)]
+
+    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
+        return not batched[1]
+
+
 CONVOLUTION, INPUT_GRAD, FILTER_GRAD = Convolution("conv2d"), InputGrad("conv2d_grad"), FilterGrad("conv2d_grad")
+TRANSPOSED = Transposed("conv_transpose2d")
+PADDING_MODES: dict[str, Any] = {
+    "zeros": None,
+    "reflect": "reflect",
+    "replicate": "edge",
+    "circular": "wrap",
+}  # np.pad's
 
 
-def conv2d(x: Value, weight: Value, bias: Value | None, g: Geometry, allow_winograd: bool) -> Value:
-    channels = weight.shape[1] * g.groups
+def geometry_of(taps: Pair, stride: Pair, padding: Pair | str, dilation: Pair, groups: int) -> Geometry:
+    """ "same" puts the odd pixel of padding after the image, and "causal" puts all of it before."""
+    if not isinstance(padding, str):
+        return Geometry(taps, stride, padding, dilation, groups)
+    if padding == "same" and stride != (1, 1):
+        raise ValueError(f"padding='same' needs a stride of 1, got {max(stride)}")
+    down, across = (0 if padding == "valid" else (count - 1) * step for count, step in zip(taps, dilation))
+    if padding == "causal":
+        return Geometry(taps, stride, (down, across), dilation, groups, (-down, -across))
+    return Geometry(taps, stride, (down // 2, across // 2), dilation, groups, (down % 2, across % 2))
+
+
+def _check_channels(x: Value, channels: int) -> None:
     if x.ndim != 4 or x.shape[1] != channels:
         raise ValueError(f"x must have shape (N, {channels}, H, W), got {x.shape}")
+
+
+def conv2d(
+    x: Value, weight: Value, bias: Value | None, g: Geometry, allow_winograd: bool, padding_mode: str = "zeros"
+) -> Value:
+    _check_channels(x, weight.shape[1] * g.groups)
+    if padding_mode != "zeros" and 0 not in x.shape[2:]:
+        for axis, before, surplus in zip((2, 3), g.padding, g.surplus):
+            places = np.pad(np.arange(x.shape[axis]), (before, before + surplus), PADDING_MODES[padding_mode])
+            x = indexing.pixels_at(x, axis, places) if len(places) > x.shape[axis] else x
+        g = g._replace(padding=(0, 0), surplus=(0, 0))
     return CONVOLUTION(arrange(x, CHANNELS_LAST), arrange(weight), bias, None, geometry=g, winograd=allow_winograd)
+
+
+def conv_transpose2d(
+    x: Value, weight: Value, bias: Value | None, g: Geometry, output_padding: Pair, allow_winograd: bool
+) -> Value:
+    _check_channels(x, weight.shape[0])
+    sizes = [g.reach(axis, x.shape[2 + axis]) - 2 * g.padding[axis] + output_padding[axis] for axis in (0, 1)]
+    if min(*sizes, *x.shape[2:]) < 1:
+        raise ValueError(f"x of shape {x.shape} leaves no pixel of the result, with padding {g.padding}")
+    for axis, extra, stride in zip((2, 3), output_padding, g.stride):  # the convolution of the result is that large
+        x = place([x], axis, [0], x.shape[axis] + extra // stride)
+    shape = (x.shape[0], weight.shape[1] * g.groups, *sizes)
+    y = TRANSPOSED(arrange(x, CHANNELS_LAST), arrange(weight), shape=shape, geometry=g, winograd=allow_winograd)
+    return y if bias is None else add(y, reshape(bias, (bias.size, 1, 1)))

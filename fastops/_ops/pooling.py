@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from fastops._graph.graph import Gradients, Node, Op
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
+from fastops._ops.reductions import mean
 from fastops._ops.shapes import arrange
 from fastops._plan import moves, pool
 from fastops._plan.buffer import CHANNELS_LAST, Buffer, Shape
@@ -81,3 +82,9 @@ average_pool, MAX_POOL, POOL_GRAD = AveragePool("average_pool"), MaxPool("max_po
 
 def max_pool(x: Value, *, windows: Windows) -> Value:
     return MAX_POOL(x, windows=windows)[0]
+
+
+def adaptive_average_pool(x: Value, size: Shape) -> Value:
+    if size == (1, 1):  # a reduction shares one image's pixels among threads
+        return mean(x, (2, 3), keepdims=True)
+    return average_pool(x, windows=Windows(*map(pool.adaptive, x.shape[2:], size)))

@@ -144,6 +144,11 @@ def reshape(x: Value, shape: Shape) -> Value:
     return x if shape == x.shape else RESHAPE(x, shape=shape)
 
 
+def as_one_row(x: Value) -> Value:
+    """(N, C, L) sequences as (N, C, 1, L) images."""
+    return reshape(x, (*x.shape[:2], 1, x.shape[2]))
+
+
 def transpose(x: Value, axes: Shape) -> Value:
     if current().simplifying and (earlier := current().made_by(x, TRANSPOSE)):
         x, axes = earlier.inputs[0], tuple(earlier.attributes["axes"][axis] for axis in axes)

@@ -15,7 +15,7 @@ from fastops._plan.window import Geometry
 
 
 def suits(y: Shape, g: Geometry) -> bool:
-    plain = g.groups == 1 and not any(g.padding) and prod(g.taps) > 1
+    plain = g.groups == 1 and not any(g.padding + g.surplus) and prod(g.taps) > 1
     return plain and 0 < y[0] * y[2] * y[3] * Target.OUTPUTS_PER_PATCH <= y[1]
 
 

@@ -12,14 +12,14 @@ Axis = tuple[tuple[int, int, int], ...]
 LARGEST_WINDOW = 1 << 24  # a place in a window is stored as a float
 
 
-def _check_side(size: int) -> None:
+def check_side(size: int) -> None:
     if size > LARGEST_WINDOW:  # the planner makes a table entry for every row and column
-        raise ValueError(f"pooling takes images of at most 2**24 pixels a side, got {size}")
+        raise ValueError(f"pooling and upsampling take images of at most 2**24 pixels a side, got {size}")
 
 
 def sliding(size: int, kernel: int, stride: int, padding: int, ceil_mode: bool, count_padding: bool) -> Axis:
     """Empty if the kernel does not fit."""
-    _check_side(size)
+    check_side(size)
     count = (size + 2 * padding - kernel + (stride - 1 if ceil_mode else 0)) // stride + 1
     if (count - 1) * stride >= size + padding:  # a last window that would start in the padding
         count -= 1
@@ -30,8 +30,25 @@ def sliding(size: int, kernel: int, stride: int, padding: int, ceil_mode: bool, 
     return tuple(axis)
 
 
+def dilated(
+    size: int, kernel: int, stride: int, padding: int, ceil_mode: bool, dilation: int
+) -> tuple[list[int], Axis]:
+    """The inputs under each window in turn, and the windows over that list."""
+    inputs, axis = list[int](), []
+    count = len(sliding(size, (kernel - 1) * dilation + 1, stride, padding, ceil_mode, False))
+    for start in range(-padding, count * stride - padding, stride):
+        taps = range(start % dilation if start < 0 else start, min(start + kernel * dilation, size), dilation)
+        axis.append((len(inputs), len(inputs) + len(taps), len(taps)))
+        inputs += taps
+    return inputs, tuple(axis)
+
+
+def divided_by(axis: Axis, divisor: int) -> Axis:
+    return tuple((first, end, divisor) for first, end, _ in axis)
+
+
 def adaptive(size: int, count: int) -> Axis:
-    _check_side(size)
+    check_side(max(size, count))
     bounds = [(i * size // count, ceil_div((i + 1) * size, count)) for i in range(count)]
     return tuple((first, end, end - first) for first, end in bounds)
 

@@ -19,6 +19,7 @@ class Geometry(NamedTuple):
     padding: Pair
     dilation: Pair
     groups: int
+    surplus: Pair = (0, 0)  # the padding after the image, less that before it
 
     def reach(self, axis: int, outputs: int) -> int:
         """The inputs that so many neighbouring outputs span."""

@@ -31,7 +31,7 @@ def best_side(table: Table, x: Shape, y: Shape, g: Geometry, prepared: bool) -> 
 
     Unless the filter is `prepared` once for all runs, each run pays for transforming it, or its gradient.
     """
-    if (g.taps, g.stride, g.dilation, g.groups) != ((3, 3), (1, 1), (1, 1), 1):
+    if (g.taps, g.stride, g.dilation, g.groups, g.surplus) != ((3, 3), (1, 1), (1, 1), 1, (0, 0)):
         return 0
     if 0 in y or x[1] > Target.WINOGRAD_CHANNELS:
         return 0

@@ -1,12 +1,14 @@
-"""Convolution."""
+"""Convolutions."""
 
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 from numpy.typing import DTypeLike
 
 from fastops import _checks
 from fastops._graph.value import Value
-from fastops._ops.convolution import conv2d
+from fastops._ops import convolution
+from fastops._ops.shapes import as_one_row, reshape
 from fastops._plan.buffer import Shape
 from fastops._plan.window import Geometry
 from fastops._trace.trace import Trace
@@ -16,36 +18,42 @@ from fastops.parameter import Parameter
 IntOrPair = int | tuple[int, int]
 
 
-class Conv2d(Layer):
-    """2-D cross-correlation of (N, C, H, W) images with weight (out, in / groups, kernel height, kernel width)."""
-
-    _settings = {
+def _settings_for(axes: int) -> dict[str, _checks.Check]:
+    each = partial(_checks.per_axis, axes=axes)
+    return {
         "in_channels": _checks.count,
         "out_channels": _checks.count,
-        "kernel_size": _checks.pair,
-        "stride": _checks.pair,
-        "padding": _checks.padding,
-        "dilation": _checks.pair,
+        "kernel_size": each,
+        "stride": each,
+        "padding": partial(_checks.convolution_padding, axes=axes),
+        "dilation": each,
         "groups": _checks.count,
+        "padding_mode": _checks.one_of(*convolution.PADDING_MODES),
     }
+
+
+class _Convolution(Layer):
     _optional_parameters = ("bias",)
     weight: Parameter
     bias: Parameter | None
-    kernel_size: Any  # these four are stored as pairs
+    kernel_size: Any  # these four are stored as tuples, but for a padding that is a word
     stride: Any
     padding: Any
     dilation: Any
+    padding_mode = "zeros"
 
+    @_checks.shared_constructor
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: IntOrPair,
-        stride: IntOrPair = 1,
-        padding: IntOrPair = 0,
-        dilation: IntOrPair = 1,
+        kernel_size: int | Shape,
+        stride: int | Shape = 1,
+        padding: int | Shape | str = 0,
+        dilation: int | Shape = 1,
         groups: int = 1,
         bias: bool = True,
+        padding_mode: str = "zeros",
         *,
         name: str | None = None,
         dtype: DTypeLike | None = None,
@@ -53,6 +61,9 @@ class Conv2d(Layer):
         super().__init__(name=name, dtype=dtype)
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         self.kernel_size, self.stride, self.padding, self.dilation = kernel_size, stride, padding, dilation
+        self.padding_mode = padding_mode
+        with _checks.blaming(self.name):
+            self._geometry()
         self._create_weight_and_bias(bias)
 
     def _parameter_shapes(self) -> dict[str, Shape]:
@@ -63,7 +74,85 @@ class Conv2d(Layer):
             )
         return {"weight": (outputs, inputs // self.groups, *self.kernel_size), "bias": (outputs,)}
 
+    def _geometry(self) -> Geometry:
+        return convolution.geometry_of(self.kernel_size, self.stride, self.padding, self.dilation, self.groups)
+
+
+class Conv2d(_Convolution):
+    """2-D cross-correlation of (N, C, H, W) images with weight (out, in / groups, kernel height, kernel width)."""
+
+    _settings = _settings_for(2)
+
     def _describe(self, trace: Trace, x: Value) -> Value:
-        geometry = Geometry(self.kernel_size, self.stride, self.padding, self.dilation, self.groups)
         weight, bias = self._state_values(trace)
-        return conv2d(x, weight, bias, geometry, trace.winograd)
+        return convolution.conv2d(x, weight, bias, self._geometry(), trace.winograd, self.padding_mode)
+
+
+class Conv1d(_Convolution):
+    """The same for (N, C, L) sequences. With `padding="causal"`, no output depends on a later input."""
+
+    _settings = _settings_for(1)
+
+    def _geometry(self) -> Geometry:
+        padding = self.padding if isinstance(self.padding, str) else (0, self.padding[0])
+        taps, stride, dilation = ((1, each) for (each,) in (self.kernel_size, self.stride, self.dilation))
+        return convolution.geometry_of(taps, stride, padding, dilation, self.groups)
+
+    def _describe(self, trace: Trace, x: Value) -> Value:
+        (weight, bias), g = self._state_values(trace), self._geometry()
+        if x.ndim != 3 or x.shape[1] != self.in_channels:
+            raise ValueError(f"x must have shape (N, {self.in_channels}, L), got {x.shape}")
+        if x.shape[2] < (least := max(g.reach(1, 1) - 2 * g.padding[1] - g.surplus[1], 1)):
+            raise ValueError(f"x must have a length of at least {least} for this kernel, got shape {x.shape}")
+        y = convolution.conv2d(as_one_row(x), as_one_row(weight), bias, g, False, self.padding_mode)
+        return reshape(y, (*y.shape[:2], y.shape[3]))
+
+
+class ConvTranspose2d(_Convolution):
+    """The gradient of a `Conv2d` for its input, as a layer; weight is (in, out / groups, kernel height, kernel width).
+
+    `output_padding` adds rows and columns at the end, since a stride gives several sizes of image the same output.
+    """
+
+    _settings: ClassVar[dict[str, _checks.Check]] = {
+        **_settings_for(2),
+        "padding": _checks.padding,
+        "output_padding": _checks.padding,
+        "padding_mode": _checks.one_of("zeros"),
+    }
+    output_padding: Any
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: IntOrPair,
+        stride: IntOrPair = 1,
+        padding: IntOrPair = 0,
+        output_padding: IntOrPair = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: IntOrPair = 1,
+        padding_mode: str = "zeros",
+        *,
+        name: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        sizes = in_channels, out_channels, kernel_size, stride, padding, dilation, groups
+        super().__init__(*sizes, bias, padding_mode, name=name, dtype=dtype)
+        self.output_padding = output_padding
+        with _checks.blaming(self.name):
+            self._check_output_padding()
+
+    def _parameter_shapes(self) -> dict[str, Shape]:
+        weight = (self.in_channels, self.out_channels // self.groups, *self.kernel_size)
+        return {**super()._parameter_shapes(), "weight": weight}
+
+    def _check_output_padding(self) -> None:
+        if any(extra >= max(*steps) for extra, *steps in zip(self.output_padding, self.stride, self.dilation)):
+            raise ValueError(f"output_padding must be below the stride or the dilation, got {self.output_padding}")
+
+    def _describe(self, trace: Trace, x: Value) -> Value:
+        self._check_output_padding()
+        weight, bias = self._state_values(trace)
+        return convolution.conv_transpose2d(x, weight, bias, self._geometry(), self.output_padding, trace.winograd)

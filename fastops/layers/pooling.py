@@ -1,47 +1,40 @@
 """Pooling."""
 
+from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from fastops import _checks
 from fastops._graph.value import Value
-from fastops._ops.pooling import average_pool, max_pool
+from fastops._ops.indexing import pixels_at
+from fastops._ops.pooling import adaptive_average_pool, average_pool, max_pool
 from fastops._ops.reductions import mean
+from fastops._ops.shapes import as_one_row, reshape
 from fastops._plan import pool
+from fastops._plan.buffer import Shape
 from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
-from fastops.layers.convolution import IntOrPair
 
 
-def _check_image(x: Value) -> None:
-    if len(x.shape) != 4 or 0 in x.shape[2:]:
-        raise ValueError(f"x must have shape (N, C, H, W) with at least one pixel, got {x.shape}")
+def _check_image(x: Value, axes: int = 2) -> None:
+    if x.ndim != 2 + axes or 0 in x.shape[2:]:
+        wanted = "(N, C, H, W) with at least one pixel" if axes == 2 else "(N, C, L) with a length of at least 1"
+        raise ValueError(f"x must have shape {wanted}, got {x.shape}")
+
+
+def _settings_for(axes: int, **others: _checks.Check) -> dict[str, _checks.Check]:
+    each = partial(_checks.per_axis, axes=axes)
+    return {"kernel_size": each, "stride": each, "padding": partial(each, least=0), "ceil_mode": _checks.flag, **others}
 
 
 class _SlidingPool(Layer):
-    _settings = {
-        "kernel_size": _checks.pair,
-        "stride": _checks.pair,
-        "padding": _checks.padding,
-        "ceil_mode": _checks.flag,
-    }
-    kernel_size: Any  # these three are stored as pairs
+    kernel_size: Any  # these three are stored as tuples, with a number for each axis
     stride: Any
     padding: Any
 
-    @_checks.shared_constructor
-    def __init__(
-        self,
-        kernel_size: IntOrPair,
-        stride: IntOrPair | None = None,
-        padding: IntOrPair = 0,
-        *,
-        ceil_mode: bool = False,
-        name: str | None = None,
-        dtype: DTypeLike | None = None,
-    ) -> None:
-        super().__init__(name=name, dtype=dtype)
+    def _set_windows(self, kernel_size: Any, stride: Any, padding: Any, ceil_mode: bool) -> None:
         self.kernel_size, self.padding, self.ceil_mode = kernel_size, padding, ceil_mode
         self.stride = kernel_size if stride is None else stride
         with _checks.blaming(self.name):
@@ -51,46 +44,130 @@ class _SlidingPool(Layer):
         if any(2 * padding > kernel for padding, kernel in zip(self.padding, self.kernel_size)):
             raise ValueError(f"padding must be at most half of kernel_size, {self.kernel_size}; got {self.padding}")
 
-    def _windows(self, x: Value, count_padding: bool) -> pool.Windows:
+    def _describe(self, trace: Trace, x: Value) -> Value:
         self._check_padding()
-        _check_image(x)
-        axes = zip(x.shape[2:], self.kernel_size, self.stride, self.padding)
-        windows = pool.Windows(*(pool.sliding(*axis, self.ceil_mode, count_padding) for axis in axes))
-        if not all(windows):
+        _check_image(x, len(self.kernel_size))
+        axes = [(*axis, self.ceil_mode) for axis in zip(x.shape[2:], self.kernel_size, self.stride, self.padding)]
+        y = self._pool(x, axes) if x.ndim == 4 else self._pool(as_one_row(x), [(1, 1, 1, 0, False), *axes])
+        if 0 in y.shape[2:]:
             raise ValueError(
                 f"kernel_size {self.kernel_size} with padding {self.padding} does not fit x of shape {x.shape}"
             )
-        return windows
+        return y if x.ndim == 4 else reshape(y, (*y.shape[:2], y.shape[3]))
+
+    def _pool(self, x: Value, axes: list[tuple[int, int, int, int, bool]]) -> Value:
+        """Of images. Each axis has its size, kernel, stride, padding and ceil_mode."""
+        raise NotImplementedError
 
 
-class MaxPool2d(_SlidingPool):
-    """The largest value of each window. Of equal ones, the first gets the gradient."""
+class _MaxPool(_SlidingPool):
+    dilation: Any = (1, 1)
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
-        return max_pool(x, windows=self._windows(x, False))
-
-
-class AvgPool2d(_SlidingPool):
-    """The mean of each window; `count_include_pad` counts the padding's zeros in it."""
-
-    _settings = {**_SlidingPool._settings, "count_include_pad": _checks.flag}
-
+    @_checks.shared_constructor
     def __init__(
         self,
-        kernel_size: IntOrPair,
-        stride: IntOrPair | None = None,
-        padding: IntOrPair = 0,
+        kernel_size: int | Shape,
+        stride: int | Shape | None = None,
+        padding: int | Shape = 0,
+        dilation: int | Shape = 1,
         *,
         ceil_mode: bool = False,
-        count_include_pad: bool = True,
         name: str | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        super().__init__(kernel_size, stride, padding, ceil_mode=ceil_mode, name=name, dtype=dtype)
-        self.count_include_pad = count_include_pad
+        super().__init__(name=name, dtype=dtype)
+        self._set_windows(kernel_size, stride, padding, ceil_mode)
+        self.dilation = dilation
+
+    def _pool(self, x: Value, axes: list[tuple[int, int, int, int, bool]]) -> Value:
+        windows = []
+        for number, axis, dilation in zip((2, 3), axes, (1, *self.dilation)[-2:]):
+            if dilation == 1:
+                windows.append(pool.sliding(*axis, False))
+            else:
+                inputs, over_inputs = pool.dilated(*axis, dilation)
+                x = pixels_at(x, number, np.array(inputs, np.int64))
+                windows.append(over_inputs)
+        return max_pool(x, windows=pool.Windows(*windows))
+
+
+class MaxPool2d(_MaxPool):
+    """The largest value of each window. Of equal ones, the first gets the gradient."""
+
+    _settings = _settings_for(2, dilation=_checks.pair)
+
+
+class MaxPool1d(_MaxPool):
+    """`MaxPool2d` for (N, C, L) sequences."""
+
+    _settings = _settings_for(1, dilation=partial(_checks.per_axis, axes=1))
+    dilation = (1,)
+
+
+class _AvgPool(_SlidingPool):
+    divisor_override: int | None = None
+
+    @_checks.shared_constructor
+    def __init__(
+        self,
+        kernel_size: int | Shape,
+        stride: int | Shape | None = None,
+        padding: int | Shape = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+        *,
+        name: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(name=name, dtype=dtype)
+        self._set_windows(kernel_size, stride, padding, ceil_mode)
+        self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
+
+    def _pool(self, x: Value, axes: list[tuple[int, int, int, int, bool]]) -> Value:
+        down, across = (pool.sliding(*axis, self.count_include_pad) for axis in axes)
+        if self.divisor_override:
+            down, across = pool.divided_by(down, 1), pool.divided_by(across, self.divisor_override)
+        return average_pool(x, windows=pool.Windows(down, across))
+
+
+class AvgPool2d(_AvgPool):
+    """The mean of each window; `count_include_pad` counts the padding's zeros in it."""
+
+    _settings = _settings_for(2, count_include_pad=_checks.flag, divisor_override=_checks.optional(_checks.count))
+
+
+class AvgPool1d(_AvgPool):
+    """`AvgPool2d` for (N, C, L) sequences."""
+
+    _settings = _settings_for(1, count_include_pad=_checks.flag, divisor_override=_checks.optional(_checks.count))
+
+
+def _output_size(name: str, value: Any) -> tuple[int | None, ...]:
+    sizes = tuple(value) if isinstance(value, (tuple, list)) or np.ndim(value) else (value, value)
+    _checks.pair(name, [1 if size is None else size for size in sizes])
+    return tuple(None if size is None else int(size) for size in sizes)
+
+
+class AdaptiveAvgPool2d(Layer):
+    """The means of as many windows as `output_size` asks for. None keeps an axis as it is."""
+
+    _settings = {"output_size": _output_size}
+    output_size: Any  # stored as a pair
+
+    def __init__(
+        self,
+        output_size: int | tuple[int | None, int | None],
+        *,
+        name: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(name=name, dtype=dtype)
+        self.output_size = output_size
 
     def _describe(self, trace: Trace, x: Value) -> Value:
-        return average_pool(x, windows=self._windows(x, self.count_include_pad))
+        _check_image(x)
+        return adaptive_average_pool(x, tuple(size or own for size, own in zip(self.output_size, x.shape[2:])))
 
 
 class GlobalAvgPool2d(Layer):

@@ -1,0 +1,84 @@
+"""Interpolation of channels-last images. It is linear, so its gradient is the same with the terms transposed."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastops._graph.graph import Gradients, Node, Op
+from fastops._graph.lowering import Lowering
+from fastops._graph.value import Value
+from fastops._plan import moves
+from fastops._plan.buffer import CHANNELS_LAST, Buffer, ceil_div
+from fastops._plan.target import Target
+
+CUBIC_SLOPE = -0.75  # of Keys's kernel at a distance of 1, as PyTorch and OpenCV have it
+
+
+class Interpolation(NamedTuple):
+    """Along one axis."""
+
+    kind: str  # "nearest", "nearest-exact", "linear" or "cubic"
+    inputs: int
+    outputs: int
+    step: float  # from one output to the next, in inputs
+    align_corners: bool
+
+    def terms(self) -> tuple[np.ndarray, np.ndarray]:
+        """The inputs of each output, which may lie outside, and their weights; both (outputs, terms)."""
+        places = np.arange(self.outputs)[:, None]
+        if self.kind.startswith("nearest"):  # in float32, which decides the ties as PyTorch does
+            centres = (places + 0.5 * (self.kind == "nearest-exact")).astype(np.float32) * np.float32(self.step)
+            return centres.astype(np.int64), np.ones(places.shape)
+        centres = places * self.step if self.align_corners else (places + 0.5) * self.step - 0.5
+        sources = np.floor(centres).astype(np.int64) + (np.arange(2) if self.kind == "linear" else np.arange(-1, 3))
+        gap, a = np.abs(sources - centres), CUBIC_SLOPE
+        if self.kind == "linear":
+            return sources, 1 - gap
+        return sources, np.where(gap <= 1, ((a + 2) * gap - a - 3) * gap**2 + 1, a * (gap - 1) * (gap - 2) ** 2)
+
+    def table(self, transposed: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The kernel's `axis_terms`."""
+        sources, weights = self.terms()
+        targets, terms = np.nonzero(weights)
+        sources, weights = sources[targets, terms].clip(0, self.inputs - 1), weights[targets, terms]
+        if transposed:
+            order = np.argsort(sources, kind="stable")
+            sources, targets, weights = targets[order], sources[order], weights[order]
+        return np.searchsorted(targets, np.arange(1 + (self.inputs if transposed else self.outputs))), sources, weights
+
+
+class Resample(Op):
+    has_epilogue = True
+
+    def infer(self, x: Value, *, axes: tuple[Interpolation, Interpolation], transposed: bool) -> Value:
+        return Value((*x.shape[:2], *(axis.inputs if transposed else axis.outputs for axis in axes)), x.dtype)
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
+        return [self(dy, axes=node.attributes["axes"], transposed=not node.attributes["transposed"])]
+
+    def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
+        (images, channels, height, width), y = x.shape, b.output(node.outputs[0], CHANNELS_LAST)
+        tables, most_terms = dict[str, Any](), 0
+        for name, axis in zip(("down", "across"), node.attributes["axes"]):
+            starts, sources, weights = axis.table(node.attributes["transposed"])
+            tables[f"{name}_starts"], tables[f"{name}_sources"] = b.indices(starts), b.indices(sources)
+            tables[f"{name}_weights"] = b.fixed(weights.astype(x.dtype))
+            most_terms = max(most_terms, int(np.diff(starts).max()))
+        rows, vectors = images * y.shape[2], ceil_div(channels, b.table(x.dtype).lanes)
+        terms = tables["down_sources"].size * width + y.shape[2] * tables["across_sources"].size
+        block = b.block(rows, cycles := images * terms * vectors * Target.PASS_CYCLES)
+        b.emit(
+            self.name, x.dtype, ceil_div(rows, block), cycles, scratch=[width * channels * x.dtype.itemsize],
+            detail=f"{images}x{channels}x{height}x{width} to {y.shape[2]}x{y.shape[3]}",
+            x=moves.dense(b, x, CHANNELS_LAST), y=y, images=images, height=height, width=width, channels=channels,
+            out_height=y.shape[2], out_width=y.shape[3], row_block=block, most_terms=most_terms, **tables,
+            **b.epilogue(y),
+        )  # fmt: skip
+        return y
+
+    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
+        return True
+
+
+resample = Resample("resample")

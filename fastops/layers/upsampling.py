@@ -1,0 +1,108 @@
+"""Upsampling."""
+
+from math import floor
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fastops import _checks
+from fastops._graph.value import Value
+from fastops._ops.pooling import adaptive_average_pool
+from fastops._ops.resampling import Interpolation, resample
+from fastops._ops.shapes import as_one_row, reshape
+from fastops._plan import pool
+from fastops._plan.buffer import Shape
+from fastops._trace.trace import Trace
+from fastops.layers.base import Layer
+
+# Each mode's kind of interpolation, and the numbers of axes that x may have.
+MODES = {
+    "nearest": ("nearest", (3, 4)),
+    "nearest-exact": ("nearest-exact", (3, 4)),
+    "area": ("area", (3, 4)),
+    "linear": ("linear", (3,)),
+    "bilinear": ("linear", (4,)),
+    "bicubic": ("cubic", (4,)),
+}
+
+
+def _one_or_each(check: _checks.Check) -> _checks.Check:
+    return _checks.optional(
+        lambda name, value: tuple(check(name, each) for each in value) if np.ndim(value) else check(name, value)
+    )
+
+
+def _factor(name: str, value: Any) -> float:
+    if _checks.number(name, value, most=_checks.LARGEST_SETTING) <= 0:
+        raise ValueError(f"{name} must be above 0, got {value}")
+    return float(value)
+
+
+class Upsample(Layer):
+    """Resizes (N, C, H, W) images or (N, C, L) sequences, up or down, to a `size` or by a `scale_factor`."""
+
+    _settings = {
+        "size": _one_or_each(_checks.count),
+        "scale_factor": _one_or_each(_factor),
+        "mode": _checks.one_of(*MODES),
+        "align_corners": _checks.optional(_checks.flag),
+        "recompute_scale_factor": _checks.optional(_checks.flag),
+    }
+    size: int | Shape | None = None
+    scale_factor: float | tuple[float, ...] | None = None
+    align_corners: bool | None = None
+    recompute_scale_factor: bool | None = None
+
+    def __init__(
+        self,
+        size: int | Shape | None = None,
+        scale_factor: float | tuple[float, ...] | None = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+        recompute_scale_factor: bool | None = None,
+        *,
+        name: str | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(name=name, dtype=dtype)
+        self.size, self.scale_factor, self.mode = size, scale_factor, mode
+        self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
+        with _checks.blaming(self.name):
+            self._check_settings()
+
+    def _check_settings(self) -> None:
+        if (self.size is None) == (self.scale_factor is None):
+            raise ValueError(f"it takes either size or scale_factor, got {self.size} and {self.scale_factor}")
+        if self.align_corners is not None and MODES[self.mode][0] not in ("linear", "cubic"):
+            raise ValueError(f"align_corners is for the linear and cubic modes, not for {self.mode!r}")
+
+    def _describe(self, trace: Trace, x: Value) -> Value:
+        self._check_settings()
+        kind, ranks = MODES[self.mode]
+        if x.ndim not in ranks or 0 in x.shape[2:]:
+            wanted = " or ".join({3: "(N, C, L)", 4: "(N, C, H, W)"}[rank] for rank in ranks)
+            raise ValueError(f"with mode={self.mode!r}, x must have shape {wanted} and a pixel, got {x.shape}")
+        given: Any = self.size or self.scale_factor
+        if len(each := given if isinstance(given, tuple) else (given,) * (x.ndim - 2)) != x.ndim - 2:
+            raise ValueError(f"{given} must have a number for each axis after the channels of x, of shape {x.shape}")
+        axes = [self._along(kind, inputs, wanted) for inputs, wanted in zip(x.shape[2:], each)]
+        images, axes = (x, axes) if x.ndim == 4 else (as_one_row(x), [Interpolation("nearest", 1, 1, 1, False), *axes])
+        if kind == "area":
+            y = adaptive_average_pool(images, tuple(axis.outputs for axis in axes))
+        else:
+            y = resample(images, axes=tuple(axes), transposed=False)
+        return reshape(y, (*x.shape[:2], *y.shape[2 - x.ndim :]))
+
+    def _along(self, kind: str, inputs: int, wanted: Any) -> Interpolation:
+        outputs = wanted if self.size else floor(inputs * wanted)
+        if outputs < 1:
+            raise ValueError(f"scale_factor {wanted} leaves nothing of an axis of {inputs}")
+        pool.check_side(max(inputs, outputs))
+        if self.align_corners:
+            step = (inputs - 1) / max(outputs - 1, 1)
+        elif self.size or self.recompute_scale_factor or (outputs == inputs and kind == "linear"):
+            step = inputs / outputs
+        else:
+            step = 1 / wanted
+        return Interpolation(kind, inputs, outputs, step, bool(self.align_corners))
