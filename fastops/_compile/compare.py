@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
+from fastops._compile.liveness import prune
 from fastops._graph.graph import Graph
 from fastops._graph.value import Value
 
@@ -13,7 +14,7 @@ def outline(graph: Graph, results: Sequence[Value | None]) -> list[Hashable]:
         names[value] = (array.shape, hash(array.tobytes())) if id(array) in constants else array.shape
     names.update((value, index) for index, value in enumerate(graph.inputs))
     lines: list[Hashable] = []
-    for node in graph.nodes:
+    for node in prune(graph.nodes, filter(None, results)):
         settings = [x[1:] if name == "shape" else repr(x) for name, x in node.attributes.items()]
         lines.append((node.op, *map(names.get, node.inputs), *settings))
         names.update((value, (len(lines), index)) for index, value in enumerate(node.outputs))
@@ -28,8 +29,9 @@ def largest_batched_bytes(graph: Graph, results: Sequence[Value]) -> int:
     batched = {value for value in graph.inputs if value and value.ndim}
     if len({value.shape[0] for value in batched}) != 1:
         return 0
-    rows, read = next(iter(batched)).shape[:1], {value for node in graph.nodes for value in node.inputs}
-    for node in graph.nodes:
+    nodes = prune(graph.nodes, results)
+    rows, read = next(iter(batched)).shape[:1], {value for node in nodes for value in node.inputs}
+    for node in nodes:
         flags = [value in batched for value in node.inputs]
         if node.op.writes(node):
             return 0

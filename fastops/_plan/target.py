@@ -90,6 +90,9 @@ class Target:
     TURNING_COLUMNS, LARGEST_TURNED_BYTES = 768, 64 * MB  # of B, that repay turning such an A whole, up to this size
     BUSY_BLOCK = 12_000  # a shorter block is over before a line that is fetched ahead arrives
 
+    # Recurrent layers.
+    RECURRENT_SAMPLES = 48  # of a task: enough to repay reading the weights, while their gates stay in the cache
+
     # Direct convolutions.
     CHAIN_STEPS = 512  # that are summed in registers
     BLOCK_PIXELS = 1024  # their tables of offsets stay in L1

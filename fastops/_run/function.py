@@ -56,7 +56,7 @@ class Function(native.Dispatcher):
         with _checks.blaming(self._name):
             operands = [*self._operands, *self._operands[-1:] * (len(given) - len(self._operands))]
             if ACTIVE.get() is not None and traced.holds_operands((given, options)):
-                return (self._add_to_trace(operands, options, given, out),)
+                return self._add_to_trace(operands, options, given, out)
             arrays = _clean(operands, given)
             program = self._program(options, arrays)
             if out is not None:
@@ -68,7 +68,7 @@ class Function(native.Dispatcher):
 
     def _add_to_trace(
         self, operands: list[Operand], options: tuple[Any, ...], given: tuple[Any, ...], out: Any
-    ) -> traced.Traced:
+    ) -> tuple[traced.Traced | None, ...]:
         if self._instead or out is not None:
             raise TypeError(
                 f"it takes no traced values; write {self._instead}" if self._instead else "out= cannot be traced"
@@ -88,8 +88,8 @@ class Function(native.Dispatcher):
         ]
         settings = [_traced_setting(x, dtype) if isinstance(x, traced.Operand) else x for x in options]
         result = self._formula(*values, *settings)
-        assert isinstance(result, Value)
-        return traced.Traced(result)
+        results = [result] if isinstance(result, Value) else result
+        return tuple(None if y is None else traced.Traced(y) for y in results)
 
     def _program(self, options: tuple[Any, ...], arrays: tuple[np.ndarray | None, ...]) -> Program:
         keyed = all(isinstance(option, KEY_TYPES) and _is_flat(option) for option in options)

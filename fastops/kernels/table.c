@@ -9,6 +9,7 @@
 #include "fold.c"
 #include "gemm.c"
 #include "gemm_dot.c"
+#include "group_norm.c"
 #include "index.c"
 #include "losses.c"
 #include "map.c"
@@ -16,7 +17,9 @@
 #include "peak.c"
 #include "pool.c"
 #include "random.c"
+#include "recurrent.c"
 #include "reduce.c"
+#include "resample.c"
 #include "row_norm.c"
 #include "softmax.c"
 #include "winograd.c"
@@ -30,6 +33,7 @@ static const fo_kernel KERNELS[] = {
     RECORD_ENTRY(conv_panels),
     RECORD_ENTRY(spreading),
     RECORD_ENTRY(epilogue),
+    RECORD_ENTRY(grouping),
     RECORD_ENTRY(guard),
     RECORD_ENTRY(lookup),
     RECORD_ENTRY(matrices),
@@ -39,8 +43,10 @@ static const fo_kernel KERNELS[] = {
     RECORD_ENTRY(maxima),
     RECORD_ENTRY(pooling),
     RECORD_ENTRY(reduction),
+    RECORD_ENTRY(sequences),
     RECORD_ENTRY(tile_form),
     RECORD_ENTRY(unpooling),
+    RECORD_ENTRY(updating),
     RECORD_ENTRY(window),
     RECORD_ENTRY(tiling),
     ENTRY(adam),
@@ -61,12 +67,15 @@ static const fo_kernel KERNELS[] = {
     ENTRY(cross_entropy),
     ENTRY(depthwise),
     ENTRY(depthwise_filter_grad),
+    ENTRY(distinct_rows),
     ENTRY(dropout),
     ENTRY(fma_peak),
     ENTRY(fold),
     ENTRY(from_integers),
     ENTRY(gemm),
     ENTRY(gemm_dot),
+    ENTRY(group_norm),
+    ENTRY(group_norm_grad),
     ENTRY(kd_loss),
     ENTRY(layer_norm),
     ENTRY(layer_norm_grad),
@@ -76,8 +85,11 @@ static const fo_kernel KERNELS[] = {
     ENTRY(pack_filter),
     ENTRY(pool_grad),
     ENTRY(random_key),
+    ENTRY(recurrence),
+    ENTRY(recurrence_grad),
     ENTRY(reduce),
     ENTRY(reduce_integers),
+    ENTRY(resample),
     ENTRY(scatter_add),
     ENTRY(sgd),
     ENTRY(softmax),

@@ -1,0 +1,153 @@
+"""One direction of one layer of an LSTM or a GRU.
+
+Only the product with the state has to go step by step, and one primitive takes all steps, so a plan's size does not
+follow the length. The product with the input, and the weights' gradients, are plain matrix products over all steps.
+"""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from fastops._graph.graph import Gradients, Node, Op, no_second_derivative
+from fastops._graph.lowering import Lowering
+from fastops._graph.value import Value
+from fastops._ops import sums, weights
+from fastops._ops.elementwise import add
+from fastops._ops.products import product
+from fastops._ops.shapes import arrange, cut, place, reshape, swap_last_two
+from fastops._plan import gemm, moves
+from fastops._plan.buffer import Buffer, Shape, ceil_div, even_block, round_up
+from fastops._plan.target import Target
+
+GATES = {"lstm": 4, "gru": 3}  # in the order of fastops/kernels/recurrent.c
+
+
+class Walk(NamedTuple):
+    """Arrays over time have three axes: steps and samples in either order, and then features."""
+
+    kind: str
+    time_axis: int
+    reverse: bool
+
+    def sizes(self, shape: Shape) -> tuple[int, int]:
+        """The steps and the samples."""
+        return shape[self.time_axis], shape[1 - self.time_axis]
+
+    def ends(self, shape: Shape) -> tuple[int, int]:
+        """The places of the first step and of the last."""
+        last = shape[self.time_axis] - 1
+        return (last, 0) if self.reverse else (0, last)
+
+
+def _emit(b: Lowering, kernel: str, walk: Walk, over_time: Shape, matrix: Buffer, **arguments: Any) -> None:
+    """`matrix` is what each step multiplies by."""
+    (steps, samples), (depth, columns), table = walk.sizes(over_time), matrix.shape, b.table(matrix.dtype)
+    hidden, gates = sorted(matrix.shape)
+    pointwise = ceil_div(gates + hidden, table.lanes) * Target.COSTLY_CYCLES
+    cycles = steps * (gemm.tile_cycles(table, samples, columns, depth) + samples * pointwise)
+    # A task reads all weights at every step, so there are few tasks.
+    tasks = min(b.task_goal(cycles), b.threads)
+    block = even_block(samples, min(ceil_div(samples, tasks), Target.RECURRENT_SAMPLES))
+    panel, chain = table.panel(columns), even_block(depth, Target.CHAIN_STEPS, 4)
+    shape = (1, 1, depth, columns)
+    packed = gemm.pack_filter(
+        b, weights.unchanging(matrix, None), matrix._replace(shape=shape), lambda _: matrix.reshape(*shape), panel
+    )
+    step_rows, sample_rows = (1, steps) if walk.time_axis else (samples, 1)
+    rooms = [block * (round_up(size, table.lanes) | table.lanes) * table.itemsize for size in (hidden, hidden, gates)]
+    b.emit(
+        kernel, matrix.dtype, ceil_div(samples, block), cycles, detail=f"{walk.kind} {steps}x{samples}x{hidden}",
+        flops=2 * steps * samples * matrix.size, scratch=[8 * chain, 8 * block, 8 * block, *rooms], weights=packed,
+        kind=list(GATES).index(walk.kind), steps=steps, samples=samples, hidden=hidden, block=block, panel=panel,
+        chain=chain, first_row=walk.ends(over_time)[0] * step_rows, sample_rows=sample_rows,
+        step_rows=-step_rows if walk.reverse else step_rows,
+        **{name: each and moves.dense(b, each) for name, each in arguments.items()},
+    )  # fmt: skip
+
+
+def _needed(b: Lowering, values: Sequence[Value]) -> list[Buffer | None]:
+    return [b.output(value) if value in b.needed else None for value in values]
+
+
+def _rows(x: Value) -> Value:
+    return reshape(x, (prod(x.shape[:2]), x.shape[2]))
+
+
+class Recurrence(Op):
+    """Of (the input's part of the gates, the recurrent weights, their bias, the first h, the first cell).
+
+    The last three may be None. It gives each step's h and the last cell and, for the gradient, the h before each step
+    and the gates.
+    """
+
+    def infer(self, x: Value, weight: Value, *others: Value | None, walk: Walk) -> Sequence[Value]:
+        (gates, hidden), rows = weight.shape, x.shape[:2]
+        shapes = (*rows, hidden), (walk.sizes(x.shape)[1], hidden), (*rows, hidden), (*rows, gates + hidden)
+        return [Value(shape, x.dtype) for shape in shapes]
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, d_cell: Value | None, *inner: Any) -> Gradients:
+        walk, (y, _, h_before, kept) = node.attributes["walk"], node.outputs
+        if any(inner):
+            raise no_second_derivative(walk.kind)
+        dy = dy or sums.filled(y.shape, 0, y.dtype)
+        dx, d_sums, *d_first = RECURRENCE_GRAD(dy, d_cell, node.inputs[1], h_before, kept, walk=walk)
+        d_sums = dx if walk.kind == "lstm" else d_sums
+        d_weight = product(swap_last_two(_rows(d_sums)), _rows(h_before))
+        return [dx, d_weight, sums.sum_to(d_sums, d_sums.shape[2:]), *d_first]
+
+    def lower(self, b: Lowering, node: Node, x: Buffer, weight: Buffer, *others: Buffer | None) -> list[Buffer | None]:
+        outputs = [b.output(node.outputs[0]), *_needed(b, node.outputs[1:])]
+        arguments = dict(
+            zip(("bias", "first_h", "first_cell", "y", "last_cell", "h_before", "kept"), [*others, *outputs])
+        )
+        _emit(b, self.name, node.attributes["walk"], x.shape, weight.transpose(1, 0), x=x, **arguments)
+        return outputs
+
+    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
+        states = all(rows for value, rows in zip(node.inputs[3:], batched[3:]) if value)
+        return node.attributes["walk"].time_axis == 1 and batched[0] and not any(batched[1:3]) and states
+
+
+class RecurrenceGrad(Op):
+    """The gradients for the input's part of the gates, for a GRU's recurrent part, and for the first h and cell."""
+
+    def infer(self, dy: Value, d_cell: Value | None, weight: Value, *kept: Value, walk: Walk) -> Sequence[Value]:
+        gates, state = (*dy.shape[:2], weight.shape[0]), (walk.sizes(dy.shape)[1], dy.shape[2])
+        return [Value(shape, dy.dtype) for shape in (gates, gates, state, state)]
+
+    def vjp(self, node: Node, wanted: Sequence[bool], *gradients: Any) -> Gradients:
+        raise no_second_derivative(node.attributes["walk"].kind)
+
+    def lower(
+        self, b: Lowering, node: Node, dy: Buffer, d_cell: Buffer | None, weight: Buffer, h_before: Buffer, kept: Buffer
+    ) -> list[Buffer | None]:
+        walk, dx = node.attributes["walk"], b.output(node.outputs[0])
+        outputs = [dx, b.output(node.outputs[1]) if walk.kind == "gru" else None, *_needed(b, node.outputs[2:])]
+        arguments = dict(zip(("dx", "d_sums", "d_first_h", "d_first_cell"), outputs))
+        _emit(
+            b, self.name, walk, dy.shape, weight, dy=dy, d_last_cell=d_cell, h_before=h_before, kept=kept, **arguments
+        )
+        return outputs
+
+
+RECURRENCE, RECURRENCE_GRAD = Recurrence("recurrence"), RecurrenceGrad("recurrence_grad")
+
+
+def recurrence(
+    x: Value, weight_ih: Value, weight_hh: Value, bias_ih: Value | None, bias_hh: Value | None,
+    weight_hr: Value | None, h: Value | None, cell: Value | None, kind: str, time_axis: int, reverse: bool,
+) -> list[Value | None]:  # fmt: skip
+    """Each step's h, the last h, and an LSTM's last cell. The shapes must have been checked."""
+    walk = Walk(kind, time_axis, reverse)
+    (steps, samples), (first, last) = walk.sizes(x.shape), walk.ends(x.shape)
+    gates = product(arrange(x), swap_last_two(weight_ih), bias_ih)
+    if weight_hr is not None:  # the steps carry the state from before its projection, which the weights take in
+        if h is not None:
+            shape = (samples, 1, gates.shape[2]) if time_axis else (1, samples, gates.shape[2])
+            start = reshape(product(h, swap_last_two(weight_hh)), shape)
+            gates, h = add(gates, place([start], time_axis, [first], steps)), None
+        weight_hh = product(weight_hh, weight_hr)
+    y, cell, _, _ = RECURRENCE(gates, weight_hh, bias_hh, h, cell, walk=walk)
+    y = y if weight_hr is None else product(y, swap_last_two(weight_hr))
+    h = reshape(cut(y, time_axis, range(last, last + 1)), (samples, y.shape[2]))
+    return [y, h, cell if kind == "lstm" else None]

@@ -1,0 +1,200 @@
+// The steps of an LSTM or a GRU, in one direction. A task takes its samples through all steps, so threads
+// never wait for each other, and the state stays in the task's scratch. The products with the input, and the
+// weights' gradients, are matrix products over all steps at once: see fastops/_ops/recurrent.py.
+#include "pack.h"
+#include "tile.h"
+
+enum { LSTM, GRU };
+// The blocks of `hidden` columns in a row of gates, and then the one that only `kept` has.
+enum { LSTM_INPUT, LSTM_FORGET, LSTM_PROPOSAL, LSTM_OUTPUT, LSTM_CELL_BEFORE };
+enum { GRU_RESET, GRU_UPDATE, GRU_PROPOSAL, GRU_RECURRENT_SUM };
+
+// Step t of sample n has the row first_row + t * step_rows + n * sample_rows in every array over time.
+RECORD(sequences, {
+    const real *weights; // the recurrent ones, as (panels, depth, panel)
+    dim kind, steps, samples, hidden;
+    dim first_row, step_rows, sample_rows;
+    dim block, panel, chain; // a task's samples; the terms that are summed in registers
+});
+
+INLINE dim gate_count(const sequences *s) { return s->kind == LSTM ? 4 : 3; }
+
+// c = a @ weights for a task's rows, in its scratch.
+static product open_recurrence(const sequences *s, void **scratch, dim rows, dim a_row, dim c_row) {
+    dim *a_steps = carve(scratch, s->chain, sizeof(dim)), *a_rows = carve(scratch, s->block, sizeof(dim));
+    dim *c_rows = carve(scratch, s->block, sizeof(dim));
+    fill_offsets(a_steps, s->chain, 0, 1), fill_offsets(a_rows, rows, 0, a_row);
+    fill_offsets(c_rows, rows, 0, c_row);
+    product p = {.a_rows = a_rows, .a_steps = a_steps, .c_rows = c_rows, .rows = rows, .scale = 1};
+    p.b_step = p.panel = s->panel, p.in_fours = p.c_is_near = 1;
+    return p;
+}
+
+// A panel at a time, so that weights too large for the cache are drawn in once for all rows.
+static void recur(const sequences *s, product *p, const real *a, dim depth, dim columns, epilogue post) {
+    for (p->column = 0; p->column < columns; p->column += s->panel) {
+        p->columns = min_dim(s->panel, columns - p->column);
+        for (dim k = 0; k < depth; k += s->chain) {
+            p->a = a + k, p->b = s->weights + p->column * depth + k * s->panel;
+            p->depth = min_dim(s->chain, depth - k), p->post = partial_epilogue(post, p->c, k == 0, 1);
+            multiply(p);
+        }
+    }
+}
+
+// A task's rows of a (samples, hidden) state, or of zeros, in whole vectors.
+static real *load_state(const sequences *s, void **scratch, const real *given, span samples) {
+    const dim pitch = round_up(s->hidden, LANES), rows = samples.end - samples.start;
+    real *state = carve(scratch, s->block * pitch, sizeof(real));
+    if (given)
+        copy_matrix(state, pitch, given + samples.start * s->hidden, s->hidden, 1, rows, s->hidden, 1);
+    else
+        zero_run(state, rows * pitch);
+    return state;
+}
+
+static void store_state(const sequences *s, real *wanted, const real *state, span samples) {
+    if (!wanted) return;
+    copy_matrix(wanted + samples.start * s->hidden, s->hidden, state, round_up(s->hidden, LANES), 1,
+                samples.end - samples.start, s->hidden, 0);
+}
+
+// Block `gate` of a row, at the n lanes from j on.
+#define GATE(row, gate) vload_n((row) + (gate) * hidden + j, n)
+#define SET_GATE(row, gate, value) vstore_n((row) + (gate) * hidden + j, value, n)
+
+// The gates and the output take a loop each: one long chain for each vector would leave the core waiting.
+INLINE void lstm_row(dim hidden, const real *x, real *sums, real *cell, real *kept) {
+    FOR_VECTORS (j, n, 0, hidden) {
+        const vec input = vsigmoid(GATE(x, LSTM_INPUT) + GATE(sums, LSTM_INPUT));
+        const vec forget = vsigmoid(GATE(x, LSTM_FORGET) + GATE(sums, LSTM_FORGET));
+        const vec proposal = vtanh(GATE(x, LSTM_PROPOSAL) + GATE(sums, LSTM_PROPOSAL));
+        const vec before = vload(cell + j);
+        vstore(cell + j, vfma(forget, before, input * proposal));
+        if (!kept) continue;
+        SET_GATE(kept, LSTM_INPUT, input), SET_GATE(kept, LSTM_FORGET, forget);
+        SET_GATE(kept, LSTM_PROPOSAL, proposal), SET_GATE(kept, LSTM_CELL_BEFORE, before);
+    }
+}
+
+INLINE void lstm_output(dim hidden, const real *x, const real *sums, const real *cell, real *h, real *kept) {
+    FOR_VECTORS (j, n, 0, hidden) {
+        const vec output = vsigmoid(GATE(x, LSTM_OUTPUT) + GATE(sums, LSTM_OUTPUT));
+        vstore(h + j, output * vtanh(vload(cell + j)));
+        if (kept) SET_GATE(kept, LSTM_OUTPUT, output);
+    }
+}
+
+INLINE void gru_row(dim hidden, const real *x, const real *sums, real *h, real *kept) {
+    FOR_VECTORS (j, n, 0, hidden) {
+        const vec reset = vsigmoid(GATE(x, GRU_RESET) + GATE(sums, GRU_RESET));
+        const vec update = vsigmoid(GATE(x, GRU_UPDATE) + GATE(sums, GRU_UPDATE));
+        const vec sum = GATE(sums, GRU_PROPOSAL), proposal = vtanh(vfma(reset, sum, GATE(x, GRU_PROPOSAL)));
+        vstore(h + j, vfma(update, vload(h + j) - proposal, proposal));
+        if (!kept) continue;
+        SET_GATE(kept, GRU_RESET, reset), SET_GATE(kept, GRU_UPDATE, update);
+        SET_GATE(kept, GRU_PROPOSAL, proposal), SET_GATE(kept, GRU_RECURRENT_SUM, sum);
+    }
+}
+
+// x has the input's part of each gate. All but x and y may be absent.
+KERNEL(recurrence, {
+    sequences s;
+    const real *x, *bias, *first_h, *first_cell;
+    real *y, *last_cell;
+    real *h_before, *kept; // for the gradient
+}) {
+    const sequences *s = &p->s;
+    const span samples = block_of(task, s->block, s->samples);
+    const dim rows = samples.end - samples.start, hidden = s->hidden, pitch = round_up(hidden, LANES);
+    const dim gates = gate_count(s) * hidden;
+    product step = open_recurrence(s, &scratch, rows, pitch, gates);
+    real *h = load_state(s, &scratch, p->first_h, samples);
+    real *cell = load_state(s, &scratch, p->first_cell, samples);
+    real *sums = step.c = scratch;
+    for (dim t = 0; t < s->steps; t++) {
+        recur(s, &step, h, hidden, gates, (epilogue){.bias = p->bias});
+        for (dim i = 0; i < rows; i++) {
+            const dim row = s->first_row + t * s->step_rows + (samples.start + i) * s->sample_rows;
+            const real *x = p->x + row * gates;
+            real *kept = p->kept ? p->kept + row * (gates + hidden) : NULL, *own = h + i * pitch;
+            if (p->h_before) copy_run(p->h_before + row * hidden, own, hidden);
+            if (s->kind == LSTM) {
+                lstm_row(hidden, x, sums + i * gates, cell + i * pitch, kept);
+                lstm_output(hidden, x, sums + i * gates, cell + i * pitch, own, kept);
+            } else {
+                gru_row(hidden, x, sums + i * gates, own, kept);
+            }
+            copy_run(p->y + row * hidden, own, hidden);
+        }
+    }
+    store_state(s, p->last_cell, cell, samples);
+}
+
+INLINE vec slope_of_sigmoid(vec y) { return vfma(-y, y, y); }
+INLINE vec slope_of_tanh(vec y) { return vfma(-y, y, vset(1)); }
+
+INLINE void lstm_row_grad(dim hidden, const real *dy, const real *kept, const real *dh, real *d_cell,
+                          real *d_sums) {
+    FOR_VECTORS (j, n, 0, hidden) {
+        const vec input = GATE(kept, LSTM_INPUT), forget = GATE(kept, LSTM_FORGET);
+        const vec proposal = GATE(kept, LSTM_PROPOSAL), output = GATE(kept, LSTM_OUTPUT);
+        const vec before = GATE(kept, LSTM_CELL_BEFORE),
+                  shown = vtanh(vfma(forget, before, input * proposal));
+        const vec d = vload(dh + j) + vload_n(dy + j, n);
+        const vec dc = vfma(d * output, slope_of_tanh(shown), vload(d_cell + j));
+        vstore(d_cell + j, dc * forget);
+        SET_GATE(d_sums, LSTM_INPUT, dc * proposal * slope_of_sigmoid(input));
+        SET_GATE(d_sums, LSTM_FORGET, dc * before * slope_of_sigmoid(forget));
+        SET_GATE(d_sums, LSTM_PROPOSAL, dc * input * slope_of_tanh(proposal));
+        SET_GATE(d_sums, LSTM_OUTPUT, d * shown * slope_of_sigmoid(output));
+    }
+}
+
+// Leaves in dh what passes the gates by.
+INLINE void gru_row_grad(dim hidden, const real *dy, const real *kept, const real *before, real *dh, real *dx,
+                         real *d_sums) {
+    FOR_VECTORS (j, n, 0, hidden) {
+        const vec reset = GATE(kept, GRU_RESET), update = GATE(kept, GRU_UPDATE);
+        const vec proposal = GATE(kept, GRU_PROPOSAL), d = vload(dh + j) + vload_n(dy + j, n);
+        const vec d_proposal = vfma(-d, update, d) * slope_of_tanh(proposal);
+        const vec d_reset = d_proposal * GATE(kept, GRU_RECURRENT_SUM) * slope_of_sigmoid(reset);
+        const vec d_update = d * (vload_n(before + j, n) - proposal) * slope_of_sigmoid(update);
+        vstore(dh + j, d * update);
+        SET_GATE(dx, GRU_RESET, d_reset), SET_GATE(d_sums, GRU_RESET, d_reset);
+        SET_GATE(dx, GRU_UPDATE, d_update), SET_GATE(d_sums, GRU_UPDATE, d_update);
+        SET_GATE(dx, GRU_PROPOSAL, d_proposal), SET_GATE(d_sums, GRU_PROPOSAL, d_proposal * reset);
+    }
+}
+
+// dx is the gradient of the input's part of the gates, and d_sums that of the recurrent part. In an LSTM the
+// two are the same, and it has no d_sums.
+KERNEL(recurrence_grad, {
+    sequences s;
+    const real *dy, *d_last_cell, *h_before, *kept;
+    real *dx, *d_sums, *d_first_h, *d_first_cell;
+}) {
+    const sequences *s = &p->s;
+    const span samples = block_of(task, s->block, s->samples);
+    const dim rows = samples.end - samples.start, hidden = s->hidden, pitch = round_up(hidden, LANES);
+    const dim gates = gate_count(s) * hidden, sums_row = round_up(gates, LANES) | LANES;
+    product step = open_recurrence(s, &scratch, rows, sums_row, pitch);
+    real *dh = step.c = load_state(s, &scratch, NULL, samples);
+    real *d_cell = load_state(s, &scratch, p->d_last_cell, samples), *d_sums = scratch;
+    for (dim t = s->steps - 1; t >= 0; t--) {
+        for (dim i = 0; i < rows; i++) {
+            const dim row = s->first_row + t * s->step_rows + (samples.start + i) * s->sample_rows;
+            const real *dy = p->dy + row * hidden, *kept = p->kept + row * (gates + hidden);
+            real *own = d_sums + i * sums_row;
+            if (s->kind == LSTM)
+                lstm_row_grad(hidden, dy, kept, dh + i * pitch, d_cell + i * pitch, own);
+            else
+                gru_row_grad(hidden, dy, kept, p->h_before + row * hidden, dh + i * pitch,
+                             p->dx + row * gates, own);
+            copy_run((s->kind == LSTM ? p->dx : p->d_sums) + row * gates, own, gates);
+        }
+        if (t || p->d_first_h)
+            recur(s, &step, d_sums, gates, hidden, (epilogue){.addend = s->kind == GRU ? dh : NULL});
+    }
+    store_state(s, p->d_first_h, dh, samples), store_state(s, p->d_first_cell, d_cell, samples);
+}
