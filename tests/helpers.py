@@ -202,6 +202,11 @@ class Formula(fo.Module):
         return self.function(*args, **kwargs)
 
 
+def leaves(thing):
+    """What is in nested tuples, in order."""
+    return [leaf for part in thing for leaf in leaves(part)] if isinstance(thing, tuple) else [thing]
+
+
 def kernels_of(pipeline):
     return [primitive.kernel for primitive in pipeline]
 

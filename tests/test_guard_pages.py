@@ -6,7 +6,8 @@ import mmap
 import formulas
 import numpy as np
 import pytest
-from helpers import Formula, batches, small_cnn, train
+import test_more_layers
+from helpers import Formula, batches, leaves, small_cnn, train
 from test_convolution import random_problem, step_gradients
 from test_layers import LAYERS, build
 from test_losses import cases
@@ -99,6 +100,14 @@ def test_every_kernel_stays_within_its_operands(isa, dtype, rng, kernels_run, mo
     for name in LAYERS:
         layer, x = build(name, dtype, rng)
         finite(layer.backward(layer(x)), *(p.grad for p in layer.parameters()), fo.freeze(layer)(x))
+    for name in test_more_layers.LAYERS:
+        layer, x = test_more_layers.build(name, dtype, rng)
+        layer.backward(y := layer(x))
+        finite(*leaves(y), *(p.grad for p in layer.parameters()), *leaves(fo.freeze(layer)(x)))
+    table = fo.Embedding(9, 19, 2, sparse=True, dtype=dtype)
+    for optimizer in fo.Adam(table.parameters()), fo.SGD(table.parameters(), 0.1, 0.9):
+        for ids in np.arange(9), np.arange(300) % 9:
+            finite(fo.train_step(lambda ids: np.sin(table(ids)).sum(), optimizer)(ids), table.weight.data)
     shapes = [*rng.integers(1, 70, (25, 3)), (1, 1, 1), (3, 700, 901), (130, 600, 301), (5001, 3, 5), (200, 301, 3)]
     for m, k, n in shapes:
         x, w, dy = (rng.normal(size=shape).astype(dtype) for shape in [(m, k), (n, k), (m, n)])

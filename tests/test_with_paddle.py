@@ -61,6 +61,36 @@ def test_weights_convert_both_ways():
     """)
 
 
+def test_the_other_layers_convert_both_ways():
+    needs("paddle", in_this_process=False)
+    run_python("""
+        import numpy as np, paddle, fastops as fo
+        from paddle import nn
+        from helpers import assert_close, leaves, randomise
+
+        rng = np.random.default_rng(0)
+        rows, images = (rng.normal(size=shape).astype(np.float32) for shape in [(3, 4, 4), (3, 4, 5, 5)])
+        for make_ours, make_theirs, x in [
+            (lambda: fo.Embedding(4, 4), lambda: nn.Embedding(4, 4), rng.integers(0, 4, (2, 3))),
+            (lambda: fo.Conv1d(4, 4, 2, padding="same"), lambda: nn.Conv1D(4, 4, 2, padding="same"), rows),
+            (lambda: fo.ConvTranspose2d(4, 4, 3, 2, groups=2), lambda: nn.Conv2DTranspose(4, 4, 3, 2, groups=2), images),
+            (lambda: fo.GroupNorm(2, 4), lambda: nn.GroupNorm(2, 4), images),
+            (lambda: fo.LSTM(4, 4, 2, batch_first=True), lambda: nn.LSTM(4, 4, 2), rows),
+            (lambda: fo.LSTM(4, 5, 2, bidirectional=True), lambda: nn.LSTM(4, 5, 2, "bidirect", True), rows),
+            (lambda: fo.LSTM(4, 5, proj_size=3), lambda: nn.LSTM(4, 5, time_major=True, proj_size=3), rows),
+            (lambda: fo.GRU(4, 4, 2, bidirectional=True), lambda: nn.GRU(4, 4, 2, "bidirect", True), rows),
+        ]:
+            for from_paddle in True, False:
+                ours, theirs = randomise(make_ours(), rng), make_theirs()
+                if from_paddle:
+                    ours.convert_weights_from_paddle({key: t.numpy() for key, t in theirs.state_dict().items()})
+                else:
+                    assert theirs.set_state_dict(ours.convert_weights_to_paddle()) == ([], [])
+                for y, expected in zip(leaves(ours(x)), leaves(theirs(paddle.to_tensor(x))), strict=True):
+                    assert_close(y, expected.numpy(), slack=3)
+    """)
+
+
 def test_the_differences_that_the_docs_list():
     needs("paddle", in_this_process=False)
     run_python("""

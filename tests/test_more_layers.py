@@ -1,0 +1,280 @@
+"""Layers for sequences, tables and dense prediction: against the reference, and against finite differences."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from helpers import LAYOUTS, Formula, assert_close, kernels_of, leaves, randomise
+
+import fastops as fo
+import fastops.functional as F
+from fastops import inference
+from fastops import reference as ref
+
+
+def recurrent(layer, x, *weights):
+    """Of one or two layers, in one or two directions."""
+    x, weights, states = x.swapaxes(0, 1) if layer.batch_first else x, iter(weights), []
+    for _ in range(layer.num_layers):
+        outputs = []
+        for way in (1, -1)[: 1 + layer.bidirectional]:
+            own, zeros = [next(weights) for _ in range(4)], np.zeros((x.shape[1], layer.hidden_size))
+            y, *cell = (
+                ref.lstm(x[::way], zeros, zeros, *own) if type(layer) is fo.LSTM else [ref.gru(x[::way], zeros, *own)]
+            )
+            outputs.append(y[::way])
+            states.append([y[-1], *cell])
+        x = np.concatenate(outputs, 2)
+    return x.swapaxes(0, 1) if layer.batch_first else x, *map(np.stack, zip(*states))
+
+
+def padded_conv1d(before, after):
+    def formula(layer, x, w, b):
+        x = np.pad(x, [(0, 0), (0, 0), (before, after)])[:, :, None]
+        return ref.conv2d(x, w[:, :, None], b, layer.stride[0], 0, layer.dilation[0], layer.groups)[:, :, 0]
+
+    return formula
+
+
+def transposed(layer, x, w, b):
+    return ref.conv_transpose2d(x, w, b, layer.stride, layer.padding, layer.output_padding, layer.groups)
+
+
+def grouped(layer, x, w=1.0, b=0.0):
+    return ref.group_norm(x, layer.num_groups, w, b)
+
+
+def resized(layer, x):
+    return ref.resize_linear(x, layer.size, layer.align_corners)
+
+
+IMAGE, SERIES = (3, 6, 7, 9), (3, 6, 23)
+# name: (a function that makes the layer, its input's shape, its definition)
+LAYERS = {
+    "relu6": (fo.ReLU6, IMAGE, lambda _, x: x.clip(0, 6)),
+    "hardswish": (fo.Hardswish, IMAGE, lambda _, x: ref.hardswish(x)),
+    "hardsigmoid": (fo.Hardsigmoid, IMAGE, lambda _, x: ref.hardsigmoid(x)),
+    "group_norm": (lambda: fo.GroupNorm(2, 6), IMAGE, grouped),
+    "group_norm_wide": (lambda: fo.GroupNorm(5, 35), (2, 35, 70), grouped),
+    "group_norm_rows": (lambda: fo.GroupNorm(3, 21, affine=False), (5, 21), grouped),
+    "group_norm_relu": (
+        lambda: fo.Sequential(fo.ReLU(), fo.GroupNorm(1, 6), fo.ReLU()), IMAGE,
+        lambda _, x, w, b: ref.relu(ref.group_norm(ref.relu(x), 1, w, b)),
+    ),
+    "rms_norm": (lambda: fo.RMSNorm((7, 9), 0.1), IMAGE, lambda _, x, w: ref.rms_norm(x, w, 0.1)),
+    "untracked_batch_norm": (
+        lambda: fo.Sequential(fo.Conv2d(6, 5, 1), fo.BatchNorm(5, 0.1, affine=False, track_running_stats=False)), IMAGE,
+        lambda _, x, w, b: ref.batch_norm(ref.conv2d(x, w, b), 1, 0, eps=0.1),
+    ),
+    "causal": (lambda: fo.Conv1d(6, 19, 3, 2, "causal", 4), SERIES, padded_conv1d(8, 0)),
+    "causal_depthwise": (lambda: fo.Conv1d(6, 6, 40, padding="causal", groups=6), SERIES, padded_conv1d(39, 0)),
+    "same": (lambda: fo.Conv1d(6, 70, 2, padding="same"), (1, 6, 5), padded_conv1d(0, 1)),
+    "transposed": (lambda: fo.ConvTranspose2d(6, 19, 2, 2), IMAGE, transposed),
+    "transposed_overlapping": (lambda: fo.ConvTranspose2d(6, 34, 3, 2, 1, 1, 2), IMAGE, transposed),
+    "nearest": (lambda: fo.Upsample(scale_factor=(2, 3)), IMAGE, lambda _, x: x.repeat(2, 2).repeat(3, 3)),
+    "bilinear": (lambda: fo.Upsample((15, 4), mode="bilinear"), (2, 19, 4, 9), resized),
+    "linear_far": (lambda: fo.Upsample((300,), mode="linear", align_corners=True), (2, 17, 2), resized),
+    "dilated_pool": (lambda: fo.MaxPool1d(2, 1, dilation=3), SERIES, lambda _, x: np.maximum(x[..., :-3], x[..., 3:])),
+    "lstm": (lambda: fo.LSTM(6, 19, 2, bidirectional=True), (5, 3, 6), recurrent),
+    "lstm_batch_first": (lambda: fo.LSTM(6, 32, batch_first=True), (14, 3, 6), recurrent),
+    "gru": (lambda: fo.GRU(6, 21, 2, batch_first=True, bidirectional=True), (3, 4, 6), recurrent),
+    "gru_one_step": (lambda: fo.GRU(6, 1), (1, 1, 6), recurrent),
+    "embedding": (lambda: fo.Embedding(7, 19), (2, 150), lambda _, ids, table: table[ids.astype(int)]),
+}  # fmt: skip
+
+
+def build(name, dtype, rng):
+    make, shape, _ = LAYERS[name]
+    layer = make()
+    layer.dtype = dtype
+    x = rng.integers(0, 7, shape) if name == "embedding" else (3 * rng.normal(size=shape)).astype(dtype)
+    return randomise(layer, rng), x
+
+
+def like(result, arrays):
+    return tuple(like(part, arrays) for part in result) if isinstance(result, tuple) else next(arrays)
+
+
+def check(layer, x, formula, rng, slack=1.0):
+    """The results are the formula's, and the gradients are its slopes in random directions."""
+    arrays = [x.astype(np.float64), *(p.data.astype(np.float64) for p in layer.parameters())]
+    y = layer(x)
+    for each, expected in zip(leaves(y), leaves(formula(layer, *arrays)), strict=True):
+        assert each.dtype == layer.dtype
+        assert_close(each, expected, slack=slack)
+    dys = [rng.normal(size=each.shape).astype(each.dtype) for each in leaves(y)]
+    gradients = [layer.backward(like(y, iter(dys))), *(p.grad for p in layer.parameters())]
+    for index, grad in enumerate(gradients):
+        if grad is None:
+            assert x.dtype.kind == "i"
+            continue
+        direction, ends = rng.normal(size=grad.shape), []
+        for step in 1e-7, -1e-7:
+            moved = [array + step * direction if place == index else array for place, array in enumerate(arrays)]
+            ends.append(leaves(formula(layer, *moved)))
+        slope = sum(((ahead - behind) * dy).sum() for ahead, behind, dy in zip(*ends, dys)) / 2e-7
+        scale = float(np.linalg.norm(grad) + np.linalg.norm(dys[0]))
+        assert (grad * direction).sum() == pytest.approx(
+            slope, abs=slack * scale * (1e-5 if grad.itemsize == 4 else 1e-6)
+        )
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_matches_the_reference_and_its_slopes(isa, dtype, rng, name):
+    layer, x = build(name, dtype, rng)
+    for layout in "plain", "channels_last", "gapped":
+        check(layer, LAYOUTS[layout](x), LAYERS[name][2], rng)
+    for frozen, expected in zip(leaves(fo.freeze(layer)(x)), leaves(layer.eval()(x)), strict=True):
+        assert_close(frozen, expected)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_pickles_runs_eagerly_and_takes_an_empty_batch(rng, name):
+    layer, x = build(name, np.float32, rng)
+    with fo.eager():
+        eager = layer(x)
+    for y, twin, slow in zip(
+        leaves(layer(x)), leaves(pickle.loads(pickle.dumps(layer))(x)), leaves(eager), strict=True
+    ):
+        assert np.array_equal(y, twin)
+        assert_close(slow, y)
+    layer.backward(y := layer(x[:0] if getattr(layer, "batch_first", True) else x[:, :0]))
+    assert not any(each.size for each in leaves(y)) and not any(p.grad.any() for p in layer.parameters())
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "formula"),
+    [
+        (lambda: fo.GroupNorm(16, 96), (1, 96, 100, 90), grouped),
+        (lambda: fo.GroupNorm(2, 8), (40, 8, 30), grouped),
+        (lambda: fo.LSTM(3, 530), (3, 7, 3), recurrent),
+        (lambda: fo.GRU(3, 200, batch_first=True), (101, 4, 3), recurrent),
+        (lambda: fo.Upsample((61, 50), mode="bilinear"), (3, 20, 30, 31), resized),
+    ],
+)
+def test_many_blocks_give_the_same_bits_on_any_thread_count(isa, dtype, rng, make, shape, formula):
+    layer, x, results = randomise(make(), rng), rng.normal(size=shape).astype(dtype), []
+    layer.dtype = dtype
+    check(layer, x, formula, rng, slack=2)
+    for threads in 1, 2, 5:
+        fo.set_num_threads(threads)
+        y = layer(x)
+        results.append([*leaves(y), layer.backward(y), *(p.grad.copy() for p in layer.parameters())])
+    assert all(np.array_equal(a, b) for other in results[1:] for a, b in zip(results[0], other))
+
+
+def test_long_sums_of_group_norm_far_from_zero(isa, rng):
+    x = (1000 + rng.normal(size=(1, 4, 10**6))).astype(np.float32)
+    layer = fo.GroupNorm(2, 4)
+    assert_close(layer(x), ref.group_norm(x, 2, 1, 0), slack=2)
+    layer.backward(np.full_like(x, 0.7))
+    assert_close(layer.bias.grad, np.full(4, 0.7e6))
+
+
+def test_two_predictors_of_one_filter_fold_their_own_statistics(rng):
+    conv, x = fo.Conv2d(3, 4, 1), rng.normal(size=(2, 3, 4, 4))
+    model = fo.Add(*(fo.Sequential(conv, randomise(fo.BatchNorm(4, affine=False), rng)) for _ in range(2)))
+    predict = fo.freeze(model)
+    assert "batch_norm" not in kernels_of(predict._planner.first_stage(predict._model, (x,), None, ())[0].pipeline_fwd)
+    assert_close(predict(x), model.eval()(x))
+
+
+@pytest.mark.parametrize("kind", [fo.ReLU, fo.ELU, fo.SiLU, fo.LeakyReLU, fo.ReLU6, fo.Hardswish, fo.Hardsigmoid])
+def test_inplace(rng, kind):
+    x, plain, layer = rng.normal(size=(4, 5)), kind(), kind(inplace=True)
+    given = x.copy()
+    assert layer(given) is given and np.array_equal(given, plain(x))
+    assert np.array_equal(layer.backward(x), plain.backward(x))
+    assert np.array_equal(fo.Sequential(layer)(kept := x.copy()), given) and np.array_equal(kept, x)
+
+
+def test_a_norm_without_parameters_follows_its_input():
+    for layer in fo.LayerNorm(3, elementwise_affine=False), fo.GroupNorm(1, 3, affine=False):
+        assert layer(np.eye(3)).dtype == np.float64 and not layer.state_dict()
+
+
+@pytest.mark.parametrize("kind", [fo.LSTM, fo.GRU])
+def test_a_recurrent_plan_does_not_grow_with_the_length(rng, kind):
+    layer, lengths = kind(3, 8, 2, bidirectional=True), []
+    step = fo.train_step(lambda x: layer(x)[0].mean(), fo.Adam(layer.parameters()))
+    for steps in 5, 1000:
+        step(rng.normal(size=(steps, 2, 3)))
+        lengths.append(len(step.pipeline))
+    assert lengths[1] < 1.5 * lengths[0]
+
+
+def test_a_sequence_may_be_run_in_pieces(rng):
+    layer, x = fo.LSTM(3, 8, 2), rng.normal(size=(9, 2, 3))
+    (whole, last), (first, state) = layer(x), layer(x[:4])
+    second, state = layer(x[4:], state)
+    assert_close(np.concatenate([first, second]), whole)
+    assert_close(np.stack(state), np.stack(last))
+
+
+def test_dropout_acts_between_recurrent_layers_in_training(rng):
+    layer, x = fo.GRU(3, 8, 2, dropout=0.5), rng.normal(size=(4, 2, 3))
+    twin = copy.deepcopy(layer)
+    (y, h), (again, _), (served, served_h) = layer(x), layer(x), fo.freeze(layer)(x)
+    assert y.all() and not np.allclose(y, again) and np.array_equal(twin(x)[0], y)
+    assert_close(h[0], served_h[0])
+    layer.dropout = 0
+    assert_close(layer(x)[0], served)
+
+
+def test_a_predictor_runs_a_large_batch_of_sequences_in_parts(rng, monkeypatch):
+    table, lstm = fo.Embedding(9, 4), fo.LSTM(4, 8, 2, batch_first=True)
+    model, ids = Formula(lambda ids: lstm(table(ids))[0][:, -1], table=table, lstm=lstm), rng.integers(0, 9, (50, 6))
+    monkeypatch.setattr(inference, "LARGEST_VALUE", 10_000)
+    with fo.profile() as report:
+        y = fo.freeze(model)(ids)
+    assert sum(calls for primitive, calls, _ in report.timings if primitive.kernel == "recurrence") > 4
+    assert_close(y, model(ids))
+
+
+def reassigned(layer, **settings):
+    for name, value in settings.items():
+        setattr(layer, name, value)
+    return layer
+
+
+X = np.ones((2, 3, 4))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: fo.LSTM(3, 5)(X), ValueError, r"LSTM: x must have shape \(steps, N, 3\)"),
+        (lambda: fo.GRU(4, 5)(X[:0]), ValueError, "at least one step"),
+        (lambda: fo.GRU(4, 5)(X, np.ones((1, 2, 5))), ValueError, r"hx must have shape \(1, 3, 5\)"),
+        (lambda: fo.GRU(4, 5)(X, (X, X)), TypeError, "hx must be one array"),
+        (lambda: fo.LSTM(4, 5)(X, np.ones((2, 1, 3, 5))), TypeError, "pair"),
+        (lambda: fo.LSTM(4, 5, proj_size=5), ValueError, "proj_size must be below"),
+        (lambda: fo.GRU(4, 5, proj_size=2), TypeError, "GRU.*proj_size"),
+        (lambda: reassigned(fo.GRU(4, 5), hidden_size=6)(X), ValueError, "weight_ih_l0 must have shape"),
+        (lambda: reassigned(fo.GRU(4, 5), num_layers=2)(X), ValueError, "cannot change"),
+        (lambda: fo.Sequential(fo.GRU(4, 5), fo.ReLU())(X), TypeError, "tuple"),
+        (lambda: fo.GroupNorm(2, 3), ValueError, "num_groups must divide"),
+        (lambda: fo.GroupNorm(2, 4)(X), ValueError, r"\(N, 4, ...\)"),
+        (lambda: fo.Conv1d(3, 3, 3, 2, "same"), ValueError, "stride of 1"),
+        (lambda: fo.Conv2d(3, 3, 3, padding="causal"), ValueError, "'same', 'valid', got"),
+        (lambda: fo.Conv1d(3, 3, 5)(X), ValueError, "length of at least 5"),
+        (lambda: fo.ConvTranspose2d(3, 3, 1, output_padding=1), ValueError, "output_padding"),
+        (lambda: fo.ConvTranspose2d(3, 3, 1, padding=2)(X[..., None]), ValueError, "no pixel"),
+        (lambda: fo.Upsample(), ValueError, "either size or scale_factor"),
+        (lambda: fo.Upsample(4, mode="bilinear")(X), ValueError, r"\(N, C, H, W\)"),
+        (lambda: fo.Upsample(4, align_corners=True), ValueError, "align_corners"),
+        (lambda: fo.Upsample(scale_factor=1e9)(X), ValueError, r"2\*\*24"),
+        (lambda: fo.MaxPool1d(3, dilation=2)(X), ValueError, "does not fit"),
+        (lambda: fo.Flatten(2, 1)(X), ValueError, "start_dim"),
+    ],
+)
+def test_errors(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+@pytest.mark.parametrize(("layer", "name"), [(fo.GRU(4, 5), "gru"), (fo.GroupNorm(1, 3), "group_norm")])
+def test_no_second_derivative(layer, name):
+    with pytest.raises(TypeError, match=f"through {name} cannot be differentiated again"):
+        fo.train_step(lambda x: F.grad(leaves(layer(x))[0], x).sum(), fo.SGD(layer.parameters(), 0.1))(X)
