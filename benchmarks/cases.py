@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 import sweeps
+from estimators import FITS
 from models import MODELS
+from networks import NETWORKS, SPARSE
 from sweeps import AxisWork, Convolution, joined, square
 
 # A network is a list of layers: ("fc", in, out), ("conv", in, out, kernel, stride, groups), ("bn", channels),
@@ -192,6 +194,11 @@ SUITES: dict[str, list[Case]] = {
         whole_mlp_step(256, 1.25, 784, 1024, 1024, 10),
     ],
     "models": [Case("Users' models", name, "users_model", ()) for name in MODELS],
+    "layers": [
+        *(Case("Ready-made layers", name, "network", (), 1.2) for name in NETWORKS),
+        *(Case("Sparse embeddings", name, "network", ()) for name in SPARSE),
+    ],
+    "sklearn": [Case("Estimators", str(fit), "estimator", (fit,), 3) for fit in FITS],
     "plan": [
         Case("Planning", f"{name}, {how}", "plan" if how == "loop" else "plan_step", (network, shape))
         for name, network, shape in [

@@ -11,11 +11,12 @@ from worker import Worker
 # gradient, so it magnifies the rounding of those near zero.
 TOLERANCES = {"float32": 1e-4, "float64": 1e-8}
 TRAINING_SLACK = 20
+TRAINING_KINDS = ("train", "train_step", "users_model", "network", "estimator")
 
 
 def measure(case: Case, workers: dict[str, Worker], rounds: int, seconds: float) -> Result:
     prepared = {name: answer for name, worker in workers.items() if (answer := worker("prepare", case, seconds))}
-    tolerance = TOLERANCES[case.dtype] * (TRAINING_SLACK if case.kind in ("train", "train_step", "users_model") else 1)
+    tolerance = TOLERANCES[case.dtype] * (TRAINING_SLACK if case.kind in TRAINING_KINDS else 1)
     for name, (_, results) in prepared.items():
         for ours, theirs in zip(prepared["fastops"][1], results, strict=True):
             message = f"{name} and fastops disagree on {case.table}: {case.name}"

@@ -10,7 +10,7 @@ from cases import Case
 
 NAMES = {
     "fastops": "fastops", "numpy": "NumPy", "torch": "PyTorch", "jax": "JAX", "onnxruntime": "ONNX Runtime",
-    "openvino": "OpenVINO", "release": "earlier release",
+    "openvino": "OpenVINO", "sklearn": "scikit-learn", "release": "earlier release",
 }  # fmt: skip
 
 

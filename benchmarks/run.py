@@ -9,9 +9,23 @@ from contextlib import ExitStack
 from pathlib import Path
 
 EXTRA_SUITES = ["threads", "footprint", "guest", "mpi"]
-SPEED_SUITES = ["fc", "products", "softplus", "fsp", "mlp", "step", "models", "plan", "conv", "cnn", "serve"]
+SPEED_SUITES = [
+    "fc",
+    "products",
+    "softplus",
+    "fsp",
+    "mlp",
+    "step",
+    "models",
+    "layers",
+    "sklearn",
+    "plan",
+    "conv",
+    "cnn",
+    "serve",
+]
 SWEEPS = ["shapes", "convs", "axes"]
-PEERS = ["numpy", "torch", "jax", "onnxruntime", "openvino"]
+PEERS = ["numpy", "torch", "jax", "onnxruntime", "openvino", "sklearn"]
 # What holds each peer's libraries to AVX2, when FASTOPS_ISA holds fastops to it.
 # ONNX Runtime has no such switch, and JAX's matrix products ignore theirs.
 AVX2_ONLY = {

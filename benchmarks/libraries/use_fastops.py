@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from cases import Case, Network
 from models import MODELS
+from networks import NETWORKS, SPARSE, initial_state
 
 import fastops as fo
 from libraries import Modes
@@ -166,6 +167,23 @@ def users_model(case: Case) -> Modes:
     weights = [fo.Parameter(array) for array in arrays]
     step = fo.train_step(lambda *batch: model.loss(ops, weights, *batch), fo.Adam(weights))
     yield "", lambda: step(*batch), lambda: [[step(*batch), step(*batch)]]
+
+
+def network(case: Case) -> Modes:
+    names = {**vars(fo), **vars(fo.functional), "Linear": fo.FC, "BatchNorm2d": fo.BatchNorm}
+    chosen = (NETWORKS | SPARSE)[case.name]
+    model, batch = chosen.build(SimpleNamespace(**names, concatenate=np.concatenate)), chosen.arrays(case.dtype)
+    model.dtype = case.dtype
+    shapes = {key: p.shape for key, p in model.named_parameters()}
+    model.load_state_dict(initial_state(shapes, case.dtype), strict=False)
+    step = fo.train_step(model, fo.Adam(model.parameters()))
+    yield "", lambda: step(*batch), lambda: [[step(*batch), step(*batch)]]
+
+
+def estimator(case: Case) -> Modes:
+    import fastops.sklearn  # only now, so that it does not count in other cases' memory
+
+    return case.sizes[0].modes(fastops.sklearn)
 
 
 def _planning(case: Case, modes: Any) -> Modes:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from cases import Case, Network
 from models import MODELS
+from networks import NETWORKS, SPARSE, initial_state
 from torch import nn
 from torch.nn import functional as F
 
@@ -145,19 +146,23 @@ def _in_layout(case: Case, model: nn.Module) -> tuple[nn.Module, torch.Tensor]:
     return model.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)
 
 
-def _training(make: Any, can_compile: bool = True) -> Modes:
-    """`make()` gives a function for the loss, and its parameters."""
+def _training(make: Any, can_compile: bool = True, sparse: int = 0) -> Modes:
+    """`make()` gives a function for the loss, and its parameters; so many of the first have `sparse` gradients."""
 
-    def step(loss_of: Any, optimizer: Any) -> float:
-        optimizer.zero_grad()
+    def step(loss_of: Any, optimizers: list[Any]) -> float:
+        for optimizer in optimizers:
+            optimizer.zero_grad()
         loss = loss_of()
         loss.backward()
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
         return loss.item()
 
     for name, prepare in [("eager", lambda f: f), ("compiled", torch.compile)][: 1 + can_compile]:
-        loss_of, parameters = make()
-        run = partial(step, prepare(loss_of), torch.optim.Adam(parameters, fused=True))
+        loss_of, (*parameters,) = make()
+        optimizers = [torch.optim.Adam(parameters[sparse:], fused=True)]
+        optimizers += [torch.optim.SparseAdam(parameters[:sparse])] if sparse else []
+        run = partial(step, prepare(loss_of), optimizers)
         yield name, run, lambda run=run: [[run(), run()]]
     torch.compiler.reset()
 
@@ -196,6 +201,24 @@ def users_model(case: Case) -> Modes:
         return lambda: model.loss(OPS, weights, *batch), [w.requires_grad_() for w in weights]
 
     return _training(make, can_compile=model.loss.__name__ != "burgers")  # it cannot compile a second backward
+
+
+def network(case: Case) -> Modes:
+    chosen, sparse = (NETWORKS | SPARSE)[case.name], case.name in SPARSE
+    names = SimpleNamespace(**vars(nn), concatenate=torch.cat, cross_entropy=F.cross_entropy, mse_loss=F.mse_loss)
+
+    def make(layout: torch.memory_format) -> tuple[Any, Any]:
+        model = chosen.build(names).to(getattr(torch, case.dtype), memory_format=layout)
+        state = initial_state({key: tuple(p.shape) for key, p in model.named_parameters()}, case.dtype)
+        model.load_state_dict({key: torch.from_numpy(array) for key, array in state.items()}, strict=False)
+        batch = [torch.from_numpy(x).clone() for x in chosen.arrays(case.dtype)]
+        batch = [x.to(memory_format=layout) if x.ndim == 4 else x for x in batch]
+        return lambda: model(*batch), model.parameters()
+
+    layouts = {"": torch.contiguous_format, ", channels-last": torch.channels_last}
+    for suffix, layout in list(layouts.items())[: 1 + (chosen.arrays(case.dtype)[0].ndim == 4)]:
+        for name, step, results in _training(partial(make, layout), not sparse, 2 * sparse):
+            yield name + suffix, step, results
 
 
 def export(case: Case, path: str) -> None:
