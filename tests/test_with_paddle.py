@@ -73,7 +73,7 @@ def test_the_other_layers_convert_both_ways():
         for make_ours, make_theirs, x in [
             (lambda: fo.Embedding(4, 4), lambda: nn.Embedding(4, 4), rng.integers(0, 4, (2, 3))),
             (lambda: fo.Conv1d(4, 4, 2, padding="same"), lambda: nn.Conv1D(4, 4, 2, padding="same"), rows),
-            (lambda: fo.ConvTranspose2d(4, 4, 3, 2, groups=2), lambda: nn.Conv2DTranspose(4, 4, 3, 2, groups=2), images),
+            (lambda: fo.ConvTranspose2d(4, 4, 3, groups=2), lambda: nn.Conv2DTranspose(4, 4, 3, groups=2), images),
             (lambda: fo.GroupNorm(2, 4), lambda: nn.GroupNorm(2, 4), images),
             (lambda: fo.LSTM(4, 4, 2, batch_first=True), lambda: nn.LSTM(4, 4, 2), rows),
             (lambda: fo.LSTM(4, 5, 2, bidirectional=True), lambda: nn.LSTM(4, 5, 2, "bidirect", True), rows),

@@ -1,0 +1,280 @@
+"""What the classifier and the regressor share: their settings, and the course of a fit."""
+
+import warnings
+from dataclasses import KW_ONLY, dataclass
+from itertools import pairwise
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import train_test_split
+from sklearn.utils import check_random_state, check_scalar, column_or_1d
+from sklearn.utils.validation import check_is_fitted, validate_data
+from tqdm.auto import tqdm
+
+import fastops as fo
+from fastops.sklearn import _network, _solvers
+from fastops.sklearn._network import Network, Objective
+from fastops.sklearn._samples import Samples
+
+AUTO_BATCH = 200
+# Each number's type, its bounds, and which of those it may equal.
+RANGES = {
+    **dict.fromkeys(["alpha", "power_t", "tol"], (Real, 0, np.inf, "left")),
+    **dict.fromkeys(["learning_rate_init", "epsilon"], (Real, 0, np.inf, "neither")),
+    **dict.fromkeys(["validation_fraction", "beta_1", "beta_2", "dropout"], (Real, 0, 1, "left")),
+    **dict.fromkeys(["max_iter", "max_fun", "n_iter_no_change", "batch_size"], (Integral, 1, None, "left")),
+    "momentum": (Real, 0, 1, "both"),
+}
+SPECIAL_VALUES = {"batch_size": "auto", "n_iter_no_change": np.inf}
+CHOICES: dict[str, tuple[object, ...]] = {
+    "activation": tuple(_network.ACTIVATIONS),
+    "solver": ("lbfgs", "sgd", "adam"),
+    "learning_rate": ("constant", "invscaling", "adaptive"),
+    "loss": ("squared_error", "poisson"),
+    **dict.fromkeys(["shuffle", "warm_start", "nesterovs_momentum", "early_stopping"], (False, True)),
+}
+
+
+def is_stochastic(estimator: "BaseMLP") -> bool:
+    if estimator.solver == "lbfgs":
+        raise AttributeError("partial_fit needs a stochastic solver, 'sgd' or 'adam', not 'lbfgs'")
+    return True
+
+
+@dataclass(eq=False, repr=False)
+class BaseMLP(BaseEstimator):
+    hidden_layer_sizes: Any = (100,)
+    activation: str = "relu"
+    _: KW_ONLY
+    solver: str = "adam"
+    alpha: float = 1e-4
+    batch_size: Any = "auto"
+    learning_rate: str = "constant"
+    learning_rate_init: float = 1e-3
+    power_t: float = 0.5
+    max_iter: int = 200
+    shuffle: bool = True
+    random_state: Any = None
+    tol: float = 1e-4
+    verbose: bool | int = False
+    warm_start: bool = False
+    momentum: float = 0.9
+    nesterovs_momentum: bool = True
+    early_stopping: bool = False
+    validation_fraction: float = 0.1
+    beta_1: float = 0.9
+    beta_2: float = 0.999
+    epsilon: float = 1e-8
+    n_iter_no_change: float = 10
+    max_fun: int = 15000
+    dropout: float = 0.0
+    dtype: Any = np.float32
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
+        """Trains from new weights or, with `warm_start`, from the present ones. Returns the estimator."""
+        return self._fit(X, y, sample_weight, incremental=False)
+
+    @property
+    def model_(self) -> Network:
+        """The trained `fastops.Layer`. `coefs_` and `intercepts_` are views of its parameters."""
+        check_is_fitted(self, "coefs_")
+        network = self._network
+        for arrays, parameters in (self.coefs_, network.coefs), (self.intercepts_, network.intercepts):
+            for array, parameter in zip(arrays, parameters, strict=True):
+                if array is not parameter.data:  # it was assigned, or unpickled
+                    parameter.data = array
+        self._show(network)
+        return network
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    # What the classifier and the regressor define.
+
+    def _encode(self, x: Any, y: Any, sample_weight: Any, afresh: bool) -> tuple[Samples, int, str]:
+        """The samples, the number of outputs, and their activation."""
+        raise NotImplementedError
+
+    def _score(self, outputs: np.ndarray, samples: Samples) -> float:
+        """As `score`, whose checks would take longer than a small epoch."""
+        raise NotImplementedError
+
+    def _strata(self, samples: Samples) -> np.ndarray | None:
+        return None
+
+    def _checked_settings(self, incremental: bool) -> list[int]:
+        """Returns the hidden layers' widths."""
+        for name, value in self.get_params(deep=False).items():
+            if name in CHOICES and value not in CHOICES[name]:
+                raise ValueError(f"{name} must be one of {', '.join(map(repr, CHOICES[name]))}, got {value!r}")
+            if name in RANGES and not (name in SPECIAL_VALUES and value == SPECIAL_VALUES[name]):
+                kind, least, most, included = RANGES[name]
+                if np.isnan(check_scalar(value, name, kind, min_val=least, max_val=most, include_boundaries=included)):
+                    raise ValueError(f"{name} must be a number, got nan")
+        if np.dtype(self.dtype) not in (np.float32, np.float64):
+            raise ValueError(f"dtype must be float32 or float64, got {self.dtype!r}")
+        if self.dropout and self.solver == "lbfgs":
+            raise ValueError("dropout needs a stochastic solver, 'sgd' or 'adam': L-BFGS cannot follow a noisy loss")
+        if self.early_stopping and incremental:
+            raise ValueError("partial_fit does not support early_stopping=True")
+        sizes = self.hidden_layer_sizes if np.iterable(self.hidden_layer_sizes) else [self.hidden_layer_sizes]
+        return [int(check_scalar(size, "hidden_layer_sizes", Integral, min_val=1)) for size in sizes]
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, incremental: bool) -> Any:
+        hidden, random = self._checked_settings(incremental), check_random_state(self.random_state)
+        afresh = not (hasattr(self, "coefs_") and (self.warm_start or incremental))
+        x, y = validate_data(
+            self, X, y, reset=afresh, accept_sparse="csr", dtype=self.dtype, order="C", multi_output=True,
+        )  # fmt: skip
+        y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
+        samples, outputs, output = self._encode(x, y, sample_weight, afresh and not incremental)
+        if not afresh and (outputs, output) != (self.n_outputs_, self.out_activation_):
+            raise ValueError(
+                f"the network has {self.n_outputs_} {self.out_activation_} outputs, but y needs {outputs} {output} ones"
+            )
+        if self.early_stopping and self.solver != "lbfgs":
+            check_scalar(self.validation_fraction, "validation_fraction", Real, min_val=0, include_boundaries="neither")
+        if afresh:
+            self._start_afresh([x.shape[1], *hidden, outputs], output, random)
+        self._descent: _solvers.Descent | None
+        if incremental and not afresh and self._descent is not None:
+            self.model_.activation, self._network.dropout.p = self.activation, self.dropout
+            objective = self._descent.objective
+            objective.alpha = self.alpha
+        else:
+            with fo.seeded(int(random.randint(2**31)) if self.dropout else 0):
+                self._show(Network(self.coefs_, self.intercepts_, self.activation, self.dropout, self.dtype))
+                objective = Objective(self._network, output, self.alpha)
+                self._descent = self._new_descent(objective)
+        objective.train()
+        try:
+            if self._descent is None:
+                self._run_lbfgs(objective, samples)
+            else:
+                self._run_epochs(self._descent, samples, random, incremental)
+        finally:
+            objective.eval()
+        if not all(np.isfinite(array).all() for array in self.coefs_ + self.intercepts_):
+            raise ValueError(
+                "Solver produced non-finite parameter weights. Scale the data, or lower the learning rate."
+            )
+        return self
+
+    def _start_afresh(self, widths: list[int], output: str, random: np.random.RandomState) -> None:
+        """Glorot's uniform weights, drawn in scikit-learn's order, so that one `random_state` starts both alike."""
+        coefs, intercepts = [], []
+        for inputs, outputs in pairwise(widths):
+            bound = ((2 if self.activation == "logistic" else 6) / (inputs + outputs)) ** 0.5
+            coefs.append(random.uniform(-bound, bound, (inputs, outputs)))
+            intercepts.append(random.uniform(-bound, bound, outputs))
+        for name in "loss_curve_", "best_loss_", "validation_scores_", "best_validation_score_":
+            self.__dict__.pop(name, None)
+        self.coefs_, self.intercepts_, self.out_activation_ = coefs, intercepts, output
+        self.n_layers_, self.n_outputs_, self.n_iter_, self.t_ = len(widths), widths[-1], 0, 0
+        self._stale_epochs = 0
+
+    def _show(self, network: Network) -> None:
+        self._network = network
+        self.coefs_, self.intercepts_ = [p.data for p in network.coefs], [p.data for p in network.intercepts]
+
+    def _new_descent(self, objective: Objective) -> _solvers.Descent | None:
+        rate = self.learning_rate_init
+        if self.solver == "sgd":
+            options = self.learning_rate, self.power_t, self.momentum, bool(self.nesterovs_momentum)
+            return _solvers.Momentum(objective, rate, *options)
+        return (
+            _solvers.Adam(objective, rate, (self.beta_1, self.beta_2), self.epsilon) if self.solver == "adam" else None
+        )
+
+    def _progress(self, total: int, unit: str) -> tqdm:
+        return tqdm(desc=type(self).__name__, total=total, unit=unit, disable=not self.verbose)
+
+    def _run_lbfgs(self, objective: Objective, samples: Samples) -> None:
+        with self._progress(self.max_iter, "iteration") as bar:
+            options = dict(maxiter=self.max_iter, maxfun=self.max_fun, gtol=self.tol)
+            samples = samples.merged() if len(samples.targets) <= AUTO_BATCH else samples
+            self.n_iter_, self.loss_ = _solvers.lbfgs(
+                objective, samples, options, lambda loss: _advance(bar, loss=loss)
+            )
+
+    def _run_epochs(
+        self, descent: _solvers.Descent, samples: Samples, random: np.random.RandomState, incremental: bool
+    ) -> None:
+        order, held_out = np.arange(len(samples.targets)), None
+        if self.early_stopping:
+            split = dict(test_size=self.validation_fraction, random_state=random, stratify=self._strata(samples))
+            order, others = train_test_split(order, **split)
+            if len(others) < 2:
+                raise ValueError("The validation set is too small. Raise validation_fraction, or give more samples.")
+            held_out = samples.at(others)
+        count, batch_size = len(order), AUTO_BATCH if self.batch_size == "auto" else self.batch_size
+        if batch_size > count and self.batch_size != "auto":
+            warnings.warn(f"batch_size is larger than the {count} samples, and is clipped", stacklevel=4)
+        if count <= min(batch_size, AUTO_BATCH) and not (incremental or self.dropout):
+            samples = samples.at(order).merged()
+            order = np.arange(len(samples.targets))
+        self._open_records()
+        best = self._network.state_dict() if self.validation_scores_ else None
+        with self._progress(epochs := 1 if incremental else self.max_iter, "epoch") as bar:
+            try:
+                for _ in range(epochs):
+                    if self.shuffle and count > batch_size:
+                        order = order[random.permutation(count)]
+                    self.loss_ = descent.run_epoch(samples, order, batch_size)
+                    self.n_iter_, self.t_ = self.n_iter_ + 1, self.t_ + count
+                    if self._record_epoch(held_out, bar):
+                        best = self._network.state_dict()
+                    descent.end_epoch(self.t_)
+                    if self._stale_epochs > self.n_iter_no_change:
+                        if not descent.slow_down():
+                            break
+                        self._stale_epochs = 0
+                else:
+                    if not incremental:
+                        message = f"Maximum iterations ({epochs}) reached and the optimization hasn't converged yet."
+                        warnings.warn(f"Stochastic Optimizer: {message}", ConvergenceWarning, stacklevel=4)
+            except KeyboardInterrupt:
+                warnings.warn(_solvers.INTERRUPTED, stacklevel=4)
+        if best is not None:
+            self._network.load_state_dict(best)
+
+    def _open_records(self) -> None:
+        """A warm start carries them on, unless it judges by the other measure."""
+        self.n_iter_ = 0
+        self.loss_curve_: list[float] = getattr(self, "loss_curve_", [])
+        if getattr(self, "best_validation_score_" if self.early_stopping else "best_loss_", None) is None:
+            records: Any = (None, [], -np.inf) if self.early_stopping else (np.inf, None, None)
+            self.best_loss_, self.validation_scores_, self.best_validation_score_ = records
+
+    def _record_epoch(self, held_out: Samples | None, bar: tqdm) -> bool:
+        """Says whether the weights have the best validation score so far."""
+        self.loss_curve_.append(self.loss_)
+        if held_out is None:
+            stale, is_best = self.loss_ > self.best_loss_ - self.tol, False
+            self.best_loss_ = min(self.best_loss_, self.loss_)
+            _advance(bar, loss=self.loss_)
+        else:
+            self.validation_scores_.append(score := self._score(self._outputs(held_out.x), held_out))
+            stale, is_best = score < self.best_validation_score_ + self.tol, score > self.best_validation_score_
+            self.best_validation_score_ = max(self.best_validation_score_, score)
+            _advance(bar, loss=self.loss_, score=score)
+        self._stale_epochs = self._stale_epochs + 1 if stale else 0
+        return is_best
+
+    def _outputs(self, x: Any) -> np.ndarray:
+        return _network.predict(x, self.coefs_, self.intercepts_, self.activation, self.out_activation_)
+
+    def _outputs_for(self, X: Any) -> np.ndarray:
+        check_is_fitted(self, "coefs_")
+        return self._outputs(validate_data(self, X, reset=False, accept_sparse="csr", dtype=[np.float64, np.float32]))
+
+
+def _advance(bar: tqdm, **figures: float) -> None:
+    if not bar.disable:
+        bar.set_postfix(figures, refresh=False)
+        bar.update()
