@@ -213,7 +213,12 @@ class Optimizer:
                     raise KeyError(*self._moments)
         except (KeyError, AttributeError) as error:
             raise ValueError(f"the state is incomplete, or not {type(self).__name__}'s: it lacks {error}") from None
-        return [*copies, partial(vars(self).update, settings, _state=moments, _steps=steps), self._start_afresh]
+        # Plans hold the addresses of the moments, and last while those stay.
+        old, new = (
+            {id(array) for each in state.values() for array in each.values()} for state in (self._state, moments)
+        )
+        copies += partial(np.copyto, self._steps, steps), partial(vars(self).update, _state=moments)
+        return [*copies, partial(self._take_settings, settings, self._form()), *[self._end_plans] * (old != new)]
 
 
 class SGD(Optimizer):

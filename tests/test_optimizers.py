@@ -124,3 +124,14 @@ def test_unknown_options_and_several_groups_are_refused():
 def test_sgds_fourth_argument_is_weight_decay():
     optimizer = fo.SGD([fo.Parameter([1.0])], 0.1, 0.9, 0.01, True)
     assert (optimizer.momentum, optimizer.weight_decay, optimizer.nesterov) == (0.9, 0.01, True)
+
+
+def test_loading_a_state_keeps_the_plans_of_a_step():
+    layer = fo.FC(2, 2)
+    optimizer, x = fo.Adam(layer.parameters(), 0.1), np.eye(2)
+    step = fo.train_step(lambda x: np.sin(layer(x)).sum(), optimizer)
+    step(x)
+    weights, state, pipeline = layer.state_dict(), optimizer.state_dict(), step.pipeline
+    expected, optimizer.lr = [step(x) for _ in range(3)], 9
+    layer.load_state_dict(weights), optimizer.load_state_dict(state)
+    assert [step(x) for _ in range(3)] == expected and step.pipeline is pipeline
