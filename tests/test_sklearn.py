@@ -21,7 +21,7 @@ from sklearn.preprocessing import scale  # noqa: E402
 from sklearn.utils.estimator_checks import parametrize_with_checks  # noqa: E402
 
 import fastops.sklearn  # noqa: E402
-from fastops.sklearn import MLPClassifier, MLPRegressor, _solvers  # noqa: E402
+from fastops.sklearn import MLPClassifier, MLPRegressor, _solvers, _trainers  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 X = np.random.default_rng(0).normal(size=(450, 6))
@@ -139,6 +139,31 @@ def test_precision_and_the_model():
     assert not hasattr(MLPClassifier(), "model_")
     with pytest.raises(NotFittedError):
         MLPClassifier().predict(X)
+
+
+@pytest.mark.parametrize("solver", ["adam", "sgd", "lbfgs"])
+def test_fits_that_share_a_plan_share_nothing_else(solver):
+    def fit(**options):
+        return MLPClassifier(13, solver=solver, max_iter=3, **options).fit(X, LABELS)
+
+    first = fit(random_state=0)
+    expected, planned = first.predict_proba(X), list(_trainers._idle.values())[-1]
+    fit(random_state=1, alpha=9, learning_rate_init=0.1, momentum=0.5, beta_2=0.5)
+    assert np.array_equal(first.predict_proba(X), expected)
+    assert np.array_equal(fit(random_state=0).predict_proba(X), expected)
+    assert list(_trainers._idle.values())[-1] is planned
+    with ThreadPoolExecutor(3) as pool:
+        assert all(
+            np.array_equal(each.predict_proba(X), expected)
+            for each in pool.map(lambda _: fit(random_state=0), range(6))
+        )
+
+
+def test_partial_fit_draws_new_dropout_masks():
+    model = MLPClassifier(dropout=0.5, learning_rate_init=1e-20, shuffle=False, random_state=0)
+    model.partial_fit(X, LABELS, classes=LABELS).partial_fit(X, LABELS)
+    model = pickle.loads(pickle.dumps(model)).partial_fit(X, LABELS)
+    assert len(set(model.loss_curve_)) == 3
 
 
 def test_assigned_weights_are_used():

@@ -1,6 +1,8 @@
 """What the classifier and the regressor share: their settings, and the course of a fit."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
 from numbers import Integral, Real
@@ -15,9 +17,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm.auto import tqdm
 
 import fastops as fo
-from fastops.sklearn import _network, _solvers
+from fastops.sklearn import _network, _solvers, _trainers
 from fastops.sklearn._network import Network, Objective
 from fastops.sklearn._samples import Samples
+from fastops.sklearn._trainers import Trainer
 
 AUTO_BATCH = 200
 # Each number's type, its bounds, and which of those it may equal.
@@ -79,15 +82,18 @@ class BaseMLP(BaseEstimator):
 
     @property
     def model_(self) -> Network:
-        """The trained `fastops.Layer`. `coefs_` and `intercepts_` are views of its parameters."""
+        """The trained `fastops.Layer`, in eval mode. Until the next fit, `coefs_` and `intercepts_` are its arrays."""
         check_is_fitted(self, "coefs_")
-        network = self._network
-        for arrays, parameters in (self.coefs_, network.coefs), (self.intercepts_, network.intercepts):
-            for array, parameter in zip(arrays, parameters, strict=True):
-                if array is not parameter.data:  # it was assigned, or unpickled
-                    parameter.data = array
-        self._show(network)
-        return network
+        known, arrays = self.__dict__.get("_model"), [*self.coefs_, *self.intercepts_]
+        if known is not None and all(p.data is array for p, array in zip(known.parameters(), arrays)):
+            return known
+        with fo.seeded(0):
+            self._model = Network(self.coefs_, self.intercepts_, self.activation, self.dropout, self.dtype).eval()
+        self.coefs_, self.intercepts_ = [p.data for p in self._model.coefs], [p.data for p in self._model.intercepts]
+        return self._model
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_model", "_trainer")}
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -141,24 +147,14 @@ class BaseMLP(BaseEstimator):
             check_scalar(self.validation_fraction, "validation_fraction", Real, min_val=0, include_boundaries="neither")
         if afresh:
             self._start_afresh([x.shape[1], *hidden, outputs], output, random)
-        self._descent: _solvers.Descent | None
-        if incremental and not afresh and self._descent is not None:
-            self.model_.activation, self._network.dropout.p = self.activation, self.dropout
-            objective = self._descent.objective
-            objective.alpha = self.alpha
-        else:
-            with fo.seeded(int(random.randint(2**31)) if self.dropout else 0):
-                self._show(Network(self.coefs_, self.intercepts_, self.activation, self.dropout, self.dtype))
-                objective = Objective(self._network, output, self.alpha)
-                self._descent = self._new_descent(objective)
-        objective.train()
-        try:
+        if not incremental or self._descent is None:
+            self._descent = self._new_descent()
+        with self._trainer_for(samples, random, incremental) as trainer:
             if self._descent is None:
-                self._run_lbfgs(objective, samples)
+                self._run_lbfgs(trainer.objective, samples)
             else:
-                self._run_epochs(self._descent, samples, random, incremental)
-        finally:
-            objective.eval()
+                with self._descent.running_on(trainer):
+                    self._run_epochs(self._descent, trainer, samples, random, incremental)
         if not all(np.isfinite(array).all() for array in self.coefs_ + self.intercepts_):
             raise ValueError(
                 "Solver produced non-finite parameter weights. Scale the data, or lower the learning rate."
@@ -177,19 +173,40 @@ class BaseMLP(BaseEstimator):
         self.coefs_, self.intercepts_, self.out_activation_ = coefs, intercepts, output
         self.n_layers_, self.n_outputs_, self.n_iter_, self.t_ = len(widths), widths[-1], 0, 0
         self._stale_epochs = 0
+        self._descent: _solvers.Descent | None = None
 
-    def _show(self, network: Network) -> None:
-        self._network = network
-        self.coefs_, self.intercepts_ = [p.data for p in network.coefs], [p.data for p in network.intercepts]
-
-    def _new_descent(self, objective: Objective) -> _solvers.Descent | None:
+    def _new_descent(self) -> _solvers.Descent | None:
         rate = self.learning_rate_init
         if self.solver == "sgd":
-            options = self.learning_rate, self.power_t, self.momentum, bool(self.nesterovs_momentum)
-            return _solvers.Momentum(objective, rate, *options)
-        return (
-            _solvers.Adam(objective, rate, (self.beta_1, self.beta_2), self.epsilon) if self.solver == "adam" else None
-        )
+            return _solvers.Momentum(
+                rate, self.learning_rate, self.power_t, self.momentum, bool(self.nesterovs_momentum)
+            )
+        return _solvers.Adam(rate, (self.beta_1, self.beta_2), self.epsilon) if self.solver == "adam" else None
+
+    @contextmanager
+    def _trainer_for(self, samples: Samples, random: np.random.RandomState, incremental: bool) -> Iterator[Trainer]:
+        """With this estimator's weights, which it takes back at the end. One that cannot be shared waits here for the
+        next `partial_fit`."""
+        widths, solver = (samples.x.shape[1], *map(len, self.intercepts_)), getattr(self._descent, "solver", "lbfgs")
+        form = _trainers.Form(widths, self.activation, self.out_activation_, self.dropout, samples.x.dtype, solver)
+        trainer = self.__dict__.pop("_trainer", None)
+        if trainer is None or trainer.form != form or not incremental:
+            trainer = _trainers.borrow(form, int(random.randint(2**31)) + self.t_ if self.dropout else 0)
+        trainer.load(self.coefs_, self.intercepts_, self.alpha)
+        network = trainer.network
+        self.coefs_, self.intercepts_ = [p.data for p in network.coefs], [p.data for p in network.intercepts]
+        try:
+            yield trainer
+        finally:
+            self.coefs_, self.intercepts_ = [w.copy() for w in self.coefs_], [b.copy() for b in self.intercepts_]
+        count = len(samples.targets)
+        if trainer.can_be_shared(count if self._descent is None else min(count, self._batch_size())):
+            _trainers.give_back(trainer)
+        elif incremental:
+            self._trainer = trainer
+
+    def _batch_size(self) -> int:
+        return AUTO_BATCH if self.batch_size == "auto" else self.batch_size
 
     def _progress(self, total: int, unit: str) -> tqdm:
         return tqdm(desc=type(self).__name__, total=total, unit=unit, disable=not self.verbose)
@@ -203,7 +220,12 @@ class BaseMLP(BaseEstimator):
             )
 
     def _run_epochs(
-        self, descent: _solvers.Descent, samples: Samples, random: np.random.RandomState, incremental: bool
+        self,
+        descent: _solvers.Descent,
+        trainer: Trainer,
+        samples: Samples,
+        random: np.random.RandomState,
+        incremental: bool,
     ) -> None:
         order, held_out = np.arange(len(samples.targets)), None
         if self.early_stopping:
@@ -212,23 +234,23 @@ class BaseMLP(BaseEstimator):
             if len(others) < 2:
                 raise ValueError("The validation set is too small. Raise validation_fraction, or give more samples.")
             held_out = samples.at(others)
-        count, batch_size = len(order), AUTO_BATCH if self.batch_size == "auto" else self.batch_size
+        count, batch_size = len(order), self._batch_size()
         if batch_size > count and self.batch_size != "auto":
             warnings.warn(f"batch_size is larger than the {count} samples, and is clipped", stacklevel=4)
         if count <= min(batch_size, AUTO_BATCH) and not (incremental or self.dropout):
             samples = samples.at(order).merged()
             order = np.arange(len(samples.targets))
         self._open_records()
-        best = self._network.state_dict() if self.validation_scores_ else None
+        best = trainer.network.state_dict() if self.validation_scores_ else None
         with self._progress(epochs := 1 if incremental else self.max_iter, "epoch") as bar:
             try:
                 for _ in range(epochs):
                     if self.shuffle and count > batch_size:
                         order = order[random.permutation(count)]
-                    self.loss_ = descent.run_epoch(samples, order, batch_size)
+                    self.loss_ = descent.run_epoch(trainer, samples, order, batch_size)
                     self.n_iter_, self.t_ = self.n_iter_ + 1, self.t_ + count
                     if self._record_epoch(held_out, bar):
-                        best = self._network.state_dict()
+                        best = trainer.network.state_dict()
                     descent.end_epoch(self.t_)
                     if self._stale_epochs > self.n_iter_no_change:
                         if not descent.slow_down():
@@ -241,7 +263,7 @@ class BaseMLP(BaseEstimator):
             except KeyboardInterrupt:
                 warnings.warn(_solvers.INTERRUPTED, stacklevel=4)
         if best is not None:
-            self._network.load_state_dict(best)
+            trainer.network.load_state_dict(best)
 
     def _open_records(self) -> None:
         """A warm start carries them on, unless it judges by the other measure."""

@@ -70,12 +70,14 @@ class Network(fo.Module):
 class Objective(fo.Module):
     """The weighted mean loss of a batch, plus alpha / 2 times the squared weights over the batch's total weight."""
 
+    alpha: Any  # these two are buffers, so a new value needs no new plan
     scale: Any
 
-    def __init__(self, network: Network, output: str, alpha: float) -> None:
+    def __init__(self, network: Network, output: str) -> None:
         super().__init__(dtype=network.dtype)
-        self.network, self.output, self.alpha = network, output, alpha
-        self.register_buffer("scale", np.ones((), network.dtype))
+        self.network, self.output = network, output
+        for name in "alpha", "scale":
+            self.register_buffer(name, np.ones((), network.dtype))
 
     def forward(  # type: ignore[override]
         self, x: Array, targets: Array, weights: Array | None, rows: Array | None, multiplied: bool = False
@@ -93,7 +95,8 @@ class Objective(fo.Module):
         penalty = self.alpha / 2 * sum((w.data**2).sum() for w in self.network.coefs)
         # scikit-learn descends on the sum of several outputs' squared errors, and reports their mean.
         outputs = losses.shape[1] if self.output == "identity" else 1
-        return (total + penalty) * share * self.scale, (total / outputs + penalty) * share
+        loss = (total + penalty) * share
+        return loss * self.scale, loss if outputs == 1 else (total / outputs + penalty) * share
 
     def differentiate(self, x: Any, targets: np.ndarray, weights: np.ndarray | None) -> tuple[float, float]:
         """As forward, and writes the gradients. SciPy takes the products with a sparse x."""

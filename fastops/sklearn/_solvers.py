@@ -1,9 +1,10 @@
 """The three solvers. Each follows scikit-learn's update rule, on fastops's optimizers or on SciPy's."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar, cast
 
 import numpy as np
 from scipy.optimize import OptimizeResult, minimize
@@ -14,36 +15,52 @@ from threadpoolctl import ThreadpoolController
 import fastops as fo
 from fastops.sklearn._network import Objective
 from fastops.sklearn._samples import Samples
+from fastops.sklearn._trainers import Trainer
 
 INTERRUPTED = "Training interrupted by user."
 
 
 class Descent:
-    """A stochastic solver, with the state that `partial_fit` carries on."""
+    """A stochastic solver's state, which `partial_fit` carries on. It is plain data, apart from any trainer."""
 
-    def __init__(self, objective: Objective, optimizer: fo.SGD | fo.Adam) -> None:
-        self.objective, self.optimizer, self.steps = objective, optimizer, 0
-        self._step = fo.train_step(objective, optimizer)
-        self._next_adjustment = 0.0  # the step before which `adjust` is due
+    solver: ClassVar[str]
 
-    def run_epoch(self, samples: Samples, order: np.ndarray, batch_size: int) -> float:
+    def __init__(self, rate: float, **settings: Any) -> None:
+        self.rate, self.steps = rate, 0
+        self._settings, self._moments = settings, dict[int, dict[str, np.ndarray]]()
+        self._next_adjustment = 0.0  # the step before which `_adjust` is due
+
+    @contextmanager
+    def running_on(self, trainer: Trainer) -> Iterator[None]:
+        state = trainer.optimizer.state_dict()
+        zeros = {
+            index: {name: np.zeros_like(x) for name, x in arrays.items()} for index, arrays in state["state"].items()
+        }
+        group = state["param_groups"][0] | self._settings
+        trainer.optimizer.load_state_dict({"state": self._moments or zeros, "param_groups": [group]})
+        try:
+            yield
+        finally:
+            self._moments = trainer.optimizer.state_dict()["state"]
+
+    def run_epoch(self, trainer: Trainer, samples: Samples, order: np.ndarray, batch_size: int) -> float:
         """The mean of the batches' losses."""
-        total, sparse, step = 0.0, issparse(samples.x), self._step
+        total, sparse, step = 0.0, issparse(samples.x), trainer.step
         for start in range(0, len(order), batch_size):
             rows = order[start : start + batch_size]
             self.steps += 1
-            if self.steps >= self._next_adjustment:
-                self._next_adjustment = self.adjust()
+            if self.steps >= self._next_adjustment or not start:
+                self._adjust(trainer)
             if sparse:
-                total += self.objective.differentiate(*samples.at(rows))[1] * len(rows)
-                self.optimizer.step()
+                total += trainer.objective.differentiate(*samples.at(rows))[1] * len(rows)
+                trainer.optimizer.step()
             else:
                 total += step(*samples, rows)[1] * len(rows)  # the step gathers the batch itself
         return total / len(order)
 
-    def adjust(self) -> float:
-        """Sets what depends on the number of steps, and says when to do so again."""
-        return np.inf
+    def _adjust(self, trainer: Trainer) -> None:
+        """Called at the start of each epoch, and when `_next_adjustment` is due."""
+        raise NotImplementedError
 
     def end_epoch(self, samples_seen: int) -> None:
         pass
@@ -56,39 +73,41 @@ class Descent:
 class Momentum(Descent):
     """scikit-learn's velocity sums gradients times their own learning rates. So the rate scales the objective here."""
 
+    solver = "sgd"
     SMALLEST_RATE, SLOWING = 1e-6, 5
 
-    def __init__(
-        self, objective: Objective, rate: float, schedule: str, power: float, momentum: float, nesterov: bool
-    ) -> None:
-        super().__init__(objective, fo.SGD(objective.parameters(), 1.0, momentum, nesterov=nesterov and momentum > 0))
-        self.first_rate, self.schedule, self.power = rate, schedule, power
-        self._set_rate(rate)
+    def __init__(self, rate: float, schedule: str, power: float, momentum: float, nesterov: bool) -> None:
+        super().__init__(rate, momentum=momentum, nesterov=nesterov and momentum > 0)
+        self.first_rate, self.schedule, self.power, self._next_adjustment = rate, schedule, power, np.inf
 
-    def _set_rate(self, rate: float) -> None:
-        self.rate = self.objective.scale[...] = rate
+    def _adjust(self, trainer: Trainer) -> None:
+        trainer.objective.scale[...] = self.rate
 
     def end_epoch(self, samples_seen: int) -> None:
         if self.schedule == "invscaling":
-            self._set_rate(self.first_rate / (samples_seen + 1) ** self.power)
+            self.rate = self.first_rate / (samples_seen + 1) ** self.power
 
     def slow_down(self) -> bool:
         if goes_on := self.schedule == "adaptive" and self.rate > self.SMALLEST_RATE:
-            self._set_rate(self.rate / self.SLOWING)
+            self.rate /= self.SLOWING
         return goes_on
 
 
 class Adam(Descent):
     """scikit-learn adds epsilon before it corrects the second moment's bias, and fastops after."""
 
-    def __init__(self, objective: Objective, rate: float, betas: tuple[float, float], epsilon: float) -> None:
-        super().__init__(objective, fo.Adam(objective.parameters(), rate, betas, epsilon))
+    solver = "adam"
+
+    def __init__(self, rate: float, betas: tuple[float, float], epsilon: float) -> None:
+        super().__init__(rate, lr=rate, betas=betas, eps=epsilon)
         self.epsilon, self.beta = epsilon, betas[1]
 
-    def adjust(self) -> float:
-        self.optimizer.eps = self.epsilon / (1 - self.beta**self.steps) ** 0.5
-        # That costs as much as a small step. In float32, an epsilon that is up to 5% too large will do.
-        return self.steps * (1.1 if self.objective.dtype == np.float32 else 1)
+    def _adjust(self, trainer: Trainer) -> None:
+        if self.steps >= self._next_adjustment:
+            self._settings["eps"] = eps = self.epsilon / (1 - self.beta**self.steps) ** 0.5
+            cast(fo.Adam, trainer.optimizer).eps = eps
+            # That costs as much as a small step. In float32, an epsilon that is up to 5% too large will do.
+            self._next_adjustment = self.steps * (1.1 if trainer.form.dtype == np.float32 else 1)
 
 
 @cache
