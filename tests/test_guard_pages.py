@@ -136,7 +136,7 @@ def test_every_kernel_stays_within_its_operands(isa, dtype, rng, kernels_run, mo
             finite(fo.freeze(fo.Conv2d(channels, outputs, 3, padding=1, dtype=dtype))(np.ones((2, channels, 13, 7))))
             finite(*step_gradients(*random_problem(rng, dtype, 5, channels, outputs, 13, 7, (1, 2)))[0])
     monkeypatch.setattr(winograd, "best_side", lambda *_: 0)
-    for name, x, other, options in cases(rng, dtype, 7, 19):
+    for name, x, other, options in *cases(rng, dtype, 7, 19), *cases(rng, dtype, 21, 5):
         finite(*getattr(fo, name)(x, other, **options))
     for name in formulas.STEPS:
         for seed, shape in enumerate([(3, 19), (67, 1, 5), (1030,)]):

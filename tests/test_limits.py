@@ -105,3 +105,11 @@ def test_clipping_to_infinity_only_measures(dtype):
     parameter = fo.Parameter(np.zeros(2, dtype))
     parameter.grad = [1, INF]
     assert fo.clip_grad_norm([parameter], INF) == INF and parameter.grad.tolist() == [1, INF]
+
+
+@pytest.mark.parametrize("case", [case for case in LOSSES if case[0] == "cross_entropy"])
+def test_short_rows_have_the_same_limits_when_there_are_enough_to_turn(dtype, case):
+    _, logits, labels, options, value, grad = case
+    found, found_grad = fo.cross_entropy(np.tile(np.array(logits, dtype), (20, 1)), labels * 20, **options)
+    assert_each(found, value)
+    assert_each(found_grad, np.tile(grad, (20, 1)) / 20)

@@ -22,7 +22,7 @@ def cases(rng, dtype, rows, classes):
     yield "bce_with_logits", x, rng.uniform(size=x.shape).astype(dtype), dict(weight=weight, pos_weight=2.5)
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (5, 10), (7, 16), (3, 131), (900, 33)])
+@pytest.mark.parametrize("shape", [(1, 1), (5, 10), (7, 16), (3, 131), (37, 3), (2001, 21), (900, 33)])
 def test_match_the_reference(isa, dtype, rng, shape):
     for name, x, other, options in cases(rng, dtype, *shape):
         expected, expected_grad = getattr(ref, name)(x, other, **options)

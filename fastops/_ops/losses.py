@@ -100,7 +100,10 @@ class RowLoss(Op):
         (rows, classes), lanes, reduction = slope.shape, b.table(slope.dtype).lanes, node.attributes["reduction"]
         cycles = rows * (Target.LOSS_ROW_CYCLES + Target.LOSS_CYCLES * ceil_div(classes, lanes))
         scratch = round_up(classes, lanes) * slope.dtype.itemsize
-        block, grad = b.slab(rows, cycles, 8), b.output(slope)
+        if turns := arguments.get("turns"):
+            cycles = ceil_div(rows, lanes) * (Target.TURNED_ROWS_CYCLES + Target.LOSS_CYCLES * classes)
+            scratch = classes * lanes * slope.dtype.itemsize
+        block, grad = b.slab(rows, cycles, 8, lanes if turns else 1), b.output(slope)
         tasks = ceil_div(rows, block)
         result = b.output(value) if reduction == "none" else b.temp((tasks,), FLOAT64)
         b.emit(
@@ -128,6 +131,7 @@ class CrossEntropy(RowLoss):
             **shared, **guard,
         )  # fmt: skip
         options = dict(smoothing=node.attributes["smoothing"], mean=node.attributes["reduction"] == "mean")
+        options["turns"] = classes <= Target.TURNED_CLASSES and rows >= Target.TURNED_ROWS and not options["smoothing"]
         return self.emit(b, node, logits=moves.dense(b, logits), labels=checked, **shared, **options)
 
 

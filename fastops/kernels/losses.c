@@ -1,4 +1,5 @@
 // The losses that are built on a softmax.
+#include "pack.h"
 #include "softmax.h"
 
 enum { LABELS_WEIGHT, CLASSES_WEIGHT };
@@ -44,25 +45,73 @@ NOINLINE double smooth_row(real *grad, const real *x, const real *weight, dim cl
     return 2.0 * whole_sum(half);
 }
 
+RECORD(labelled, {
+    const real *logits, *weight;
+    const dim *labels;
+    real *grad, *losses;
+    dim classes, ignored;
+});
+
+// Up to LANES short rows from `first` on, turned so that each has a lane. Returns the sum of their losses. If
+// that is not finite it has written nothing, and the rows must go one by one.
+static real turned_rows(const labelled *q, dim first, dim n, double inverse, real *turned) {
+    real labels[LANES] = {0}, weights[LANES] = {0}, shares[LANES] = {0};
+    for (dim i = 0; i < n; i++) {
+        const dim label = q->labels[first + i];
+        if (label == q->ignored) continue;
+        labels[i] = (real)label, weights[i] = q->weight ? q->weight[label] : 1;
+        shares[i] = (real)(weights[i] * inverse);
+    }
+    copy_matrix(turned, LANES, q->logits + first * q->classes, 1, q->classes, q->classes, n, 1);
+    const vec label = vload(labels);
+    vec top = vload(turned), own = top, number = vzero();
+    for (dim c = 1; c < q->classes; c++) {
+        number += vset(1), top = vmax(vload(turned + c * LANES), top);
+        own = vselect(vless(label, number), own, vload(turned + c * LANES));
+    }
+    exponentials sum = {empty_sum(), vzero()};
+    for (dim c = 0; c < q->classes; c++) {
+        const vec e = vexp(vload(turned + c * LANES) - top);
+        vstore(turned + c * LANES, e), add_exponential(&sum, e);
+    }
+    const vec rest = lane_sums(sum.others), losses = vload(weights) * (vlog1p_whole(rest) + (top - own));
+    const real total = vsum(losses);
+    if (!isfinite(total)) return total;
+    const vec share = vload(shares) / (vset(1) + rest);
+    for (dim c = 0; c < q->classes; c++) {
+        const vec e = vload(turned + c * LANES);
+        vstore(turned + c * LANES, vif_equal(label, vset((real)c), (e - vset(1)) - rest, e) * share);
+    }
+    copy_matrix(q->grad + first * q->classes, q->classes, turned, 1, LANES, n, q->classes, 0);
+    if (q->losses) vstore_n(q->losses + first, losses, n);
+    return total;
+}
+
 // A row's loss is -sum over classes of target * log p, where target = spread * weight, plus `own` at the
 // label. `losses` gets each row's, or `partials` each task's sum; with `mean`, over the labels' total weight.
 KERNEL(cross_entropy, {
-    const real *logits, *weight;
-    const dim *labels;
+    labelled l;
     const double *summary;
-    real *grad, *losses;
     double *partials;
-    dim rows, classes, block, ignored, mean;
+    dim rows, block, mean;
+    dim turns; // the rows are short, and there is no smoothing
     double smoothing;
 }) {
-    const cross_entropy_args q = *p;
+    const labelled q = p->l;
     real *exps = scratch; // whole vectors, so that reading them back need not wait for a masked store
-    const double spread = q.smoothing / (double)q.classes;
-    const double spread_weight = spread == 0 ? 0 : spread * q.summary[CLASSES_WEIGHT];
-    const double inverse = !q.mean ? 1 : q.summary[LABELS_WEIGHT] == 0 ? 0 : 1 / q.summary[LABELS_WEIGHT];
+    const double spread = p->smoothing / (double)q.classes;
+    const double spread_weight = spread == 0 ? 0 : spread * p->summary[CLASSES_WEIGHT];
+    const double inverse = !p->mean ? 1 : p->summary[LABELS_WEIGHT] == 0 ? 0 : 1 / p->summary[LABELS_WEIGHT];
     double total = 0;
-    span s = block_of(task, q.block, q.rows);
+    span s = block_of(task, p->block, p->rows);
     for (dim i = s.start; i < s.end; i++) {
+        if (p->turns && (i - s.start) % LANES == 0) {
+            const real sum = turned_rows(&q, i, min_dim(LANES, s.end - i), inverse, exps);
+            if (isfinite(sum)) {
+                total += sum, i += LANES - 1;
+                continue;
+            }
+        }
         const real *x = q.logits + i * q.classes;
         real *grad = q.grad + i * q.classes;
         const dim label = q.labels[i];
@@ -72,7 +121,7 @@ KERNEL(cross_entropy, {
             continue;
         }
         const softmax_terms t = exponentiate(exps, x, q.classes, 1);
-        const double label_weight = q.weight ? q.weight[label] : 1, own = (1 - q.smoothing) * label_weight;
+        const double label_weight = q.weight ? q.weight[label] : 1, own = (1 - p->smoothing) * label_weight;
         const double all = own + spread_weight, share = inverse / (1.0 + t.rest);
         const vec scale = vset((real)(all * share));
         FOR_VECTORS (j, n, 0, q.classes) vstore_n(grad + j, vload_n(exps + j, n) * scale, n);
@@ -85,7 +134,7 @@ KERNEL(cross_entropy, {
         if (q.losses) q.losses[i] = (real)loss;
         total += loss;
     }
-    if (q.partials) q.partials[task] = inverse == 0 ? NAN : total * inverse;
+    if (p->partials) p->partials[task] = inverse == 0 ? NAN : total * inverse;
 }
 
 // scale * T^2 KL(teacher || student) at the temperature T, for each row or summed for each task.

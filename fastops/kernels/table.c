@@ -35,6 +35,7 @@ static const fo_kernel KERNELS[] = {
     RECORD_ENTRY(epilogue),
     RECORD_ENTRY(grouping),
     RECORD_ENTRY(guard),
+    RECORD_ENTRY(labelled),
     RECORD_ENTRY(lookup),
     RECORD_ENTRY(matrices),
     RECORD_ENTRY(norm_pass),
