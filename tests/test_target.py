@@ -29,16 +29,16 @@ def test_caches_that_are_unknown_or_absurd(tmp_path):
     assert target.read_caches(describe_caches(tmp_path, *caches)) == (32 * KB, 2 * MB)
 
 
-def test_prefetches_stall_only_the_older_intel_cores(tmp_path):
+def test_only_the_older_intel_cores_count_as_early(tmp_path):
     cpuinfo = tmp_path / "cpuinfo"
-    assert not target.prefetches_stall(cpuinfo)
+    assert not target.is_early_intel(cpuinfo)
     for vendor, flags, stall in (
         ("GenuineIntel", "", True),
         ("GenuineIntel", "gfni", False),
         ("AuthenticAMD", "", False),
     ):
         cpuinfo.write_text(f"vendor_id\t: {vendor}\nflags\t\t: avx2 {flags} fma\n")
-        assert target.prefetches_stall(cpuinfo) == stall
+        assert target.is_early_intel(cpuinfo) == stall
 
 
 def results_and_tasks(rng):

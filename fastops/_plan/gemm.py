@@ -185,7 +185,7 @@ def _dot_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k:
 def _crowds_cache(target: Target, table: Table, step_bytes: int, steps: int, panels: float) -> bool:
     """A transposed A has a cache line for every step. Says whether those push each other out so that packing pays."""
     far = step_bytes >= Target.FAR_STEP_BYTES
-    if min(step_bytes, Target.PAGE_BYTES) * steps > Target.MAPPED_BYTES and panels > 1:
+    if min(step_bytes, Target.PAGE_BYTES) * steps > Target.MAPPED_BYTES and panels > target.unpacked_panels:
         return True
     if table.wide_lanes:  # a step of a wide tile takes long enough to hide a line's way from L2
         return step_bytes * steps > Target.NEAR_A_BYTES and (panels >= Target.MANY_PANELS or far)

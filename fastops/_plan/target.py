@@ -44,6 +44,8 @@ class Target:
     NORM_CYCLES, NORM_GRAD_CYCLES = 10, 12  # of a layer norm, which passes over each row three times
     POWER_CYCLES = 30  # for a logarithm and an exponential
     LOSS_CYCLES, LOSS_ROW_CYCLES = 20, 100  # of a loss on a softmax; each row also has a scalar logarithm
+    TURNED_CLASSES, TURNED_ROWS = 32, 8  # so few classes, and enough rows, are turned to give each row a lane
+    TURNED_ROWS_CYCLES = 250  # for turning a vector of rows both ways, and their logarithms
     LOOKUP_CYCLES = 4  # for finding one row of a table
     JOIN_CYCLES = 12  # for joining the lanes of one row
     SHORT_ROW_CYCLES = 5  # the same if a square of rows is turned and joined at once
@@ -122,13 +124,14 @@ class Target:
     GRAD_CHANNELS = 64  # of a task, in and out: fewer would transform each tile more often, and more would leave L2
     FEWEST_STRIPS = 4  # of tiles in a block, to repay reading a filter from afar
 
-    def __init__(self, l1_bytes: int, l2_bytes: int, prefetches_stall: bool = False) -> None:
+    def __init__(self, l1_bytes: int, l2_bytes: int, early_intel: bool = False) -> None:
         """Of the data caches, for one hardware thread."""
         self.l1_bytes, self.l2_bytes = l1_bytes, l2_bytes
         self.strip_lines = l1_bytes // 128  # the half of L1's lines that a strip of A can count on
         self.all_chunks_bytes = l1_bytes * 3 // 4  # of all places of a map together
         self.resident_bytes = l2_bytes * 3 // 4  # an operand up to this size waits in L2; a larger one is fetched ahead
-        self.unfetched_bytes = inf if prefetches_stall else self.resident_bytes  # the same for a matrix product
+        self.unfetched_bytes = inf if early_intel else self.resident_bytes  # the same for a matrix product
+        self.unpacked_panels = 1 if early_intel else 2  # of B, too few to repay packing an A that misses the TLB
         self.packed_b_bytes = l2_bytes // 2  # a block of B, beside the strips of A and C and some of the next block
         self.gradient_bytes = l2_bytes // 2  # the part of a filter's gradient that a task adds to
         self.tiles_bytes = l2_bytes // 4  # of a block of transformed tiles, beside a filter that waits in L2
@@ -152,9 +155,10 @@ def read_caches(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> tu
 _CACHE_FILES = "type", "level", "size", "shared_cpu_map"
 
 
-def prefetches_stall(description: Path = Path("/proc/cpuinfo")) -> bool:
+def is_early_intel(description: Path = Path("/proc/cpuinfo")) -> bool:
     """Whether the cores are Intel's from before Ice Lake, which brought GFNI. They have ten buffers for lines on their
     way to L1, and a tile's loads wait while prefetches hold those. Their own prefetcher follows a matrix's rows well.
+    A miss in their TLB costs more, too.
     """
     try:
         with description.open("rb") as file:
@@ -166,4 +170,4 @@ def prefetches_stall(description: Path = Path("/proc/cpuinfo")) -> bool:
 
 @cache
 def current() -> Target:
-    return Target(*read_caches(), prefetches_stall())
+    return Target(*read_caches(), is_early_intel())

@@ -46,16 +46,22 @@ RECORD(lookup, {
     dim tables, rows, columns, count, block;
 });
 
+#define TAKE_AHEAD_BYTES 2048 // rows in any order are beyond the hardware's prefetcher
+
 // A task takes a block of the result's rows.
 KERNEL(take, { lookup l; }) {
     const lookup l = p->l;
     const span s = block_of(task, l.block, l.tables * l.count);
+    const dim ahead = min_dim(ceil_div(TAKE_AHEAD_BYTES / sizeof(real), l.columns), 16);
     for (dim row = s.start, table = row / l.count, i = row % l.count; row < s.end; row++) {
-        const real *from = l.x + (table * l.rows + l.indices[i]) * l.columns;
-        if (l.columns == 1)
+        const real *rows = l.x + table * l.rows * l.columns, *from = rows + l.indices[i] * l.columns;
+        if (l.columns == 1) {
             l.y[row] = *from;
-        else
-            copy_run(l.y + row * l.columns, from, l.columns);
+        } else {
+            const real *later = rows + l.indices[min_dim(i + ahead, l.count - 1)] * l.columns;
+            FOR_VECTORS (j, n, 0, l.columns)
+                __builtin_prefetch(later + j), vstore_n(l.y + row * l.columns + j, vload_n(from + j, n), n);
+        }
         if (++i == l.count) i = 0, table++;
     }
 }
