@@ -100,8 +100,12 @@ class Optimizer:
         if name not in self._settings:
             object.__setattr__(self, name, value)
             return
-        with _checks.blaming(type(self).__name__):
-            settings = self._checked_settings({**vars(self), name: value})
+        try:  # a schedule comes here at every step, and `blaming` takes as long as the rest
+            settings = {name: self._settings[name](name, value)}
+            self._check_together({**vars(self), **settings})
+        except (TypeError, ValueError):
+            with _checks.blaming(type(self).__name__):
+                raise
         commit(partial(self._take_settings, settings, self._form()))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -168,7 +172,12 @@ class Optimizer:
         return [graph.hold(array) for array in (self._params[index]._data, *moments.values())]
 
     def _checked_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: check(name, settings[name]) for name, check in self._settings.items()}
+        checked = {name: check(name, settings[name]) for name, check in self._settings.items()}
+        self._check_together(checked)
+        return checked
+
+    def _check_together(self, settings: Mapping[str, Any]) -> None:
+        """Of settings that have each been checked."""
 
     def _memory_for_moments(self, index: int) -> dict[str, np.ndarray]:
         """A parameter's moments, with an unfilled array for each that it does not have yet in its present dtype."""
@@ -244,11 +253,9 @@ class SGD(Optimizer):
     ) -> None:
         super().__init__(params, lr=lr, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov)
 
-    def _checked_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        checked = super()._checked_settings(settings)
-        if checked["nesterov"] and not checked["momentum"]:
+    def _check_together(self, settings: Mapping[str, Any]) -> None:
+        if settings["nesterov"] and not settings["momentum"]:
             raise ValueError("nesterov=True needs a momentum above 0, got 0")
-        return checked
 
     def _rate_values(self) -> list[float]:
         return [self.lr, self.weight_decay, self.momentum, self.nesterov]

@@ -1,44 +1,24 @@
-"""What the classifier and the regressor share: their settings, and the course of a fit."""
+"""The course of a fit, which the classifier and the regressor share."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import train_test_split
-from sklearn.utils import check_random_state, check_scalar, column_or_1d
+from sklearn.utils import check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm.auto import tqdm
 
 import fastops as fo
 from fastops.sklearn import _network, _solvers, _trainers
-from fastops.sklearn._network import Network, Objective
+from fastops.sklearn._network import Network
 from fastops.sklearn._samples import Samples
+from fastops.sklearn._settings import AUTO_BATCH, Settings
 from fastops.sklearn._trainers import Trainer
-
-AUTO_BATCH = 200
-# Each number's type, its bounds, and which of those it may equal.
-RANGES = {
-    **dict.fromkeys(["alpha", "power_t", "tol"], (Real, 0, np.inf, "left")),
-    **dict.fromkeys(["learning_rate_init", "epsilon"], (Real, 0, np.inf, "neither")),
-    **dict.fromkeys(["validation_fraction", "beta_1", "beta_2", "dropout"], (Real, 0, 1, "left")),
-    **dict.fromkeys(["max_iter", "max_fun", "n_iter_no_change", "batch_size"], (Integral, 1, None, "left")),
-    "momentum": (Real, 0, 1, "both"),
-}
-SPECIAL_VALUES = {"batch_size": "auto", "n_iter_no_change": np.inf}
-CHOICES: dict[str, tuple[object, ...]] = {
-    "activation": tuple(_network.ACTIVATIONS),
-    "solver": ("lbfgs", "sgd", "adam"),
-    "learning_rate": ("constant", "invscaling", "adaptive"),
-    "loss": ("squared_error", "poisson"),
-    **dict.fromkeys(["shuffle", "warm_start", "nesterovs_momentum", "early_stopping"], (False, True)),
-}
 
 
 def is_stochastic(estimator: "BaseMLP") -> bool:
@@ -47,34 +27,12 @@ def is_stochastic(estimator: "BaseMLP") -> bool:
     return True
 
 
-@dataclass(eq=False, repr=False)
-class BaseMLP(BaseEstimator):
-    hidden_layer_sizes: Any = (100,)
-    activation: str = "relu"
-    _: KW_ONLY
-    solver: str = "adam"
-    alpha: float = 1e-4
-    batch_size: Any = "auto"
-    learning_rate: str = "constant"
-    learning_rate_init: float = 1e-3
-    power_t: float = 0.5
-    max_iter: int = 200
-    shuffle: bool = True
-    random_state: Any = None
-    tol: float = 1e-4
-    verbose: bool | int = False
-    warm_start: bool = False
-    momentum: float = 0.9
-    nesterovs_momentum: bool = True
-    early_stopping: bool = False
-    validation_fraction: float = 0.1
-    beta_1: float = 0.9
-    beta_2: float = 0.999
-    epsilon: float = 1e-8
-    n_iter_no_change: float = 10
-    max_fun: int = 15000
-    dropout: float = 0.0
-    dtype: Any = np.float32
+class BaseMLP(Settings):
+    coefs_: list[np.ndarray]
+    intercepts_: list[np.ndarray]
+    n_outputs_: int
+    out_activation_: str
+    _descent: _solvers.Descent | None
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
         """Trains from new weights or, with `warm_start`, from the present ones. Returns the estimator."""
@@ -113,24 +71,6 @@ class BaseMLP(BaseEstimator):
     def _strata(self, samples: Samples) -> np.ndarray | None:
         return None
 
-    def _checked_settings(self, incremental: bool) -> list[int]:
-        """Returns the hidden layers' widths."""
-        for name, value in self.get_params(deep=False).items():
-            if name in CHOICES and value not in CHOICES[name]:
-                raise ValueError(f"{name} must be one of {', '.join(map(repr, CHOICES[name]))}, got {value!r}")
-            if name in RANGES and not (name in SPECIAL_VALUES and value == SPECIAL_VALUES[name]):
-                kind, least, most, included = RANGES[name]
-                if np.isnan(check_scalar(value, name, kind, min_val=least, max_val=most, include_boundaries=included)):
-                    raise ValueError(f"{name} must be a number, got nan")
-        if np.dtype(self.dtype) not in (np.float32, np.float64):
-            raise ValueError(f"dtype must be float32 or float64, got {self.dtype!r}")
-        if self.dropout and self.solver == "lbfgs":
-            raise ValueError("dropout needs a stochastic solver, 'sgd' or 'adam': L-BFGS cannot follow a noisy loss")
-        if self.early_stopping and incremental:
-            raise ValueError("partial_fit does not support early_stopping=True")
-        sizes = self.hidden_layer_sizes if np.iterable(self.hidden_layer_sizes) else [self.hidden_layer_sizes]
-        return [int(check_scalar(size, "hidden_layer_sizes", Integral, min_val=1)) for size in sizes]
-
     def _fit(self, X: Any, y: Any, sample_weight: Any, incremental: bool) -> Any:
         hidden, random = self._checked_settings(incremental), check_random_state(self.random_state)
         afresh = not (hasattr(self, "coefs_") and (self.warm_start or incremental))
@@ -143,15 +83,13 @@ class BaseMLP(BaseEstimator):
             raise ValueError(
                 f"the network has {self.n_outputs_} {self.out_activation_} outputs, but y needs {outputs} {output} ones"
             )
-        if self.early_stopping and self.solver != "lbfgs":
-            check_scalar(self.validation_fraction, "validation_fraction", Real, min_val=0, include_boundaries="neither")
         if afresh:
             self._start_afresh([x.shape[1], *hidden, outputs], output, random)
         if not incremental or self._descent is None:
             self._descent = self._new_descent()
         with self._trainer_for(samples, random, incremental) as trainer:
             if self._descent is None:
-                self._run_lbfgs(trainer.objective, samples)
+                self._run_lbfgs(trainer, samples)
             else:
                 with self._descent.running_on(trainer):
                     self._run_epochs(self._descent, trainer, samples, random, incremental)
@@ -173,7 +111,7 @@ class BaseMLP(BaseEstimator):
         self.coefs_, self.intercepts_, self.out_activation_ = coefs, intercepts, output
         self.n_layers_, self.n_outputs_, self.n_iter_, self.t_ = len(widths), widths[-1], 0, 0
         self._stale_epochs = 0
-        self._descent: _solvers.Descent | None = None
+        self._descent = None
 
     def _new_descent(self) -> _solvers.Descent | None:
         rate = self.learning_rate_init
@@ -205,19 +143,14 @@ class BaseMLP(BaseEstimator):
         elif incremental:
             self._trainer = trainer
 
-    def _batch_size(self) -> int:
-        return AUTO_BATCH if self.batch_size == "auto" else self.batch_size
-
     def _progress(self, total: int, unit: str) -> tqdm:
         return tqdm(desc=type(self).__name__, total=total, unit=unit, disable=not self.verbose)
 
-    def _run_lbfgs(self, objective: Objective, samples: Samples) -> None:
+    def _run_lbfgs(self, trainer: Trainer, samples: Samples) -> None:
         with self._progress(self.max_iter, "iteration") as bar:
             options = dict(maxiter=self.max_iter, maxfun=self.max_fun, gtol=self.tol)
             samples = samples.merged() if len(samples.targets) <= AUTO_BATCH else samples
-            self.n_iter_, self.loss_ = _solvers.lbfgs(
-                objective, samples, options, lambda loss: _advance(bar, loss=loss)
-            )
+            self.n_iter_, self.loss_ = _solvers.lbfgs(trainer, samples, options, lambda loss: _advance(bar, loss=loss))
 
     def _run_epochs(
         self,

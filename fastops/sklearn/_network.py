@@ -68,7 +68,7 @@ class Network(fo.Module):
 
 
 class Objective(fo.Module):
-    """The weighted mean loss of a batch, plus alpha / 2 times the squared weights over the batch's total weight."""
+    """A batch's weighted sum of losses. The solvers add the penalty's gradient, which so costs no pass of its own."""
 
     alpha: Any  # these two are buffers, so a new value needs no new plan
     scale: Any
@@ -82,21 +82,18 @@ class Objective(fo.Module):
     def forward(  # type: ignore[override]
         self, x: Array, targets: Array, weights: Array | None, rows: Array | None, multiplied: bool = False
     ) -> tuple[Array, Array]:
-        """What is minimised, times `scale`; and what is reported. The batch is those `rows`, or all."""
+        """That sum times `scale`; and what is reported, before it is divided by the batch's total weight.
+
+        The batch is those `rows`, or all.
+        """
         if rows is not None:
             x, targets, weights = x[rows], targets[rows], None if weights is None else weights[rows]
         losses = LOSSES[self.output](self.network(x, multiplied), F.detach(targets))
-        share: Array = 1 / len(losses)
-        if weights is None:
-            total = losses.sum()
-        else:
-            weights = F.detach(weights)
-            total, share = (losses * weights[:, None]).sum(), np.where(weights.sum() == 0, 0, 1 / weights.sum())
-        penalty = self.alpha / 2 * sum((w.data**2).sum() for w in self.network.coefs)
+        total = (losses if weights is None else losses * F.detach(weights)[:, None]).sum()
+        first, *others = (np.dot(flat, flat) for flat in (F.detach(w).ravel() for w in self.network.coefs))
         # scikit-learn descends on the sum of several outputs' squared errors, and reports their mean.
-        outputs = losses.shape[1] if self.output == "identity" else 1
-        loss = (total + penalty) * share
-        return loss * self.scale, loss if outputs == 1 else (total / outputs + penalty) * share
+        reported = total / losses.shape[1] if self.output == "identity" else total
+        return total * self.scale, reported + self.alpha / 2 * sum(others, first)
 
     def differentiate(self, x: Any, targets: np.ndarray, weights: np.ndarray | None) -> tuple[float, float]:
         """As forward, and writes the gradients. SciPy takes the products with a sparse x."""
@@ -104,5 +101,5 @@ class Objective(fo.Module):
         value, reported = self(x @ first.data if sparse else x, targets, weights, None, sparse)
         gradients = self.backward((np.ones_like(value), None), need_dx=sparse)
         if sparse:
-            first.grad += x.T @ gradients[0]
+            first.grad = x.T @ gradients[0]
         return float(value), float(reported)

@@ -16,6 +16,14 @@ class Samples(NamedTuple):
     def at(self, rows: Any) -> "Samples":
         return Samples(self.x[rows], self.targets[rows], None if self.weights is None else self.weights[rows])
 
+    def shares(self, order: np.ndarray, batch_size: int) -> list[float]:
+        """1 over each batch's total weight, or 0 unless that is positive."""
+        starts = range(0, len(order), batch_size)
+        if self.weights is None:
+            return [1 / min(batch_size, len(order) - start) for start in starts]
+        totals = np.add.reduceat(self.weights[order], starts, dtype=float).tolist()
+        return [1 / total if total > 0 else 0 for total in totals]
+
     def merged(self) -> "Samples":
         """The distinct samples that have any weight, each with its total, in an order that follows from them alone.
 
@@ -42,6 +50,6 @@ def checked_weights(sample_weight: Any, x: Any) -> np.ndarray | None:
     if weights.ndim != 1:
         raise ValueError(f"sample_weight must be a number, or have one axis; got shape {weights.shape}")
     check_consistent_length(x, weights)
-    if not weights.any():
-        raise ValueError("sample_weight must have at least one weight that is not zero")
+    if weights.sum() <= 0:
+        raise ValueError(f"sample_weight must have a sum above zero, got {weights.sum()}")
     return weights

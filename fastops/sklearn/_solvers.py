@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import numpy as np
 from scipy.optimize import OptimizeResult, minimize
@@ -12,8 +12,6 @@ from scipy.sparse import issparse
 from sklearn.exceptions import ConvergenceWarning
 from threadpoolctl import ThreadpoolController
 
-import fastops as fo
-from fastops.sklearn._network import Objective
 from fastops.sklearn._samples import Samples
 from fastops.sklearn._trainers import Trainer
 
@@ -25,42 +23,44 @@ class Descent:
 
     solver: ClassVar[str]
 
-    def __init__(self, rate: float, **settings: Any) -> None:
-        self.rate, self.steps = rate, 0
-        self._settings, self._moments = settings, dict[int, dict[str, np.ndarray]]()
+    def __init__(self, factor: float, **settings: Any) -> None:
+        self.factor, self.steps = factor, 0  # the gradients are multiplied by that factor
+        self._settings, self._moments = settings, [dict[int, dict[str, np.ndarray]]()] * 2
         self._next_adjustment = 0.0  # the step before which `_adjust` is due
 
     @contextmanager
     def running_on(self, trainer: Trainer) -> Iterator[None]:
-        state = trainer.optimizer.state_dict()
-        zeros = {
-            index: {name: np.zeros_like(x) for name, x in arrays.items()} for index, arrays in state["state"].items()
-        }
-        group = state["param_groups"][0] | self._settings
-        trainer.optimizer.load_state_dict({"state": self._moments or zeros, "param_groups": [group]})
+        for optimizer, moments in zip(trainer.optimizers, self._moments):
+            state = optimizer.state_dict()
+            zeros = {key: {name: np.zeros_like(x) for name, x in each.items()} for key, each in state["state"].items()}
+            group = state["param_groups"][0] | self._settings
+            optimizer.load_state_dict({"state": moments or zeros, "param_groups": [group]})
         try:
             yield
         finally:
-            self._moments = trainer.optimizer.state_dict()["state"]
+            self._moments = [optimizer.state_dict()["state"] for optimizer in trainer.optimizers]
 
     def run_epoch(self, trainer: Trainer, samples: Samples, order: np.ndarray, batch_size: int) -> float:
         """The mean of the batches' losses."""
         total, sparse, step = 0.0, issparse(samples.x), trainer.step
-        for start in range(0, len(order), batch_size):
+        for start, share in zip(range(0, len(order), batch_size), samples.shares(order, batch_size)):
             rows = order[start : start + batch_size]
             self.steps += 1
-            if self.steps >= self._next_adjustment or not start:
-                self._adjust(trainer)
+            if self.steps >= self._next_adjustment:
+                self._next_adjustment = self._adjust(trainer)
+            trainer.scale_gradients(self.factor * share)
             if sparse:
-                total += trainer.objective.differentiate(*samples.at(rows))[1] * len(rows)
-                trainer.optimizer.step()
+                _, reported = trainer.objective.differentiate(*samples.at(rows))
+                for optimizer in trainer.optimizers:
+                    optimizer.step()
             else:
-                total += step(*samples, rows)[1] * len(rows)  # the step gathers the batch itself
+                _, reported = step(*samples, rows)  # the step gathers the batch itself
+            total += reported * share * len(rows)
         return total / len(order)
 
-    def _adjust(self, trainer: Trainer) -> None:
-        """Called at the start of each epoch, and when `_next_adjustment` is due."""
-        raise NotImplementedError
+    def _adjust(self, trainer: Trainer) -> float:
+        """Sets what follows the number of steps, and says when to do so again."""
+        return np.inf
 
     def end_epoch(self, samples_seen: int) -> None:
         pass
@@ -71,25 +71,22 @@ class Descent:
 
 
 class Momentum(Descent):
-    """scikit-learn's velocity sums gradients times their own learning rates. So the rate scales the objective here."""
+    """scikit-learn's velocity sums gradients times their own learning rates. So here the rate is their factor."""
 
     solver = "sgd"
     SMALLEST_RATE, SLOWING = 1e-6, 5
 
     def __init__(self, rate: float, schedule: str, power: float, momentum: float, nesterov: bool) -> None:
         super().__init__(rate, momentum=momentum, nesterov=nesterov and momentum > 0)
-        self.first_rate, self.schedule, self.power, self._next_adjustment = rate, schedule, power, np.inf
-
-    def _adjust(self, trainer: Trainer) -> None:
-        trainer.objective.scale[...] = self.rate
+        self.first_rate, self.schedule, self.power = rate, schedule, power
 
     def end_epoch(self, samples_seen: int) -> None:
         if self.schedule == "invscaling":
-            self.rate = self.first_rate / (samples_seen + 1) ** self.power
+            self.factor = self.first_rate / (samples_seen + 1) ** self.power
 
     def slow_down(self) -> bool:
-        if goes_on := self.schedule == "adaptive" and self.rate > self.SMALLEST_RATE:
-            self.rate /= self.SLOWING
+        if goes_on := self.schedule == "adaptive" and self.factor > self.SMALLEST_RATE:
+            self.factor /= self.SLOWING
         return goes_on
 
 
@@ -99,15 +96,15 @@ class Adam(Descent):
     solver = "adam"
 
     def __init__(self, rate: float, betas: tuple[float, float], epsilon: float) -> None:
-        super().__init__(rate, lr=rate, betas=betas, eps=epsilon)
+        super().__init__(1.0, lr=rate, betas=betas, eps=epsilon)
         self.epsilon, self.beta = epsilon, betas[1]
 
-    def _adjust(self, trainer: Trainer) -> None:
-        if self.steps >= self._next_adjustment:
-            self._settings["eps"] = eps = self.epsilon / (1 - self.beta**self.steps) ** 0.5
-            cast(fo.Adam, trainer.optimizer).eps = eps
-            # That costs as much as a small step. In float32, an epsilon that is up to 5% too large will do.
-            self._next_adjustment = self.steps * (1.1 if trainer.form.dtype == np.float32 else 1)
+    def _adjust(self, trainer: Trainer) -> float:
+        self._settings["eps"] = self.epsilon / (1 - self.beta**self.steps) ** 0.5
+        for optimizer in trainer.optimizers:
+            optimizer.eps = self._settings["eps"]
+        # That is a large part of a small step. In float32, an epsilon that is up to 5% too large will do.
+        return self.steps * (1.1 if trainer.form.dtype == np.float32 else 1)
 
 
 @cache
@@ -116,11 +113,14 @@ def _thread_pools() -> ThreadpoolController:
 
 
 def lbfgs(
-    objective: Objective, samples: Samples, options: dict[str, Any], on_iteration: Callable[[float], None]
+    trainer: Trainer, samples: Samples, options: dict[str, Any], on_iteration: Callable[[float], None]
 ) -> tuple[int, float]:
     """Leaves the last iterate in the network, and returns the number of iterations and its loss."""
+    objective, count = trainer.objective, len(samples.targets)
     parameters: list[Any] = objective.parameters()
-    ends = np.cumsum([p.size for p in parameters])[:-1]
+    ends, (share,) = np.cumsum([p.size for p in parameters])[:-1], samples.shares(np.arange(count), count)
+    penalised, decay = sum(w.size for w in trainer.network.coefs), trainer.alpha * share  # they come first
+    objective.scale[...] = share
     best, iterations = np.concatenate([p.data.ravel() for p in parameters], dtype=np.float64), 0
 
     def evaluate(point: np.ndarray) -> tuple[float, float]:
@@ -129,7 +129,10 @@ def lbfgs(
         return objective.differentiate(*samples)
 
     def value_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
-        return evaluate(point)[0], np.concatenate([np.ravel(p.grad) for p in parameters], dtype=np.float64)
+        value, coefs = evaluate(point)[0], point[:penalised]
+        gradient = np.concatenate([p.grad.ravel() for p in parameters], dtype=np.float64)
+        gradient[:penalised] += decay * coefs
+        return value + decay / 2 * (coefs @ coefs), gradient
 
     def keep(intermediate_result: OptimizeResult) -> None:
         nonlocal best, iterations
@@ -145,4 +148,4 @@ def lbfgs(
             warnings.warn(f"{message}. Raise max_iter, or scale the data.", ConvergenceWarning, stacklevel=2)
     except KeyboardInterrupt:
         warnings.warn(INTERRUPTED, stacklevel=2)
-    return iterations, evaluate(best)[1]
+    return iterations, evaluate(best)[1] * share

@@ -7,7 +7,7 @@ have one form.
 from collections.abc import Sequence
 from itertools import pairwise
 from threading import Lock
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,14 +33,24 @@ class Trainer:
         coefs, intercepts = [np.zeros(shape) for shape in shapes], [np.zeros(shape[1]) for shape in shapes]
         with fo.seeded(seed):
             self.network = Network(coefs, intercepts, form.activation, form.dropout, form.dtype)
-            self.objective, parameters = Objective(self.network, form.output), self.network.parameters()
-            self.optimizer = fo.SGD(parameters, 1.0) if form.solver == "sgd" else fo.Adam(parameters)
-        self.step = fo.train_step(self.objective, self.optimizer)
+            self.objective, groups = Objective(self.network, form.output), (self.network.coefs, self.network.intercepts)
+            # Only the first decays its weights.
+            self.optimizers: list[Any] = [
+                fo.SGD(each, 1.0) if form.solver == "sgd" else fo.Adam(each) for each in groups
+            ]
+        self.step = fo.train_step(self.objective, self.optimizers)
 
     def load(self, coefs: Sequence[np.ndarray], intercepts: Sequence[np.ndarray], alpha: float) -> None:
         for parameter, array in zip(self.network.parameters(), [*coefs, *intercepts], strict=True):
             parameter.data = array
-        self.objective.alpha[...] = alpha
+        self.alpha = self.objective.alpha[...] = alpha
+        self._scale = np.nan
+
+    def scale_gradients(self, scale: float) -> None:
+        """Those of the next steps, the penalty's too."""
+        if scale != self._scale:
+            self._scale = self.objective.scale[...] = scale
+            self.optimizers[0].weight_decay = self.alpha * scale
 
     def can_be_shared(self, batch_rows: int) -> bool:
         """Not with dropout, whose masks must follow from each estimator's own `random_state`."""
