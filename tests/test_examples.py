@@ -50,6 +50,18 @@ def test_digits(run_example, tmp_path):
     assert (tmp_path / "results/digits.png").stat().st_size > 10_000
 
 
+def test_tabular(run_example):
+    output = run_example("tabular.py", "--data", "breast_cancer", "--epochs", "30")
+    theirs, ours = map(float, re.findall(r"held-out accuracy ([\d.]+)%", output))
+    assert ours > 90 and abs(ours - theirs) < 1.5
+
+
+def test_forecast(run_example, tmp_path):
+    *networks, linear = map(float, re.findall(r"held-out error ([\d.]+)", run_example("forecast.py", "--steps", "300")))
+    assert len(networks) == 2 and max(networks) < linear / 2
+    assert (tmp_path / "results/forecast.png").stat().st_size > 10_000
+
+
 def test_custom_layer(run_example):
     output = run_example("custom_layer.py")
     assert float(re.search(r"step 300: loss ([\d.]+)", output)[1]) < 0.005
