@@ -12,6 +12,7 @@ from fastops._plan import moves
 from fastops._plan.buffer import CHANNELS_LAST, Buffer, ceil_div
 from fastops._plan.target import Target
 
+KEPT_ROWS = 4  # as in fastops/kernels/resample.c
 CUBIC_SLOPE = -0.75  # of Keys's kernel at a distance of 1, as PyTorch and OpenCV have it
 
 
@@ -49,8 +50,6 @@ class Interpolation(NamedTuple):
 
 
 class Resample(Op):
-    has_epilogue = True
-
     def infer(self, x: Value, *, axes: tuple[Interpolation, Interpolation], transposed: bool) -> Value:
         return Value((*x.shape[:2], *(axis.inputs if transposed else axis.outputs for axis in axes)), x.dtype)
 
@@ -59,21 +58,22 @@ class Resample(Op):
 
     def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
         (images, channels, height, width), y = x.shape, b.output(node.outputs[0], CHANNELS_LAST)
-        tables, most_terms = dict[str, Any](), 0
+        tables: dict[str, Any] = {}
         for name, axis in zip(("down", "across"), node.attributes["axes"]):
             starts, sources, weights = axis.table(node.attributes["transposed"])
             tables[f"{name}_starts"], tables[f"{name}_sources"] = b.indices(starts), b.indices(sources)
             tables[f"{name}_weights"] = b.fixed(weights.astype(x.dtype))
-            most_terms = max(most_terms, int(np.diff(starts).max()))
         rows, vectors = images * y.shape[2], ceil_div(channels, b.table(x.dtype).lanes)
-        terms = tables["down_sources"].size * width + y.shape[2] * tables["across_sources"].size
+        across_first = y.shape[2] > height and not node.attributes["transposed"]
+        mixed_rows, length = (height, y.shape[3]) if across_first else (y.shape[2], width)
+        terms = tables["down_sources"].size * length + mixed_rows * tables["across_sources"].size
         block = b.block(rows, cycles := images * terms * vectors * Target.PASS_CYCLES)
         b.emit(
-            self.name, x.dtype, ceil_div(rows, block), cycles, scratch=[width * channels * x.dtype.itemsize],
+            self.name, x.dtype, ceil_div(rows, block), cycles,
             detail=f"{images}x{channels}x{height}x{width} to {y.shape[2]}x{y.shape[3]}",
+            scratch=[(KEPT_ROWS if across_first else 1) * length * channels * x.dtype.itemsize],
             x=moves.dense(b, x, CHANNELS_LAST), y=y, images=images, height=height, width=width, channels=channels,
-            out_height=y.shape[2], out_width=y.shape[3], row_block=block, most_terms=most_terms, **tables,
-            **b.epilogue(y),
+            out_height=y.shape[2], out_width=y.shape[3], row_block=block, across_first=across_first, **tables,
         )  # fmt: skip
         return y
 
