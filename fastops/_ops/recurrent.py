@@ -61,6 +61,7 @@ def _emit(b: Lowering, kernel: str, walk: Walk, over_time: Shape, matrix: Buffer
         kind=list(GATES).index(walk.kind), steps=steps, samples=samples, hidden=hidden, block=block, panel=panel,
         chain=chain, first_row=walk.ends(over_time)[0] * step_rows, sample_rows=sample_rows,
         step_rows=-step_rows if walk.reverse else step_rows,
+        fetch=steps * samples * gates * table.itemsize > b.target.unfetched_bytes,
         **{name: each and moves.dense(b, each) for name, each in arguments.items()},
     )  # fmt: skip
 

@@ -14,6 +14,7 @@ RECORD(sequences, {
     const real *weights; // the recurrent ones, as (panels, depth, panel)
     dim kind, steps, samples, hidden;
     dim first_row, step_rows, sample_rows;
+    dim fetch;               // the arrays over time are too large to be waiting in L2
     dim block, panel, chain; // a task's samples; the terms that are summed in registers
 });
 
@@ -32,6 +33,7 @@ static product open_recurrence(const sequences *s, void **scratch, dim rows, dim
 
 // A panel at a time, so that weights too large for the cache are drawn in once for all rows.
 static void recur(const sequences *s, product *p, const real *a, dim depth, dim columns, epilogue post) {
+    pace_lookahead(&p->ahead, tile_steps(p->rows, depth, columns, s->panel));
     for (p->column = 0; p->column < columns; p->column += s->panel) {
         p->columns = min_dim(s->panel, columns - p->column);
         for (dim k = 0; k < depth; k += s->chain) {
@@ -40,6 +42,13 @@ static void recur(const sequences *s, product *p, const real *a, dim depth, dim 
             multiply(p);
         }
     }
+    p->ahead.count = p->ahead.lines = 0;
+}
+
+// Has the next product draw in the task's rows of an array over time, at step t.
+static void look_at_step(const sequences *s, product *p, const real *array, dim width, dim t, span samples) {
+    const dim row = s->first_row + t * s->step_rows + samples.start * s->sample_rows;
+    if (array && s->fetch) look_at(&p->ahead, array, row * width, p->rows, s->sample_rows * width, width, 1);
 }
 
 // A task's rows of a (samples, hidden) state, or of zeros, in whole vectors.
@@ -113,6 +122,8 @@ KERNEL(recurrence, {
     real *cell = load_state(s, &scratch, p->first_cell, samples);
     real *sums = step.c = scratch;
     for (dim t = 0; t < s->steps; t++) {
+        look_at_step(s, &step, p->kept, gates + hidden, t, samples);
+        look_at_step(s, &step, p->x, gates, t, samples);
         recur(s, &step, h, hidden, gates, (epilogue){.bias = p->bias});
         for (dim i = 0; i < rows; i++) {
             const dim row = s->first_row + t * s->step_rows + (samples.start + i) * s->sample_rows;
@@ -193,6 +204,9 @@ KERNEL(recurrence_grad, {
                              p->dx + row * gates, own);
             copy_run((s->kind == LSTM ? p->dx : p->d_sums) + row * gates, own, gates);
         }
+        look_at_step(s, &step, p->dx, gates, t - 1, samples);
+        look_at_step(s, &step, p->dy, hidden, t - 1, samples);
+        look_at_step(s, &step, p->kept, gates + hidden, t - 1, samples);
         if (t || p->d_first_h)
             recur(s, &step, d_sums, gates, hidden, (epilogue){.addend = s->kind == GRU ? dh : NULL});
     }
