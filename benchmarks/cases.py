@@ -9,7 +9,7 @@ import numpy as np
 import sweeps
 from estimators import FITS
 from models import MODELS
-from networks import NETWORKS, SPARSE
+from networks import LONG, NETWORKS, SPARSE
 from sweeps import AxisWork, Convolution, joined, square
 
 # A network is a list of layers: ("fc", in, out), ("conv", in, out, kernel, stride, groups), ("bn", channels),
@@ -206,7 +206,7 @@ SUITES: dict[str, list[Case]] = {
             ("MLP of 300 layers", mlp(*[16] * 301), (4, 16)),
         ]
         for how in ("loop", "train_step")
-    ],
+    ] + [Case("Planning", name, "plan_network", ()) for name in LONG],
     "conv": convolution_cases([
         square(64, 1, 28, 32, 3), square(8, 3, 224, 64, 7, 2), square(64, 16, 28, 16, 3), square(64, 16, 28, 32, 3, 2),
         square(64, 64, 7, 64, 3), square(64, 40, 14, 72, 3), square(16, 256, 14, 256, 3), square(64, 64, 14, 128, 1),

@@ -13,9 +13,11 @@ import numpy as np
 class Network(NamedTuple):
     build: Callable[[Any], Any]
     batch: Callable[[np.random.Generator], list[np.ndarray]]
+    count: int = 1  # of the batches that take turns
 
-    def arrays(self, dtype: str) -> list[np.ndarray]:
-        return [x.astype(dtype) if x.dtype.kind == "f" else x for x in self.batch(np.random.default_rng(0))]
+    def batches(self, dtype: str) -> list[list[np.ndarray]]:
+        rng = np.random.default_rng(0)
+        return [[x.astype(dtype) if x.dtype.kind == "f" else x for x in self.batch(rng)] for _ in range(self.count)]
 
 
 def initial_state(shapes: dict[str, tuple[int, ...]], dtype: str) -> dict[str, np.ndarray]:
@@ -133,6 +135,7 @@ def _ratings(users: int, items: int, width: int, sparse: bool = False) -> Networ
     return Network(
         partial(recommender, users=users, items=items, width=width, sparse=sparse),
         lambda rng: [rng.integers(0, users, 256), rng.integers(0, items, 256), rng.normal(size=256)],
+        count=4000,  # or their rows would wait in the cache
     )
 
 
@@ -149,3 +152,5 @@ NETWORKS = {
     "MobileNetV3-like, 32×32, batch 16": Network(mobile_net, _labelled((16, 3, 32, 32), (16,), 10)),
 }
 SPARSE = {f"{rows:,} users, batch 256": _ratings(rows, 10_000, 32, True) for rows in (10_000, 2_000_000)}
+LONG = {f"LSTM 2×64, {steps:,} steps, train_step": _sequences("LSTM", 4, steps, 16, 64) for steps in (50, 1000)}
+BY_NAME = NETWORKS | SPARSE | LONG

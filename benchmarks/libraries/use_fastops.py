@@ -1,4 +1,5 @@
 from functools import partial
+from itertools import cycle
 from time import perf_counter
 from types import SimpleNamespace
 from typing import Any
@@ -6,7 +7,7 @@ from typing import Any
 import numpy as np
 from cases import Case, Network
 from models import MODELS
-from networks import NETWORKS, SPARSE, initial_state
+from networks import BY_NAME, initial_state
 
 import fastops as fo
 from libraries import Modes
@@ -171,13 +172,16 @@ def users_model(case: Case) -> Modes:
 
 def network(case: Case) -> Modes:
     names = {**vars(fo), **vars(fo.functional), "Linear": fo.FC, "BatchNorm2d": fo.BatchNorm}
-    chosen = (NETWORKS | SPARSE)[case.name]
-    model, batch = chosen.build(SimpleNamespace(**names, concatenate=np.concatenate)), chosen.arrays(case.dtype)
+    chosen = BY_NAME[case.name]
+    model, batches = (
+        chosen.build(SimpleNamespace(**names, concatenate=np.concatenate)),
+        cycle(chosen.batches(case.dtype)),
+    )
     model.dtype = case.dtype
     shapes = {key: p.shape for key, p in model.named_parameters()}
     model.load_state_dict(initial_state(shapes, case.dtype), strict=False)
     step = fo.train_step(model, fo.Adam(model.parameters()))
-    yield "", lambda: step(*batch), lambda: [[step(*batch), step(*batch)]]
+    yield "", lambda: step(*next(batches)), lambda: [[step(*next(batches)) for _ in range(2)]]
 
 
 def estimator(case: Case) -> Modes:
@@ -205,6 +209,10 @@ def plan(case: Case) -> Modes:
 
 def plan_step(case: Case) -> Modes:
     return _planning(case, train_step)
+
+
+def plan_network(case: Case) -> Modes:
+    return _planning(case, network)
 
 
 def export(case: Case, path: str) -> None:

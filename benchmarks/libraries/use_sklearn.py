@@ -7,13 +7,11 @@ from libraries import Modes
 
 
 def start(threads: int) -> str:
-    global THREADS
-    THREADS = threads
     return sklearn.__version__
 
 
 def estimator(case: Case) -> Modes:
-    """Small products are faster on one thread."""
+    """Small products may be faster on one thread than on all of the process's cores."""
     for _, fit, results in case.sizes[0].modes(neural_network):
-        for threads in sorted({1, THREADS}):
-            yield f"{threads} thread{'s' * (threads > 1)}", threadpool_limits.wrap(threads)(fit), results
+        yield "all threads", fit, results
+        yield "one thread", threadpool_limits.wrap(1)(fit), results

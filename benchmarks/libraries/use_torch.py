@@ -1,11 +1,12 @@
 from functools import partial
+from itertools import cycle
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from cases import Case, Network
 from models import MODELS
-from networks import NETWORKS, SPARSE, initial_state
+from networks import BY_NAME, SPARSE, initial_state
 from torch import nn
 from torch.nn import functional as F
 
@@ -147,22 +148,25 @@ def _in_layout(case: Case, model: nn.Module) -> tuple[nn.Module, torch.Tensor]:
 
 
 def _training(make: Any, can_compile: bool = True, sparse: int = 0) -> Modes:
-    """`make()` gives a function for the loss, and its parameters; so many of the first have `sparse` gradients."""
+    """`make()` gives a function for the loss, its parameters and, if it takes any, an iterator of its arguments.
 
-    def step(loss_of: Any, optimizers: list[Any]) -> float:
+    So many of the first parameters have `sparse` gradients.
+    """
+
+    def step(loss_of: Any, optimizers: list[Any], batches: Any = None) -> float:
         for optimizer in optimizers:
             optimizer.zero_grad()
-        loss = loss_of()
+        loss = loss_of(*next(batches)) if batches else loss_of()
         loss.backward()
         for optimizer in optimizers:
             optimizer.step()
         return loss.item()
 
     for name, prepare in [("eager", lambda f: f), ("compiled", torch.compile)][: 1 + can_compile]:
-        loss_of, (*parameters,) = make()
+        loss_of, (*parameters,), *batches = make()
         optimizers = [torch.optim.Adam(parameters[sparse:], fused=True)]
         optimizers += [torch.optim.SparseAdam(parameters[:sparse])] if sparse else []
-        run = partial(step, prepare(loss_of), optimizers)
+        run = partial(step, prepare(loss_of), optimizers, *batches)
         yield name, run, lambda run=run: [[run(), run()]]
     torch.compiler.reset()
 
@@ -204,19 +208,20 @@ def users_model(case: Case) -> Modes:
 
 
 def network(case: Case) -> Modes:
-    chosen, sparse = (NETWORKS | SPARSE)[case.name], case.name in SPARSE
+    chosen, sparse = BY_NAME[case.name], case.name in SPARSE
+    arrays = chosen.batches(case.dtype)
     names = SimpleNamespace(**vars(nn), concatenate=torch.cat, cross_entropy=F.cross_entropy, mse_loss=F.mse_loss)
 
-    def make(layout: torch.memory_format) -> tuple[Any, Any]:
+    def make(layout: torch.memory_format) -> tuple[Any, ...]:
         model = chosen.build(names).to(getattr(torch, case.dtype), memory_format=layout)
         state = initial_state({key: tuple(p.shape) for key, p in model.named_parameters()}, case.dtype)
         model.load_state_dict({key: torch.from_numpy(array) for key, array in state.items()}, strict=False)
-        batch = [torch.from_numpy(x).clone() for x in chosen.arrays(case.dtype)]
-        batch = [x.to(memory_format=layout) if x.ndim == 4 else x for x in batch]
-        return lambda: model(*batch), model.parameters()
+        tensors = [[torch.from_numpy(x).clone() for x in batch] for batch in arrays]
+        batches = cycle([[x.to(memory_format=layout) if x.ndim == 4 else x for x in batch] for batch in tensors])
+        return model, model.parameters(), batches
 
     layouts = {"": torch.contiguous_format, ", channels-last": torch.channels_last}
-    for suffix, layout in list(layouts.items())[: 1 + (chosen.arrays(case.dtype)[0].ndim == 4)]:
+    for suffix, layout in list(layouts.items())[: 1 + (arrays[0][0].ndim == 4)]:
         for name, step, results in _training(partial(make, layout), not sparse, 2 * sparse):
             yield name + suffix, step, results
 
