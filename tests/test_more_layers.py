@@ -11,6 +11,7 @@ import fastops as fo
 import fastops.functional as F
 from fastops import inference
 from fastops import reference as ref
+from fastops._plan import winograd
 
 
 def recurrent(layer, x, *weights):
@@ -172,7 +173,21 @@ def test_long_sums_of_group_norm_far_from_zero(isa, rng):
     assert_close(layer.bias.grad, np.full(4, 0.7e6))
 
 
-def test_two_predictors_of_one_filter_fold_their_own_statistics(rng):
+@pytest.mark.parametrize("side", [2, 4])
+def test_a_transposed_convolution_takes_winograds_form_in_a_step(isa, dtype, rng, monkeypatch, side):
+    layer, x = fo.ConvTranspose2d(19, 5, 3, padding=(0, 2), dtype=dtype), rng.normal(size=(2, 19, 6, 9))
+    model = fo.Sequential(fo.Conv2d(19, 19, 1, dtype=dtype), layer)
+    model.backward(np.cos(model(x)))
+    expected = [p.data - p.grad for p in model.parameters()]
+    monkeypatch.setattr(winograd, "best_side", lambda _, x, y, g, prepared: side * (g.taps == (3, 3)))
+    step = fo.train_step(lambda x: np.sin(model(x)).sum(), fo.SGD(model.parameters(), 1))
+    step(x)
+    assert kernels_of(step.pipeline).count("winograd") == 2
+    for parameter, data in zip(model.parameters(), expected):
+        assert_close(parameter.data, data, slack=5)
+
+
+def test_two_norms_without_parameters_fold_apart_into_one_filter(rng):
     conv, x = fo.Conv2d(3, 4, 1), rng.normal(size=(2, 3, 4, 4))
     model = fo.Add(*(fo.Sequential(conv, randomise(fo.BatchNorm(4, affine=False), rng)) for _ in range(2)))
     predict = fo.freeze(model)
