@@ -230,7 +230,7 @@ def snippets(page):
 def test_the_code_in_the_docs_runs(page, request):
     """A page's python blocks are one program."""
     code = "\n".join(snippets(page))
-    for module in "torch", "safetensors", "huggingface_hub", "threadpoolctl":
+    for module in "torch", "safetensors", "huggingface_hub", "threadpoolctl", "sklearn":
         if module in code:
             needs(module, in_this_process=False)
     if "hf_hub_download" in code:
