@@ -278,6 +278,7 @@ X = np.ones((2, 3, 4))
         (lambda: fo.ConvTranspose2d(3, 3, 1, padding=2)(X[..., None]), ValueError, "no pixel"),
         (lambda: fo.Upsample(), ValueError, "either size or scale_factor"),
         (lambda: fo.Upsample(4, mode="bilinear")(X), ValueError, r"\(N, C, H, W\)"),
+        (lambda: fo.Upsample(())(X), ValueError, "a number for each axis"),
         (lambda: fo.Upsample(4, align_corners=True), ValueError, "align_corners"),
         (lambda: fo.Upsample(scale_factor=1e9)(X), ValueError, r"2\*\*24"),
         (lambda: fo.MaxPool1d(3, dilation=2)(X), ValueError, "does not fit"),

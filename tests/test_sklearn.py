@@ -272,7 +272,7 @@ def test_a_parallel_search_shares_the_cores():
         (dict(hidden_layer_sizes=(3, 0)), "hidden_layer_sizes"), (dict(batch_size=0), "batch_size"),
         (dict(dropout=1), "dropout"), (dict(dropout=0.1, solver="lbfgs"), "stochastic"), (dict(dtype=int), "dtype"),
         (dict(early_stopping=True, validation_fraction=0.001), "too small"),
-        (dict(class_weight="even"), "class_weight"),
+        (dict(class_weight="even"), "class_weight"), (dict(dtype=None), "dtype"),
         (dict(solver="sgd", learning_rate_init=1e30), "non-finite"),
     ],
 )  # fmt: skip

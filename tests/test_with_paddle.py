@@ -77,7 +77,7 @@ def test_the_other_layers_convert_both_ways():
             (lambda: fo.GroupNorm(2, 4), lambda: nn.GroupNorm(2, 4), images),
             (lambda: fo.LSTM(4, 4, 2, batch_first=True), lambda: nn.LSTM(4, 4, 2), rows),
             (lambda: fo.LSTM(4, 5, 2, bidirectional=True), lambda: nn.LSTM(4, 5, 2, "bidirect", True), rows),
-            (lambda: fo.LSTM(4, 5, proj_size=3), lambda: nn.LSTM(4, 5, time_major=True, proj_size=3), rows),
+            (lambda: fo.LSTM(4, 5, 2, proj_size=3), lambda: nn.LSTM(4, 5, 2, time_major=True, proj_size=3), rows),
             (lambda: fo.GRU(4, 4, 2, bidirectional=True), lambda: nn.GRU(4, 4, 2, "bidirect", True), rows),
         ]:
             for from_paddle in True, False:
@@ -106,6 +106,11 @@ def test_the_differences_that_the_docs_list():
         x = np.ones((1, 1, 3, 3), np.float32)
         assert fo.MaxPool2d(2, 2, 1, ceil_mode=True)(x).shape[2] == 2
         assert paddle.nn.MaxPool2D(2, 2, 1, ceil_mode=True)(paddle.to_tensor(x)).shape[2] == 3
+
+        ours, theirs = fo.Embedding(2, 1, 0), paddle.nn.Embedding(2, 1, 0)
+        ours.weight.data = x[0, 0, :2, :1]
+        theirs.set_state_dict(ours.convert_weights_to_paddle())
+        assert (ours([0]).item(), theirs(paddle.to_tensor([0])).item()) == (1, 0)
     """)
 
 

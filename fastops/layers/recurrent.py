@@ -107,13 +107,18 @@ class _Recurrent(BuiltInModule):
         return (x[:, 0], [state[:, 0] for state in stacked]) if alone else (x, stacked)
 
     def _in_paddle(self, name: str, array: np.ndarray) -> dict[str, np.ndarray]:
-        """Paddle lists each array under its cell, and all but the projection under PyTorch's name too."""
+        """Paddle lists each array under its cell, and again under the next of PyTorch's names while those last.
+
+        It has none for a projection, so after one they are shifted.
+        """
         if name not in self._built_in_state:
             return {name: array}
         part, _, place = name.rpartition("_l")
         cell = "cell" if not self.bidirectional else "cell_bw" if place.endswith("_reverse") else "cell_fw"
         prefix = f"{place.removesuffix('_reverse')}.{cell}"
-        return {f"{prefix}.weight_ho": array.T} if part == "weight_hr" else {name: array, f"{prefix}.{part}": array}
+        part, view = ("weight_ho", array.T) if part == "weight_hr" else (part, array)
+        names, index = [key for key in self._built_in_state if "_hr_" not in key], self._built_in_state.index(name)
+        return dict.fromkeys([*names[index : index + 1], f"{prefix}.{part}"], view)
 
 
 class GRU(_Recurrent):

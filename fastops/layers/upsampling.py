@@ -83,7 +83,7 @@ class Upsample(Layer):
         if x.ndim not in ranks or 0 in x.shape[2:]:
             wanted = " or ".join({3: "(N, C, L)", 4: "(N, C, H, W)"}[rank] for rank in ranks)
             raise ValueError(f"with mode={self.mode!r}, x must have shape {wanted} and a pixel, got {x.shape}")
-        given: Any = self.size or self.scale_factor
+        given: Any = self.scale_factor if self.size is None else self.size
         if len(each := given if isinstance(given, tuple) else (given,) * (x.ndim - 2)) != x.ndim - 2:
             raise ValueError(f"{given} must have a number for each axis after the channels of x, of shape {x.shape}")
         axes = [self._along(kind, inputs, wanted) for inputs, wanted in zip(x.shape[2:], each)]

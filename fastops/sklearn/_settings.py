@@ -69,7 +69,7 @@ class Settings(BaseEstimator):
                 kind, least, most, included = RANGES[name]
                 if np.isnan(check_scalar(value, name, kind, min_val=least, max_val=most, include_boundaries=included)):
                     raise ValueError(f"{name} must be a number, got nan")
-        if np.dtype(self.dtype) not in (np.float32, np.float64):
+        if self.dtype is None or np.dtype(self.dtype) not in (np.float32, np.float64):
             raise ValueError(f"dtype must be float32 or float64, got {self.dtype!r}")
         if self.dropout and self.solver == "lbfgs":
             raise ValueError("dropout needs a stochastic solver, 'sgd' or 'adam': L-BFGS cannot follow a noisy loss")
