@@ -7,7 +7,7 @@ from fastops._graph.graph import Gradients, Node, Op, current
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._ops import shapes, sums, weights
-from fastops._ops.shapes import reshape, swap_last_two
+from fastops._ops.shapes import as_matrix, reshape, swap_last_two
 from fastops._plan import gemm, moves
 from fastops._plan.buffer import Buffer, Shape
 
@@ -29,7 +29,7 @@ class Product(Op):
         left, right, bias = node.inputs[:3]
         scale, d_left, d_right, d_bias = node.attributes["scale"], None, None, None
         if wanted[1]:
-            rows, dy_rows = (_as_matrix(x) if right.ndim == 2 else x for x in (left, dy))
+            rows, dy_rows = (as_matrix(x) if right.ndim == 2 else x for x in (left, dy))
             d_right = _laid_out_like(right, swap_last_two(rows), dy_rows, scale)
         if wanted[2]:
             d_bias = sums.sum_to(dy, bias.shape)
@@ -68,10 +68,6 @@ PRODUCT = Product("matmul")
 
 def product(left: Value, right: Value, bias: Value | None = None, scale: float = 1, like: Value | None = None) -> Value:
     return PRODUCT(left, right, bias, None, like, scale=scale)
-
-
-def _as_matrix(x: Value) -> Value:
-    return reshape(x, (prod(x.shape[:-1]), x.shape[-1]))
 
 
 def _laid_out_like(operand: Value, left: Value, right: Value, scale: float) -> Value:

@@ -5,7 +5,6 @@ follow the length. The product with the input, and the weights' gradients, are p
 """
 
 from collections.abc import Sequence
-from math import prod
 from typing import Any, NamedTuple
 
 from fastops._graph.graph import Gradients, Node, Op, no_second_derivative
@@ -14,7 +13,7 @@ from fastops._graph.value import Value
 from fastops._ops import sums, weights
 from fastops._ops.elementwise import add
 from fastops._ops.products import product
-from fastops._ops.shapes import arrange, cut, place, reshape, swap_last_two
+from fastops._ops.shapes import arrange, as_matrix, cut, place, reshape, swap_last_two
 from fastops._plan import gemm, moves
 from fastops._plan.buffer import Buffer, Shape, ceil_div, even_block, round_up
 from fastops._plan.target import Target
@@ -70,10 +69,6 @@ def _needed(b: Lowering, values: Sequence[Value]) -> list[Buffer | None]:
     return [b.output(value) if value in b.needed else None for value in values]
 
 
-def _rows(x: Value) -> Value:
-    return reshape(x, (prod(x.shape[:2]), x.shape[2]))
-
-
 class Recurrence(Op):
     """Of (the input's part of the gates, the recurrent weights, their bias, the first h, the first cell).
 
@@ -93,7 +88,7 @@ class Recurrence(Op):
         dy = dy or sums.filled(y.shape, 0, y.dtype)
         dx, d_sums, *d_first = RECURRENCE_GRAD(dy, d_cell, node.inputs[1], h_before, kept, walk=walk)
         d_sums = dx if walk.kind == "lstm" else d_sums
-        d_weight = product(swap_last_two(_rows(d_sums)), _rows(h_before))
+        d_weight = product(swap_last_two(as_matrix(d_sums)), as_matrix(h_before))
         return [dx, d_weight, sums.sum_to(d_sums, d_sums.shape[2:]), *d_first]
 
     def lower(self, b: Lowering, node: Node, x: Buffer, weight: Buffer, *others: Buffer | None) -> list[Buffer | None]:

@@ -144,9 +144,19 @@ def reshape(x: Value, shape: Shape) -> Value:
     return x if shape == x.shape else RESHAPE(x, shape=shape)
 
 
+def as_matrix(x: Value) -> Value:
+    """All axes but the last become the rows."""
+    return reshape(x, (prod(x.shape[:-1]), x.shape[-1]))
+
+
 def as_one_row(x: Value) -> Value:
     """(N, C, L) sequences as (N, C, 1, L) images."""
     return reshape(x, (*x.shape[:2], 1, x.shape[2]))
+
+
+def as_sequences(x: Value) -> Value:
+    """Undoes `as_one_row`."""
+    return reshape(x, (*x.shape[:2], x.shape[3]))
 
 
 def transpose(x: Value, axes: Shape) -> Value:

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 from fastops import _checks
 from fastops._graph.value import Value
 from fastops._ops import convolution
-from fastops._ops.shapes import as_one_row, reshape
+from fastops._ops.shapes import as_one_row, as_sequences
 from fastops._plan.buffer import Shape
 from fastops._plan.window import Geometry
 from fastops._trace.trace import Trace
@@ -105,7 +105,7 @@ class Conv1d(_Convolution):
         if x.shape[2] < (least := max(g.reach(1, 1) - 2 * g.padding[1] - g.surplus[1], 1)):
             raise ValueError(f"x must have a length of at least {least} for this kernel, got shape {x.shape}")
         y = convolution.conv2d(as_one_row(x), as_one_row(weight), bias, g, False, self.padding_mode)
-        return reshape(y, (*y.shape[:2], y.shape[3]))
+        return as_sequences(y)
 
 
 class ConvTranspose2d(_Convolution):

@@ -11,7 +11,7 @@ from fastops._graph.value import Value
 from fastops._ops.indexing import pixels_at
 from fastops._ops.pooling import adaptive_average_pool, average_pool, max_pool
 from fastops._ops.reductions import mean
-from fastops._ops.shapes import as_one_row, reshape
+from fastops._ops.shapes import as_one_row, as_sequences
 from fastops._plan import pool
 from fastops._plan.buffer import Shape
 from fastops._trace.trace import Trace
@@ -53,7 +53,7 @@ class _SlidingPool(Layer):
             raise ValueError(
                 f"kernel_size {self.kernel_size} with padding {self.padding} does not fit x of shape {x.shape}"
             )
-        return y if x.ndim == 4 else reshape(y, (*y.shape[:2], y.shape[3]))
+        return y if x.ndim == 4 else as_sequences(y)
 
     def _pool(self, x: Value, axes: list[tuple[int, int, int, int, bool]]) -> Value:
         """Of images. Each axis has its size, kernel, stride, padding and ceil_mode."""

@@ -10,7 +10,7 @@ from fastops import _checks
 from fastops._graph.value import Value
 from fastops._ops.pooling import adaptive_average_pool
 from fastops._ops.resampling import Interpolation, resample
-from fastops._ops.shapes import as_one_row, reshape
+from fastops._ops.shapes import as_one_row, as_sequences
 from fastops._plan import pool
 from fastops._plan.buffer import Shape
 from fastops._trace.trace import Trace
@@ -92,7 +92,7 @@ class Upsample(Layer):
             y = adaptive_average_pool(images, tuple(axis.outputs for axis in axes))
         else:
             y = resample(images, axes=tuple(axes), transposed=False)
-        return reshape(y, (*x.shape[:2], *y.shape[2 - x.ndim :]))
+        return y if x.ndim == 4 else as_sequences(y)
 
     def _along(self, kind: str, inputs: int, wanted: Any) -> Interpolation:
         outputs = wanted if self.size else floor(inputs * wanted)
