@@ -31,6 +31,9 @@ class Lowering(Builder):
         target = self.targets.get(value)
         return target if target and target.is_dense(order) else self.temp(value.shape, value.dtype, order)
 
+    def output_if_needed(self, value: Value, order: Shape | None = None) -> Buffer | None:
+        return self.output(value, order) if value in self.needed else None
+
     def epilogue(self, result: Buffer) -> dict[str, Any]:
         """The kernel arguments of what was fused into the node."""
         return {

@@ -67,7 +67,7 @@ class GroupNormGrad(Op):
     def lower(
         self, b: Lowering, node: Node, x: Buffer, dy: Buffer, weight: Buffer, moments: Buffer
     ) -> list[Buffer | None]:
-        dx = b.output(node.outputs[0], channels_last(len(x.shape))) if node.outputs[0] in b.needed else None
+        dx = b.output_if_needed(node.outputs[0], channels_last(len(x.shape)))
         partials = b.output(node.outputs[1])
         _emit(b, self.name, node, x, dx, dy=dy, weight=weight, moments=moments, partials=partials)
         return [dx, partials]

@@ -65,10 +65,6 @@ def _emit(b: Lowering, kernel: str, walk: Walk, over_time: Shape, matrix: Buffer
     )  # fmt: skip
 
 
-def _needed(b: Lowering, values: Sequence[Value]) -> list[Buffer | None]:
-    return [b.output(value) if value in b.needed else None for value in values]
-
-
 class Recurrence(Op):
     """Of (the input's part of the gates, the recurrent weights, their bias, the first h, the first cell).
 
@@ -92,7 +88,7 @@ class Recurrence(Op):
         return [dx, d_weight, sums.sum_to(d_sums, d_sums.shape[2:]), *d_first]
 
     def lower(self, b: Lowering, node: Node, x: Buffer, weight: Buffer, *others: Buffer | None) -> list[Buffer | None]:
-        outputs = [b.output(node.outputs[0]), *_needed(b, node.outputs[1:])]
+        outputs = [b.output(node.outputs[0]), *map(b.output_if_needed, node.outputs[1:])]
         arguments = dict(
             zip(("bias", "first_h", "first_cell", "y", "last_cell", "h_before", "kept"), [*others, *outputs])
         )
@@ -118,7 +114,8 @@ class RecurrenceGrad(Op):
         self, b: Lowering, node: Node, dy: Buffer, d_cell: Buffer | None, weight: Buffer, h_before: Buffer, kept: Buffer
     ) -> list[Buffer | None]:
         walk, dx = node.attributes["walk"], b.output(node.outputs[0])
-        outputs = [dx, b.output(node.outputs[1]) if walk.kind == "gru" else None, *_needed(b, node.outputs[2:])]
+        d_sums = b.output(node.outputs[1]) if walk.kind == "gru" else None
+        outputs = [dx, d_sums, *map(b.output_if_needed, node.outputs[2:])]
         arguments = dict(zip(("dx", "d_sums", "d_first_h", "d_first_cell"), outputs))
         _emit(
             b, self.name, walk, dy.shape, weight, dy=dy, d_last_cell=d_cell, h_before=h_before, kept=kept, **arguments

@@ -149,7 +149,7 @@ class LayerNormGrad(Op):
     def lower(
         self, b: Lowering, node: Node, x: Buffer, dy: Buffer, weight: Buffer, moments: Buffer
     ) -> list[Buffer | None]:
-        dx, d_weight, d_bias = (b.output(value) if value in b.needed else None for value in node.outputs)
+        dx, d_weight, d_bias = map(b.output_if_needed, node.outputs)
         rows, columns = moments.shape[0], weight.size
         slab = b.slab(rows, _cycles(b, x, columns, Target.NORM_GRAD_CYCLES), 2 * columns * x.dtype.itemsize)
         partials = b.temp((ceil_div(rows, slab), 2 * columns), x.dtype)
