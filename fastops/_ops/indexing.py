@@ -90,9 +90,14 @@ class ScatterAdd(Op):
 check_indices, take, scatter_add = CheckIndices("check_indices"), Take("take"), ScatterAdd("scatter_add")
 
 
+def gather(x: Value, first: int, end: int, places: Value) -> Value:
+    """The axes of `places` replace those of x from `first` to `end`, which the places count through in C's order."""
+    table = shapes.reshape(x, (prod(x.shape[:first]), prod(x.shape[first:end]), prod(x.shape[end:])))
+    taken = take(table, shapes.reshape(places, (places.size,)))
+    return shapes.reshape(taken, (*x.shape[:first], *places.shape, *x.shape[end:]))
+
+
 def pixels_at(x: Value, axis: int, places: np.ndarray) -> Value:
     """Those rows (axis 2) or columns (axis 3) of images, with the channels last in memory."""
-    x, axis = shapes.transpose(x, CHANNELS_LAST), axis - 1
-    table = shapes.reshape(x, (prod(x.shape[:axis]), x.shape[axis], prod(x.shape[axis + 1 :])))
-    taken = shapes.reshape(take(table, current().constant(places, INT64)), shapes.resized(x.shape, axis, len(places)))
+    taken = gather(shapes.transpose(x, CHANNELS_LAST), axis - 1, axis, current().constant(places, INT64))
     return shapes.transpose(taken, shapes.inverse(CHANNELS_LAST))

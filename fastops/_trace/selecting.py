@@ -4,7 +4,6 @@ import operator
 import os
 import sys
 from collections.abc import Sequence
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -55,9 +54,7 @@ def _gather(x: Value, first: int, indices: Sequence[Value]) -> Value:
     end, flat = first + len(indices), indices[0]
     for size, index in zip(x.shape[first + 1 : end], indices[1:]):
         flat = ew.add(ew.multiply(flat, size), index)
-    table = shapes.reshape(x, (prod(x.shape[:first]), prod(x.shape[first:end]), prod(x.shape[end:])))
-    taken = indexing.take(table, shapes.reshape(flat, (flat.size,)))
-    return shapes.reshape(taken, (*x.shape[:first], *flat.shape, *x.shape[end:]))
+    return indexing.gather(x, first, end, flat)
 
 
 def _is_whole_number(item: Any) -> bool:
