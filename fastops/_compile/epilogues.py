@@ -102,7 +102,7 @@ class _Fusion:
     def fold(self, producer: Node, norm: Node) -> Node | None:
         """Where nothing of it can change, batch norm is a factor for the weights before it, and a new bias."""
         by_channel = producer.op is CONVOLUTION or (producer.op is PRODUCT and producer.outputs[0].ndim == 2)
-        if not by_channel or norm.attributes["by_batch"] or len(norm.inputs) < 5 or self.readers[norm.outputs[1]]:
+        if not by_channel or norm.attributes["by_batch"] or self.readers[norm.outputs[1]]:
             return None
         weights, bias, factor = producer.inputs[1 : BIAS + 2]
         if turn := self.graph.made_by(weights, shapes.TRANSPOSE):

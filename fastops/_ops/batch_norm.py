@@ -63,14 +63,16 @@ def _map_rows(b: Lowering, kernel: str, x: Buffer, **arguments: Any) -> None:
 
 
 class BatchNorm(Op):
-    """Of (x, weight, bias) and, if it has them, (running mean, running variance, batches).
+    """Of (x, weight, bias, running mean, running variance, batches). The last three are None if it keeps none.
 
     Its second output is the kernels' `moments`.
     """
 
     has_epilogue = True
 
-    def infer(self, x: Value, *state: Value, eps: float, momentum: float | None, by_batch: bool) -> Sequence[Value]:
+    def infer(
+        self, x: Value, *state: Value | None, eps: float, momentum: float | None, by_batch: bool
+    ) -> Sequence[Value]:
         return Value(x.shape, x.dtype), Value((3, x.shape[1]), x.dtype)
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, d_moments: Value | None) -> Gradients:
@@ -82,7 +84,7 @@ class BatchNorm(Op):
         return [INPUT_GRAD(x, dy, moments, sums if node.attributes["by_batch"] else None), d_weight, d_bias]
 
     def lower(
-        self, b: Lowering, node: Node, x: Buffer, weight: Buffer, bias: Buffer, *statistics: Buffer
+        self, b: Lowering, node: Node, x: Buffer, weight: Buffer, bias: Buffer, *statistics: Buffer | None
     ) -> list[Buffer | None]:
         eps, momentum, by_batch = (node.attributes[name] for name in ("eps", "momentum", "by_batch"))
         y, moments = b.output(node.outputs[0], _order(x)), b.output(node.outputs[1])
@@ -97,8 +99,7 @@ class BatchNorm(Op):
         return [y, moments]
 
     def writes(self, node: Node) -> Sequence[Value]:
-        statistics = node.inputs[3 : len(node.inputs) - len(node.attributes.get("fused", ()))]
-        return statistics if node.attributes["by_batch"] else ()
+        return [value for value in node.inputs[3:6] if value] if node.attributes["by_batch"] else ()
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
         return not node.attributes["by_batch"]
@@ -129,13 +130,22 @@ ARRANGE_FOR_NORM = ArrangeForNorm("arrange_for_norm")
 BATCH_NORM, GRAD_SUMS, INPUT_GRAD = BatchNorm("batch_norm"), GradSums("batch_norm_grad"), InputGrad("batch_norm_grad")
 
 
-def batch_norm(x: Value, state: Sequence[Value], eps: float, momentum: float | None, training: bool) -> Value:
-    channels = state[0].size
+def batch_norm(
+    x: Value,
+    weight: Value,
+    bias: Value,
+    statistics: Sequence[Value],
+    eps: float,
+    momentum: float | None,
+    training: bool,
+) -> Value:
+    """`statistics` is the running mean, the running variance and the count of batches, or empty."""
+    channels, tracks = weight.size, bool(statistics)
     if x.ndim < 2 or x.shape[1] != channels:
         raise ValueError(f"x must have shape (N, {channels}) or (N, {channels}, H, W), got {x.shape}")
-    tracks = len(state) > 2
     if (training or not tracks) and x.size == channels:
         advice = "; call eval()" * tracks
         raise ValueError(f"training needs more than one value in each channel, got shape {x.shape}{advice}")
     by_batch = (training or not tracks) and x.size > 0
+    state = weight, bias, *(statistics or (None, None, None))
     return BATCH_NORM(ARRANGE_FOR_NORM(x, None), *state, eps=eps, momentum=momentum, by_batch=by_batch)[0]

@@ -37,10 +37,13 @@ class _Norm(Layer):
         self._create_parameter("weight", fill=1, present=affine)
         self._create_parameter("bias", present=affine and bias)
 
-    def _affine_values(self, trace: Trace, x: Value) -> list[Value]:
+    def _filled_state(self, trace: Trace, x: Value) -> list[Value]:
+        """The weight, the bias, and then any buffers."""
         shape = self._parameter_shapes()["weight"]
-        pairs = zip(self._state_values(trace), (1.0, 0.0))
-        return [value or trace.constant(np.broadcast_to(neutral, shape), x.dtype) for value, neutral in pairs]
+        weight, bias, *buffers = self._state_values(trace)
+        weight = weight or trace.constant(np.broadcast_to(1.0, shape), x.dtype)
+        bias = bias or trace.constant(np.broadcast_to(0.0, shape), x.dtype)
+        return [weight, bias, *buffers]
 
 
 class BatchNorm(_Norm):
@@ -84,8 +87,8 @@ class BatchNorm(_Norm):
         return {**channels, "num_batches_tracked": ()}
 
     def _describe(self, trace: Trace, x: Value) -> Value:
-        state = [*self._affine_values(trace, x), *self._state_values(trace)[2:]]
-        return batch_norm(x, state, self.eps, self.momentum, self.training)
+        weight, bias, *statistics = self._filled_state(trace, x)
+        return batch_norm(x, weight, bias, statistics, self.eps, self.momentum, self.training)
 
     def _in_paddle(self, name: str, array: np.ndarray) -> dict[str, np.ndarray]:
         if name == "num_batches_tracked":
@@ -119,7 +122,7 @@ class GroupNorm(_Norm):
         return dict.fromkeys(["weight", "bias"], (self.num_channels,))
 
     def _describe(self, trace: Trace, x: Value) -> Value:
-        weight, bias = self._affine_values(trace, x)
+        weight, bias = self._filled_state(trace, x)
         return group_norm(x, weight, bias, self.num_groups, self.eps)
 
 
@@ -154,7 +157,7 @@ class LayerNorm(_RowNorm):
         return self._shapes_for(self.features)
 
     def _describe(self, trace: Trace, x: Value) -> Value:
-        weight, bias = self._affine_values(trace, x)
+        weight, bias = self._filled_state(trace, x)
         return rowwise.layer_norm(x, weight, bias, self.eps)
 
 
@@ -180,7 +183,7 @@ class RMSNorm(_RowNorm):
         return self._shapes_for(self.normalized_shape)
 
     def _describe(self, trace: Trace, x: Value) -> Value:
-        weight, bias = self._affine_values(trace, x)
+        weight, bias = self._filled_state(trace, x)
         eps = float(np.finfo(x.dtype).eps) if self.eps is None else self.eps
         return rowwise.layer_norm(x, weight, bias, eps, centred=False)
 
