@@ -122,10 +122,8 @@ def _gradients(trace: ModelTrace, parameters: list[Parameter]) -> dict[Parameter
     graph, loss = trace.graph, trace.exits[0].value
     used, forward = [p for p in parameters if p in trace.parameters], list(graph.nodes)
     found = gradient(graph, [(loss, None)], [trace.parameters[p] for p in used])
-    layers = graph.layers
     with _checks.blaming("train_step"):
         gradients = {p: embedding.sparse_gradient(grad) or Gradient(grad) for p, grad in zip(used, found) if grad}
-    graph.layers = layers
     graph.nodes[len(forward) :] = liveness.recompute(forward, (), graph.nodes[len(forward) :])
     return gradients
 

@@ -86,15 +86,17 @@ def sparse_gradient(whole: Value) -> Gradient | None:
             mixed = True
     if not uses:
         return None
-    graph.layers = uses[0].layers
     if mixed:
         raise ValueError(
-            f"the table of {graph.layers[0]!r} has sparse=True, but is tied to a dense use, whose gradient reaches all "
-            "of its rows; leave sparse out"
+            f"the table of {uses[0].layers[0]!r} has sparse=True, but is tied to a dense use, whose gradient "
+            "reaches all of its rows; leave sparse out"
         )
+    credited, graph.layers = graph.layers, uses[0].layers
     rows, places = DISTINCT_ROWS(concatenate([_without_padding(use) for use in uses], 0))
     dy = concatenate([use.inputs[0] for use in uses], 0)
-    return Gradient(TABLE_GRAD(dy, places, rows=rows.size, padding=-1, sparse=False), rows)
+    sums = TABLE_GRAD(dy, places, rows=rows.size, padding=-1, sparse=False)
+    graph.layers = credited
+    return Gradient(sums, rows)
 
 
 def _without_padding(use: Node) -> Value:
