@@ -32,9 +32,12 @@ class Descent:
     def running_on(self, trainer: Trainer) -> Iterator[None]:
         for optimizer, moments in zip(trainer.optimizers, self._moments):
             state = optimizer.state_dict()
-            zeros = {key: {name: np.zeros_like(x) for name, x in each.items()} for key, each in state["state"].items()}
+            if not moments:  # a new fit; the optimizer may hold another's
+                moments = {
+                    key: {name: np.zeros_like(x) for name, x in each.items()} for key, each in state["state"].items()
+                }
             group = state["param_groups"][0] | self._settings
-            optimizer.load_state_dict({"state": moments or zeros, "param_groups": [group]})
+            optimizer.load_state_dict({"state": moments, "param_groups": [group]})
         try:
             yield
         finally:
