@@ -9,7 +9,6 @@ enum { LSTM, GRU };
 enum { LSTM_INPUT, LSTM_FORGET, LSTM_PROPOSAL, LSTM_OUTPUT, LSTM_CELL_BEFORE };
 enum { GRU_RESET, GRU_UPDATE, GRU_PROPOSAL, GRU_RECURRENT_SUM };
 
-// Step t of sample n has the row first_row + t * step_rows + n * sample_rows in every array over time.
 RECORD(sequences, {
     const real *weights; // the recurrent ones, as (panels, depth, panel)
     dim kind, steps, samples, hidden;
@@ -17,6 +16,11 @@ RECORD(sequences, {
     dim fetch;               // the arrays over time are too large to be waiting in L2
     dim block, panel, chain; // a task's samples; the terms that are summed in registers
 });
+
+// The row of a sample at step t, in every array over time.
+INLINE dim row_at(const sequences *s, dim t, dim sample) {
+    return s->first_row + t * s->step_rows + sample * s->sample_rows;
+}
 
 INLINE dim gate_count(const sequences *s) { return s->kind == LSTM ? 4 : 3; }
 
@@ -47,7 +51,7 @@ static void recur(const sequences *s, product *p, const real *a, dim depth, dim 
 
 // Has the next product draw in the task's rows of an array over time, at step t.
 static void look_at_step(const sequences *s, product *p, const real *array, dim width, dim t, span samples) {
-    const dim row = s->first_row + t * s->step_rows + samples.start * s->sample_rows;
+    const dim row = row_at(s, t, samples.start);
     if (array && s->fetch) look_at(&p->ahead, array, row * width, p->rows, s->sample_rows * width, width, 1);
 }
 
@@ -126,7 +130,7 @@ KERNEL(recurrence, {
         look_at_step(s, &step, p->x, gates, t, samples);
         recur(s, &step, h, hidden, gates, (epilogue){.bias = p->bias});
         for (dim i = 0; i < rows; i++) {
-            const dim row = s->first_row + t * s->step_rows + (samples.start + i) * s->sample_rows;
+            const dim row = row_at(s, t, samples.start + i);
             const real *x = p->x + row * gates;
             real *kept = p->kept ? p->kept + row * (gates + hidden) : NULL, *own = h + i * pitch;
             if (p->h_before) copy_run(p->h_before + row * hidden, own, hidden);
@@ -194,7 +198,7 @@ KERNEL(recurrence_grad, {
     real *d_cell = load_state(s, &scratch, p->d_last_cell, samples), *d_sums = scratch;
     for (dim t = s->steps - 1; t >= 0; t--) {
         for (dim i = 0; i < rows; i++) {
-            const dim row = s->first_row + t * s->step_rows + (samples.start + i) * s->sample_rows;
+            const dim row = row_at(s, t, samples.start + i);
             const real *dy = p->dy + row * hidden, *kept = p->kept + row * (gates + hidden);
             real *own = d_sums + i * sums_row;
             if (s->kind == LSTM)
