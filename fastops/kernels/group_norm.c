@@ -40,8 +40,8 @@ static void group_moments(const grouping *g, const real *x, dim count, double ep
     }
 }
 
-// y = finish((x - mean) * slope + shift), and with dy that times `scale` too, for `count` channels from `at`
-// on.
+// y = finish((x - mean) * slope + shift + dy * scale) for `count` channels from `at` on. Without `scales` the
+// last term is left out.
 INLINE void group_pass(const grouping g, const real *dy, dim at, dim count, const real *means,
                        const real *slopes, const real *shifts, const real *scales) {
     for (dim pixel = 0; pixel < g.pixels; pixel++, at += g.channels) {
