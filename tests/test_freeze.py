@@ -35,6 +35,17 @@ def test_is_a_folded_snapshot_with_eval_behaviour(rng):
     assert np.array_equal(pickle.loads(pickle.dumps(predict))(x), predict(x))
 
 
+@pytest.mark.parametrize("images", [0, 3])
+def test_batch_norm_without_statistics_uses_each_batch(rng, images):
+    norm = fo.BatchNorm(5, track_running_stats=False)
+    model = randomise(fo.Sequential(fo.Conv2d(2, 5, 1), norm, fo.ReLU()), rng)
+    x = rng.normal(size=(images, 2, 4, 4)).astype(np.float32)
+    y = fo.freeze(model)(x)
+    assert y.shape == (images, 5, 4, 4)
+    if images:
+        assert_close(y, Oracle(model, x).y)
+
+
 def test_taps_see_what_folding_would_hide(rng):
     model, x = randomise(small_cnn(), rng).eval(), batches(1)[0][0]
     predict, expected = fo.freeze(model), Oracle(model, x)
