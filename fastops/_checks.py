@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from fastops import _sizes
 from fastops._plan.buffer import FLOAT32, FLOAT64, INT64, Shape, check_size
 
 LARGEST_SETTING = 2**31 - 1  # of a count, kernel, stride, padding or dilation
@@ -97,7 +98,7 @@ def shaped_array(name: str, value: Any, shape: Shape, dtype: np.dtype) -> np.nda
 
 
 def same_shape(name: str, shape: Shape, wanted: Shape, like: str = "") -> None:
-    if shape != wanted:
+    if not _sizes.agree(shape, wanted):
         raise ValueError(f"{name} must have {f'the shape of {like},' if like else 'shape'} {wanted}, got {shape}")
 
 
@@ -129,6 +130,12 @@ def integer(name: str, value: Any, least: int = -(2**63), most: int = 2**63 - 1)
     if not least <= value <= most:
         raise ValueError(f"{name} must be {f'at least {least}' if value < least else f'at most {most}'}, got {value}")
     return operator.index(value)
+
+
+def size(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:
+    """An integer that may follow the free axes of an export."""
+    checked = integer(name, _sizes.example(value), least, most)
+    return value if isinstance(value, _sizes.Size) else checked
 
 
 def count(name: str, value: Any) -> int:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from fastops import _checks
-from fastops._compile.gradient import gradient
+from fastops._compile.gradient import GRAD
 from fastops._graph.value import Value
-from fastops._ops import activations, convolution, noise, products, reductions, rowwise, shapes, sums
+from fastops._ops import activations, convolution, noise, products, reductions, rowwise, shapes
 from fastops._ops import elementwise as ew
 from fastops._run import randomness
 from fastops._run.calls import CALLS
@@ -198,8 +198,7 @@ def grad(y: Array, x: Array) -> Array:
             raise ValueError(
                 "nothing was computed from x. A slice is a new value: take it first, and compute y from it"
             )
-    (found,) = gradient(graph, [(y, None)], [source])
-    return Traced(ew.cast(found or sums.filled(source.shape, 0, source.dtype), traced.lift(x).dtype))
+    return Traced(ew.cast(GRAD(y, source), traced.lift(x).dtype))
 
 
 def _scalar(result: Array) -> Array:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
-from fastops._graph.graph import Graph, Node
+from fastops._graph.graph import Composite, Graph, Node, current
 from fastops._graph.value import Value
 from fastops._ops import shapes, sums
 from fastops._ops.elementwise import add
@@ -22,6 +22,20 @@ def gradient(graph: Graph, seeds: Iterable[Seed], sources: Sequence[Value]) -> l
             return _Backward(graph, sources).derive(seeds)
     finally:
         graph.simplifying, graph.layers = before
+
+
+class Grad(Composite):
+    """Of (y, x): the gradient of y's sum. A file holds this node, and so none of the operations that it comes to."""
+
+    def infer(self, y: Value, x: Value) -> Value:
+        return Value(x.shape, x.dtype)
+
+    def expand(self, y: Value, x: Value) -> Value:
+        (found,) = gradient(current(), [(y, None)], [x])
+        return found or sums.filled(x.shape, 0, x.dtype)
+
+
+GRAD = Grad("grad")
 
 
 class _Backward:

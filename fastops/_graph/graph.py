@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from fastops import _sizes
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Held, Value
 from fastops._plan.buffer import INT64, Buffer, Prepared, aligned_copy
@@ -68,6 +69,19 @@ class Op:
         return False
 
 
+class Composite(Op):
+    """A formula that needs to know its sizes, to make tables of them. In a graph for a file it stays one node."""
+
+    def __call__(self, *inputs: Any, **attributes: Any) -> Any:
+        if current().for_file:
+            return super().__call__(*inputs, **attributes)
+        self.infer(*inputs, **attributes)
+        return self.expand(*inputs, **attributes)
+
+    def expand(self, *inputs: Any, **attributes: Any) -> Value:
+        raise NotImplementedError
+
+
 def no_second_derivative(name: str) -> TypeError:
     return TypeError(
         f"F.grad: the gradient through {name.removesuffix('_grad')} cannot be differentiated again; only products, "
@@ -88,6 +102,7 @@ class Graph:
         # While gradients are derived, a node that is there already is used again, and identities are left out.
         # Users' values stay distinct, since F.grad tells them apart.
         self.simplifying = False
+        self.for_file = False  # it is written out or checked, and never lowered
         self._known: dict[Hashable, tuple[Value, ...]] = {}
         self._prepared: Prepared = {}  # from the constants
 
@@ -110,6 +125,10 @@ class Graph:
             return self.hold(aligned_copy(array, dtype), self._prepared)
 
     def number(self, number: float, dtype: np.dtype) -> Value:
+        if isinstance(number, _sizes.Size):  # it has no memory, since only a file will hold it
+            (value,) = self._known.setdefault(("size", _sizes.key(number), dtype), (Value((), dtype),))
+            self.numbers[value] = number
+            return value
         number = int(number) if dtype == INT64 else float(number)
         if (key := ("number", repr(number), dtype)) not in self._known:
             with np.errstate(over="ignore"):
@@ -118,7 +137,7 @@ class Graph:
         return self._known[key][0]
 
     def add(self, op: Op, inputs: tuple[Any, ...], attributes: dict[str, Any]) -> tuple[Value, ...]:
-        key = (op, inputs, *attributes.values())
+        key = None if self.for_file else (op, inputs, *attributes.values())  # a look-up would compare free sizes
         if self.simplifying and key in self._known:
             return self._known[key]
         inferred = op.infer(*inputs, **attributes)

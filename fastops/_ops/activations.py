@@ -75,6 +75,8 @@ sigmoid_slope: Elementwise = Elementwise(
 elu: Elementwise = Elementwise("elu", COSTLY, lambda dy, y, x, alpha: multiply(elu_slope(x, alpha=alpha), dy))
 elu_slope: Elementwise = Elementwise(
     "elu_slope", COSTLY, lambda dy, y, x, alpha: where(less(0, x), 0, multiply(dy, y)))
+erf: Elementwise = Elementwise(
+    "erf", 3 * COSTLY, lambda dy, y, x: multiply(dy, multiply(exp(negative(square(x))), 2 / sqrt(pi))))
 gelu: Elementwise = Elementwise("gelu", 2 * COSTLY, lambda dy, y, x: multiply(gelu_slope(x), dy))
 gelu_slope: Elementwise = Elementwise("gelu_slope", 2 * COSTLY, _gelu_curvature)
 silu: Elementwise = Elementwise("silu", COSTLY, lambda dy, y, x: multiply(silu_slope(x), dy))

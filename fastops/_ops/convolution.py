@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from fastops._graph.graph import Gradients, Node, Op
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
@@ -142,8 +140,9 @@ def conv2d(
     _check_channels(x, weight.shape[1] * g.groups)
     if padding_mode != "zeros" and 0 not in x.shape[2:]:
         for axis, before, surplus in zip((2, 3), g.padding, g.surplus):
-            places = np.pad(np.arange(x.shape[axis]), (before, before + surplus), PADDING_MODES[padding_mode])
-            x = indexing.pixels_at(x, axis, places) if len(places) > x.shape[axis] else x
+            if before or surplus:
+                places = indexing.places(x.shape[axis], before, before + surplus, PADDING_MODES[padding_mode])
+                x = indexing.pixels_at(x, axis, places)
         g = g._replace(padding=(0, 0), surplus=(0, 0))
     return CONVOLUTION(arrange(x, CHANNELS_LAST), arrange(weight), bias, None, geometry=g, winograd=allow_winograd)
 
@@ -152,7 +151,8 @@ def conv_transpose2d(
     x: Value, weight: Value, bias: Value | None, g: Geometry, output_padding: Pair, allow_winograd: bool
 ) -> Value:
     _check_channels(x, weight.shape[0])
-    sizes = [g.reach(axis, x.shape[2 + axis]) - 2 * g.padding[axis] + output_padding[axis] for axis in (0, 1)]
+    cropped = [2 * padding + surplus for padding, surplus in zip(g.padding, g.surplus)]
+    sizes = [g.reach(axis, x.shape[2 + axis]) - cropped[axis] + output_padding[axis] for axis in (0, 1)]
     if min(*sizes, *x.shape[2:]) < 1:
         raise ValueError(f"x of shape {x.shape} leaves no pixel of the result, with padding {g.padding}")
     for axis, extra, stride in zip((2, 3), output_padding, g.stride):  # the convolution of the result is that large

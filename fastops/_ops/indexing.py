@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastops._graph.graph import Gradients, Node, Op, current
+from fastops._graph.graph import Composite, Gradients, Node, Op, current
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._ops import shapes
@@ -87,7 +87,22 @@ class ScatterAdd(Op):
         return y
 
 
+class Places(Composite):
+    """The places along an axis of `size`, padded as np.pad does it."""
+
+    def infer(self, *, size: int, before: int, after: int, mode: str) -> Value:
+        return Value((before + size + after,), INT64)
+
+    def expand(self, *, size: int, before: int, after: int, mode: Any) -> Value:
+        return current().constant(np.pad(np.arange(size), (before, after), mode), INT64)
+
+
 check_indices, take, scatter_add = CheckIndices("check_indices"), Take("take"), ScatterAdd("scatter_add")
+PLACES, PADDING_MODES = Places("places"), ("edge", "reflect", "symmetric", "wrap")
+
+
+def places(size: int, before: int = 0, after: int = 0, mode: str = "edge") -> Value:
+    return PLACES(size=size, before=before, after=after, mode=mode)
 
 
 def gather(x: Value, first: int, end: int, places: Value) -> Value:
@@ -97,7 +112,7 @@ def gather(x: Value, first: int, end: int, places: Value) -> Value:
     return shapes.reshape(taken, (*x.shape[:first], *places.shape, *x.shape[end:]))
 
 
-def pixels_at(x: Value, axis: int, places: np.ndarray) -> Value:
+def pixels_at(x: Value, axis: int, places: Value) -> Value:
     """Those rows (axis 2) or columns (axis 3) of images, with the channels last in memory."""
-    taken = gather(shapes.transpose(x, CHANNELS_LAST), axis - 1, axis, current().constant(places, INT64))
+    taken = gather(shapes.transpose(x, CHANNELS_LAST), axis - 1, axis, places)
     return shapes.transpose(taken, shapes.inverse(CHANNELS_LAST))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from math import nan, prod
 from typing import Any
 
-from fastops import _checks
+from fastops import _checks, _sizes
 from fastops._graph.graph import Gradients, Node, Op, no_second_derivative
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
@@ -13,7 +13,7 @@ from fastops._ops import activations, pooling, products, rowwise, sums
 from fastops._ops import elementwise as ew
 from fastops._ops.reductions import total
 from fastops._ops.shapes import move_axis, reshape
-from fastops._plan import moves, pool, reduce
+from fastops._plan import moves, reduce
 from fastops._plan.buffer import FLOAT64, INT64, Buffer, ceil_div, round_up
 from fastops._plan.target import Target
 
@@ -236,12 +236,8 @@ def _fsp_of_pair(name: str, first: Value, second: Value) -> Value:
     x, y = first.shape, second.shape
     if len(x) != 4 or len(y) != 4 or x[0] != y[0] or 0 in x[2:] + y[2:]:
         raise ValueError(f"{name} must hold two (N, C, H, W) maps with one N and at least one pixel, got {x} and {y}")
-    size = min(x[2], y[2]), min(x[3], y[3])
-    pooled = [
-        m if m.shape[2:] == size else pooling.max_pool(m, windows=pool.Windows(*map(pool.adaptive, m.shape[2:], size)))
-        for m in (first, second)
-    ]
-    return products.fsp(*pooled)
+    size = tuple(map(_sizes.minimum, x[2:], y[2:]))
+    return products.fsp(*(pooling.adaptive_pool(maps, size, "max") for maps in (first, second)))
 
 
 def fsp(first: Value, second: Value, teacher_first: Value, teacher_second: Value, reduction: str) -> Value:

@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 
-from fastops._graph.graph import Gradients, Node, Op
+import numpy as np
+
+from fastops import _sizes
+from fastops._graph.graph import Composite, Gradients, Node, Op, current
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
+from fastops._ops.indexing import pixels_at
 from fastops._ops.reductions import mean
-from fastops._ops.shapes import arrange
+from fastops._ops.shapes import arrange, as_one_row, as_sequences
 from fastops._plan import moves, pool
-from fastops._plan.buffer import CHANNELS_LAST, Buffer, Shape
-from fastops._plan.pool import Windows
+from fastops._plan.buffer import CHANNELS_LAST, INT64, Buffer, Shape
+from fastops._plan.pool import Sliding, Windows
 
 
 class AveragePool(Op):
@@ -76,15 +80,61 @@ class NormPoolGrad(Op):
         return dx
 
 
+class SlidingPool(Composite):
+    """Maxima or averages. An average may count the padding, or have a `divisor` of its own."""
+
+    def infer(self, x: Value, *, axes: Sequence[Sliding], kind: str, count_padding: bool, divisor: int | None) -> Value:
+        pool.check_side(max(x.shape[2:]))
+        return Value((*x.shape[:2], *(axis.count(size) for axis, size in zip(axes, x.shape[2:]))), x.dtype)
+
+    def expand(
+        self, x: Value, *, axes: Sequence[Sliding], kind: str, count_padding: bool, divisor: int | None
+    ) -> Value:
+        tables = []
+        for number, axis in zip((2, 3), axes):
+            inputs, windows = axis.table(x.shape[number], count_padding)
+            if axis.dilation > 1:
+                x = pixels_at(x, number, current().constant(np.array(inputs, INT64), INT64))
+            tables.append(windows)
+        return _pooled(x, kind, Windows(*(map(pool.divided_by, tables, (1, divisor)) if divisor else tables)))
+
+
+class AdaptivePool(Composite):
+    """The maxima or averages of as many windows as `size` asks for."""
+
+    def infer(self, x: Value, *, size: Shape, kind: str) -> Value:
+        pool.check_side(max(*x.shape[2:], *size))
+        return Value((*x.shape[:2], *size), x.dtype)
+
+    def expand(self, x: Value, *, size: Shape, kind: str) -> Value:
+        return _pooled(x, kind, Windows(*map(pool.adaptive, x.shape[2:], size)))
+
+
 NORM_POOL, NORM_POOL_GRAD = NormPool("norm_pool"), NormPoolGrad("norm_pool_grad")
-average_pool, MAX_POOL, POOL_GRAD = AveragePool("average_pool"), MaxPool("max_pool"), PoolGrad("pooling_grad")
+AVERAGE_POOL, MAX_POOL, POOL_GRAD = AveragePool("average_pool"), MaxPool("max_pool"), PoolGrad("pooling_grad")
+SLIDING_POOL, ADAPTIVE_POOL = SlidingPool("pool"), AdaptivePool("adaptive_pool")
+KINDS, SINGLE = ("max", "average"), Sliding(1, 1)
 
 
-def max_pool(x: Value, *, windows: Windows) -> Value:
-    return MAX_POOL(x, windows=windows)[0]
+def _pooled(x: Value, kind: str, windows: Windows) -> Value:
+    return MAX_POOL(x, windows=windows)[0] if kind == "max" else AVERAGE_POOL(x, windows=windows)
 
 
-def adaptive_average_pool(x: Value, size: Shape) -> Value:
-    if size == (1, 1):  # a reduction shares one image's pixels among threads
+def sliding_pool(
+    x: Value, axes: Sequence[Sliding], kind: str, count_padding: bool = False, divisor: int | None = None
+) -> Value:
+    """Of (N, C, H, W) images or (N, C, L) sequences. Each padding must be below its window's span."""
+    if any(size < 1 or axis.count(size) < 1 for axis, size in zip(axes, x.shape[2:])):
+        kernel, padding = zip(*((axis.kernel, axis.before) for axis in axes))
+        raise ValueError(f"kernel_size {kernel} with padding {padding} does not fit x of shape {x.shape}")
+    if x.ndim == 3:
+        return as_sequences(sliding_pool(as_one_row(x), (SINGLE, *axes), kind, count_padding, divisor))
+    return SLIDING_POOL(x, axes=tuple(axes), kind=kind, count_padding=count_padding, divisor=divisor)
+
+
+def adaptive_pool(x: Value, size: Shape, kind: str = "average") -> Value:
+    if kind == "max" and _sizes.same(x.shape[2:], size):
+        return x
+    if kind == "average" and size == (1, 1):  # a reduction shares one image's pixels among threads
         return mean(x, (2, 3), keepdims=True)
-    return average_pool(x, windows=Windows(*map(pool.adaptive, x.shape[2:], size)))
+    return ADAPTIVE_POOL(x, size=size, kind=kind)

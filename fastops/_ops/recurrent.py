@@ -13,7 +13,7 @@ from fastops._graph.value import Value
 from fastops._ops import sums, weights
 from fastops._ops.elementwise import add
 from fastops._ops.products import product
-from fastops._ops.shapes import arrange, as_matrix, cut, place, reshape, swap_last_two
+from fastops._ops.shapes import arrange, as_matrix, place, reshape, swap_last_two, view
 from fastops._plan import gemm, moves
 from fastops._plan.buffer import Buffer, Shape, ceil_div, even_block, round_up
 from fastops._plan.target import Target
@@ -142,5 +142,5 @@ def recurrence(
         weight_hh = product(weight_hh, weight_hr)
     y, cell, _, _ = RECURRENCE(gates, weight_hh, bias_hh, h, cell, walk=walk)
     y = y if weight_hr is None else product(y, swap_last_two(weight_hr))
-    h = reshape(cut(y, time_axis, range(last, last + 1)), (samples, y.shape[2]))
+    h = reshape(view(y, time_axis, last, 1), (samples, y.shape[2]))
     return [y, h, cell if kind == "lstm" else None]

@@ -5,7 +5,8 @@ from math import inf, prod
 
 import numpy as np
 
-from fastops._graph.graph import Gradients, Node, Op, current
+from fastops import _sizes
+from fastops._graph.graph import Composite, Gradients, Node, Op, current
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
@@ -42,11 +43,34 @@ class Total(Op):
         return reduce.sum_in_double(b, [moves.dense(b, x, x.order)], False, node.attributes["scale"])
 
 
+class PlaceOfExtreme(Composite):
+    """Where along an axis the first extreme, or the first NaN, is."""
+
+    def __init__(self, extreme: Extreme) -> None:
+        super().__init__(f"arg{extreme.name}")
+        self.extreme = extreme
+
+    def infer(self, x: Value, *, axis: int, keepdims: bool) -> Value:
+        shape = sums.reduced_shape(x.shape, (axis,), keepdims)
+        return Value(self.extreme.infer(x, axes=(axis,), shape=shape).shape, INT64)
+
+    def expand(self, x: Value, *, axis: int, keepdims: bool) -> Value:
+        length = x.shape[axis]
+        chosen = ew.equal(x, sums.reduced(self.extreme, x, (axis,), True))
+        if x.dtype != INT64:
+            chosen = ew.where(ew.equal(x, x), chosen, 1)
+        dtype = FLOAT32 if chosen.dtype == FLOAT32 and length < 2**24 else FLOAT64  # one that holds every place
+        places = current().constant(np.arange(length).reshape(length, *[1] * (x.ndim - axis - 1)), dtype)
+        return ew.cast(sums.reduced(MIN, ew.where(ew.cast(chosen, dtype), places, length), (axis,), keepdims), INT64)
+
+
 MAX, MIN, total = Extreme("max"), Extreme("min"), Total("total")
+argmax, argmin = PlaceOfExtreme(MAX), PlaceOfExtreme(MIN)
 
 
 def mean(x: Value, axes: Shape, keepdims: bool, ddof: float = 0) -> Value:
-    return ew.divide(sums.sum_over(x, axes, keepdims), max(prod(x.shape[axis] for axis in axes) - ddof, 0))
+    count = _sizes.maximum(prod(x.shape[axis] for axis in axes) - ddof, 0)
+    return ew.divide(sums.sum_over(x, axes, keepdims), count)
 
 
 def variance(x: Value, axes: Shape, keepdims: bool, ddof: float) -> Value:
@@ -55,17 +79,6 @@ def variance(x: Value, axes: Shape, keepdims: bool, ddof: float) -> Value:
 
 def norm(x: Value, axes: Shape, keepdims: bool) -> Value:
     return ew.root(sums.sum_over(ew.square(x), axes, keepdims))
-
-
-def place_of(op: Extreme, x: Value, axis: int, keepdims: bool) -> Value:
-    """Where along an axis the first extreme, or the first NaN, is."""
-    length = x.shape[axis]
-    chosen = ew.equal(x, sums.reduced(op, x, (axis,), True))
-    if x.dtype != INT64:
-        chosen = ew.where(ew.equal(x, x), chosen, 1)
-    dtype = FLOAT32 if chosen.dtype == FLOAT32 and length < 2**24 else FLOAT64  # one that holds every place
-    places = current().constant(np.arange(length).reshape(length, *[1] * (x.ndim - axis - 1)), dtype)
-    return ew.cast(sums.reduced(MIN, ew.where(ew.cast(chosen, dtype), places, length), (axis,), keepdims), INT64)
 
 
 def logsumexp(x: Value, axes: Shape, keepdims: bool) -> Value:

@@ -1,6 +1,6 @@
 """Interpolation of channels-last images. It is linear, so its gradient is the same with the terms transposed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,32 +8,48 @@ import numpy as np
 from fastops._graph.graph import Gradients, Node, Op
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
-from fastops._plan import moves
+from fastops._ops.shapes import as_one_row, as_sequences
+from fastops._plan import moves, pool
 from fastops._plan.buffer import CHANNELS_LAST, Buffer, ceil_div
 from fastops._plan.target import Target
 
 KEPT_ROWS = 4  # as in fastops/kernels/resample.c
 CUBIC_SLOPE = -0.75  # of Keys's kernel at a distance of 1, as PyTorch and OpenCV have it
+# Where output i lies among the inputs, from (i, inputs, outputs, the step between outputs). The names are ONNX's.
+COORDINATES: dict[str, Callable[[np.ndarray, int, int, float], np.ndarray]] = {
+    "half_pixel": lambda i, n, m, step: (i + 0.5) * step - 0.5,
+    "half_pixel_symmetric": lambda i, n, m, step: (i + 0.5 - m / 2) * step + n / 2 - 0.5,
+    "pytorch_half_pixel": lambda i, n, m, step: ((i + 0.5) * step - 0.5) * (m > 1),
+    "align_corners": lambda i, n, m, step: i * ((n - 1) / max(m - 1, 1)),
+    "asymmetric": lambda i, n, m, step: i * step,
+}
+TIE = 1e-9  # above the rounding error of a coordinate, and below its distance from any tie that it misses
+# What is added to a coordinate before it is rounded down to the nearest input.
+ROUNDINGS = {"floor": TIE, "ceil": 1 - TIE, "round_prefer_floor": 0.5 - TIE, "round_prefer_ceil": 0.5 + TIE}
+KINDS = ("nearest", "nearest-exact", "linear", "cubic", *ROUNDINGS)  # the first two are PyTorch's
 
 
 class Interpolation(NamedTuple):
-    """Along one axis."""
+    """Along one axis. Without a `scale`, that is the outputs over the inputs."""
 
-    kind: str  # "nearest", "nearest-exact", "linear" or "cubic"
+    kind: str
     inputs: int
     outputs: int
-    step: float  # from one output to the next, in inputs
-    align_corners: bool
+    scale: float | None = None
+    coordinates: str = "half_pixel"
+    slope: float = CUBIC_SLOPE
 
     def terms(self) -> tuple[np.ndarray, np.ndarray]:
         """The inputs of each output, which may lie outside, and their weights; both (outputs, terms)."""
-        places = np.arange(self.outputs)[:, None]
+        places, step = np.arange(self.outputs)[:, None], 1 / self.scale if self.scale else self.inputs / self.outputs
         if self.kind.startswith("nearest"):  # in float32, which decides the ties as PyTorch does
-            centres = (places + 0.5 * (self.kind == "nearest-exact")).astype(np.float32) * np.float32(self.step)
+            centres = (places + 0.5 * (self.kind == "nearest-exact")).astype(np.float32) * np.float32(step)
             return centres.astype(np.int64), np.ones(places.shape)
-        centres = places * self.step if self.align_corners else (places + 0.5) * self.step - 0.5
+        centres = COORDINATES[self.coordinates](places, self.inputs, self.outputs, step)
+        if self.kind in ROUNDINGS:
+            return np.floor(centres + ROUNDINGS[self.kind]).astype(np.int64), np.ones(places.shape)
         sources = np.floor(centres).astype(np.int64) + (np.arange(2) if self.kind == "linear" else np.arange(-1, 3))
-        gap, a = np.abs(sources - centres), CUBIC_SLOPE
+        gap, a = np.abs(sources - centres), self.slope
         if self.kind == "linear":
             return sources, 1 - gap
         return sources, np.where(gap <= 1, ((a + 2) * gap - a - 3) * gap**2 + 1, a * (gap - 1) * (gap - 2) ** 2)
@@ -51,6 +67,7 @@ class Interpolation(NamedTuple):
 
 class Resample(Op):
     def infer(self, x: Value, *, axes: tuple[Interpolation, Interpolation], transposed: bool) -> Value:
+        pool.check_side(max(size for axis in axes for size in (axis.inputs, axis.outputs)))
         return Value((*x.shape[:2], *(axis.inputs if transposed else axis.outputs for axis in axes)), x.dtype)
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
@@ -81,4 +98,15 @@ class Resample(Op):
         return True
 
 
-resample = Resample("resample")
+RESAMPLE = Resample("resample")
+
+
+def unchanged(size: int) -> Interpolation:
+    return Interpolation("floor", size, size, 1.0, "asymmetric")
+
+
+def resample(x: Value, axes: Sequence[Interpolation]) -> Value:
+    """Of (N, C, H, W) images or (N, C, L) sequences."""
+    if x.ndim == 3:
+        return as_sequences(resample(as_one_row(x), (unchanged(1), *axes)))
+    return RESAMPLE(x, axes=tuple(axes), transposed=False)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+from fastops import _sizes
 from fastops._graph.graph import Gradients, Node, Op, no_second_derivative
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
@@ -195,11 +196,10 @@ def layer_norm(x: Value, weight: Value, bias: Value, eps: float, centred: bool =
     return LAYER_NORM(arrange(x), weight, bias, eps=eps, centred=centred)[0]
 
 
-def response_norm(x: Value, size: int, alpha: float, beta: float, k: float) -> Value:
+def response_norm(x: Value, before: int, after: int, gain: float, beta: float, k: float) -> Value:
+    """x / (k + gain * the sum of squares over each channel and so many before and after it)^beta."""
     if x.ndim < 2:
         raise ValueError(f"x must have shape (N, C, ...), got {x.shape}")
-    before, after = min(size // 2, x.shape[1]), min((size - 1) // 2, x.shape[1])
-    y = RESPONSE_NORM(
-        arrange(x, channels_last(x.ndim)), None, before=before, after=after, gain=alpha / size, beta=beta, k=k
-    )
+    before, after = _sizes.minimum(before, x.shape[1]), _sizes.minimum(after, x.shape[1])
+    y = RESPONSE_NORM(arrange(x, channels_last(x.ndim)), None, before=before, after=after, gain=gain, beta=beta, k=k)
     return y if y.ndim == 4 else arrange(y)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+from fastops import _sizes
 from fastops._graph.graph import Gradients, Node, Op, current
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
@@ -54,7 +55,7 @@ class Private(Op):
 
 class Reshape(Op):
     def infer(self, x: Value, *, shape: Shape) -> Value:
-        if prod(shape) != x.size:
+        if not _sizes.agree(prod(shape), x.size):
             raise ValueError(f"cannot reshape {x.shape} into {shape}")
         return Value(shape, x.dtype)
 
@@ -91,7 +92,7 @@ class Slice(Op):
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
         axis, start, count, step = node.attributes.values()
         if step < 0:
-            dy, start, step = cut(dy, axis, range(count)[::-1]), start + (count - 1) * step, -step
+            dy, start, step = cut(dy, axis, slice(None, None, -1)), start + (count - 1) * step, -step
         return [place([dy], axis, [start], node.inputs[0].shape[axis], step)]
 
     def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
@@ -141,7 +142,7 @@ def arrange(x: Value, order: Shape | None = None) -> Value:
 def reshape(x: Value, shape: Shape) -> Value:
     if current().simplifying and (earlier := current().made_by(x, RESHAPE)):
         x = earlier.inputs[0]
-    return x if shape == x.shape else RESHAPE(x, shape=shape)
+    return x if _sizes.same(shape, x.shape) else RESHAPE(x, shape=shape)
 
 
 def as_matrix(x: Value) -> Value:
@@ -175,21 +176,26 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
     return transpose(x, tuple(axes))
 
 
-def cut(x: Value, axis: int, places: range) -> Value:
-    if places == range(x.shape[axis]):
-        return x
-    step = places.step if len(places) > 1 else 1
-    return SLICE(x, axis=axis, start=places[0] if places else 0, count=len(places), step=step)
+def cut(x: Value, axis: int, places: slice | range) -> Value:
+    """A range must rise."""
+    return view(x, axis, *_sizes.sliced(x.shape[axis], slice(places.start, places.stop, places.step)))
+
+
+def view(x: Value, axis: int, start: int, count: int, step: int = 1) -> Value:
+    """The places must lie within the axis."""
+    whole = _sizes.same((count, step), (x.shape[axis], 1))
+    return x if whole else SLICE(x, axis=axis, start=start, count=count, step=step)
 
 
 def place(parts: Sequence[Value], axis: int, starts: Sequence[int], size: int, step: int = 1) -> Value:
-    if len(parts) == 1 and parts[0].shape[axis] == size:
+    if len(parts) == 1 and _sizes.same(parts[0].shape[axis], size):
         return parts[0]
     return PLACE(*parts, axis=axis, starts=tuple(starts), size=size, step=step)
 
 
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
-    if len({(part.ndim, resized(part.shape, axis, 0)) for part in parts}) > 1:
+    others = [(part.ndim, *resized(part.shape, axis, 0)) for part in parts]
+    if not all(_sizes.agree(each, others[0]) for each in others):
         raise ValueError(f"the arrays must agree on every axis but {axis}, got shapes {[p.shape for p in parts]}")
     starts = [0]
     for part in parts:

@@ -5,6 +5,7 @@ from itertools import zip_longest
 
 import numpy as np
 
+from fastops import _sizes
 from fastops._graph.graph import Gradients, Node, Op, current
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
@@ -14,12 +15,12 @@ from fastops._plan.buffer import Buffer, Shape
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    if all(shape in ((), shapes[0]) for shape in shapes):
+    if all(not shape or _sizes.same(shape, shapes[0]) for shape in shapes[1:]):
         return shapes[0]
-    sizes = [set(axis) - {1} for axis in zip_longest(*map(reversed, shapes), fillvalue=1)]
-    if any(len(axis) > 1 for axis in sizes):
+    sizes = [_sizes.broadcast(axis) for axis in zip_longest(*map(reversed, shapes), fillvalue=1)]
+    if any(size is None for size in sizes):
         raise ValueError(f"shapes {' and '.join(map(str, shapes))} do not broadcast together")
-    return tuple([axis.pop() if axis else 1 for axis in reversed(sizes)])
+    return tuple(reversed(sizes))
 
 
 def with_ones(shape: Shape, axes: Shape) -> Shape:
@@ -28,7 +29,8 @@ def with_ones(shape: Shape, axes: Shape) -> Shape:
 
 class Broadcast(Op):
     def infer(self, x: Value, *, shape: Shape) -> Value:
-        if broadcast_shapes(x.shape, shape) != shape:
+        sizes = zip_longest(reversed(x.shape), reversed(shape), fillvalue=1)
+        if x.ndim > len(shape) or any(_sizes.example(old) not in (1, _sizes.example(new)) for old, new in sizes):
             raise ValueError(f"shape {x.shape} does not broadcast to {shape}")
         return Value(shape, x.dtype)
 
@@ -75,15 +77,19 @@ BROADCAST, SUM = Broadcast("broadcast"), Sum("sum")
 
 
 def broadcast(x: Value, shape: Shape) -> Value:
-    return x if x.shape == shape else BROADCAST(x, shape=shape)
+    return x if _sizes.same(x.shape, shape) else BROADCAST(x, shape=shape)
 
 
 def filled(shape: Shape, number: float, dtype: np.dtype) -> Value:
     return broadcast(current().number(number, dtype), shape)
 
 
+def reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
+    return with_ones(shape, axes) if keepdims else tuple(n for axis, n in enumerate(shape) if axis not in axes)
+
+
 def reduced(op: Reduction, x: Value, axes: Shape, keepdims: bool) -> Value:
-    shape = with_ones(x.shape, axes) if keepdims else tuple(n for axis, n in enumerate(x.shape) if axis not in axes)
+    shape = reduced_shape(x.shape, axes, keepdims)
     return reshape(x, shape) if all(x.shape[axis] == 1 for axis in axes) else op(x, axes=axes, shape=shape)
 
 

@@ -17,30 +17,39 @@ def check_side(size: int) -> None:
         raise ValueError(f"pooling and upsampling take images of at most 2**24 pixels a side, got {size}")
 
 
-def sliding(size: int, kernel: int, stride: int, padding: int, ceil_mode: bool, count_padding: bool) -> Axis:
-    """Empty if the kernel does not fit."""
-    check_side(size)
-    count = (size + 2 * padding - kernel + (stride - 1 if ceil_mode else 0)) // stride + 1
-    if (count - 1) * stride >= size + padding:  # a last window that would start in the padding
-        count -= 1
-    axis = []
-    for start in range(-padding, count * stride - padding, stride):
-        first, end = max(start, 0), min(start + kernel, size)
-        axis.append((first, end, min(start + kernel, size + padding) - start if count_padding else end - first))
-    return tuple(axis)
+class Sliding(NamedTuple):
+    """Windows along one axis, with padding `before` and `after` it."""
 
+    kernel: int
+    stride: int
+    before: int = 0
+    after: int = 0
+    dilation: int = 1
+    ceil_mode: bool = False
 
-def dilated(
-    size: int, kernel: int, stride: int, padding: int, ceil_mode: bool, dilation: int
-) -> tuple[list[int], Axis]:
-    """The inputs under each window in turn, and the windows over that list."""
-    inputs, axis = list[int](), []
-    count = len(sliding(size, (kernel - 1) * dilation + 1, stride, padding, ceil_mode, False))
-    for start in range(-padding, count * stride - padding, stride):
-        taps = range(start % dilation if start < 0 else start, min(start + kernel * dilation, size), dilation)
-        axis.append((len(inputs), len(inputs) + len(taps), len(taps)))
-        inputs += taps
-    return inputs, tuple(axis)
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def overhang(self) -> int:
+        """How far past the padding the last window may reach. It must start within the axis."""
+        return min(self.stride - 1, self.span - 1 - self.after) if self.ceil_mode else 0
+
+    def count(self, size: int) -> int:
+        """Below 1 if the kernel does not fit."""
+        return (size + self.before + self.after + self.overhang - self.span) // self.stride + 1
+
+    def table(self, size: int, count_padding: bool) -> tuple[list[int], Axis]:
+        """With a dilation, the inputs under each window in turn, and the windows over that list; else just windows."""
+        inputs, axis, step = list[int](), [], self.dilation
+        for start in range(-self.before, self.count(size) * self.stride - self.before, self.stride):
+            taps = range(start % step if start < 0 else start, min(start + self.span, size), step)
+            counted = range(start, min(start + self.span, size + self.after), step) if count_padding else taps
+            first = taps.start if step == 1 else len(inputs)
+            axis.append((first, first + len(taps), len(counted)))
+            inputs += taps if step > 1 else ()
+        return inputs, tuple(axis)
 
 
 def divided_by(axis: Axis, divisor: int) -> Axis:
@@ -48,7 +57,6 @@ def divided_by(axis: Axis, divisor: int) -> Axis:
 
 
 def adaptive(size: int, count: int) -> Axis:
-    check_side(max(size, count))
     bounds = [(i * size // count, ceil_div((i + 1) * size, count)) for i in range(count)]
     return tuple((first, end, end - first) for first, end in bounds)
 

@@ -11,12 +11,13 @@ from fastops import _checks
 from fastops._core import native
 from fastops._plan.buffer import INT64
 from fastops._run.model import Arrays
+from fastops._sizes import Size
 from fastops._trace import structure
 from fastops._trace.structure import Form
 from fastops._trace.trace import Trace
 from fastops._trace.traced import Operand, Traced
 
-FIXED_TYPES = (int, str, type(None), np.integer, np.bool_)
+FIXED_TYPES = (int, str, type(None), np.integer, np.bool_, Size)
 
 
 class CallForm(NamedTuple):

@@ -13,6 +13,7 @@ from fastops._graph.value import Value
 from fastops._plan.buffer import INT64
 from fastops._plan.program import Program
 from fastops._run.cache import Plans
+from fastops._sizes import Size
 from fastops._trace import traced
 from fastops._trace.trace import ACTIVE, Trace
 
@@ -86,7 +87,7 @@ class Function(native.Dispatcher):
             else traced.as_dtype(x, INT64 if role is Role.LABELS and _are_integers(name, x) else dtype)
             for (name, role), x in zip(operands, found)
         ]
-        settings = [_traced_setting(x, dtype) if isinstance(x, traced.Operand) else x for x in options]
+        settings = [_traced_setting(x, dtype) if isinstance(x, (traced.Operand, Size)) else x for x in options]
         result = self._formula(*values, *settings)
         results = [result] if isinstance(result, Value) else result
         return tuple(None if y is None else traced.Traced(y) for y in results)
@@ -160,10 +161,10 @@ def _are_integers(name: str, labels: np.ndarray | traced.Traced) -> bool:
     return labels.dtype.kind in "iu"
 
 
-def _traced_setting(x: traced.Operand, dtype: np.dtype) -> Value:
-    if x.shape:
+def _traced_setting(given: traced.Operand | Size, dtype: np.dtype) -> Value:
+    if (x := traced.operand(given)).shape:
         raise ValueError(f"a setting must be one number, got shape {x.shape}")
-    return traced.as_dtype(traced.operand(x), dtype)
+    return traced.as_dtype(x, dtype)
 
 
 def _is_flat(option: Any) -> bool:

@@ -112,8 +112,8 @@ def _diagonals(x: Value, letters: list[str]) -> Term:
     distinct = list(dict.fromkeys(letters))
     if distinct == letters:
         return x, letters
-    places = np.ix_(*(range(x.shape[letters.index(letter)]) for letter in distinct))
-    return selecting.index(Traced(x), tuple(places[distinct.index(letter)] for letter in letters)).value, distinct
+    places = dict(zip(distinct, selecting.grid(tuple(x.shape[letters.index(letter)] for letter in distinct))))
+    return selecting.gather(x, 0, [places[letter] for letter in letters]), distinct
 
 
 def _summed(term: Term, needed: list[str]) -> Term:

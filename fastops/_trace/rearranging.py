@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fastops import _checks
-from fastops._ops import shapes, sums
+from fastops import _checks, _sizes
+from fastops._ops import indexing, shapes, sums
 from fastops._plan.buffer import INT64, Shape
 from fastops._trace import arithmetic, selecting
 from fastops._trace.traced import FUNCTIONS, Traced, alike, as_dtype, implements, lift, operand
@@ -19,7 +19,7 @@ FUNCTIONS[np.size] = lambda x, axis=None: x.size if axis is None else x.shape[ax
 
 def _shape(given: Any, least: int = 0) -> Shape:
     sizes = given if isinstance(given, (tuple, list, np.ndarray)) else [given]
-    return tuple(_checks.integer("a size", size, least) for size in sizes)
+    return tuple(_checks.size("a size", size, least) for size in sizes)
 
 
 def _reshaped(x: Traced, shape: Shape) -> Traced:
@@ -33,7 +33,7 @@ def reshape(x: Any, shape: Any, order: str = "C") -> Traced:
     x, shape = lift(x), _shape(shape, -1)
     if -1 in shape:
         known = -prod(shape)
-        if shape.count(-1) > 1 or not known or x.size % known:
+        if shape.count(-1) > 1 or not known or _sizes.example(x.size) % _sizes.example(known):
             raise ValueError(f"cannot reshape {x.shape} into {shape}")
         shape = shapes.resized(shape, shape.index(-1), x.size // known)
     return _reshaped(x, shape)
@@ -75,7 +75,7 @@ def moveaxis(x: Any, source: Any, destination: Any) -> Traced:
 @implements(np.squeeze)
 def squeeze(x: Any, axis: Any = None) -> Traced:
     axes = [a for a, size in enumerate(x.shape) if size == 1] if axis is None else _checks.axes(axis, x.shape)
-    if any(x.shape[a] != 1 for a in axes):
+    if not all(_sizes.agree(x.shape[a], 1) for a in axes):
         raise ValueError(f"axis {axis} of shape {x.shape} must have one element")
     return _reshaped(lift(x), tuple(size for a, size in enumerate(x.shape) if a not in axes))
 
@@ -110,7 +110,7 @@ def concatenate(arrays: Any, axis: Any = 0) -> Traced:
 @implements(np.stack)
 def stack(arrays: Any, axis: Any = 0) -> Traced:
     parts = _parts(arrays)
-    if len({part.shape for part in parts}) > 1:
+    if not all(_sizes.agree(part.shape, parts[0].shape) for part in parts):
         raise ValueError(f"the arrays must have one shape, got {[part.shape for part in parts]}")
     return concatenate([expand_dims(part, axis) for part in parts], axis)
 
@@ -121,10 +121,10 @@ def split(x: Any, indices_or_sections: Any, axis: Any = 0) -> list[Traced]:
     axis = _checks.axis(axis, x.shape)
     size, cuts = x.shape[axis], indices_or_sections
     if not isinstance(cuts, (Sequence, np.ndarray)):
-        if size % (count := _checks.count("the number of parts", cuts)):
+        if not _sizes.agree(size % (count := _checks.count("the number of parts", cuts)), 0):
             raise ValueError(f"axis {axis} of shape {x.shape} does not divide into {count} equal parts")
         cuts = [size // count * part for part in range(1, count)]
-    return [x.like(shapes.cut(x.value, axis, range(size)[a:b])) for a, b in zip([0, *cuts], [*cuts, size])]
+    return [x.like(shapes.cut(x.value, axis, slice(a, b))) for a, b in zip([0, *cuts], [*cuts, size])]
 
 
 @implements(np.flip)
@@ -136,15 +136,15 @@ def flip(x: Any, axis: Any = None) -> Traced:
 @implements(np.pad)
 def pad(x: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Traced:
     x = lift(x)
-    if not isinstance(mode, str) or mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
+    if not isinstance(mode, str) or mode not in ("constant", *indexing.PADDING_MODES):
         raise TypeError(f"mode {mode!r} cannot be traced; use 'constant', 'edge', 'reflect', 'symmetric' or 'wrap'")
     fills = np.broadcast_to(operand(constant_values, "constant_values"), (x.ndim, 2))
     for axis, widths in enumerate(np.broadcast_to(pad_width, (x.ndim, 2)).tolist()):
-        before, after = (_checks.integer("pad_width", width, 0) for width in widths)
+        before, after = (_checks.size("pad_width", width) for width in widths)
         if not before + after:
             continue
         if mode != "constant":
-            x = selecting.take(x, np.pad(np.arange(x.shape[axis]), (before, after), mode), axis)  # type: ignore[call-overload]
+            x = x.like(indexing.gather(x.value, axis, axis + 1, indexing.places(x.shape[axis], before, after, mode)))
         elif isinstance(fills, np.ndarray) and not fills[axis].any():
             x = x.like(shapes.place([x.value], axis, [before], before + x.shape[axis] + after))
         else:

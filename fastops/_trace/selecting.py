@@ -1,6 +1,5 @@
 """Indexing in a trace, by NumPy's rules."""
 
-import operator
 import os
 import sys
 from collections.abc import Sequence
@@ -8,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from fastops import _checks
+from fastops import _checks, _sizes
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
 from fastops._ops import indexing, shapes, sums
-from fastops._plan.buffer import INT64
+from fastops._plan.buffer import INT64, Shape
 from fastops._trace.traced import Traced, as_dtype, implements, lift, operand
 
 Indices = Traced | np.ndarray
@@ -41,15 +40,16 @@ def _indices(given: Any) -> Indices:
 
 def _checked(indices: Indices, axis: int, size: int, name: str) -> Value:
     """Counted from the start. Constants are checked now, and other indices in every run."""
-    if isinstance(indices, Traced):
-        return indexing.check_indices(indices.value, axis=axis, size=size, culprit=f"{name} in {_users_line()}")
+    if isinstance(indices, Traced) or isinstance(size, _sizes.Size):
+        culprit = f"{name} in {_users_line()}"
+        return indexing.check_indices(as_dtype(indices, INT64), axis=axis, size=size, culprit=culprit)
     for index in (indices.min(), indices.max()) if indices.size else ():
         if not -size <= int(index) < size:
             raise IndexError(f"{name}: {indexing.out_of_range(index, axis, size)}")
     return as_dtype(indices.astype(INT64) % max(size, 1), INT64)
 
 
-def _gather(x: Value, first: int, indices: Sequence[Value]) -> Value:
+def gather(x: Value, first: int, indices: Sequence[Value]) -> Value:
     """Puts the axes of the indices, which broadcast, in the place of as many axes of x, from `first` on."""
     end, flat = first + len(indices), indices[0]
     for size, index in zip(x.shape[first + 1 : end], indices[1:]):
@@ -57,14 +57,16 @@ def _gather(x: Value, first: int, indices: Sequence[Value]) -> Value:
     return indexing.gather(x, first, end, flat)
 
 
-def _is_whole_number(item: Any) -> bool:
-    return isinstance(item, (int, np.integer)) and not isinstance(item, bool)
+def grid(shape: Shape) -> list[Value]:
+    """The places along each axis, shaped to broadcast together."""
+    ones = (1,) * len(shape)
+    return [shapes.reshape(indexing.places(size), shapes.resized(ones, axis, size)) for axis, size in enumerate(shape)]
 
 
 @implements("index")
 def index(x: Any, key: Any) -> Traced:
     x, items = lift(x), list(key) if isinstance(key, tuple) else [key]
-    items = [i if i is None or i is ... or isinstance(i, slice) or _is_whole_number(i) else _indices(i) for i in items]
+    items = [i if i is None or i is ... or isinstance(i, slice) or _sizes.is_whole(i) else _indices(i) for i in items]
     has_arrays = any(isinstance(item, (Traced, np.ndarray)) for item in items)
     choosing = [place for place, i in enumerate(items) if not (i is None or i is ... or isinstance(i, slice))]
     spare = x.ndim - sum(item is not None and item is not ... for item in items)
@@ -79,15 +81,13 @@ def index(x: Any, key: Any) -> Traced:
             continue
         size = x.shape[axis]
         if isinstance(item, slice):
-            value = shapes.cut(value, axis, range(size)[item])
+            value = shapes.cut(value, axis, item)
             shape.append(value.shape[axis])
         elif has_arrays:
-            arrays[len(shape)] = _checked(
-                item if isinstance(item, Traced) else np.asarray(item), axis, size, "indexing"
-            )
+            arrays[len(shape)] = _checked(operand(item), axis, size, "indexing")
             shape.append(size)
-        elif -size <= (place := operator.index(item)) < size:
-            value = shapes.cut(value, axis, range(place % size, place % size + 1))
+        elif -size <= (place := item if isinstance(item, _sizes.Size) else int(item)) < size:
+            value = shapes.view(value, axis, _sizes.from_start(place, size), 1)
         else:
             raise IndexError(f"indexing: {indexing.out_of_range(place, axis, size)}")
         axis += 1
@@ -97,9 +97,9 @@ def index(x: Any, key: Any) -> Traced:
     with _checks.blaming("indexing"):
         sums.broadcast_shapes(*(indices.shape for indices in arrays.values()))
     if choosing[-1] - choosing[0] < len(choosing):  # side by side, the arrays' axes stay where they are
-        return x.like(_gather(value, min(arrays), list(arrays.values())))
+        return x.like(gather(value, min(arrays), list(arrays.values())))
     others = [axis for axis in range(value.ndim) if axis not in arrays]
-    return x.like(_gather(shapes.transpose(value, (*arrays, *others)), 0, list(arrays.values())))
+    return x.like(gather(shapes.transpose(value, (*arrays, *others)), 0, list(arrays.values())))
 
 
 def _with_axis(x: Traced, axis: Any) -> tuple[Value, int]:
@@ -112,7 +112,7 @@ def take(x: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Trac
     value, axis = _with_axis(x, axis)
     if _checks.choice("mode", mode, ("raise", "wrap", "clip")) != "raise" and (size := value.shape[axis]):
         indices = np.remainder(indices, size) if mode == "wrap" else np.clip(indices, 0, size - 1)
-    return x.like(_gather(value, axis, [_checked(indices, axis, value.shape[axis], "np.take")]))
+    return x.like(gather(value, axis, [_checked(indices, axis, value.shape[axis], "np.take")]))
 
 
 @implements(np.take_along_axis)
@@ -122,6 +122,6 @@ def take_along_axis(x: Any, indices: Any, axis: Any = -1) -> Traced:
     if indices.ndim != value.ndim:
         raise ValueError(f"the indices must have as many axes as shape {value.shape}, got shape {indices.shape}")
     sums.broadcast_shapes(shapes.resized(value.shape, axis, 1), shapes.resized(indices.shape, axis, 1))
-    grid = [as_dtype(places, INT64) for places in np.ix_(*map(range, shapes.resized(value.shape, axis, 1)))]
-    grid[axis] = _checked(indices, axis, value.shape[axis], "np.take_along_axis")
-    return x.like(_gather(value, 0, grid))
+    places = grid(shapes.resized(value.shape, axis, 1))
+    places[axis] = _checked(indices, axis, value.shape[axis], "np.take_along_axis")
+    return x.like(gather(value, 0, places))

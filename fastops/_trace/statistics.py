@@ -9,7 +9,7 @@ import numpy as np
 from fastops import _checks
 from fastops._ops import elementwise as ew
 from fastops._ops import reductions, shapes, sums
-from fastops._ops.reductions import MAX, MIN, Extreme
+from fastops._ops.reductions import MAX, MIN, Extreme, PlaceOfExtreme
 from fastops._trace import arithmetic
 from fastops._trace.traced import FUNCTIONS, Traced, alike, floats, implements, lift
 
@@ -54,17 +54,17 @@ def _extreme(op: Extreme, x: Any, axis: Any = None, *, keepdims: bool = False) -
     return x.like(sums.reduced(op, x.value, _axes(axis, x), keepdims))
 
 
-def _place(op: Extreme, x: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
+def _place(op: PlaceOfExtreme, x: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
     x = lift(x).value
     if axis is not None:
-        return Traced(reductions.place_of(op, x, _checks.axis(axis, x.shape), keepdims))
-    place = reductions.place_of(op, shapes.reshape(x, (x.size,)), 0, False)
+        return Traced(op(x, axis=_checks.axis(axis, x.shape), keepdims=bool(keepdims)))
+    place = op(shapes.reshape(x, (x.size,)), axis=0, keepdims=False)
     return Traced(shapes.reshape(place, (1,) * x.ndim * keepdims))
 
 
 FUNCTIONS.update(dict.fromkeys([np.max, np.amax], partial(_extreme, MAX)))
 FUNCTIONS.update(dict.fromkeys([np.min, np.amin], partial(_extreme, MIN)))
-FUNCTIONS.update({np.argmax: partial(_place, MAX), np.argmin: partial(_place, MIN)})
+FUNCTIONS.update({np.argmax: partial(_place, reductions.argmax), np.argmin: partial(_place, reductions.argmin)})
 
 
 @implements(np.linalg.norm)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 
-from fastops import _checks
+from fastops import _checks, _sizes
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
 from fastops._ops import shapes
@@ -253,13 +253,15 @@ def active() -> Trace:
 
 
 def holds_operands(x: Any) -> bool:
-    return isinstance(x, Operand) or (type(x) in (list, tuple) and any(map(holds_operands, x)))
+    return isinstance(x, (Operand, _sizes.Size)) or (type(x) in (list, tuple) and any(map(holds_operands, x)))
 
 
 def operand(x: Any, name: str = "an operand") -> Traced | np.ndarray:
     """A traced value, or the array that is to become a constant."""
     if isinstance(x, Operand):
         return x._in_trace(active())
+    if isinstance(x, _sizes.Size):
+        return Traced(active().graph.number(x, INT64 if _sizes.is_whole(x) else active().dtype))
     if holds_operands(x):
         parts = alike(x)
         stacked = shapes.concatenate([shapes.reshape(part.value, (1, *part.shape)) for part in parts], 0)

@@ -116,6 +116,7 @@ INLINE vec condition(vmask m) { return vselect(m, vset(1), vzero()); }
     X(sigmoid_slope, 1, sigmoid_slope(a, 1)) \
     X(elu, 1, vselect(vless(vzero(), a), a, s.alpha * vexpm1(vmin(vzero(), a)))) \
     X(elu_slope, 1, vselect(vless(vzero(), a), vset(1), s.alpha * vexp(vmin(vzero(), a)))) \
+    X(erf, 1, verf(a)) \
     X(gelu, 1, above_lowest(a) * vnormal_cdf(a, bell(a))) \
     X(gelu_slope, 1, gelu_slope(a)) \
     X(silu, 1, above_lowest(a) * vsigmoid(a)) \

@@ -207,4 +207,5 @@ class LRN(Layer):
         self.size, self.alpha, self.beta, self.k = size, alpha, beta, k
 
     def _describe(self, trace: Trace, x: Value) -> Value:
-        return rowwise.response_norm(x, self.size, self.alpha, self.beta, self.k)
+        before, after = self.size // 2, (self.size - 1) // 2
+        return rowwise.response_norm(x, before, after, self.alpha / self.size, self.beta, self.k)

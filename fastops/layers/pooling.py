@@ -8,12 +8,10 @@ from numpy.typing import DTypeLike
 
 from fastops import _checks
 from fastops._graph.value import Value
-from fastops._ops.indexing import pixels_at
-from fastops._ops.pooling import adaptive_average_pool, average_pool, max_pool
+from fastops._ops.pooling import adaptive_pool, sliding_pool
 from fastops._ops.reductions import mean
-from fastops._ops.shapes import as_one_row, as_sequences
-from fastops._plan import pool
 from fastops._plan.buffer import Shape
+from fastops._plan.pool import Sliding
 from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
 
@@ -47,16 +45,13 @@ class _SlidingPool(Layer):
     def _describe(self, trace: Trace, x: Value) -> Value:
         self._check_padding()
         _check_image(x, len(self.kernel_size))
-        axes = [(*axis, self.ceil_mode) for axis in zip(x.shape[2:], self.kernel_size, self.stride, self.padding)]
-        y = self._pool(x, axes) if x.ndim == 4 else self._pool(as_one_row(x), [(1, 1, 1, 0, False), *axes])
-        if 0 in y.shape[2:]:
-            raise ValueError(
-                f"kernel_size {self.kernel_size} with padding {self.padding} does not fit x of shape {x.shape}"
-            )
-        return y if x.ndim == 4 else as_sequences(y)
+        return self._pool(x)
 
-    def _pool(self, x: Value, axes: list[tuple[int, int, int, int, bool]]) -> Value:
-        """Of images. Each axis has its size, kernel, stride, padding and ceil_mode."""
+    def _axes(self, dilation: Shape) -> list[Sliding]:
+        axes = zip(self.kernel_size, self.stride, self.padding, self.padding, dilation)
+        return [Sliding(*axis, self.ceil_mode) for axis in axes]
+
+    def _pool(self, x: Value) -> Value:
         raise NotImplementedError
 
 
@@ -79,16 +74,8 @@ class _MaxPool(_SlidingPool):
         self._set_windows(kernel_size, stride, padding, ceil_mode)
         self.dilation = dilation
 
-    def _pool(self, x: Value, axes: list[tuple[int, int, int, int, bool]]) -> Value:
-        windows = []
-        for number, axis, dilation in zip((2, 3), axes, (1, *self.dilation)[-2:]):
-            if dilation == 1:
-                windows.append(pool.sliding(*axis, False))
-            else:
-                inputs, over_inputs = pool.dilated(*axis, dilation)
-                x = pixels_at(x, number, np.array(inputs, np.int64))
-                windows.append(over_inputs)
-        return max_pool(x, windows=pool.Windows(*windows))
+    def _pool(self, x: Value) -> Value:
+        return sliding_pool(x, self._axes(self.dilation), "max")
 
 
 class MaxPool2d(_MaxPool):
@@ -124,11 +111,8 @@ class _AvgPool(_SlidingPool):
         self._set_windows(kernel_size, stride, padding, ceil_mode)
         self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
 
-    def _pool(self, x: Value, axes: list[tuple[int, int, int, int, bool]]) -> Value:
-        down, across = (pool.sliding(*axis, self.count_include_pad) for axis in axes)
-        if self.divisor_override:
-            down, across = pool.divided_by(down, 1), pool.divided_by(across, self.divisor_override)
-        return average_pool(x, windows=pool.Windows(down, across))
+    def _pool(self, x: Value) -> Value:
+        return sliding_pool(x, self._axes((1, 1)), "average", self.count_include_pad, self.divisor_override)
 
 
 class AvgPool2d(_AvgPool):
@@ -167,7 +151,7 @@ class AdaptiveAvgPool2d(Layer):
 
     def _describe(self, trace: Trace, x: Value) -> Value:
         _check_image(x)
-        return adaptive_average_pool(x, tuple(size or own for size, own in zip(self.output_size, x.shape[2:])))
+        return adaptive_pool(x, tuple(size or own for size, own in zip(self.output_size, x.shape[2:])))
 
 
 class GlobalAvgPool2d(Layer):

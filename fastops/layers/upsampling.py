@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastops import _checks
+from fastops import _checks, _sizes
 from fastops._graph.value import Value
-from fastops._ops.pooling import adaptive_average_pool
+from fastops._ops.pooling import adaptive_pool
 from fastops._ops.resampling import Interpolation, resample
 from fastops._ops.shapes import as_one_row, as_sequences
-from fastops._plan import pool
 from fastops._plan.buffer import Shape
 from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
@@ -87,22 +86,17 @@ class Upsample(Layer):
         if len(each := given if isinstance(given, tuple) else (given,) * (x.ndim - 2)) != x.ndim - 2:
             raise ValueError(f"{given} must have a number for each axis after the channels of x, of shape {x.shape}")
         axes = [self._along(kind, inputs, wanted) for inputs, wanted in zip(x.shape[2:], each)]
-        images, axes = (x, axes) if x.ndim == 4 else (as_one_row(x), [Interpolation("nearest", 1, 1, 1, False), *axes])
-        if kind == "area":
-            y = adaptive_average_pool(images, tuple(axis.outputs for axis in axes))
-        else:
-            y = resample(images, axes=tuple(axes), transposed=False)
-        return y if x.ndim == 4 else as_sequences(y)
+        if kind != "area":
+            return resample(x, axes)
+        size = tuple(axis.outputs for axis in axes)
+        return adaptive_pool(x, size) if x.ndim == 4 else as_sequences(adaptive_pool(as_one_row(x), (1, *size)))
 
     def _along(self, kind: str, inputs: int, wanted: Any) -> Interpolation:
-        outputs = wanted if self.size else floor(inputs * wanted)
+        outputs = wanted if self.size else inputs * int(wanted) if wanted.is_integer() else floor(inputs * wanted)
         if outputs < 1:
             raise ValueError(f"scale_factor {wanted} leaves nothing of an axis of {inputs}")
-        pool.check_side(max(inputs, outputs))
-        if self.align_corners:
-            step = (inputs - 1) / max(outputs - 1, 1)
-        elif self.size or self.recompute_scale_factor or (outputs == inputs and kind == "linear"):
-            step = inputs / outputs
-        else:
-            step = 1 / wanted
-        return Interpolation(kind, inputs, outputs, step, bool(self.align_corners))
+        scale = None if self.size or self.recompute_scale_factor or self.align_corners else wanted
+        if kind == "linear" and scale and 1 < scale < 2:  # PyTorch copies an axis that keeps its size
+            grows = _sizes.minimum(outputs - inputs, 1)
+            scale = scale * grows + (1 - grows)
+        return Interpolation(kind, inputs, outputs, scale, "align_corners" if self.align_corners else "half_pixel")

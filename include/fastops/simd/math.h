@@ -143,4 +143,17 @@ INLINE vec vnormal_cdf(vec x, vec bell) {
     return vselect(vless(x, vzero()), tail, vset(1) - tail);
 }
 
+// Within 6 ULP. Near 0, where 1 - 2 cdf would cancel, it sums the Taylor series.
+INLINE vec verf(vec x) {
+    const vec minus_square = -(x * x);
+    vec series = vset(1);
+    FOR_UNROLLED (i, BY_DTYPE(7, 13)) {
+        const double n = BY_DTYPE(7, 13) - i;
+        series = vfma(series * minus_square, vset((real)((2 * n - 1) / (n * (2 * n + 1)))), vset(1));
+    }
+    const vec tail = vnormal_cdf(vnegative_abs(x) * vset((real)1.4142135623730951), vexp(minus_square));
+    const vec far = vcopysign(vfma(tail, vset(-2), vset(1)), x);
+    return vselect(vless(vabs(x), vset(0.625)), x * vset((real)1.1283791670955126) * series, far);
+}
+
 #endif
