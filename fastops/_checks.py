@@ -1,6 +1,7 @@
 """Turns what users pass into clean arrays and numbers, or into errors that say what was expected."""
 
 import operator
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, wraps
@@ -132,7 +133,7 @@ def integer(name: str, value: Any, least: int = -(2**63), most: int = 2**63 - 1)
     return operator.index(value)
 
 
-def size(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:
+def size(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> Any:
     """An integer that may follow the free axes of an export."""
     checked = integer(name, _sizes.example(value), least, most)
     return value if isinstance(value, _sizes.Size) else checked
@@ -208,6 +209,12 @@ def axes(value: Any, shape: Shape) -> Shape:
     if len(set(found)) < len(found):
         raise ValueError(f"axis must name each axis once, got {value}")
     return found
+
+
+def path(value: Any) -> str:
+    if not isinstance(value, (str, bytes, os.PathLike)):
+        raise TypeError(f"path must be a str or a Path, got {type(value).__name__}")
+    return os.fsdecode(value)
 
 
 def flag(name: str, value: Any) -> bool:

@@ -3,9 +3,10 @@
 A `Size` stands where an int would, in shapes and attributes, and remembers how it follows from the free axes. It is a
 polynomial, so that (8 n) // n is the int 8. The functions here take ints too.
 
-The package's own code may compare sizes, and gets the example's answer. An equality that holds only by the example
-becomes a *requirement* of the exported model. So a shape check needs no change, and a shortcut that should have asked
-`same` makes a model that refuses other sizes, not a wrong one. Users' code may not compare them.
+The package's own code may compare sizes, and gets the example's answer, so `<` is for checks alone. An equality that
+holds only by the example becomes a *requirement* of the exported model. So a shape check needs no change, and a
+shortcut that should have asked `same` makes a model that refuses other sizes, not a wrong one. Users' code may not
+compare them.
 """
 
 from __future__ import annotations
@@ -27,11 +28,11 @@ OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "//": operator.floordiv,
     "/": lambda a, b: a / b if b else a * math.inf,  # as in NumPy, since a batch may be empty
     "**": math.pow,
-    "min": min,
-    "max": max,
+    "least": min,
+    "most": max,
     "floor": lambda a, _: math.floor(a),
 }
-_UFUNCS = {
+_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul, np.divide: operator.truediv,
     np.floor_divide: operator.floordiv, np.remainder: operator.mod, np.power: operator.pow, np.sqrt: lambda n: n**0.5,
     np.minimum: lambda a, b: minimum(a, b), np.maximum: lambda a, b: maximum(a, b),
@@ -74,7 +75,8 @@ class FreeSizes:
 
 def _arithmetic(formula: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
     def forward(a: Any, b: Any) -> Any:
-        a, b = (x.item() if isinstance(x, np.number) else x for x in (a, b))
+        a, b = (int(x) if isinstance(x, (int, np.integer, np.bool_)) else x for x in (a, b))
+        a, b = (float(x) if isinstance(x, np.floating) else x for x in (a, b))
         return formula(a, b) if all(isinstance(x, (int, float, Size)) for x in (a, b)) else NotImplemented
 
     return forward, lambda a, b: forward(b, a)
@@ -222,16 +224,17 @@ def is_natural(x: Any) -> bool:
 
 
 def minimum(a: Any, b: Any) -> Any:
-    return calculate("min", a, b)
+    return calculate("least", a, b)
 
 
 def maximum(a: Any, b: Any) -> Any:
-    return calculate("max", a, b)
+    return calculate("most", a, b)
 
 
 def calculate(symbol: str, a: Any, b: Any) -> Any:
     if not (isinstance(a, Size) or isinstance(b, Size)):
         return OPERATORS[symbol](a, b)
+    a, b = (int(x) if isinstance(x, bool) else x for x in (a, b))
     free, whole = (a if isinstance(a, Size) else b).free, is_whole(a) and is_whole(b)
     if whole and symbol == "+":
         return free.polynomial(_terms(a) + _terms(b))
@@ -239,14 +242,16 @@ def calculate(symbol: str, a: Any, b: Any) -> Any:
         return free.polynomial((x + y, m * n) for x, m in _terms(a) for y, n in _terms(b))
     if whole and symbol == "//" and len(_terms(b)) == 1 and not same(quotient := _divisible_part(free, a, b), 0):
         return quotient + (a - quotient * b) // b
-    if whole and symbol in ("min", "max") and (is_natural(a - b) or is_natural(b - a)):
-        return a if is_natural(a - b) == (symbol == "max") else b
+    if whole and symbol in ("least", "most") and (is_natural(a - b) or is_natural(b - a)):
+        return a if is_natural(a - b) == (symbol == "most") else b
     if symbol == "//" and not whole:
         return math.floor(a / b) * 1.0
     if symbol == "//" and same(a, 0):
         return 0
     first, second = (OPERATORS[symbol](*pair) for pair in zip(_samples(a), _samples(b)))
-    natural = whole and symbol in ("//", "min", "max") and (any if symbol == "max" else all)(map(is_natural, (a, b)))
+    natural = (
+        whole and symbol in ("//", "least", "most") and (any if symbol == "most" else all)(map(is_natural, (a, b)))
+    )
     samples = (first, second) if whole or symbol == "floor" else (float(first), float(second))
     return free.size_of(Atom(symbol, a, b, samples, natural))
 

@@ -33,8 +33,11 @@ def freeze(model: Layer, *, winograd: bool = True) -> "Predictor":
         raise TypeError(f"freeze: model must be a Module, or a Layer with one input; got {type(model).__name__}")
     with _checks.blaming("freeze"):
         winograd = _checks.flag("winograd", winograd)
-    no_gradients: dict[int, Any] = {id(p._storage): None for _, p in model._reachable() if isinstance(p, Parameter)}
-    return Predictor(copy.deepcopy(model, no_gradients).eval(), winograd)
+    known: dict[int, Any] = {}  # to deepcopy: it leaves the gradients out, and the data to Parameter's constructor
+    for _, thing in model._reachable():
+        if isinstance(thing, Parameter):
+            known.update({id(thing._storage): None, id(thing._data): thing._data})
+    return Predictor(copy.deepcopy(model, known).eval(), winograd)
 
 
 class Predictor:

@@ -31,8 +31,18 @@ class Parameter(Operand):
             array = _checks.real_array("data", data)
             self.requires_grad = _checks.flag("requires_grad", requires_grad)
         wide = isinstance(data, np.ndarray) and array.dtype.kind == "f" and array.itemsize > 4
-        self._data = aligned_copy(array, _checks.FLOAT64 if wide else _checks.FLOAT32)
-        self._data_view = self._data.view()
+        self._hold(aligned_copy(array, _checks.FLOAT64 if wide else _checks.FLOAT32))
+
+    @classmethod
+    def _around(cls, array: np.ndarray, requires_grad: bool) -> Parameter:
+        """Without a copy, for a float array as `aligned_copy` makes them."""
+        parameter = cls.__new__(cls)
+        parameter.requires_grad = requires_grad
+        parameter._hold(array)
+        return parameter
+
+    def _hold(self, array: np.ndarray) -> None:
+        self._data, self._data_view = array, array.view()
         self._storage: np.ndarray | None = None  # the gradient's memory, from its first use on
         self._storage_view: np.ndarray | None = None
         self._grad: np.ndarray | None = None  # None, or _storage_view

@@ -113,7 +113,7 @@ class _StepPlan(TracedPlan):
     def pack(self, outputs: Arrays) -> Any:
         if self.form is structure.LEAF:
             return outputs[0].item()
-        outputs = self.with_bools(outputs) if self.bools else outputs
+        outputs = self.narrow(outputs) if self.narrowed else outputs
         return structure.build(self.form, (float(y) if scalar else y for y, scalar in zip(outputs, self.scalars)))
 
 
@@ -218,6 +218,7 @@ class Step:
         def run_loss() -> Any:
             trace.entries = [arguments.as_input(trace, x, trace.dtype) for x in arrays]
             args, kwargs = arguments.join(form, trace.entries)
+            trace.ran_users_code = True
             with reporting_reads(), trace.users_code(trace.dtype, self._optimizers[0]._stream):
                 result = self._loss(*args, **kwargs)
                 with _checks.blaming("train_step: the result of loss"):

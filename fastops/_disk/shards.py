@@ -26,17 +26,17 @@ def open_weights(path: str, open_files: ExitStack) -> Weights:
     """Only headers are read. The tensors can be read until `open_files` closes."""
     if os.path.isdir(path):
         path = os.path.join(path, _pick(os.listdir(path)))
-    file = _open(path, open_files)
+    file = open_files.enter_context(open_regular(path))
     # A checkpoint may have any name, but its first bytes are a length, which has zeros where JSON has none.
     if path.endswith(".json") and b"\0" not in file.read(8):
         return _open_shards(file, os.path.dirname(path), open_files)
     return Weights(*read_header(file))
 
 
-def _open(path: str, open_files: ExitStack) -> BinaryIO:
+def open_regular(path: str) -> BinaryIO:
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise ValueError("it is not a regular file; copy a stream to one first")
-    return open_files.enter_context(open(path, "rb"))  # noqa: SIM115
+    return open(path, "rb")
 
 
 def _pick(names: list[str]) -> str:
@@ -69,7 +69,7 @@ def _open_shards(index_file: BinaryIO, folder: str, open_files: ExitStack) -> We
                 raise ValueError("it must lie in the index's folder")
             if not os.path.exists(os.path.join(folder, name)):
                 raise ValueError("it is missing")
-            shards[name], notes = read_header(_open(os.path.join(folder, name), open_files))
+            shards[name], notes = read_header(open_files.enter_context(open_regular(os.path.join(folder, name))))
         metadata.update(notes)
     if isinstance(index.get("metadata"), dict):
         metadata.update((key, text) for key, text in index["metadata"].items() if isinstance(text, str))

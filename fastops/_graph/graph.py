@@ -95,7 +95,7 @@ class Graph:
     def __init__(self) -> None:
         self.inputs: list[Value | None] = []
         self.held: dict[Value, Held] = {}
-        self.numbers: dict[Value, float] = {}  # the held values that are single constants
+        self.numbers: dict[Value, Any] = {}  # the values that are single constants, or free sizes
         self.nodes: list[Node] = []
         self.producers: dict[Value, Node] = {}
         self.layers: tuple[str, ...] = ("",)  # credited with the nodes that follow
@@ -124,7 +124,7 @@ class Graph:
         with np.errstate(over="ignore"):
             return self.hold(aligned_copy(array, dtype), self._prepared)
 
-    def number(self, number: float, dtype: np.dtype) -> Value:
+    def number(self, number: float | _sizes.Size, dtype: np.dtype) -> Value:
         if isinstance(number, _sizes.Size):  # it has no memory, since only a file will hold it
             (value,) = self._known.setdefault(("size", _sizes.key(number), dtype), (Value((), dtype),))
             self.numbers[value] = number
@@ -153,8 +153,11 @@ class Graph:
         node = self.producers.get(value)
         return node if node is not None and node.op is op else None
 
+    def is_constant(self, value: Value) -> bool:
+        return value in self.held and self.held[value].prepared is self._prepared
+
     def constants(self) -> list[np.ndarray]:
-        return [held.array for held in self.held.values() if held.prepared is self._prepared]
+        return [held.array for value, held in self.held.items() if self.is_constant(value)]
 
     def constant_bytes(self) -> int:
         return sum(array.nbytes for array in [*self.constants(), *self._prepared.values()])

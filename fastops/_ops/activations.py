@@ -89,7 +89,7 @@ hardswish: Elementwise = Elementwise("hardswish", 2 * CHEAP, lambda dy, y, x: mu
 hardswish_slope: Elementwise = Elementwise(
     "hardswish_slope", 2 * CHEAP, lambda dy, y, x: where(less(absolute(x), 3), multiply(dy, 1 / 3), 0))
 # min(x, bound), where x has no gradient at the bound.
-_capped: Elementwise = Elementwise(
+capped: Elementwise = Elementwise(
     "capped", CHEAP, lambda dy, y, x, bound: where(less_equal(bound, x), 0, dy), None, computed_as="minimum")
 # fmt: on
 
@@ -112,7 +112,7 @@ def tanh_gelu(x: Value) -> Value:
 
 
 def relu6(x: Value) -> Value:
-    return _capped(relu(x), 6)
+    return capped(relu(x), 6)
 
 
 GELU_FORMS: dict[str, Callable[[Value], Value]] = {"none": gelu, "tanh": tanh_gelu}

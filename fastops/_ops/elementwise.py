@@ -125,7 +125,7 @@ def step_of(node: Node, operands: tuple[int, ...]) -> maps.Step:
     """An elementwise node in a `Map`, where its operands have these numbers."""
     op = node.op
     assert isinstance(op, Elementwise)
-    on_integers = all(x.dtype == INT64 for x in node.inputs) and op is not _detach
+    on_integers = all(x.dtype == INT64 for x in node.inputs) and op is not DETACH_STEP
     operands = operands * 2 if op is square else operands
     return maps.Step("integer_" * on_integers + op.computed_as, operands, op.cycles, **node.attributes)
 
@@ -198,7 +198,7 @@ power: Elementwise = Elementwise(
     "power", 3 * COSTLY, _power_for_base, lambda dy, y, a, b: multiply(dy, multiply(y, log(where(equal(a, 0), 1, a)))))
 sin: Elementwise = Elementwise("sin", 2 * COSTLY, lambda dy, y, x: multiply(dy, cos(x)))
 cos: Elementwise = Elementwise("cos", 2 * COSTLY, lambda dy, y, x: multiply(dy, negative(sin(x))))
-_detach: Elementwise = Elementwise("detach", CHEAP, computed_as="copy")
+DETACH_STEP: Elementwise = Elementwise("detach", CHEAP, computed_as="copy")
 # fmt: on
 
 
@@ -213,4 +213,4 @@ def clip(x: Value, low: Value | float, high: Value | float) -> Value:
 def detach(x: Value) -> Value:
     """Within a chain of elementwise nodes it is a step, which keeps the chain whole. Elsewhere it is a view."""
     producer = current().producers.get(x)
-    return _detach(x) if producer and isinstance(producer.op, Elementwise) else shapes.DETACH(x)
+    return DETACH_STEP(x) if producer and isinstance(producer.op, Elementwise) else shapes.DETACH(x)

@@ -15,7 +15,7 @@ from fastops._plan.buffer import CHANNELS_LAST, INT64, Buffer, Shape, ceil_div
 from fastops._plan.target import Target
 
 
-def out_of_range(index: int, axis: int | None, size: int) -> str:
+def out_of_range(index: object, axis: int | None, size: int) -> str:
     place = f"a table of {size} rows" if axis is None else f"axis {axis}, of size {size}"
     return f"index {index} is out of range for {place}"
 

@@ -50,7 +50,7 @@ def huber(prediction: Value, target: Value, delta: Scalar, reduction: str) -> Va
 
 # Of (logits, the weight of the positive term, that of the negative one).
 # fmt: off
-_binary: ew.Elementwise = ew.Elementwise(
+binary: ew.Elementwise = ew.Elementwise(
     "binary_cross_entropy", 2 * ew.COSTLY,
     lambda dy, y, x, on, off: ew.multiply(_binary_slope(x, on, off), dy),
     lambda dy, y, x, on, off: ew.multiply(dy, activations.softplus(ew.negative(x))),
@@ -75,7 +75,7 @@ def bce_with_logits(
     on, off = targets if pos_weight is None else ew.weighted(targets, pos_weight), ew.subtract(1, targets)
     if weight is not None:
         on, off = ew.weighted(weight, on), ew.weighted(weight, off)
-    return reduced(_binary(logits, on, off), reduction)
+    return reduced(binary(logits, on, off), reduction)
 
 
 class RowLoss(Op):

@@ -5,10 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
-from typing import Any
+from typing import Any, NamedTuple
 
-from fastops._run.model import Arrays, Model, Module, outside_numpy_layers
+from fastops._run.model import Arrays, Model, Module, child_path, outside_numpy_layers
 from fastops._trace.trace import Result
+
+LISTED_TAPS = 60  # in a message
+
+
+class Tap(NamedTuple):
+    layer: Model
+    value: str | None = None  # one of a loaded model's, and not its result
 
 
 class Calls:
@@ -17,6 +24,7 @@ class Calls:
     def __init__(self) -> None:
         self.depth = 0  # of the Modules, and the step, that are running
         self.log: list[tuple[Model, Any]] = []  # each layer that has run, with its result
+        self.values: dict[int, Callable[[str], Any]] = {}  # by a loaded model's id: finds a value of its last run
 
     def call(self, layer: Model, args: Arrays, kwargs: dict[str, Any], taps: Any) -> Any:
         if taps is None:
@@ -51,14 +59,14 @@ class Calls:
                 "Make it a subclass of fo.Module, and delete its backward"
             )
 
-    def tap_results(self, tapped: dict[str, Model], since: int) -> dict[str, Any]:
+    def tap_results(self, tapped: dict[str, Tap], since: int) -> dict[str, Any]:
         """Of the tapped layers that have run."""
         found: dict[str, Any] = {}
-        for key, layer in tapped.items():
+        for key, (layer, value) in tapped.items():
             results = [result for ran, result in self.log[since:] if ran is layer]
             if len(results) > 1:
                 raise ran_twice(key)
-            found.update((key, result) for result in results)
+            found.update((key, result if value is None else self.values[id(layer)](value)) for result in results)
         return found
 
     def in_charge_of(self, function: Callable[[], Result]) -> Result:
@@ -78,14 +86,17 @@ def tap_keys(taps: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(keys))
 
 
-def find_taps(model: Model, keys: Sequence[str], opaque: bool = False) -> dict[str, Model]:
+def find_taps(model: Model, keys: Sequence[str], opaque: bool = False) -> dict[str, Tap]:
     """An `opaque` model is itself run as a NumPy layer."""
-    layers = dict(outside_numpy_layers(list(model._walk()))[1:]) if keys and not opaque else {}
+    layers = outside_numpy_layers(list(model._walk())) if keys and not opaque else []
+    taps = {path: Tap(layer) for path, layer in layers[1:]}
+    taps.update((child_path(path, name), Tap(layer, name)) for path, layer in layers for name in layer._value_names())
     for key in keys:
-        if key not in layers:
-            known = ", ".join(map(repr, sorted(layers))) or "none"
+        if key not in taps:
+            known = ", ".join(map(repr, sorted(taps)[:LISTED_TAPS])) or "none"
+            known += f" and {len(taps) - LISTED_TAPS} more" * (len(taps) > LISTED_TAPS)
             raise KeyError(f"taps: the model has no layer {key!r} that can be tapped; it has {known}")
-    return {key: layers[key] for key in keys}
+    return {key: taps[key] for key in keys}
 
 
 def every_tap(found: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:

@@ -164,6 +164,7 @@ class ModelTrace(Trace, Calls):
             widths = [x.dtype for x in found if isinstance(x, Traced) and x.dtype.kind == "f"]
             dtype = self._dtypes[id(module)] or max(widths, default=self.dtype if self.depth else module.dtype)
             args, kwargs = structure.build(form, (_as_argument(x, dtype) for x in found))
+        self.ran_users_code |= module._has_users_code
         with module._reporting_reads(), self.users_code(dtype, module._noise_stream()):
             result = module._users_forward(*args, **kwargs)
             with _checks.blaming(f"{module.name}: the result of forward"):
@@ -179,10 +180,9 @@ class ModelTrace(Trace, Calls):
         return structure.build(form, map(traced.lift, leaves))
 
     @contextmanager
-    def users_code(self, dtype: np.dtype, stream: MaskStream) -> Iterator[None]:
+    def users_code(self, dtype: np.dtype, stream: MaskStream | None) -> Iterator[None]:
         before = self.dtype, self._stream, self.in_users_code, self.depth
         self.dtype, self._stream, self.in_users_code, self.depth = dtype, stream, True, self.depth + 1
-        self.ran_users_code = True
         try:
             yield
         finally:

@@ -66,7 +66,7 @@ class Planner:
         def walk() -> None:
             trace.watch(model, "")
             tapped = find_taps(model, taps, opaque)
-            trace.entries = [_as_entry(trace, x, model) for x in arrays]
+            trace.entries = [as_entry(trace, x, model) for x in arrays]
             trace.cuts_ahead = index
             args, kwargs = ((trace.stand_in(),), {}) if index else arguments.join(form, trace.entries)
             result = trace.child(model, *args) if opaque else trace.run(model, args, kwargs)
@@ -85,7 +85,7 @@ def _is_traced(x: Any) -> bool:
     return isinstance(x, Traced)
 
 
-def _as_entry(trace: ModelTrace, x: np.ndarray | None, model: Model) -> Traced | None:
+def as_entry(trace: ModelTrace, x: np.ndarray | None, model: Model) -> Traced | None:
     """Only a Module has a use for integers and bools. Other layers follow the function rule."""
     if model._is_module or x is None:
         return arguments.as_input(trace, x, trace.dtype)

@@ -81,14 +81,17 @@ class TracedPlan:
             for value, x in zip(trace.graph.inputs, arrays)
         ]
         self.dtypes = dtypes if any(dtype is not None for dtype in dtypes) else None  # that the arrays must be given
-        self.bools = [index for index, each in enumerate(trace.exits) if each.is_bool]
+        handed = [y.dtype if y.is_bool else trace.narrowed.get(y.value, y.dtype) for y in trace.exits]
+        self.narrowed = {i: dtype for i, dtype in enumerate(handed) if dtype != trace.exits[i].value.dtype}
         self.program: Program
 
     def convert(self, arrays: Arrays) -> Arrays:
         return arrays if self.dtypes is None else arguments.converted(arrays, self.dtypes)
 
-    def with_bools(self, outputs: Arrays) -> Arrays:
-        return tuple(y.astype(bool) if index in self.bools and y is not None else y for index, y in enumerate(outputs))
+    def narrow(self, outputs: Arrays) -> Arrays:
+        """Kernels write no bools, and no integers but int64."""
+        wanted = self.narrowed
+        return tuple(y.astype(wanted[i]) if i in wanted and y is not None else y for i, y in enumerate(outputs))
 
     @property
     def used(self) -> int:
@@ -137,7 +140,7 @@ class Stage(TracedPlan):
         """The outputs, and what backward needs."""
         kept = (saved,) + (arrays if self.dtypes is None else self.convert(arrays))
         outputs = self.program.run(kept, workspace)
-        return self.with_bools(outputs) if self.bools else outputs, kept
+        return self.narrow(outputs) if self.narrowed else outputs, kept
 
     def is_current(self, kept: Arrays) -> bool:
         """False if an input has been resized in place, so that backward would read past its end."""

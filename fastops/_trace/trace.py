@@ -29,6 +29,7 @@ class Trace:
         self.frozen: dict[int, Prepared] = {}  # by the ids of predictors' arrays, which never change
         self.winograd = False
         self.parameters: dict[Learned, Value] = {}  # those that are not frozen
+        self.narrowed: dict[Value, np.dtype] = {}  # the dtypes of integer results that callers do not get as int64
         self.refreshes: list[partial[None]] = []  # to be called before each run
 
     def parameter(self, parameter: Learned) -> Value:

@@ -58,7 +58,7 @@ KERNEL(batch_norm_moments, {
     norm_slabs s;
     const real *weight;
     real *moments, *running_mean, *running_var;
-    dim *batches;         // absent, as the running statistics are, if the layer keeps none
+    dim *batches;         // absent unless the running statistics can be updated
     double eps, momentum; // a negative momentum stands for the plain average of all batches
 }) {
     const norm_slabs s = p->s;
@@ -67,7 +67,8 @@ KERNEL(batch_norm_moments, {
     if (tracks) ++*p->batches;
     FOR_VECTORS (c, n, 0, s.channels) {
         vec mean = vzero(), variance = vzero();
-        if (p->batches) mean = vload_n(p->running_mean + c, n), variance = vload_n(p->running_var + c, n);
+        if (p->running_mean)
+            mean = vload_n(p->running_mean + c, n), variance = vload_n(p->running_var + c, n);
         if (s.partials) {
             const vec kept_mean = mean * vset((real)(1 - momentum)),
                       kept_variance = variance * vset((real)(1 - momentum));

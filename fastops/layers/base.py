@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from math import prod
 from typing import Any, ClassVar, overload
 
@@ -127,8 +127,8 @@ class Layer(Stateful):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        for name, array in self._own_buffers().items():  # a pickle may hand over read-only or shared memory
-            vars(self)[name] = aligned_copy(array, array.dtype)
+        # A pickle may hand over read-only or shared memory.
+        self._storing_buffers({name: aligned_copy(array, array.dtype) for name, array in self._own_buffers().items()})()
         self._changed()
 
     # What a built-in layer defines.
@@ -178,6 +178,10 @@ class Layer(Stateful):
     def _casts_to(self) -> np.dtype | None:
         """None where the function rule holds."""
         return self.dtype if any(vars(self)[name] is not None for name in self._built_in_state) else self._asked_dtype
+
+    def _value_names(self) -> Collection[str]:
+        """What can be tapped in it besides its children."""
+        return ()
 
     def _run_as_model(
         self, args: Arrays, kwargs: dict[str, Any], taps: Any, lean: native.Workspace | None = None

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from operator import is_not
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakMethod
 
 import numpy as np
@@ -36,6 +36,7 @@ class Module(Layer, built_in=True):
     """
 
     _is_module = True
+    _has_users_code: ClassVar[bool] = True  # that is traced twice, to see that it does the same
     _never_copied = (*Layer._never_copied, "_known_parts", "_known_lists")
     _known_parts: dict[str, Tree | Parameter] | None = {}  # as last found; None just after unpickling
     _known_lists: list[_Seen] = []
@@ -111,7 +112,7 @@ class Module(Layer, built_in=True):
     def _reporting_reads(self) -> AbstractContextManager[None]:
         return reporting_reads()
 
-    def _noise_stream(self) -> MaskStream:
+    def _noise_stream(self) -> MaskStream | None:
         return self._own_stream() or vars(self).setdefault("_stream", NoiseStream())
 
     def _own_parameters(self) -> dict[str, Parameter]:

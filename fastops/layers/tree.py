@@ -220,6 +220,9 @@ class Tree(Holder):
     def _storing(self, /, **attributes: Any) -> Change:
         return partial(vars(self).update, attributes)
 
+    def _storing_buffers(self, buffers: dict[str, np.ndarray]) -> Change:
+        return self._storing(**buffers)
+
     def _conversion_to(self, dtype: np.dtype) -> list[Change]:
         """Makes the arrays of this layer and of all inside it in another dtype, and returns what puts them in place."""
         changes: list[Change] = []
@@ -228,7 +231,7 @@ class Tree(Holder):
         for _, layer in self._walk():
             floats = {name: array for name, array in layer._own_buffers().items() if array.dtype.kind == "f"}
             buffers = {name: aligned_copy(array, dtype) for name, array in floats.items() if array.dtype != dtype}
-            changes += layer._storing(_asked_dtype=dtype, **buffers), layer._changed
+            changes += layer._storing(_asked_dtype=dtype), layer._storing_buffers(buffers), layer._changed
         return changes
 
     def _conversion_of(self, part: object) -> list[Change]:
