@@ -4,7 +4,7 @@ from fastops import functional, reference
 from fastops._run.eager import eager
 from fastops._run.randomness import seed, seeded
 from fastops._version import __version__
-from fastops.files import load, save
+from fastops.files import export, load, load_model, save
 from fastops.functions import fc, fc_grad, fsp, fsp_grad, softplus, softplus_grad
 from fastops.inference import freeze
 from fastops.layers.activation import (
@@ -45,7 +45,7 @@ __all__ = [
     "GlobalAvgPool2d", "GroupNorm", "Hardsigmoid", "Hardswish", "Identity", "Layer", "LayerNorm", "LeakyReLU",
     "MaxPool1d", "MaxPool2d", "Module", "Parameter", "RMSNorm", "ReLU", "ReLU6", "Sequential", "SiLU", "Sigmoid",
     "Softmax", "Softplus", "Tanh", "Upsample", "__version__", "available_isas", "bce_with_logits", "clip_grad_norm",
-    "cross_entropy", "eager", "fc", "fc_grad", "freeze", "fsp", "fsp_grad", "fsp_loss", "functional", "get_isa",
-    "get_num_threads", "kd_loss", "load", "mse_loss", "profile", "reference", "save", "seed", "seeded", "set_isa",
-    "set_num_threads", "show_config", "softplus", "softplus_grad", "train_step",
+    "cross_entropy", "eager", "export", "fc", "fc_grad", "freeze", "fsp", "fsp_grad", "fsp_loss", "functional",
+    "get_isa", "get_num_threads", "kd_loss", "load", "load_model", "mse_loss", "profile", "reference", "save", "seed",
+    "seeded", "set_isa", "set_num_threads", "show_config", "softplus", "softplus_grad", "train_step",
 ]  # fmt: skip

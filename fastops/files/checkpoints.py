@@ -22,8 +22,9 @@ from fastops.parameter import Parameter
 
 FORMAT_VERSION = 1
 VERSION_KEY, TRAINING_KEY, EXTRA_KEY = "fastops_format_version", "fastops_training", "fastops_extra"
-OPTIMIZER_PREFIX = ".optimizer."  # no key of a model starts with a dot
-LAYOUT_METADATA = {"format": "pt"}  # the keys and shapes are PyTorch's; Hugging Face's loaders ask for this
+OPTIMIZER_PREFIX, CONSTANT_PREFIX = ".optimizer.", ".constant."  # no key of a model starts with a dot
+# The keys and shapes are PyTorch's, and Hugging Face's loaders ask for that "format".
+VERSION_METADATA = {"format": "pt", VERSION_KEY: str(FORMAT_VERSION)}
 FOR_PADDLE = "pass framework='paddle'"
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -37,7 +38,7 @@ def save(path: str | os.PathLike[str], model: Layer, optimizer: Optimizers = Non
     """
     with _checks.blaming("save"):
         path, optimizers = _checked_arguments(path, model, optimizer)
-        tensors, metadata = model._live_state(), {**LAYOUT_METADATA, VERSION_KEY: str(FORMAT_VERSION)}
+        tensors, metadata = model._live_state(), dict(VERSION_METADATA)
         with _checks.blaming("extra must be a JSON value"):
             metadata[EXTRA_KEY] = json.dumps(extra, default=_plain_number)
         records = []
@@ -84,11 +85,12 @@ def load(
             raise TypeError(f"rename must be a function of a key, got {type(rename).__name__}")
     with _checks.blaming(f"load: {path}"), ExitStack() as open_files:
         weights = shards.open_weights(path, open_files)
-        _check_version(weights.metadata.get(VERSION_KEY, str(FORMAT_VERSION)))
+        check_version(weights.metadata)
         if paddle and VERSION_KEY in weights.metadata:
             raise ValueError("fastops wrote this file, so it is not Paddle's; leave framework out")
-        extra = _json(weights.metadata, EXTRA_KEY)
-        keys = _renamed((key for key in weights.tensors if not key.startswith(OPTIMIZER_PREFIX)), rename)
+        extra = parse_json(weights.metadata, EXTRA_KEY)
+        of_model = (key for key in weights.tensors if not key.startswith((OPTIMIZER_PREFIX, CONSTANT_PREFIX)))
+        keys = _renamed(of_model, rename)
         tensors = _with_ties(weights, keys, rename, model._paddle_views() if paddle else model._live_state())
         for tensor in tensors.values() if strict else ():
             tensor.check_dtype()
@@ -103,15 +105,14 @@ def load(
 
 
 def _checked_arguments(path: Any, model: Any, optimizer: Any) -> tuple[str, list[Optimizer]]:
-    if not isinstance(path, (str, bytes, os.PathLike)):
-        raise TypeError(f"path must be a str or a Path, got {type(path).__name__}")
+    path = _checks.path(path)
     if not isinstance(model, Layer):
         raise TypeError(f"model must be a Layer, got {type(model).__name__}")
     optimizers = [] if optimizer is None else list(optimizer) if isinstance(optimizer, (list, tuple)) else [optimizer]
     for each in optimizers:
         if not isinstance(each, Optimizer):
             raise TypeError(f"optimizer must be an optimizer or a list of them, got {type(each).__name__}")
-    return os.fsdecode(path), optimizers
+    return path, optimizers
 
 
 def _plain_number(value: Any) -> Any:
@@ -139,7 +140,8 @@ def _streams(model: Layer, optimizers: list[Optimizer]) -> dict[str, dict[str, M
     return {"dropout": dropout, "noise": noise}
 
 
-def _check_version(text: str) -> None:
+def check_version(metadata: dict[str, str]) -> None:
+    text = metadata.get(VERSION_KEY, str(FORMAT_VERSION))
     if not text.isdecimal() or int(text) < 1:
         raise ValueError(f"the file is damaged: its format version is {text!r}")
     if int(text) > FORMAT_VERSION:
@@ -148,7 +150,7 @@ def _check_version(text: str) -> None:
         )
 
 
-def _json(metadata: dict[str, str], key: str) -> Any:
+def parse_json(metadata: dict[str, str], key: str) -> Any:
     try:
         return json.loads(metadata.get(key, "null"))
     except (ValueError, RecursionError) as error:
@@ -184,7 +186,7 @@ def _training_changes(
     weights: shards.Weights, keys: dict[str, str], model: Layer, optimizers: list[Optimizer], strict: bool
 ) -> list[Change]:
     """Checks the state of each optimizer and of each random stream, and returns what takes it over."""
-    tensors, training, changes = weights.tensors, _json(weights.metadata, TRAINING_KEY) or {"optimizers": []}, []
+    tensors, training, changes = weights.tensors, parse_json(weights.metadata, TRAINING_KEY) or {"optimizers": []}, []
     try:
         found, given = (
             [record["type"] for record in training["optimizers"]],

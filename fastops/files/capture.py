@@ -1,0 +1,185 @@
+"""Traces a model with free sizes, and lists the graph as the steps of a file."""
+
+import copy
+from collections.abc import Sequence
+from inspect import signature
+from typing import Any, NoReturn
+
+import numpy as np
+
+from fastops import _checks, _sizes
+from fastops._compile.liveness import prune
+from fastops._graph.value import Value
+from fastops._ops.batch_norm import ARRANGE_FOR_NORM
+from fastops._ops.noise import NEXT_KEY
+from fastops._ops.shapes import ARRANGE
+from fastops._plan.buffer import FLOAT32, FLOAT64, INT64
+from fastops._run import arguments
+from fastops._run.model import Arrays, Model, child_path, label
+from fastops._run.model_trace import Frozen, ModelTrace
+from fastops._run.planner import as_entry
+from fastops._run.vetting import Vetting
+from fastops._trace import structure, traced
+from fastops._trace.traced import Traced
+from fastops.files.listing import Capture, Listing, Port, Step, Tensor, check_node_count, unique
+from fastops.files.loaded import LoadedModel
+from fastops.files.operations.table import number_step, step_of
+from fastops.layers.base import Layer
+
+
+class _ExportTrace(ModelTrace):
+    def __init__(self, dtype: np.dtype) -> None:
+        super().__init__(dtype)
+        self.graph.for_file, self.free = True, _sizes.FreeSizes(traced.operand)
+        self.buffers: dict[int, Value] = {}
+        self.arguments: list[Traced] = []
+        self.result: Any = None
+        self.named: list[tuple[Model, str, Traced]] = []  # the values of loaded models
+
+    def admit(self, layer: Model) -> NoReturn:
+        raise TypeError(
+            f"export: {label(self.paths.get(id(layer), ''), layer)} is a NumPy layer, whose code a file cannot hold. "
+            "Make it a subclass of fo.Module, and delete its backward"
+        )
+
+    def buffer(self, array: np.ndarray) -> Value:
+        """One of an odd dtype is still the state's, and is converted by whoever reads the file."""
+        value = super().buffer(array) if id(array) not in self.buffers else self.buffers[id(array)]
+        return self.buffers.setdefault(id(array), value)
+
+
+def capture(model: Layer, examples: Arrays, dynamic: Sequence[Sequence[int]] | None) -> Capture:
+    model = copy.deepcopy(model, {id(p): p for p in model.parameters()}).eval()  # the user's keeps its mode
+    if not model._is_module and len(examples) != model._input_count:
+        raise TypeError(f"export: {model.name} takes {model._input_count} example(s), got {len(examples)}")
+    arrays, form = model._clean_arguments(examples, {})
+    if isinstance(model, LoadedModel) and model._shaping_inputs:
+        raise ValueError(f"export: the values of {model.name}'s inputs decide its shapes, which our graph cannot hold")
+    with _checks.blaming("export"):
+        names, free_axes = _inputs(model, examples, dynamic)
+
+    def record(free_axes: list[Sequence[int]]) -> _ExportTrace:
+        trace = _ExportTrace(model.dtype if model._is_module else FLOAT64)
+        with trace.serving(Frozen(dict.fromkeys(map(id, model._live_state().values()), {}), False)):
+            trace.record(lambda: _walk(trace, model, arrays, form, free_axes))
+        trace.finish(floats_too=not model._is_module)
+        return trace
+
+    Vetting(model.name).trace(lambda: record([()] * len(names)))  # an error of the model itself is raised as it is
+    try:
+        trace = record(free_axes)
+    except ValueError as error:
+        raise ValueError(f"export: {error}. Sizes in <> are free; leave those that are not out of dynamic") from error
+    return _listed(model, trace, names, [x for x in arrays if x is not None])
+
+
+def _inputs(model: Layer, examples: Arrays, dynamic: Any) -> tuple[list[str], list[Sequence[int]]]:
+    """The name and the free axes of each array."""
+    if isinstance(model, LoadedModel):
+        examples, names = model._bind(examples, {}), [port.name for port in model.inputs]
+        if dynamic is None and all(port.shape is not None for port in model.inputs):
+            dynamic = [[axis for axis, size in enumerate(port.shape or ()) if size is None] for port in model.inputs]
+    else:
+        bound = signature(model.forward).bind(*examples).arguments
+        starred = [
+            each.name for each in signature(model.forward).parameters.values() if each.kind == each.VAR_POSITIONAL
+        ]
+        names = [name for name in bound if name not in starred]
+        names += [f"{name}.{index}" for name in starred for index in range(len(examples) - len(names))]
+    is_array = arguments.is_data if model._is_module else lambda _: True
+    found = [(number, *leaf) for number, x in enumerate(examples) for leaf in _leaves(x, names[number], is_array)]
+    if dynamic is None:
+        return [name for _, name, _ in found], [range(min(np.ndim(x), 1)) for _, _, x in found]
+    if not isinstance(dynamic, (list, tuple)) or not all(isinstance(axes, (list, tuple)) for axes in dynamic):
+        raise TypeError(f"dynamic must list the free axes of each argument, as in [(0, 2, 3)]; got {dynamic!r}")
+    if len(dynamic) == len(examples):
+        dynamic = [dynamic[number] for number, _, _ in found]
+    elif len(dynamic) != len(found):
+        raise ValueError(f"dynamic must have an entry for each of the {len(examples)} arguments, got {len(dynamic)}")
+    with _checks.blaming("dynamic"):
+        return [name for _, name, _ in found], [_checks.axes(a, np.shape(x)) for a, (_, _, x) in zip(dynamic, found)]
+
+
+def _leaves(thing: Any, name: str, is_leaf: Any) -> list[tuple[str, Any]]:
+    """With dotted names."""
+    if is_leaf(thing):
+        return [(name, thing)]
+    parts = thing.items() if isinstance(thing, dict) else enumerate(thing) if isinstance(thing, (tuple, list)) else ()
+    return [leaf for key, part in parts for leaf in _leaves(part, child_path(name, str(key)), is_leaf)]
+
+
+def _walk(trace: _ExportTrace, model: Layer, arrays: Arrays, form: Any, free_axes: list[Sequence[int]]) -> None:
+    trace.watch(model, "")
+    if model._is_custom:
+        trace.admit(model)
+    trace.entries = [as_entry(trace, x, model) for x in arrays]
+    trace.arguments = [x for x in trace.entries if x is not None]
+    for number, (x, axes) in enumerate(zip(trace.arguments, free_axes, strict=True)):
+        shape: list[Any] = [trace.free.axis(number, a, n) if a in axes else n for a, n in enumerate(x.shape)]
+        x.value.shape = tuple(shape)
+    trace.result = trace.run(model, *arguments.join(form, trace.entries))
+    structure.flatten(trace.result, trace.exits, _is_traced)
+    for layer, _ in trace.log:  # a look-up may add nodes, so it is made while they are recorded
+        trace.named += [(layer, name, trace.values[id(layer)](name)) for name in layer._value_names()]
+
+
+def _is_traced(x: Any) -> bool:
+    return isinstance(x, Traced)
+
+
+def _listed(model: Layer, trace: _ExportTrace, names: list[str], arrays: list[np.ndarray]) -> Capture:
+    graph, taken = trace.graph, set[str]()
+    inputs = [
+        (value, Port(unique(name, taken), value.dtype if x.dtype.kind == "f" else x.dtype, value.shape))
+        for name, value, x in zip(names, filter(None, graph.inputs), arrays)
+    ]
+    stands_for: dict[Value, Value] = {}  # memory orders are the planner's matter
+    steps: list[Step] = []
+    for node in prune([node for node in graph.nodes if node.op is not NEXT_KEY], [y.value for y in trace.exits]):
+        if node.op in (ARRANGE, ARRANGE_FOR_NORM):
+            stands_for[node.outputs[0]] = stands_for.get(node.inputs[0], node.inputs[0])
+        else:
+            step = step_of(node, graph)
+            steps.append(step._replace(inputs=tuple(stands_for.get(x, x) for x in step.inputs), label=node.layers[0]))
+    outputs = [
+        (stands_for.get(y.value, y.value), Port(unique(name, taken), trace.narrowed.get(y.value, y.dtype), y.shape))
+        for name, y in _results(model, trace.result)
+    ]
+    read = dict.fromkeys([*(x for step in steps for x in step.inputs), *(y for y, _ in outputs)])
+    numbers = [number_step(x, graph.numbers[x]) for x in read if x in graph.numbers]
+    tensors = _tensors(model, trace, [x for x in read if x in graph.held and x not in graph.numbers])
+    steps = numbers + steps
+    check_node_count(len(steps))
+    live = {*(x for x, _ in inputs), *(y for step in steps for y in step.outputs)}
+    taps = {key: x for key, value in _taps(trace).items() if (x := stands_for.get(value, value)) in live}
+    widths = [value.dtype for value, port in inputs if value.dtype != INT64 and port.dtype != bool]
+    dtype = max(widths, default=model.dtype if model.parameters() else trace.exits[0].value.dtype)
+    listing = Listing(model.name, FLOAT32 if dtype == INT64 else dtype, inputs, steps, outputs, taps)
+    return Capture(listing, tensors, list(trace.free.requirements.values()))
+
+
+def _results(model: Layer, result: Any) -> list[tuple[str, Traced]]:
+    leaves = _leaves(result, "" if isinstance(result, dict) else "output", _is_traced)
+    if not leaves:
+        raise ValueError(f"export: {model.name} returns no array")
+    return [(port.name, y) for port, (_, y) in zip(model.outputs, leaves)] if isinstance(model, LoadedModel) else leaves
+
+
+def _tensors(model: Layer, trace: _ExportTrace, read: list[Value]) -> dict[Value, Tensor]:
+    """The whole state dict, whether the graph reads it or not, and then all other arrays that it reads."""
+    roles = {id(p._data): "parameter" if p.requires_grad else "fixed parameter" for p in model.parameters()}
+    values = {**{id(held.array): value for value, held in trace.graph.held.items()}, **trace.buffers}
+    tensors: dict[Value, Tensor] = {}
+    for key, array in model._live_state().items():
+        value = values.setdefault(id(array), Value(array.shape, array.dtype))
+        earlier = tensors[value].keys if value in tensors else ()
+        tensors[value] = Tensor(array, roles.get(id(array), "buffer"), (*earlier, key))
+    return tensors | {x: Tensor(trace.graph.held[x].array, "constant") for x in read if x not in tensors}
+
+
+def _taps(trace: _ExportTrace) -> dict[str, Value]:
+    """The outputs of the layers that ran once and gave one array, by their keys, and loaded models' values."""
+    found: dict[str, list[Any]] = {}
+    for layer, name, y in [*trace.named, *((layer, "", result) for layer, result in trace.log)]:
+        found.setdefault(child_path(trace.paths[id(layer)], name), []).append(y)
+    return {key: y.value for key, (y, *others) in found.items() if key and not others and _is_traced(y)}

@@ -1,0 +1,285 @@
+"""Our own model file: safetensors, with the graph as JSON in its metadata. docs/model-files.md gives the format."""
+
+import json
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from fastops import _checks, _sizes
+from fastops._disk import tensor_file
+from fastops._disk.tensor_file import StoredTensor
+from fastops._graph.value import Value
+from fastops._plan.buffer import aligned_empty
+from fastops._run.randomness import NoiseStream
+from fastops._trace import traced
+from fastops._trace.trace import Trace
+from fastops._trace.traced import Traced
+from fastops.files import checkpoints
+from fastops.files.listing import (
+    MOST_AXES,
+    ROLES,
+    Capture,
+    Listing,
+    Name,
+    Port,
+    Step,
+    Tensor,
+    check_node_count,
+    describe,
+)
+from fastops.files.loaded import LoadedModel, check_shape
+from fastops.files.operations.table import OPERATIONS
+
+GRAPH_KEY, GRAPH_VERSION = "fastops_graph", 1
+MOST_NESTING = 16  # of the JSON's lists and objects; the format itself takes 6
+MOST_NESTED_GRADS = 8  # each one may triple the graph
+SIZE_OPERATIONS = ("axis", "require", *_sizes.OPERATORS)  # their values are numbers, known when a plan is made
+PORT_DTYPES = {np.dtype(code).name: np.dtype(code) for code in tensor_file.DTYPES.values()}
+
+
+class StoredModel(LoadedModel):
+    def __init__(self, listing: Listing, tensors: dict[Name, Tensor]) -> None:
+        super().__init__(listing, tensors)
+        if any(step.operator == "uniform" for step in listing.steps):
+            self._stream = NoiseStream()
+
+    def _apply(self, step: Step, inputs: list[Any], values: dict[Name, Any]) -> Sequence[Any]:
+        attributes = {name: _with_sizes(each, values) for name, each in step.attributes.items()}
+        if step.operator in SIZE_OPERATIONS:
+            return _size_step(step.operator, *inputs, **attributes)
+        build, optional = OPERATIONS[step.operator]
+        if any(x is None for x in inputs[:optional]):
+            raise ValueError("an input is missing")
+        if "dtype" in attributes:
+            attributes["dtype"] = self._float_dtype(PORT_DTYPES[attributes["dtype"]]).name
+        made = build(*(None if x is None else self._value(x) for x in inputs), **attributes)
+        return [made] if isinstance(made, Value) else made
+
+    def _value(self, x: Any) -> Value:
+        if isinstance(x, np.ndarray):
+            return traced.as_dtype(x, self._float_dtype(x.dtype))
+        if not isinstance(x, (Value, Traced)):
+            raise ValueError("a size stands where an array should")
+        return x if isinstance(x, Value) else x.value
+
+    def _handed_out(self, value: Any) -> Traced:
+        return value if isinstance(value, Traced) else Traced(self._value(value))
+
+    def _result(self, trace: Trace, value: Any, port: Port) -> Traced:
+        y = super()._result(trace, value, port)
+        with _checks.blaming(f"{self.name}: output {port.name!r}"):
+            check_shape(y.shape, port)
+        return y
+
+
+def _with_sizes(attribute: Any, values: dict[Name, Any]) -> Any:
+    if isinstance(attribute, list):
+        return [_with_sizes(each, values) for each in attribute]
+    if not isinstance(attribute, dict):
+        return attribute
+    if not isinstance(size := values.get(attribute["size"]), (int, float, _sizes.Size)):
+        raise ValueError(f"the value {attribute['size']!r} must be a size that was calculated before")
+    return size
+
+
+def _size_step(operator: str, /, *inputs: Any, a: Any, b: Any = 0) -> Sequence[Any]:
+    if operator == "axis":
+        (x,) = inputs
+        return [x.shape[_checks.axis(a, x.shape)]]
+    if inputs or not all(isinstance(each, (int, float, _sizes.Size)) for each in (a, b)):
+        raise ValueError("it takes two numbers, and no input")
+    if operator == "require":
+        if not _sizes.agree(a, b):
+            raise ValueError(f"the inputs' sizes do not fit each other or the model, which needs {a} to equal {b}")
+        return []
+    result = _sizes.calculate(operator, a, b)
+    return [_checks.size("a size", result, -(2**63)) if _sizes.is_whole(result) else result]
+
+
+# Writing.
+
+
+def encode(captured: Capture) -> list[bytes | memoryview]:
+    listing, writer = captured.listing, _Writer([x for x, _ in captured.listing.inputs])
+    inputs = [
+        {**writer.port(x, port), "example": [_sizes.example(size) for size in x.shape]} for x, port in listing.inputs
+    ]
+    arrays, tensors = dict[str, np.ndarray](), []
+    for x, (array, role, keys) in captured.tensors.items():
+        keys = keys or (f"{checkpoints.CONSTANT_PREFIX}{writer.number(x)}",)
+        arrays.update(dict.fromkeys(keys, array))
+        tensors.append({"value": writer.number(x), "role": role, "keys": keys})
+    for a, b in captured.requirements:
+        writer.add(Step("require", (), {"a": a, "b": b}))
+    for step in listing.steps:
+        writer.add(step)
+    check_node_count(len(writer.nodes))
+    _check_grads(listing.steps)
+    graph = {
+        "version": GRAPH_VERSION,
+        "name": listing.name,
+        "dtype": listing.dtype.name,
+        "inputs": inputs,
+        "tensors": tensors,
+        "nodes": writer.nodes,
+        "outputs": [writer.port(y, port) for y, port in listing.outputs],
+        "taps": {key: writer.number(x) for key, x in listing.taps.items()},
+    }
+    text = json.dumps(graph, separators=(",", ":"), allow_nan=False)
+    return tensor_file.encode(arrays, {**checkpoints.VERSION_METADATA, GRAPH_KEY: text})
+
+
+class _Writer:
+    def __init__(self, inputs: list[Value]) -> None:
+        self.inputs, self.nodes = inputs, list[dict[str, Any]]()
+        self.numbers: dict[Hashable, int] = {}  # of values, and of the keys of sizes
+
+    def number(self, name: Hashable) -> int:
+        return self.numbers.setdefault(name, len(self.numbers))
+
+    def port(self, value: Value, port: Port) -> dict[str, Any]:
+        shape = [None if isinstance(size, _sizes.Size) else size for size in value.shape]
+        dtype = port.dtype if port.dtype == bool or value.dtype.kind == "i" else value.dtype  # floats take any numbers
+        return {"value": self.number(value), "name": port.name, "dtype": dtype.name, "shape": shape}
+
+    def add(self, step: Step) -> None:
+        node = {
+            "op": step.operator,
+            "inputs": [x and self.number(x) for x in step.inputs],
+            "attributes": {name: self.attribute(each) for name, each in step.attributes.items()},
+            "outputs": [self.number(y) for y in step.outputs],
+        }
+        self.nodes.append({**node, "layer": step.label} if step.label else node)
+
+    def attribute(self, given: Any) -> Any:
+        if isinstance(given, tuple):
+            return [self.attribute(each) for each in given]
+        if isinstance(given, _sizes.Size):
+            if (name := _sizes.key(given)) not in self.numbers:
+                symbol, a, b = given.parts()
+                inputs, operands = ((self.inputs[a],), {"a": b}) if symbol == "axis" else ((), {"a": a, "b": b})
+                self.add(Step(symbol, inputs, operands, (name,)))
+            return {"size": self.number(name)}
+        given = given.item() if isinstance(given, np.generic) else given
+        return repr(given) if isinstance(given, float) and not math.isfinite(given) else given
+
+
+def _check_grads(steps: list[Step]) -> None:
+    depths: dict[Name, int] = {}
+    for step in steps:
+        depth = max((depths.get(x, 0) for x in step.inputs), default=0) + (step.operator == "grad")
+        if depth > MOST_NESTED_GRADS:
+            raise ValueError(f"its gradients of gradients nest more than {MOST_NESTED_GRADS} deep, which is the limit")
+        depths.update(dict.fromkeys(step.outputs, depth) if depth else {})
+
+
+# Reading.
+
+
+def read(file: BinaryIO) -> StoredModel:
+    stored, metadata = tensor_file.read_header(file)
+    checkpoints.check_version(metadata)
+    if GRAPH_KEY not in metadata:
+        raise ValueError("it holds weights but no graph: build the model and use fastops.load, or write it with export")
+    graph = checkpoints.parse_json(metadata, GRAPH_KEY)
+    match graph:
+        case {"version": int(version)} if version > GRAPH_VERSION:
+            known = f"this fastops reads up to {GRAPH_VERSION}"
+            raise ValueError(f"its graph has the newer version {version}, and {known}; upgrade fastops")
+        case {
+            "version": 1, "name": str(name), "dtype": "float32" | "float64" as dtype, "inputs": list(inputs),
+            "tensors": list(tensors), "nodes": list(nodes), "outputs": list(outputs), "taps": dict(taps),
+        } if _are_values(taps.values()):  # fmt: skip
+            check_node_count(len(nodes))
+            _check_nesting(graph)
+        case _:
+            raise _damaged("the graph", "a version, a name, a dtype, inputs, tensors, nodes, outputs and taps")
+    steps = [_step(index, node) for index, node in enumerate(nodes)]
+    _check_grads(steps)
+    listing = Listing(name, np.dtype(dtype), [*map(_port, inputs)], steps, [*map(_port, outputs)], taps)
+    examples = [_example(each) for each in inputs]
+    model = StoredModel(listing, _tensors(tensors, stored))
+    model._try_out(examples)
+    return model
+
+
+def _damaged(what: str, wanted: str) -> ValueError:
+    return ValueError(f"the file is damaged: {what} must have {wanted}")
+
+
+def _are_values(names: Any) -> bool:
+    return all(type(name) is int for name in names)
+
+
+def _are_sizes(shape: list[Any]) -> bool:
+    return len(shape) <= MOST_AXES and all(type(size) is int and size >= 0 for size in shape)
+
+
+def _check_nesting(graph: Any) -> None:
+    level = [graph]
+    for _ in range(MOST_NESTING):
+        parts = (part for each in level for part in (each.values() if isinstance(each, dict) else each))
+        level = [part for part in parts if isinstance(part, (list, dict))]
+    if level:
+        raise ValueError(f"its graph nests more than {MOST_NESTING} deep, which is the limit")
+
+
+def _port(entry: Any) -> tuple[Name, Port]:
+    match entry:
+        case {"value": int(value), "name": str(name), "dtype": str(dtype), "shape": list(shape)} if (
+            dtype in PORT_DTYPES and dtype != "float16" and _are_sizes([0 if n is None else n for n in shape])
+        ):
+            return value, Port(name, PORT_DTYPES[dtype], tuple(shape))
+    raise _damaged("each input and output", f"a value, a name, a dtype and a shape of at most {MOST_AXES} axes")
+
+
+def _example(entry: dict[str, Any]) -> tuple[int, ...]:
+    if not isinstance(shape := entry.get("example"), list) or not _are_sizes(shape):
+        raise _damaged("each input", "the shape of an example")
+    return tuple(shape)
+
+
+def _step(index: int, node: Any) -> Step:
+    match node:
+        case {"op": str(name), "inputs": list(inputs), "attributes": dict(attributes), "outputs": list(outputs)} if (
+            _are_values([*(x for x in inputs if x is not None), *outputs]) and isinstance(node.get("layer", ""), str)
+        ):
+            step = Step(name, tuple(inputs), attributes, tuple(outputs), node.get("layer", ""))
+            if name not in OPERATIONS and name not in SIZE_OPERATIONS:
+                raise ValueError(f"{describe(index, step)} is unknown: the file is damaged, or from a newer fastops")
+            return step
+    raise _damaged(f"node {index}", "an op, inputs, attributes and outputs")
+
+
+def _tensors(entries: list[Any], stored: dict[str, StoredTensor]) -> dict[Name, Tensor]:
+    """Each of the file's tensors is read once at most, so they take no more memory than it has bytes."""
+    tensors: dict[Name, Tensor] = {}
+    for entry in entries:
+        match entry:
+            case {"value": int(value), "role": str(role), "keys": [*keys]} if (
+                keys and role in ROLES and value not in tensors and all(isinstance(key, str) for key in keys)
+            ):
+                array = _array([_taken(stored, key) for key in keys], role)
+                tensors[value] = Tensor(array, role, () if role == "constant" else tuple(keys))
+            case _:
+                raise _damaged("each tensor", "a value of its own, a role and keys")
+    return tensors
+
+
+def _taken(stored: dict[str, StoredTensor], key: str) -> StoredTensor:
+    if key not in stored:
+        raise ValueError(f"the file is damaged: its tensor {key!r} is missing, or is listed twice")
+    return stored.pop(key)
+
+
+def _array(copies: list[StoredTensor], role: str) -> np.ndarray:
+    """A shared array is stored under each of its keys."""
+    tensor = copies[0]
+    allowed = tensor_file.DTYPES if role == "buffer" else ("F32", "F64", "I64")[: 2 + (role == "constant")]
+    if tensor.dtype not in allowed or len(tensor.shape) > MOST_AXES:
+        raise _damaged(f"the {role} {tensor.name!r}", f"one of the dtypes {', '.join(allowed)}, and few axes")
+    array = aligned_empty(tensor.shape, np.dtype(tensor_file.DTYPES[tensor.dtype]).newbyteorder("="))
+    tensor.read_into(array)
+    return array.view()

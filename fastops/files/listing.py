@@ -1,0 +1,118 @@
+"""A whole model as plain data, between a trace and a file: its steps in order, and the values that they pass on."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+MOST_NODES = 200_000  # of a file; a transformer of a hundred layers has some 20,000
+MOST_AXES = 32  # as in NumPy 1
+ROLES = ("parameter", "fixed parameter", "buffer", "constant")  # a fixed one has requires_grad=False
+
+Name = Hashable  # of a value: a number in our file, text in ONNX, and the graph's Value on the way out
+
+
+class Port(NamedTuple):
+    """An input or an output. A free axis has None in `shape`, which is itself None if an ONNX file leaves it out."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[Any, ...] | None
+
+    def __str__(self) -> str:
+        sizes = "..." if self.shape is None else ", ".join("free" if n is None else str(n) for n in self.shape)
+        return f"{self.name}: {self.dtype} ({sizes})"
+
+
+class Tensor(NamedTuple):
+    """`keys` are those in the state dict, of which a shared array has several and a constant none."""
+
+    array: np.ndarray
+    role: str
+    keys: tuple[str, ...] = ()
+
+
+class Step(NamedTuple):
+    """An absent input, or an output that nothing needs, is None."""
+
+    operator: str
+    inputs: tuple[Any, ...]
+    attributes: dict[str, Any]
+    outputs: tuple[Any, ...] = ()
+    label: str = ""  # the key of its layer, or the name of its node
+
+
+class Listing:
+    """It never changes, so the copies of a model share it."""
+
+    def __init__(
+        self,
+        name: str,
+        dtype: np.dtype,
+        inputs: list[tuple[Any, Port]],
+        steps: list[Step],
+        outputs: list[tuple[Any, Port]],
+        taps: dict[str, Any],
+    ) -> None:
+        self.name, self.dtype = name, dtype
+        self.inputs, self.steps, self.outputs, self.taps = inputs, steps, outputs, taps
+
+    def __deepcopy__(self, _: object) -> Listing:
+        return self
+
+    def check_references(self, tensors: Iterable[Name]) -> None:
+        """Each value must be made once, and before it is read. So there is no cycle."""
+        known: set[Name] = {None}
+
+        def read(names: Iterable[Name], reader: str) -> None:
+            for name in names:
+                if name not in known:
+                    later = any(name in step.outputs for step in self.steps)
+                    cause = "before it is made: the graph is cyclic or out of order" if later else "which nothing makes"
+                    raise ValueError(f"the file is damaged: {reader} reads the value {name!r}, {cause}")
+
+        def make(names: Iterable[Name]) -> None:
+            for name in names:
+                if name in known and name is not None:
+                    raise ValueError(f"the file is damaged: the value {name!r} is made twice")
+                known.add(name)
+
+        make([*(name for name, _ in self.inputs), *tensors])
+        for index, step in enumerate(self.steps):
+            read(step.inputs, describe(index, step))
+            make(step.outputs)
+        known.remove(None)
+        read((name for name, _ in self.outputs), "an output")
+        read(self.taps.values(), "a tap")
+        if not self.outputs:
+            raise ValueError("the file is damaged: the model has no output")
+        if len({port.name for _, port in self.inputs}) < len(self.inputs):
+            raise ValueError("the file is damaged: two inputs have one name")
+
+
+class Capture(NamedTuple):
+    """A model on its way out. Its values are the graph's, and its shapes and attributes hold free sizes."""
+
+    listing: Listing
+    tensors: dict[Any, Tensor]
+    requirements: list[tuple[Any, Any]]  # pairs of sizes that must be equal
+
+
+def describe(index: int, step: Step) -> str:
+    return f"node {index} ({step.operator}{f', {step.label!r}' * bool(step.label)})"
+
+
+def check_node_count(count: int) -> None:
+    if count > MOST_NODES:
+        raise ValueError(f"the graph has {count:,} nodes, and the limit is {MOST_NODES:,}")
+
+
+def unique(name: str, taken: set[str]) -> str:
+    """The name, with a number after it if it is among those `taken`, which it joins."""
+    found, number = name, len(taken)
+    while found in taken or not found:
+        found, number = f"{name}_{number}", number + 1
+    taken.add(found)
+    return found

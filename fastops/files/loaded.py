@@ -1,0 +1,232 @@
+"""The Module that a model file becomes. Its forward goes through the file's steps, and is traced like any other."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fastops import _checks, _sizes
+from fastops._changes import Change
+from fastops._ops.elementwise import cast
+from fastops._plan.buffer import INT64, Shape
+from fastops._run import arguments
+from fastops._run.calls import CALLS, Calls
+from fastops._run.model import Arrays, child_path
+from fastops._run.model_trace import ModelTrace
+from fastops._run.randomness import MaskStream
+from fastops._trace import structure, traced
+from fastops._trace.trace import ACTIVE, Trace
+from fastops._trace.traced import Traced
+from fastops.files.listing import MOST_AXES, MOST_NODES, Listing, Name, Port, Step, Tensor, describe
+from fastops.layers.base import Layer
+from fastops.layers.module import Module
+from fastops.parameter import Parameter
+
+MOST_TRACED_NODES = 5 * MOST_NODES  # that the steps come to: a gradient or an unrolled recurrence makes many
+
+
+class LoadedModel(Module):
+    """Takes its `inputs` by position or by name, and returns an array or a tuple. It always has eval behaviour.
+
+    Its state has the file's keys, which are any text, so they are not attributes.
+    """
+
+    _has_users_code = False
+    _shaping_inputs: Collection[Name] = ()  # their values decide shapes, so they are part of a plan's signature
+
+    def __init__(self, listing: Listing, tensors: dict[Name, Tensor]) -> None:
+        """The arrays of parameters and buffers must be aligned and contiguous, and become its own."""
+        listing.check_references(tensors)
+        parameters, arrays = dict[str, Parameter](), dict[str, np.ndarray]()
+        for array, role, keys in tensors.values():
+            if role == "buffer":
+                arrays.update(dict.fromkeys(keys, array))
+            elif keys:
+                parameters.update(dict.fromkeys(keys, Parameter._around(array, role == "parameter")))
+        self._parameters, self._arrays, self._listing = parameters, arrays, listing
+        self._keys = {name: each.keys[0] for name, each in tensors.items() if each.keys}
+        self._constants = {name: each.array for name, each in tensors.items() if not each.keys}
+        Layer.__init__(self, name=listing.name)  # without a stream of noise, whose generator is slow to import
+
+    @property
+    def inputs(self) -> list[Port]:
+        """The name, dtype and shape of each, in order."""
+        return [port for _, port in self._listing.inputs]
+
+    @property
+    def outputs(self) -> list[Port]:
+        return [port for _, port in self._listing.outputs]
+
+    @property
+    def value_names(self) -> Collection[str]:
+        """What `taps` can name, in the order of the graph."""
+        return self._listing.taps.keys()
+
+    def forward(self, *given: Any) -> Any:  # type: ignore[override]
+        calls, trace = CALLS.get(), ACTIVE.get()
+        assert calls is not None
+        if trace is None:  # under fo.eager(): it has no code of its own to debug
+            calls.values[id(self)] = lambda name: self._run_as_model(given, {}, [name])[1][name]
+            return self._run_as_model(given, {}, None)
+        values = self._sources(trace, given)
+        self._trace_steps(trace, values)
+        calls.values[id(self)] = lambda name: self._handed_out(values[self._listing.taps[name]])
+        results = [self._result(trace, values[name], port) for name, port in self._listing.outputs]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    # What each kind of file defines.
+
+    def _apply(self, step: Step, inputs: list[Any], values: dict[Name, Any]) -> Sequence[Any]:
+        """The step's outputs. Raises ValueError for what does not fit."""
+        raise NotImplementedError
+
+    def _handed_out(self, value: Any) -> Traced:
+        return traced.lift(value)
+
+    # Tracing.
+
+    def _float_dtype(self, stored: np.dtype) -> np.dtype:
+        """Once the model has been given another dtype, all its floats have that."""
+        return stored if stored.kind != "f" or self.dtype == self._listing.dtype else self.dtype
+
+    def _sources(self, trace: Trace, given: Sequence[Any]) -> dict[Name, Any]:
+        values: dict[Name, Any] = {None: None, **self._constants}
+        for name, key in self._keys.items():
+            if key in self._parameters:
+                values[name] = Traced(trace.parameter(self._parameters[key]))
+            else:
+                values[name] = Traced(trace.buffer(self._arrays[key]), self._arrays[key].dtype.kind == "b")
+        for (name, port), x in zip(self._listing.inputs, given):
+            with _checks.blaming(f"{self.name}: input {port.name!r}"):
+                values[name] = self._argument(x, port)
+        return values
+
+    def _argument(self, given: Any, port: Port) -> Traced | np.ndarray:
+        x = np.array(json.loads(given)) if isinstance(given, _Known) else traced.lift(given)
+        check_shape(x.shape, port)
+        if x.dtype.kind == "f" and port.dtype.kind in "iu" and x.size:
+            raise TypeError(f"it must hold integers, got dtype {x.dtype}; convert it with astype(int)")
+        if port.dtype.kind == "f":
+            return x.astype(self._float_dtype(np.promote_types(port.dtype, np.float32)))
+        return x.astype(bool if port.dtype.kind == "b" else INT64)
+
+    def _trace_steps(self, trace: Trace, values: dict[Name, Any]) -> None:
+        graph, (path,), before = trace.graph, trace.graph.layers, len(trace.graph.nodes)
+        for index, step in enumerate(self._listing.steps):
+            graph.layers = (child_path(path, step.label),)
+            try:
+                outputs = self._apply(step, [values[name] for name in step.inputs], values)
+                if any(name is not None for name in step.outputs[len(outputs) :]):
+                    raise ValueError(f"it has {len(outputs)} outputs, but {len(step.outputs)} are listed")
+                if any(getattr(y, "ndim", 0) > MOST_AXES for y in outputs):
+                    raise ValueError(f"a value may have at most {MOST_AXES} axes")
+                if len(graph.nodes) - before > MOST_TRACED_NODES:
+                    raise ValueError(f"the graph comes to more than {MOST_TRACED_NODES:,} operations")
+            except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+                raise ValueError(f"{self.name}: {describe(index, step)}: {error}") from None
+            values.update((name, y) for name, y in zip(step.outputs, outputs) if name is not None)
+        graph.layers = (path,)
+
+    def _result(self, trace: Trace, value: Any, port: Port) -> Traced:
+        y = self._handed_out(value)
+        if port.dtype.kind == "b":
+            return y.astype(bool)
+        if port.dtype.kind == "f":
+            return Traced(cast(y.value, self._float_dtype(port.dtype)))
+        y = y.astype(INT64).copy()
+        trace.narrowed[y.value] = port.dtype
+        return y
+
+    def _try_out(self, shapes: Sequence[Shape]) -> None:
+        """Traces it for inputs of these shapes, so that every step is checked now. Nothing is planned."""
+        trace = ModelTrace(self.dtype)
+        trace.graph.for_file = True
+
+        def run() -> None:
+            dtypes = [self.dtype if port.dtype.kind == "f" else INT64 for port in self.inputs]
+            trace.run(self, tuple(Traced(trace.graph.input(*each)) for each in zip(shapes, dtypes)), {})
+
+        try:
+            trace.record(run)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"the file is damaged: {error}") from None
+
+    # Being a Module.
+
+    def _bind(self, args: Arrays, kwargs: dict[str, Any]) -> Arrays:
+        """One argument for each input, in order."""
+        ports, given = self._listing.inputs, list[Any]()
+        structure.flatten(args, given, lambda x: x is not None and not isinstance(x, tuple))  # as an LSTM's (h, c)
+        names = [port.name for _, port in ports]
+        if len(given) > len(ports) or kwargs.keys() != set(names[len(given) :]):
+            got = f"{len(given)} by position" + f" and {list(kwargs)}" * bool(kwargs)
+            raise TypeError(f"{self.name}: it takes the inputs {names}, got {got}")
+        given += [kwargs[name] for name in names[len(given) :]]
+        with _checks.blaming(self.name):
+            return tuple(
+                _Known.of(port.name, x) if name in self._shaping_inputs else _as_data(port.name, x)
+                for (name, port), x in zip(ports, given)
+            )
+
+    def _clean_arguments(self, args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, Any]:
+        return super()._clean_arguments(self._bind(args, kwargs), {})
+
+    def _hand_call_to(self, calls: Calls, /, *args: Any, **kwargs: Any) -> Any:
+        return calls.module(self, self._bind(args, kwargs), {})
+
+    def _value_names(self) -> Collection[str]:
+        return self.value_names
+
+    def _registered_parts(self) -> dict[str, Any]:
+        return self._parameters
+
+    def _own_buffers(self) -> dict[str, np.ndarray]:
+        return self._arrays
+
+    def _storing_buffers(self, buffers: dict[str, np.ndarray]) -> Change:
+        return partial(self._arrays.update, buffers)
+
+    def _inferred_dtype(self) -> np.dtype:
+        return self._listing.dtype
+
+    @property
+    def _casts_to(self) -> np.dtype:
+        return self.dtype
+
+    def _noise_stream(self) -> MaskStream | None:
+        return self._own_stream()
+
+    def _reporting_reads(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def __repr__(self) -> str:
+        lines = [*(f"input {port}" for port in self.inputs), *(f"output {port}" for port in self.outputs)]
+        return "\n  ".join([f"LoadedModel(name={self.name!r}, nodes={len(self._listing.steps)})", *lines])
+
+
+class _Known(str):
+    """An argument's values as JSON. Text is part of a call's signature, so other values make another plan."""
+
+    @classmethod
+    def of(cls, name: str, x: Any) -> _Known:
+        if traced.holds_operands(x):
+            raise TypeError(f"input {name!r} decides a shape, so it must be a constant, not a traced value")
+        return x if isinstance(x, cls) else cls(json.dumps(_checks.real_array(name, x).tolist()))
+
+
+def _as_data(name: str, x: Any) -> Any:
+    return x if isinstance(x, float) or traced.holds_operands(x) else arguments.native_array(f"input {name!r}", x)
+
+
+def check_shape(shape: Shape, port: Port) -> None:
+    if port.shape is None:
+        return
+    fixed = [(size, wanted) for size, wanted in zip(shape, port.shape) if wanted is not None]
+    if len(shape) != len(port.shape) or not all(_sizes.agree(*pair) for pair in fixed):
+        wanted = str(port.shape).replace("None", "any")
+        raise ValueError(f"it must have shape {wanted}, got {shape}; only the axes that were exported as free can vary")

@@ -1,0 +1,68 @@
+"""Writes whole models to files, and reads them. docs/model-files.md and docs/onnx.md are the manual.
+
+The parts are imported when they are first used, so that `import fastops` does not wait for them.
+"""
+
+import os
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any
+
+from fastops import _checks
+from fastops._disk import output, shards
+from fastops.files.loaded import LoadedModel
+from fastops.inference import Predictor
+from fastops.layers.base import Layer
+
+ONNX_SUFFIX, ONNX_START = ".onnx", b"\x08"  # the tag of its first field, ir_version
+
+
+def export(
+    path: str | os.PathLike[str],
+    model: Layer | Predictor,
+    *examples: Any,
+    dynamic: Sequence[Sequence[int]] | None = None,
+) -> None:
+    """Writes a model's eval behaviour with its weights: as ONNX if the name ends in .onnx, else as our own file.
+
+    `examples` are its arguments. Axis 0 of each is free, unless `dynamic` lists the free axes of each instead.
+    """
+    from fastops.files import capture, graph_file
+
+    with _checks.blaming("export"):
+        path = _checks.path(path)
+        if not isinstance(model, (Layer, Predictor)):
+            raise TypeError(f"model must be a Layer, got {type(model).__name__}")
+    encode = graph_file.encode
+    if path.lower().endswith(ONNX_SUFFIX):
+        _check_onnx_is_there(path)
+        from fastops.files.onnx.writing import encode
+    listing = capture.capture(model._model if isinstance(model, Predictor) else model, examples, dynamic)
+    with _checks.blaming("export"):
+        parts = encode(listing)
+    output.write(path, parts)
+
+
+def load_model(path: str | os.PathLike[str]) -> LoadedModel:
+    """The Module in a file from `export`, or in an ONNX file. Nothing in the file is run as code."""
+    with _checks.blaming("load_model"):
+        path = _checks.path(path)
+    with _checks.blaming(f"load_model: {path}"), shards.open_regular(path) as file:
+        if _holds_onnx(os.pread(file.fileno(), 9, 0), path):
+            _check_onnx_is_there(path)
+            from fastops.files.onnx import reading
+
+            return reading.read(file, path)
+        from fastops.files import graph_file
+
+        return graph_file.read(file)
+
+
+def _holds_onnx(start: bytes, path: str) -> bool:
+    """By the file's first bytes, or else by its name, so that a damaged one gets the right message."""
+    return start[6:] != b"\0\0{" and (start.startswith(ONNX_START) or path.lower().endswith(ONNX_SUFFIX))
+
+
+def _check_onnx_is_there(path: str) -> None:
+    if find_spec("onnx") is None:
+        raise ImportError(f"{path}: ONNX files need the onnx package; install that, or fastops with its extra 'onnx'")

@@ -1,0 +1,227 @@
+"""Elementwise operations, shapes, reductions and indexing."""
+
+from functools import partial
+from math import isnan
+from typing import Any
+
+from fastops import _checks, _sizes
+from fastops._compile.gradient import GRAD
+from fastops._graph.graph import Graph, Node, Op, current
+from fastops._graph.value import Value
+from fastops._ops import (
+    activations,
+    embedding,
+    indexing,
+    losses,
+    noise,
+    reductions,
+    rowwise,
+    shapes,
+    sums,
+)
+from fastops._ops import elementwise as ew
+from fastops._plan.buffer import FLOAT64, INT64
+from fastops._trace.traced import active
+from fastops.files.listing import Step
+from fastops.files.operations.table import (
+    alike,
+    check_rank,
+    checked_dtype,
+    checked_shape,
+    floats,
+    integers,
+    items,
+    operation,
+    real,
+)
+
+# Elementwise operations.
+
+# fmt: off
+_FOR_INTEGERS = [
+    ew.square, ew.add, ew.subtract, ew.multiply, ew.floor_divide, ew.remainder, ew.less, ew.less_equal, ew.equal,
+]
+_OF_ONE = [
+    ew.square, ew.negative, ew.absolute, ew.sign, ew.sqrt, ew.root, ew.exp, ew.expm1, ew.log, ew.log1p, ew.sin, ew.cos,
+    activations.relu, activations.plain_softplus, activations.tanh, activations.sigmoid, activations.erf,
+    activations.gelu, activations.silu, activations.hardsigmoid, activations.hardswish,
+]
+_OF_TWO = [
+    *_FOR_INTEGERS[1:], ew.weighted, ew.divide, ew.maximum, ew.minimum, ew.at_least, ew.at_most, ew.power,
+    activations.logaddexp, activations.capped,
+]
+# fmt: on
+
+
+def _elementwise(op: ew.Elementwise, count: int, /, *inputs: Value) -> Value:
+    if len(inputs) != count:
+        raise ValueError(f"it takes {count} inputs, got {len(inputs)}")
+    return op(*(alike if op in _FOR_INTEGERS else floats)(*inputs))
+
+
+for _count, _ops in enumerate([_OF_ONE, _OF_TWO, [losses.binary]], 1):
+    for _op in _ops:
+        operation(_op.name, _op)(partial(_elementwise, _op, _count))
+
+
+@operation("where", ew.where)
+def _where(condition: Value, yes: Value, no: Value) -> Value:
+    yes, no = alike(yes, no)
+    return ew.where(ew.cast(floats(condition)[0], FLOAT64 if yes.dtype == INT64 else yes.dtype), yes, no)
+
+
+@operation("elu", activations.elu)
+def _elu(x: Value, *, alpha: Any) -> Value:
+    return activations.elu(*floats(x), alpha=_checks.number("alpha", alpha))
+
+
+@operation("scaled_softplus", activations.scaled_softplus)
+def _scaled_softplus(x: Value, *, alpha: Any, threshold: Any) -> Value:
+    if isnan(threshold := real("threshold", threshold)):
+        raise ValueError("threshold must not be NaN")
+    return activations.softplus(floats(x)[0], _checks.non_zero("alpha", alpha), threshold)
+
+
+@operation("number")
+def _number(*, value: Any, dtype: Any) -> Value:
+    number = _checks.size("value", value, -(2**63)) if checked_dtype(dtype) == INT64 else real("value", value)
+    return current().number(number, checked_dtype(dtype))
+
+
+@operation("cast", ew.CAST)
+def _cast(x: Value, *, dtype: Any) -> Value:
+    return ew.cast(x, checked_dtype(dtype))
+
+
+operation("alias", shapes.ALIAS)(lambda x: shapes.ALIAS(x))
+operation("detach", shapes.DETACH, ew.DETACH_STEP)(ew.detach)
+operation("grad", GRAD)(lambda y, x: GRAD(*floats(y), *floats(x)))
+
+
+@operation("uniform", noise.UNIFORM, save=lambda node, _: Step("uniform", (), node.attributes))
+def _uniform(*, shape: Any, dtype: Any) -> Value:
+    return noise.uniform(floats(Value(checked_shape(shape), checked_dtype(dtype)))[0], active().noise_state())
+
+
+# Shapes.
+
+operation("reshape", shapes.RESHAPE)(lambda x, *, shape: shapes.reshape(x, checked_shape(shape)))
+operation("broadcast", sums.BROADCAST)(lambda x, *, shape: sums.broadcast(x, checked_shape(shape)))
+
+
+@operation("transpose", shapes.TRANSPOSE)
+def _transpose(x: Value, *, axes: Any) -> Value:
+    return shapes.transpose(x, _checks.axes(items("axes", axes, x.ndim), x.shape))
+
+
+@operation("slice", shapes.SLICE)
+def _slice(x: Value, *, axis: Any, start: Any, count: Any, step: Any) -> Value:
+    axis, count, step = _checks.axis(axis, x.shape), _checks.size("count", count), _checks.integer("step", step)
+    start, size = _checks.size("start", start, -(2**63)), x.shape[axis]
+    if not step or (count > 0 and not (0 <= start < size and 0 <= start + (count - 1) * step < size)):
+        raise ValueError(f"{count} places from {start} on, {step} apart, do not fit axis {axis} of shape {x.shape}")
+    return shapes.view(x, axis, start if count else 0, count, 1 if count in (0, 1) else step)
+
+
+def _save_place(node: Node, _: Graph) -> Step:
+    axis, starts, size, _step = node.attributes.values()
+    if len(node.inputs) > 1:
+        return Step("concatenate", node.inputs, {"axis": axis})
+    return Step(
+        "pad", node.inputs, dict(axis=axis, before=starts[0], after=size - starts[0] - node.inputs[0].shape[axis])
+    )
+
+
+@operation("concatenate", shapes.PLACE, save=_save_place)
+def _concatenate(first: Value, *others: Value, axis: Any) -> Value:
+    return shapes.concatenate(alike(first, *others), _checks.axis(axis, first.shape))
+
+
+@operation("pad")
+def _pad(x: Value, *, axis: Any, before: Any, after: Any) -> Value:
+    axis, before = _checks.axis(axis, x.shape), _checks.size("before", before)
+    return shapes.place([x], axis, [before], before + x.shape[axis] + _checks.size("after", after))
+
+
+# Reductions.
+
+
+def _save_reduction(node: Node, _: Graph) -> Step:
+    keepdims = node.outputs[0].ndim == node.inputs[0].ndim
+    return Step(node.op.name, node.inputs, dict(axes=node.attributes["axes"], keepdims=keepdims))
+
+
+def _reduction(op: sums.Reduction, /, x: Value, *, axes: Any, keepdims: Any) -> Value:
+    return sums.reduced(
+        op, x, tuple(sorted(_checks.axes(items("axes", axes), x.shape))), _checks.flag("keepdims", keepdims)
+    )
+
+
+def _place_of_extreme(op: Op, /, x: Value, *, axis: Any, keepdims: Any) -> Value:
+    return op(x, axis=_checks.axis(axis, x.shape), keepdims=_checks.flag("keepdims", keepdims))
+
+
+def _softmax(op: Op, /, x: Value, *, axis: Any) -> Value:
+    return op(*floats(x), axis=_checks.axis(axis, x.shape))
+
+
+for _each in sums.SUM, reductions.MAX, reductions.MIN:
+    operation(_each.name, _each, save=_save_reduction)(partial(_reduction, _each))
+for _place in reductions.argmax, reductions.argmin:
+    operation(_place.name, _place)(partial(_place_of_extreme, _place))
+for _form in rowwise.softmax, rowwise.log_softmax:
+    operation(_form.name, _form)(partial(_softmax, _form))
+operation("total", reductions.total)(lambda x, *, scale: reductions.total(*floats(x), scale=real("scale", scale)))
+
+
+# Indexing.
+
+
+def _culprit() -> str:
+    return f"layer {current().layers[0]!r}" if current().layers[0] else "indexing"
+
+
+def _save_check(node: Node, _: Graph) -> Step:
+    """Without the culprit, which is a line in a file of the user's."""
+    return Step(node.op.name, node.inputs, dict(axis=node.attributes["axis"], size=node.attributes["size"]))
+
+
+@operation("check_indices", indexing.check_indices, save=_save_check)
+def _check_indices(x: Value, *, axis: Any, size: Any) -> Value:
+    axis, size = None if axis is None else _checks.integer("axis", axis), _checks.size("size", size)
+    return indexing.check_indices(integers(x), axis=axis, size=size, culprit=_culprit())
+
+
+def _in_range(indices: Value, rows: int) -> Value:
+    """Checked in every run, unless they are constants, or have just been."""
+    graph, source = current(), integers(indices)
+    while turn := graph.made_by(source, shapes.RESHAPE):
+        source = turn.inputs[0]
+    if made := graph.made_by(source, indexing.check_indices) or graph.made_by(source, indexing.PLACES):
+        if _sizes.same(made.attributes["size"], rows):
+            return indices
+    elif graph.is_constant(source) and not isinstance(rows, _sizes.Size):
+        array = graph.held[source].array
+        if ((array >= 0) & (array < rows)).all():
+            return indices
+    return _check_indices(indices, axis=None, size=rows)
+
+
+@operation("take", indexing.take)
+def _take(x: Value, indices: Value) -> Value:
+    check_rank("x", x, 3)
+    check_rank("indices", indices, 1)
+    return indexing.take(x, _in_range(indices, x.shape[1]))
+
+
+@operation("embedding", embedding.LOOK_UP)
+def _embedding(table: Value, indices: Value, *, padding: Any, sparse: Any) -> Value:
+    check_rank("the table", table, 2, filled=True)
+    padding, sparse = _checks.integer("padding", padding, -1, table.shape[0] - 1), _checks.flag("sparse", sparse)
+    return embedding.LOOK_UP(*floats(table), _in_range(indices, table.shape[0]), padding=padding, sparse=sparse)
+
+
+@operation("places", indexing.PLACES)
+def _places(*, size: Any, before: Any, after: Any, mode: Any) -> Value:
+    size, before, after = (_checks.size("a size", each) for each in (size, before, after))
+    return indexing.places(size, before, after, _checks.choice("mode", mode, indexing.PADDING_MODES))
