@@ -1,0 +1,253 @@
+"""ONNX's elementwise operators, activations, reductions and products."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+import fastops.functional as F
+from fastops import _checks
+from fastops._ops import activations
+from fastops._trace.traced import Traced, floats
+from fastops.files.listing import Step
+from fastops.files.onnx.table import Array, Facts, lifted, operator, sizes
+
+# By ONNX's numbers for them. int32 is computed as int64.
+DTYPES: dict[int, np.dtype] = {
+    1: np.dtype("float32"),
+    11: np.dtype("float64"),
+    6: np.dtype("int32"),
+    7: np.dtype("int64"),
+    9: np.dtype(bool),
+}
+
+# fmt: off
+PLAIN: dict[str, Callable[..., Array]] = {
+    "Abs": np.abs, "Add": np.add, "And": np.logical_and, "Cos": np.cos, "Equal": np.equal, "Exp": np.exp,
+    "Greater": np.greater, "GreaterOrEqual": np.greater_equal, "Less": np.less, "LessOrEqual": np.less_equal,
+    "Log": np.log, "Mul": np.multiply, "Neg": np.negative, "Not": np.logical_not, "Or": np.logical_or,
+    "Reciprocal": np.reciprocal, "Sign": np.sign, "Sin": np.sin, "Sqrt": np.sqrt, "Sub": np.subtract, "Tanh": np.tanh,
+    "Where": np.where, "Xor": np.logical_xor, "Sigmoid": F.sigmoid, "HardSwish": F.hardswish, "Softplus": F.softplus,
+    "Expm1": np.expm1, "Log1p": np.log1p,
+    "Identity": lambda x: x,
+    "IsNaN": lambda x: x != x,
+    "Relu": lambda x: F.relu(x) if x.dtype.kind == "f" else np.maximum(x, 0),
+    "Softsign": lambda x: x / (1 + abs(x)),
+    "Mish": lambda x: x * np.tanh(F.softplus(x)),
+    "Max": lambda *xs: reduce(np.maximum, xs),
+    "Min": lambda *xs: reduce(np.minimum, xs),
+    "Sum": lambda *xs: reduce(np.add, xs),
+    "Mean": lambda *xs: reduce(np.add, xs) / len(xs),
+}
+# fmt: on
+for _name, _function in PLAIN.items():
+    operator(_name)(lambda *inputs, _function=_function: _function(*inputs))
+
+operator("Erf", folds=False)(lambda x: Traced(activations.erf(*floats([x]))))
+operator("Elu")(lambda x, alpha=1.0: F.elu(x, alpha))
+operator("Celu")(lambda x, alpha=1.0: np.maximum(x, 0) + np.minimum(alpha * np.expm1(x / alpha), 0))
+operator("Selu")(lambda x, alpha=1.6732631921768188, gamma=1.0507010221481323: gamma * F.elu(x, alpha))
+operator("LeakyRelu")(lambda x, alpha=0.01: F.leaky_relu(x, alpha))
+operator("PRelu", weights=[1])(lambda x, slope: np.where(x < 0, x * slope, x))
+operator("Swish")(lambda x, alpha=1.0: F.silu(x) if alpha == 1 else x * F.sigmoid(alpha * x))
+operator("ThresholdedRelu")(lambda x, alpha=1.0: np.where(x > alpha, x, 0))
+operator("Gelu", choices={"approximate": ("none", "tanh")})(lambda x, approximate="none": F.gelu(x, approximate))
+operator("MatMul", weights=[1])(lambda a, b: a @ b)
+
+
+@operator("HardSigmoid")
+def hard_sigmoid(x: Array, alpha: float = 0.2, beta: float = 0.5) -> Array:
+    return (
+        F.hardsigmoid(x) if (np.float32(alpha), beta) == (np.float32(1 / 6), 0.5) else np.clip(alpha * x + beta, 0, 1)
+    )
+
+
+@operator("Clip")
+def clip(x: Array, min: Array = None, max: Array = None) -> Array:
+    if any(isinstance(each, Traced) for each in (x, min, max)):
+        return np.clip(lifted(x), min, max)
+    x = x if min is None else np.maximum(x, min)
+    return x if max is None else np.minimum(x, max)
+
+
+@operator("IsInf")
+def is_inf(x: Array, detect_negative: int = 1, detect_positive: int = 1) -> Array:
+    return ((x == -math.inf) & bool(detect_negative)) | ((x == math.inf) & bool(detect_positive))
+
+
+@operator("Floor")
+def floor(x: Array) -> Array:
+    return np.floor(x) if isinstance(x, np.ndarray) else np.where(abs(x) < math.inf, x // 1, x)
+
+
+operator("Ceil")(lambda x: -floor(-x))
+
+
+@operator("Round")
+def round_to_even(x: Array) -> Array:
+    below = floor(x)
+    return np.where((x - below > 0.5) | ((x - below == 0.5) & (below % 2 == 1)), below + 1, below)
+
+
+@operator("Div")
+def divide(a: Array, b: Array) -> Array:
+    """Integers are rounded towards zero."""
+    return a / b if a.dtype.kind == "f" else a // b + ((a % b != 0) & ((a < 0) != (b < 0)))
+
+
+@operator("Mod")
+def remainder(a: Array, b: Array, fmod: int = 0) -> Array:
+    return np.where(a < 0, -(abs(a) % abs(b)), abs(a) % abs(b)) if fmod else a % b
+
+
+@operator("Pow")
+def power(base: Array, exponent: Array) -> Array:
+    if base.dtype.kind == "f":
+        return cast_like(base**exponent, base)
+    if exponent.dtype.kind == "f":  # a whole power must not be rounded down from just below
+        whole, real = power(base, exponent.astype(np.int64)), base.astype(np.float64) ** exponent
+        return np.where(exponent % 1 == 0, whole, real.astype(np.int64))
+    # By squaring. Past 63 only 0, 1 and -1 do not overflow, and for those only the exponent's parity counts.
+    bits, result, square = np.where(abs(exponent) > 63, 62 + exponent % 2, abs(exponent)), base * 0 + 1, base
+    for _ in range(6):
+        result, square, bits = result * np.where(bits % 2 == 1, square, 1), square * square, bits // 2
+    return np.where((exponent < 0) & (abs(base) != 1), 0, result)
+
+
+# `saturate` and `round_mode` are for 8-bit floats alone, to which nothing is cast.
+@operator("Cast", choices={"to": DTYPES})
+def cast(x: Array, to: Any, saturate: int = 1, round_mode: str = "up") -> Array:
+    dtype = DTYPES.get(to, to)
+    if x.dtype == np.int64 and dtype == np.int32:
+        return (x + 2**31) % 2**32 - 2**31
+    return x.astype(dtype)
+
+
+@operator("CastLike")
+def cast_like(x: Array, like: Array, saturate: int = 1, round_mode: str = "up") -> Array:
+    return x if x.dtype == like.dtype else cast(x, like.dtype)
+
+
+def _training(step: Step, facts: Facts) -> Iterator[str]:
+    if len(step.inputs) > 2 and step.inputs[2] and facts.arrays.get(step.inputs[2], np.array(True)).any():
+        yield "a training_mode that may be true"
+
+
+@operator("Dropout", outputs=2, refusals=_training)
+def dropout(x: Array, ratio: Any = None, training_mode: Any = None, seed: int = 0, opset: int = 0) -> list[Array]:
+    return [x, np.ones_like(x, bool if opset >= 10 else x.dtype)]
+
+
+def _softmax(function: Callable[..., Array], x: Array, axis: int | None = None, *, opset: int) -> Array:
+    """Before opset 13 it takes all the axes from `axis` on together."""
+    if opset >= 13:
+        return function(x, -1 if axis is None else axis)
+    first = _checks.axis(1 if axis is None else axis, x.shape)
+    return function(x.reshape(*x.shape[:first], math.prod(x.shape[first:])), -1).reshape(x.shape)
+
+
+operator("Softmax")(partial(_softmax, F.softmax))
+operator("LogSoftmax")(partial(_softmax, F.log_softmax))
+
+
+def _extreme(sign: int, x: Array, axis: tuple[int, ...], keepdims: bool) -> Array:
+    """That of nothing is the other end of the dtype's range."""
+    if any(x.shape[each] == 0 for each in axis):
+        if x.dtype.kind == "i":
+            raise ValueError("there is no extreme of no integers")
+        return np.full_like(x.sum(axis, keepdims=keepdims), sign < 0 if x.dtype == bool else -sign * math.inf, x.dtype)
+    return (np.max if sign > 0 else np.min)(x, axis, keepdims=keepdims)
+
+
+# Each takes (x, axes, keepdims).
+REDUCTIONS: dict[str, Callable[..., Array]] = {
+    "ReduceSum": lambda x, axes, keep: x.sum(axes, keepdims=keep),
+    "ReduceMean": lambda x, axes, keep: x.mean(axes, keepdims=keep) if x.dtype.kind == "f" else _mean(x, axes, keep),
+    "ReduceMax": partial(_extreme, 1),
+    "ReduceMin": partial(_extreme, -1),
+    "ReduceProd": lambda x, axes, keep: _product(x, axes, keep),
+    "ReduceL1": lambda x, axes, keep: abs(x).sum(axes, keepdims=keep),
+    "ReduceL2": lambda x, axes, keep: _norm(x if x.dtype.kind == "f" else x.astype(np.float64), axes, keep),
+    "ReduceSumSquare": lambda x, axes, keep: np.square(x).sum(axes, keepdims=keep),
+    "ReduceLogSum": lambda x, axes, keep: np.log(x.sum(axes, keepdims=keep)),
+    "ReduceLogSumExp": F.logsumexp,
+}
+
+
+def _mean(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+    return divide(x.sum(axes, keepdims=keepdims), np.ones_like(x).sum(axes, keepdims=keepdims))
+
+
+def _product(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+    """By halves. It is mostly for shapes, which are plain."""
+    if isinstance(x, np.ndarray):
+        return np.prod(x, axes, keepdims=keepdims)
+    for axis in axes:
+        x = np.moveaxis(x, axis, 0)
+        while len(x) != 1:
+            x = np.concatenate([x, np.ones_like(x, shape=(len(x) % 2 if len(x) else 2, *x.shape[1:]))])
+            x = x[::2] * x[1::2]
+        x = np.moveaxis(x, 0, axis)
+    return x if keepdims else x.squeeze(axes)
+
+
+def _norm(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+    if isinstance(x, Traced):  # unlike a square root, it has a gradient at 0
+        return np.linalg.norm(x, None, axes, keepdims)
+    return np.sqrt(np.square(x).sum(axes, keepdims=keepdims))
+
+
+def _reduce(
+    function: Callable[..., Array], x: Array, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> Array:
+    given = [] if axes is None else sizes(axes)
+    y = function(x, _checks.axes(given if given or noop_with_empty_axes else None, x.shape), bool(keepdims))
+    return y if x.dtype == object else cast_like(y, x)
+
+
+def _place(
+    function: Callable[..., Array], x: Array, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Array:
+    if select_last_index:
+        return x.shape[axis] - 1 - function(np.flip(x, axis), axis, keepdims=bool(keepdims))
+    return function(x, axis, keepdims=bool(keepdims))
+
+
+for _name, _function in REDUCTIONS.items():
+    operator(_name, known=[1])(partial(_reduce, _function))
+operator("ArgMax")(partial(_place, np.argmax))
+operator("ArgMin")(partial(_place, np.argmin))
+operator("GlobalAveragePool")(lambda x: x.mean(tuple(range(2, x.ndim)), keepdims=True))
+operator("GlobalMaxPool")(lambda x: x.max(tuple(range(2, x.ndim)), keepdims=True))
+
+
+@operator("CumSum", known=[1])
+def cumulative_sum(x: Array, axis: Array, exclusive: int = 0, reverse: int = 0) -> Array:
+    """Each pass adds what lies twice as far back."""
+    (along,), way = sizes(axis), -1 if reverse else 1
+    x = np.moveaxis(x, along, 0)[::way]
+
+    def shifted(x: Array, distance: int) -> Array:
+        return np.pad(x, [(distance, 0), *[(0, 0)] * (x.ndim - 1)])[: x.shape[0]]
+
+    for doublings in range(max(len(x) - 1, 0).bit_length()):
+        x = x + shifted(x, 1 << doublings)
+    return np.moveaxis(shifted(x, exclusive)[::way], 0, along)
+
+
+@operator("Gemm", weights=[1, 2])
+def gemm(
+    a: Array, b: Array, c: Array = None, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
+) -> Array:
+    if b.ndim != 2:
+        raise ValueError(f"B must be a matrix, got shape {b.shape}")
+    y = (a.swapaxes(-1, -2) if transA and a.ndim > 1 else a) @ (b.T if transB else b)
+    y = y if alpha == 1 else alpha * y
+    return cast_like(y if c is None or not beta else y + (c if beta == 1 else beta * c), a)
+
+
+@operator("Einsum", refusals=lambda step, _: ["more than two operands"] * (len(step.inputs) > 2))
+def einsum(*operands: Array, equation: str) -> Array:
+    return np.einsum(equation, *operands)

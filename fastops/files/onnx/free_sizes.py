@@ -1,0 +1,75 @@
+"""ONNX's shape arithmetic on free sizes, for when an imported model is exported again.
+
+Such sizes are objects in plain arrays. NumPy would compare them by the example's values, so whatever compares is
+written here as arithmetic, with 0 and 1 for a condition.
+"""
+
+from collections.abc import Callable
+from functools import reduce
+from math import ceil, floor
+from typing import Any
+
+import numpy as np
+
+from fastops._sizes import is_whole, maximum, minimum
+
+# These only move elements, add or multiply, so their usual rules hold.
+USUAL = {"Add", "Concat", "ConstantOfShape", "Expand", "Flatten", "Gather", "Identity", "Mul", "Neg", "Pad", "Range"}
+USUAL |= {"ReduceProd", "ReduceSum", "Reshape", "Slice", "Split", "Squeeze", "Sub", "Tile", "Transpose", "Unsqueeze"}
+
+
+def _less(a: Any, b: Any) -> Any:
+    return minimum(maximum(ceil(b - a), 0), 1)
+
+
+def _truncated(x: Any) -> Any:
+    return floor(maximum(x, 0)) + ceil(minimum(x, 0))
+
+
+def _cast(x: Any, to: np.dtype, **_: Any) -> Any:
+    return _less(0, maximum(x, -x)) if to.kind == "b" else x * 1.0 if to.kind == "f" else _truncated(x)
+
+
+def _divide(a: Any, b: Any) -> Any:
+    return (
+        maximum(a, 0) // b - maximum(-a, 0) // b
+        if is_whole(a) and b > 0
+        else _truncated(a / b)
+        if is_whole(a)
+        else a / b
+    )
+
+
+OF_ELEMENTS: dict[str, Callable[..., Any]] = {
+    "Abs": lambda x: maximum(x, -x),
+    "And": lambda a, b: a * b,
+    "Cast": _cast,
+    "Ceil": lambda x: ceil(x) * 1.0,
+    "Div": _divide,
+    "Equal": lambda a, b: 1 - _less(a, b) - _less(b, a),
+    "Floor": lambda x: floor(x) * 1.0,
+    "Greater": lambda a, b: _less(b, a),
+    "GreaterOrEqual": lambda a, b: 1 - _less(a, b),
+    "Less": _less,
+    "LessOrEqual": lambda a, b: 1 - _less(b, a),
+    "Max": lambda *xs: reduce(maximum, xs),
+    "Min": lambda *xs: reduce(minimum, xs),
+    "Mod": lambda a, b, fmod=0: a - _truncated(a / b) * b if fmod else a % b,
+    "Not": lambda x: 1 - x,
+    "Or": maximum,
+    "Pow": lambda a, b: a**b,
+    "Sqrt": lambda x: x**0.5,
+    "Where": lambda chosen, a, b: chosen * a + (1 - chosen) * b,
+}
+
+
+def rule_for(operator: str, usual: Callable[..., Any]) -> Callable[..., Any]:
+    if operator in USUAL:
+        return usual
+    if operator not in OF_ELEMENTS:
+        raise TypeError("it cannot calculate a shape from free sizes")
+
+    def rule(*inputs: np.ndarray, **attributes: Any) -> Any:
+        return np.frompyfunc(lambda *each: OF_ELEMENTS[operator](*each, **attributes), len(inputs), 1)(*inputs)
+
+    return rule

@@ -1,0 +1,63 @@
+"""The Module that an ONNX file becomes."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from fastops import _sizes
+from fastops._trace.traced import Traced
+from fastops.files.listing import Listing, Name, Step, Tensor
+from fastops.files.loaded import LoadedModel
+from fastops.files.onnx import arithmetic, free_sizes, layers, patterns, rearranging, recurrent
+from fastops.files.onnx.table import RULES, lifted
+
+__all__ = ["OnnxModel", "arithmetic", "layers", "rearranging", "recurrent"]  # those fill in RULES
+
+OF_SHAPES = ("Shape", "Size")  # they read no values
+END_PATTERNS = ("Add", "Div", "Mul", "Sub")
+
+
+class OnnxModel(LoadedModel):
+    """Its values are traced, or are plain arrays where they follow from shapes and constants alone."""
+
+    def __init__(self, listing: Listing, tensors: dict[Name, Tensor], shaping: Collection[Name]) -> None:
+        super().__init__(listing, tensors)
+        self._shaping = frozenset(shaping)  # the values that decide shapes
+        self._shaping_inputs = self._shaping & {name for name, _ in listing.inputs}
+
+    def _apply(self, step: Step, inputs: list[Any], values: dict[Name, Any]) -> Sequence[Any]:
+        rule, attributes = RULES[step.operator], step.attributes
+        function = rule.function
+        if step.operator == "Cast":
+            attributes = {**attributes, "to": self._float_dtype(arithmetic.DTYPES[attributes["to"]])}
+        if self._shaping.isdisjoint(step.outputs) and step.operator not in OF_SHAPES:
+            inputs = _ready_for_graph(inputs, rule.known)
+        elif any(x is not None and x.dtype == object for x in inputs) and step.operator not in OF_SHAPES:
+            function = free_sizes.rule_for(step.operator, function)
+        with np.errstate(all="ignore"):
+            made = function(*inputs, **attributes)
+        if step.operator in END_PATTERNS and isinstance(made, Traced) and made.dtype.kind == "f":
+            return [Traced(patterns.fused(made.value))]
+        return [y if isinstance(y, Traced) else _plain(y) for y in (made if isinstance(made, list) else [made])]
+
+    def _handed_out(self, value: Any) -> Traced:
+        return lifted(value)
+
+
+def _ready_for_graph(inputs: list[Any], known: Collection[int]) -> list[Any]:
+    """Free sizes become traced values. So do floats that meet only traced integers, lest they take another width."""
+    kinds = {x.dtype.kind for x in inputs if isinstance(x, Traced)}
+    wanted = "Of" if kinds and "f" not in kinds else "O"
+    return [
+        lifted(x) if isinstance(x, np.ndarray) and x.dtype.kind in wanted and place not in known else x
+        for place, x in enumerate(inputs)
+    ]
+
+
+def _plain(y: Any) -> np.ndarray:
+    """It holds objects only if there is a free size among them."""
+    array = np.asarray(y)
+    if array.dtype == object and not any(isinstance(each, _sizes.Size) for each in array.flat):
+        return np.array(array.tolist(), None if array.size else np.int64)
+    return array

@@ -1,0 +1,167 @@
+"""ONNX's operators of shapes and indices."""
+
+from math import ceil, prod
+from typing import Any
+
+import numpy as np
+
+from fastops import _checks, _sizes
+from fastops._ops import indexing, sums
+from fastops._trace.traced import Traced
+from fastops.files.onnx.table import Array, lifted, operator, sizes
+
+ENDLESS = 2**62  # a slice's bound from here on stands for none
+LARGEST_FOLDED = 1 << 16  # elements; a larger array that repeats a small one is left to the graph, as a view
+
+
+def _is_free(*numbers: Any) -> bool:
+    return any(isinstance(number, _sizes.Size) for number in numbers)
+
+
+def _vector(numbers: Any) -> np.ndarray:
+    return np.array(numbers, object if _is_free(*numbers) else np.int64)
+
+
+def _arange(count: int) -> Array:
+    return Traced(indexing.places(count)) if _is_free(count) else np.arange(count)
+
+
+def _spread(x: Array, shape: Any) -> Array:
+    return np.broadcast_to(lifted(x) if _is_free(*shape) or prod(shape) > LARGEST_FOLDED else x, shape)
+
+
+operator("Shape")(lambda x, start=0, end=None: _vector(x.shape[start:end]))
+operator("Size")(lambda x: _vector([x.size]).reshape(()))
+operator("Transpose")(lambda x, perm=None: np.transpose(x, perm))
+operator("Concat")(lambda *parts, axis: np.concatenate(parts, axis))
+operator("Unsqueeze", known=[1])(lambda x, axes: np.expand_dims(x, tuple(sizes(axes))))
+operator("Squeeze", known=[1])(lambda x, axes=None: np.squeeze(x, None if axes is None else tuple(sizes(axes))))
+
+
+@operator("ConstantOfShape", known=[0])
+def constant_of_shape(shape: Array, value: np.ndarray | None = None) -> Array:
+    return _spread(np.zeros((), np.float32) if value is None else value.reshape(()), sizes(shape))
+
+
+@operator("Expand", known=[1])
+def expand(x: Array, shape: Array) -> Array:
+    return _spread(x, sums.broadcast_shapes(x.shape, tuple(sizes(shape))))
+
+
+@operator("Tile", known=[1])
+def tile(x: Array, repeats: Array) -> Array:
+    pairs = list(zip(sizes(repeats), x.shape, strict=True))
+    spread = _spread(x.reshape([n for _, size in pairs for n in (1, size)]), [n for pair in pairs for n in pair])
+    return spread.reshape([count * size for count, size in pairs])
+
+
+@operator("Range", known=[0, 1, 2])
+def arange(start: Array, limit: Array, delta: Array, stash_type: int = 1) -> Array:
+    (first,), (end,), (step,) = map(sizes, (start, limit, delta))
+    count = _sizes.maximum(-((first - end) // step) if _sizes.is_whole(step) else ceil((end - first) / step), 0)
+    places = _arange(count) if not _is_free(first, step) else lifted(_arange(count))
+    return (places if _sizes.is_whole(step) else places.astype(delta.dtype)) * step + first
+
+
+@operator("Reshape", known=[1])
+def reshape(x: Array, shape: Array, allowzero: int = 0) -> Array:
+    wanted = [x.shape[axis] if not allowzero and size == 0 else size for axis, size in enumerate(sizes(shape))]
+    return (lifted(x) if _is_free(*wanted) else x).reshape(wanted)
+
+
+@operator("Flatten")
+def flatten(x: Array, axis: int = 1) -> Array:
+    axis = _checks.integer("axis", axis, -x.ndim, x.ndim)
+    return x.reshape(prod(x.shape[:axis]), prod(x.shape[axis:]))
+
+
+def _along(x: Array, axis: int, item: Any) -> Array:
+    return x[(*[slice(None)] * _checks.axis(axis, x.shape), item)]
+
+
+@operator("Slice", known=[1, 2, 3, 4])
+def take_slice(x: Array, starts: Array, ends: Array, axes: Array = None, steps: Array = None) -> Array:
+    starts, ends = sizes(starts), sizes(ends)
+    axes = _checks.axes(range(len(starts)) if axes is None else sizes(axes), x.shape)
+    x = lifted(x) if _is_free(*starts, *ends) else x
+    for axis, start, end, step in zip(
+        axes, starts, ends, [1] * len(axes) if steps is None else sizes(steps), strict=True
+    ):
+        start = _sizes.maximum(start, -x.shape[axis]) if step < 0 else start  # ONNX never begins before the axis
+        x = _along(x, axis, slice(start, None if end * step / abs(step) >= ENDLESS else end, step))
+    return x
+
+
+@operator("Split", known=[1], outputs=float("inf"))
+def split(x: Array, split: Array = None, axis: int = 0, num_outputs: int = 0, *, outputs: int) -> list[Array]:
+    size, count = x.shape[axis], num_outputs or outputs
+    each = (size + count - 1) // count
+    lengths = [*[each] * (outputs - 1), size - each * (outputs - 1)] if split is None else sizes(split)
+    if min(lengths) < 0 or not _sizes.agree(sum(lengths), size) or len(lengths) != count:
+        raise ValueError(f"axis {axis} of shape {x.shape} does not split into {count} parts of {lengths}")
+    return [_along(x, axis, slice(sum(lengths[:part]), sum(lengths[: part + 1]))) for part in range(count)]
+
+
+@operator("Pad", known=[1, 3], choices={"mode": ("constant", "reflect", "edge", "wrap")})
+def pad(x: Array, pads: Array, value: Array = None, axes: Array = None, mode: Any = "constant") -> Array:
+    """Padding below 0 cuts. The other modes repeat only what that leaves, but a constant may itself be cut off."""
+    pads, axes = sizes(pads), _checks.axes(None if axes is None else sizes(axes), x.shape)
+    x = lifted(x) if _is_free(*pads) or isinstance(value, Traced) else x
+    widths, cuts = [(0, 0)] * x.ndim, [slice(None)] * x.ndim
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        widths[axis] = _sizes.maximum(before, 0), _sizes.maximum(after, 0)
+        end = x.shape[axis] + _sizes.minimum(after, 0) + sum(widths[axis]) * (mode == "constant")
+        cuts[axis] = slice(_sizes.maximum(-before, 0), _sizes.maximum(end, 0))
+    if mode != "constant":
+        return np.pad(x[(*cuts,)], widths, mode)
+    return np.pad(x, widths, constant_values=value.reshape(()) if hasattr(value, "shape") else value or 0)[(*cuts,)]
+
+
+def _indexed(x: Array, indices: Array) -> Array:
+    """NumPy would not hand over the indexing of a plain array."""
+    return lifted(x) if isinstance(indices, Traced) else x
+
+
+@operator("Gather")
+def gather(x: Array, indices: Array, axis: int = 0) -> Array:
+    if isinstance(indices, np.ndarray) and not indices.ndim:
+        return _along(x, axis, indices.item())
+    return np.take(_indexed(x, indices), indices, axis)
+
+
+@operator("GatherElements")
+def gather_elements(x: Array, indices: Array, axis: int = 0) -> Array:
+    axis = _checks.axis(axis, x.shape)
+    x = _indexed(x, indices)[tuple(slice(None if each == axis else size) for each, size in enumerate(indices.shape))]
+    return np.take_along_axis(x, indices, axis)
+
+
+@operator("GatherND")
+def gather_points(x: Array, indices: Array, batch_dims: int = 0) -> Array:
+    rank = indices.ndim - 1
+    batch = [_arange(x.shape[axis]).reshape(-1, *[1] * (rank - axis - 1)) for axis in range(batch_dims)]
+    return _indexed(x, indices)[(*batch, *(indices[..., axis] for axis in range(indices.shape[-1])))]
+
+
+@operator("Trilu")
+def triangle(x: Array, k: Array = None, upper: int = 1) -> Array:
+    above = _arange(x.shape[-1]) - _arange(x.shape[-2])[:, None] - (0 if k is None else k)
+    return np.where(above >= 0 if upper else above <= 0, x, np.zeros((), x.dtype))
+
+
+@operator("DepthToSpace", choices={"mode": ("DCR", "CRD")})
+def depth_to_space(x: Array, blocksize: int, mode: str = "DCR") -> Array:
+    (images, channels, height, width), side = x.shape, blocksize
+    if mode == "DCR":
+        x = x.reshape(images, side, side, channels // side**2, height, width).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        x = x.reshape(images, channels // side**2, side, side, height, width).transpose(0, 1, 4, 2, 5, 3)
+    return x.reshape(images, channels // side**2, height * side, width * side)
+
+
+@operator("SpaceToDepth", choices={"mode": ("DCR", "CRD")})
+def space_to_depth(x: Array, blocksize: int, mode: str = "DCR") -> Array:
+    (images, channels, height, width), side = x.shape, blocksize
+    x = x.reshape(images, channels, height // side, side, width // side, side)
+    x = x.transpose(0, 3, 5, 1, 2, 4) if mode == "DCR" else x.transpose(0, 1, 3, 5, 2, 4)
+    return x.reshape(images, channels * side**2, height // side, width // side)

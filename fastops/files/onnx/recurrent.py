@@ -1,0 +1,94 @@
+"""ONNX's LSTM and GRU. Our kernel takes PyTorch's forms; the others are traced step by step."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import fastops.functional as F
+from fastops._trace.traced import Traced
+from fastops.files.listing import Step
+from fastops.files.onnx.table import Array, Facts, lifted, operator, values
+from fastops.files.operations import layers as ours
+
+OUR_GATES = {"lstm": (0, 2, 3, 1), "gru": (1, 0, 2)}  # their places among ONNX's: i, o, f, c and z, r, h
+ACTIVATIONS = {"LSTM": ("Sigmoid", "Tanh", "Tanh"), "GRU": ("Sigmoid", "Tanh")}
+CHOICES = {"direction": ("forward", "reverse", "bidirectional"), "input_forget": [0], "layout": [0, 1]}
+Cell = Callable[[Array, list[Array]], list[Array]]  # from the input's part of the gates and the states to the next
+
+
+def _other_activations(step: Step, _: Facts) -> Iterator[str]:
+    usual = ACTIVATIONS[step.operator]
+    if (given := step.attributes.get("activations", usual)) not in (usual, usual * 2):
+        yield f"activations={given}"
+
+
+@operator("LSTM", folds=False, weights=[1, 2, 3, 7], outputs=3, choices=CHOICES, refusals=_other_activations)
+def lstm(
+    x: Array, w: Array, r: Array, bias: Array = None, lengths: Array = None, h: Array = None, c: Array = None,
+    peepholes: Array = None, *, activations: Any = (), direction: str = "forward", hidden_size: int = 0,
+    input_forget: int = 0, layout: int = 0,
+) -> list[Array]:  # fmt: skip
+    def cell(way: int, r: Array, bias: Array, gates: Array, states: list[Array]) -> list[Array]:
+        (h, c), looks = states, [0] * 3 if peepholes is None else np.split(peepholes[way], 3)
+        i, f, g, o = np.split(gates + F.linear(h, r, bias), 4, 1)
+        c = F.sigmoid(f + looks[2] * c) * c + F.sigmoid(i + looks[0] * c) * np.tanh(g)
+        return [F.sigmoid(o + looks[1] * c) * np.tanh(c), c]
+
+    usual = peepholes is None and lengths is None
+    return _layer("lstm", None if usual else cell, x, w, r, bias, lengths, [h, c], direction, layout)
+
+
+@operator("GRU", folds=False, weights=[1, 2, 3], outputs=2, choices=CHOICES, refusals=_other_activations)
+def gru(
+    x: Array, w: Array, r: Array, bias: Array = None, lengths: Array = None, h: Array = None, *, activations: Any = (),
+    direction: str = "forward", hidden_size: int = 0, layout: int = 0, linear_before_reset: int = 0,
+) -> list[Array]:  # fmt: skip
+    def cell(way: int, r: Array, bias: Array, gates: Array, states: list[Array]) -> list[Array]:
+        (h,), cut = states, 2 * r.shape[1]
+        reset, update = np.split(F.sigmoid(gates[:, :cut] + F.linear(h, r[:cut], bias[:cut])), 2, 1)
+        linear = partial(F.linear, w=r[cut:], bias=bias[cut:])
+        new = np.tanh(gates[:, cut:] + (reset * linear(h) if linear_before_reset else linear(reset * h)))
+        return [new + update * (h - new)]
+
+    usual = linear_before_reset and lengths is None
+    return _layer("gru", None if usual else cell, x, w, r, bias, lengths, [h], direction, layout)
+
+
+def _layer(
+    kind: str, cell: Callable[..., list[Array]] | None, x: Array, w: Array, r: Array, bias: Array, lengths: Array,
+    first: list[Array], direction: str, layout: int,
+) -> list[Array]:  # fmt: skip
+    """Each step's h, and the last states. With a `layout` of 1, all have their samples first."""
+    x, hidden, found = lifted(x), r.shape[2], []
+    rows = (np.array(OUR_GATES[kind])[:, None] * hidden + np.arange(hidden)).ravel()
+    bias = np.zeros((len(r), 2 * len(rows)), x.dtype) if bias is None else bias
+    for way, reverse in enumerate({"forward": [False], "reverse": [True]}.get(direction, [False, True])):
+        parts = w[way], r[way], *np.split(bias[way], 2)
+        weight_ih, weight_hh, bias_ih, bias_hh = (np.take(part, rows, 0) for part in parts)
+        gates = F.linear(x, weight_ih, bias_ih)
+        states = [None if state is None else state[:, way] if layout else state[way] for state in first]
+        if cell is None:
+            operands = values(gates, weight_hh, bias_hh, *[*states, None][:2])
+            y, *last_cell = map(Traced, ours.recurrence(*operands, kind=kind, time_axis=layout, reverse=reverse))
+            found.append([y, y.swapaxes(0, layout)[0 if reverse else -1], *last_cell])
+        else:
+            zeros = np.zeros_like(gates, shape=(gates.shape[1 - layout], hidden))
+            states = [zeros if state is None else lifted(state) for state in states]
+            y, *last = _unrolled(
+                partial(cell, way, weight_hh, bias_hh), gates.swapaxes(0, layout), states, lengths, reverse
+            )
+            found.append([y.swapaxes(0, layout), *last])
+    every, *last = zip(*found)
+    return [np.stack(every, 1 + layout), *(np.stack(state, layout) for state in last)]
+
+
+def _unrolled(cell: Cell, gates: Array, states: list[Array], lengths: Array, reverse: bool) -> list[Array]:
+    """Past a sample's length its outputs are zeros, and its states stay."""
+    outputs = []
+    for step in range(len(gates))[:: -1 if reverse else 1]:
+        new, running = cell(gates[step], states), True if lengths is None else (lengths > step)[:, None]
+        states = new if lengths is None else [np.where(running, *pair) for pair in zip(new, states)]
+        outputs.append(states[0] if lengths is None else np.where(running, states[0], 0))
+    return [np.stack(outputs[:: -1 if reverse else 1]), *states]

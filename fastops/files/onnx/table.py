@@ -1,0 +1,67 @@
+"""The table from ONNX's operators to ours. arithmetic.py, rearranging.py, layers.py and recurrent.py fill it.
+
+A rule takes a node's inputs by position and its attributes by name, and is written with NumPy's functions. On traced
+values those add nodes. On plain arrays they just run, which is how shape arithmetic folds away. An attribute that the
+rule has no parameter for is refused. It may also ask for `opset`, and for the number of its `outputs`.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from fastops._plan.buffer import INT64
+from fastops._trace import traced
+from fastops._trace.traced import Traced
+from fastops.files.listing import Step
+
+OLDEST_OPSET, NEWEST_OPSET = 9, 29  # an operator that was revised after that may mean something else
+Array = Any  # a traced value, or a plain array; while a model is exported, that may hold free sizes as objects
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Facts(NamedTuple):
+    """What is known of the values when a file is read."""
+
+    arrays: dict[str, np.ndarray]
+    ranks: dict[str, int]
+
+
+class Rule(NamedTuple):
+    function: Callable[..., Any]
+    folds: bool = True  # it gives plain arrays for plain arrays
+    known: Collection[int] = ()  # the inputs whose values it needs when a plan is made
+    weights: Collection[int] = ()  # those that are Parameters even if a Constant node holds them
+    statistics: Collection[int] = ()  # those that are buffers
+    outputs: float = 1  # at most
+    choices: dict[str, Collection[Any]] = {}  # for attributes of which only some values are supported
+    refusals: Callable[[Step, Facts], Iterable[str]] = lambda *_: ()  # anything else that is not
+
+
+RULES: dict[str, Rule] = {}
+
+
+def operator(*names: str, **traits: Any) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        RULES.update(dict.fromkeys(names, Rule(function, **traits)))
+        return function
+
+    return register
+
+
+def lifted(x: Array) -> Traced:
+    """A plain array of floats keeps its width, which it would not beside a traced one."""
+    if isinstance(x, Traced) or x.dtype.kind in "bO":
+        return traced.lift(x if x.dtype != object else x.tolist())
+    return Traced(traced.as_dtype(x, np.promote_types(x.dtype, np.float32) if x.dtype.kind == "f" else INT64))
+
+
+def values(*arrays: Array | None) -> list[Any]:
+    """The graph's values, in the dtype of the first; None stays."""
+    first = lifted(arrays[0]).value
+    return [first, *(None if x is None else traced.as_dtype(x, first.dtype) for x in arrays[1:])]
+
+
+def sizes(x: Array) -> list[Any]:
+    """Of an attribute, or of a known input."""
+    return list(x) if isinstance(x, tuple) else x.reshape(-1).tolist()
