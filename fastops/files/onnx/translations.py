@@ -1,0 +1,155 @@
+"""The table from the operations of a file to ONNX's operators. Each function takes (o, *inputs, **attributes)."""
+
+from collections.abc import Callable
+from math import inf
+from typing import Any
+
+import numpy as np
+
+from fastops import _sizes
+from fastops._plan.buffer import FLOAT64, INT64, Shape
+from fastops.files.onnx.emitter import Emitter
+
+OPSET = 20
+REFUSED = {"uniform": "noise (F.rand_like, F.randn_like)", "grad": "F.grad"}
+
+
+class Named(str):
+    """The name of an input, with what is known of its value."""
+
+    shape: Shape
+    dtype: np.dtype
+
+
+TRANSLATIONS: dict[str, Callable[..., Any]] = {}
+
+
+def translates(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return lambda function: TRANSLATIONS.setdefault(name, function)
+
+
+# Elementwise operations.
+
+# fmt: off
+for _name, _operator in {
+    "add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "negative": "Neg", "absolute": "Abs",
+    "sign": "Sign", "maximum": "Max", "minimum": "Min", "at_least": "Max", "at_most": "Min", "capped": "Min",
+    "sqrt": "Sqrt", "root": "Sqrt", "exp": "Exp", "log": "Log", "power": "Pow", "sin": "Sin", "cos": "Cos",
+    "erf": "Erf", "relu": "Relu", "softplus": "Softplus", "tanh": "Tanh", "sigmoid": "Sigmoid", "elu": "Elu",
+    "gelu": "Gelu", "hardswish": "HardSwish", "softmax": "Softmax", "log_softmax": "LogSoftmax",
+    "concatenate": "Concat",
+}.items():
+    TRANSLATIONS[_name] = lambda o, *inputs, _operator=_operator, **options: o.first(_operator, *inputs, **options)
+for _name, _operator in {"less": "Less", "less_equal": "LessOrEqual", "equal": "Equal"}.items():
+    TRANSLATIONS[_name] = lambda o, a, b, _operator=_operator: o.as_float(
+        o.first(_operator, a, b), FLOAT64 if a.dtype == INT64 else a.dtype)
+TRANSLATIONS.update(
+    alias=lambda o, x: x,
+    detach=lambda o, x: x,
+    number=lambda o, value, dtype: o.number(value, np.dtype(dtype)),
+    cast=lambda o, x, dtype: o.Cast(x, to=np.dtype(dtype)),
+    whole_labels=lambda o, x: o.Cast(x, to=INT64),
+    where=lambda o, condition, yes, no: o.Where(o.condition(condition), yes, no),
+    square=lambda o, x: o.Mul(x, x),
+    silu=lambda o, x: o.Mul(x, o.Sigmoid(x)),
+    hardsigmoid=lambda o, x: o.HardSigmoid(x, alpha=1 / 6, beta=0.5),
+    expm1=lambda o, x: o.Mul(o.Tanh(o.Mul(x, 0.5)), o.Add(o.Exp(x), 1)),  # nothing cancels near 0
+    transpose=lambda o, x, axes: o.Transpose(x, perm=axes),
+    broadcast=lambda o, x, shape: o.Expand(x, shape),
+    take=lambda o, x, indices: o.Gather(x, indices, axis=1),
+    embedding=lambda o, table, indices, padding, sparse: o.Gather(table, indices),
+    total=lambda o, x, scale: o.Mul(o.ReduceSum(o.Cast(x, to=FLOAT64), keepdims=0), o.number(scale, FLOAT64)),
+    sum=lambda o, x, axes, keepdims: o.ReduceSum(x, axes, keepdims=keepdims),
+    max=lambda o, x, axes, keepdims: o.ReduceMax(x, axes, keepdims=keepdims),
+    min=lambda o, x, axes, keepdims: o.ReduceMin(x, axes, keepdims=keepdims),
+    argmax=lambda o, x, axis, keepdims: o.ArgMax(x, axis=axis, keepdims=keepdims),
+    argmin=lambda o, x, axis, keepdims: o.ArgMin(x, axis=axis, keepdims=keepdims),
+)
+# fmt: on
+
+
+@translates("weighted")
+def weighted(o: Emitter, weight: str, x: str) -> str:
+    if (constant := o.made_by(weight, "Constant")) and constant.attributes["value"].all():
+        return o.Mul(weight, x)
+    return o.Where(o.Equal(weight, 0), 0, o.Mul(weight, x))
+
+
+@translates("log1p")
+def _log1p(o: Emitter, x: str) -> str:
+    """x over what is left of it in 1 + x corrects that sum's rounding."""
+    kept, logarithm = o.Sub(total := o.Add(x, 1), 1), o.Log(total)
+    return o.Where(o.Equal(kept, x), logarithm, o.Where(o.Equal(kept, 0), x, o.Mul(logarithm, o.Div(x, kept))))
+
+
+@translates("logaddexp")
+def _logaddexp(o: Emitter, a: str, b: str) -> str:
+    gap = o.Where(o.Equal(a, b), 0, o.Abs(o.Sub(a, b)))  # equal infinities would give NaN
+    return o.Add(o.Max(a, b), _log1p(o, o.Exp(o.Neg(gap))))
+
+
+@translates("scaled_softplus")
+def _scaled_softplus(o: Emitter, x: str, alpha: float, threshold: float) -> str:
+    y = o.Div(o.Softplus(scaled := o.Mul(x, alpha)), alpha)
+    return y if threshold == inf else o.Where(o.Greater(scaled, threshold), x, y)
+
+
+@translates("binary_cross_entropy")
+def _binary_cross_entropy(o: Emitter, x: str, on: str, off: str) -> str:
+    return o.Add(weighted(o, on, o.Softplus(o.Neg(x))), weighted(o, off, o.Softplus(x)))
+
+
+@translates("remainder")
+def _remainder(o: Emitter, a: str, b: str) -> str:
+    """With the sign of b. For integers, as in NumPy, a b of 0 gives 0."""
+    if o.dtype == INT64:
+        return o.Mod(a, o.Where(o.Equal(b, 0), 1, b))
+    rest = o.Mod(a, b, fmod=1)
+    return o.Where(o.Less(o.Mul(o.Sign(rest), b), 0), o.Add(rest, b), rest)
+
+
+@translates("floor_divide")
+def _floor_divide(o: Emitter, a: str, b: str) -> str:
+    whole, by_zero = o.Sub(a, _remainder(o, a, b)), o.Equal(b, 0)
+    if o.dtype == INT64:
+        return o.Where(by_zero, 0, o.Div(whole, o.Where(by_zero, 1, b)))
+    return o.Round(o.Div(o.Where(by_zero, a, whole), b))
+
+
+# Shapes and indices.
+
+
+@translates("reshape")
+def reshape(o: Emitter, x: str, shape: Shape) -> str:
+    """A single free size is -1, which other tools follow more easily."""
+    free = [isinstance(size, _sizes.Size) for size in shape]
+    if sum(free) == 1 and 0 not in shape:
+        return o.Reshape(x, tuple(-1 if is_free else size for is_free, size in zip(free, shape)))
+    return o.Reshape(x, shape, allowzero=1)
+
+
+@translates("slice")
+def _slice(o: Emitter, x: Named, axis: int, start: int, count: int, step: int) -> str:
+    """Going down, it may have to end before place 0, which only counting from the end can say."""
+    start -= x.shape[axis] * (step < 0)
+    return o.Slice(x, (start,), (start + count * step,), (axis,), (step,))
+
+
+TRANSLATIONS["pad"] = lambda o, x, axis, before, after: o.Pad(x, (before, after), None, (axis,))
+
+
+@translates("check_indices")
+def _check_indices(o: Emitter, x: str, axis: int | None, size: int) -> str:
+    """Gather does the checking."""
+    return x if axis is None else o.Where(o.Less(x, 0), o.Add(x, size), x)
+
+
+@translates("places")
+def _places(o: Emitter, size: int, before: int, after: int, mode: str) -> str:
+    places = o.Range(-before, size + after, 1)
+    if not before and not after:
+        return places
+    if mode in ("edge", "wrap"):
+        return o.Clip(places, 0, size - 1) if mode == "edge" else o.Mod(places, size)
+    period = 2 * size if mode == "symmetric" else _sizes.maximum(2 * size - 2, 1)
+    return o.Min(rising := o.Mod(places, period), o.Sub(period - (mode == "symmetric"), rising))

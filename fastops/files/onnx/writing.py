@@ -1,0 +1,143 @@
+"""Writes a captured model as ONNX."""
+
+import operator
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from fastops import _sizes
+from fastops._graph.value import Value
+from fastops._version import __version__
+from fastops.files.listing import Capture, Port, unique
+from fastops.files.onnx import layer_translations  # noqa: F401 - it adds to TRANSLATIONS
+from fastops.files.onnx.emitter import Emitter, OnnxNode
+from fastops.files.onnx.translations import OPSET, REFUSED, TRANSLATIONS, Named
+
+IR_VERSION = 9  # the oldest that has the opset
+
+
+def encode(captured: Capture) -> list[bytes | memoryview]:
+    listing = captured.listing
+    found = {
+        f"{REFUSED[s.operator]}{f' in {s.label!r}' * bool(s.label)}": 0 for s in listing.steps if s.operator in REFUSED
+    }
+    if found:
+        raise TypeError(f"ONNX cannot hold {'; '.join(found)}. Our own file can: give it another suffix than .onnx")
+    writer = _Writer(captured)
+    nodes = writer.translate()
+    read = {name for node in nodes for name in node.inputs}
+    arrays = {name: array for name, array in writer.initializers.items() if name in read}
+    if sum(array.nbytes for array in arrays.values()) > onnx.checker.MAXIMUM_PROTOBUF - (1 << 24):
+        raise ValueError("one ONNX file holds at most 2 GB; our own file has no such limit")
+    names, sizes = set[str](), _size_names(captured)
+    graph = helper.make_graph(
+        [_node(node, writer.renamed, names) for node in nodes],
+        listing.name or "model",
+        [_port(port, sizes) for _, port in listing.inputs],
+        [_port(port, sizes) for _, port in listing.outputs],
+        [numpy_helper.from_array(array, name) for name, array in arrays.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
+    model.producer_name, model.producer_version = "fastops", __version__
+    return [model.SerializeToString()]
+
+
+class _Writer:
+    def __init__(self, captured: Capture) -> None:
+        self.listing, self.tensors = listing, tensors = captured.listing, captured.tensors
+        taken = {port.name for _, port in (*listing.inputs, *listing.outputs)}
+        # Weights and tapped values take their own names first, so that no node's output gets one of those.
+        self.keys = {x: unique(tensor.keys[0], taken) for x, tensor in tensors.items() if tensor.keys}
+        self.taps: dict[Value, list[str]] = {}
+        for key, x in listing.taps.items():
+            self.taps.setdefault(x, []).extend([] if key in taken else [unique(key, taken)])
+        self.o = Emitter([port.name for _, port in listing.inputs], taken)
+        self.names: dict[Value, Named] = {}
+        self.renamed: dict[str, str] = {}
+        self.initializers: dict[str, np.ndarray] = {}
+
+    def translate(self) -> list[OnnxNode]:
+        o, outputs = self.o, []
+        for x, port in self.listing.inputs:
+            if port.dtype == bool:
+                self.define(x, o.as_float(port.name, x.dtype))
+            else:
+                self.define(x, port.name if port.dtype == x.dtype else o.Cast(port.name, to=x.dtype))
+        for x, (array, _, keys) in self.tensors.items():
+            if keys:
+                self.initializers[self.keys[x]] = array.astype(x.dtype, copy=False)
+            self.define(x, self.keys[x] if keys else o.Constant(value=array))
+        for step in self.listing.steps:
+            o.dtype, o.label = next(filter(None, [*step.inputs[:1], *step.outputs])).dtype, step.label
+            made = TRANSLATIONS[step.operator](o, *(x and self.names[x] for x in step.inputs), **step.attributes)
+            for y, name in zip(step.outputs, [made] if isinstance(made, str) else made, strict=True):
+                self.define(y, name)
+        o.label = ""
+        for y, port in self.listing.outputs:
+            name = self.names[y] if port.dtype == y.dtype else o.Cast(self.names[y], to=port.dtype)
+            outputs.append(self.call(name, port.name))
+        return _needed(list(o.nodes.values()), set(outputs))
+
+    def define(self, x: Value, name: str) -> None:
+        for key in self.taps.get(x, ()):
+            name = self.call(name, key)
+        self.names[x] = named = Named(name)
+        named.shape = self.o.shapes[name] = x.shape
+        named.dtype = x.dtype
+
+    def call(self, name: str, wanted: str) -> str:
+        """Gives a value another name in the file. One that has a name already is copied."""
+        if name in self.renamed or name not in self.o.nodes or self.o.made_by(name, "Constant"):
+            name = self.o.Identity(name)
+        self.renamed[name] = wanted
+        return name
+
+
+def _needed(nodes: list[OnnxNode], live: set[str]) -> list[OnnxNode]:
+    kept = []
+    for node in reversed(nodes):
+        if not live.isdisjoint(node.outputs):
+            live.update(node.inputs)
+            kept.append(node)
+    return kept[::-1]
+
+
+def _node(node: OnnxNode, renamed: dict[str, str], taken: set[str]) -> onnx.NodeProto:
+    inputs, outputs = ([renamed.get(name, str(name)) for name in names] for names in (node.inputs, node.outputs))
+    while inputs and not inputs[-1]:
+        inputs.pop()
+    attributes = {name: _attribute(value) for name, value in node.attributes.items()}
+    name = unique(f"{node.label}/{node.operator}" if node.label else node.operator, taken)
+    return helper.make_node(node.operator, inputs, outputs, name, **attributes)
+
+
+def _attribute(value: Any) -> Any:
+    if isinstance(value, np.dtype):
+        return helper.np_dtype_to_tensor_dtype(value)
+    if isinstance(value, tuple):
+        return [operator.index(each) for each in value]
+    return numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+
+
+def _size_names(captured: Capture) -> dict[Any, str | int]:
+    """By each free axis's key: a name that it shares with those that must equal it, or the size that it must have."""
+    names: dict[Any, str | int] = {
+        _sizes.key(size): f"{port.name}_{axis}" if axis else f"{port.name}_batch"
+        for _, port in captured.listing.inputs
+        for axis, size in enumerate(port.shape or ())
+        if isinstance(size, _sizes.Size)
+    }
+    for pair in captured.requirements:
+        ends = [names.get(_sizes.key(size)) if isinstance(size, _sizes.Size) else size for size in pair]
+        if None not in ends:
+            order = list(names.values())
+            kept, dropped = sorted(ends, key=lambda end: order.index(end) if isinstance(end, str) else -1)
+            names = {key: kept if name == dropped else name for key, name in names.items()}  # type: ignore[misc]
+    return names
+
+
+def _port(port: Port, names: dict[Any, str | int]) -> onnx.ValueInfoProto:
+    shape = [names.get(_sizes.key(size)) if isinstance(size, _sizes.Size) else size for size in port.shape or ()]
+    return helper.make_tensor_value_info(port.name, helper.np_dtype_to_tensor_dtype(port.dtype), shape)
