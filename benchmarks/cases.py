@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import sweeps
+import zoo
 from estimators import FITS
 from models import MODELS
 from networks import LONG, NETWORKS, SPARSE
@@ -235,5 +236,10 @@ SUITES: dict[str, list[Case]] = {
         served("ResNet-18", resnet18(), 8, 3, 160, 160, table=OTHER_SIZES),
         served("ResNet-20", resnet(3), 1, 1, 32, 32, table=OTHER_SIZES),
         served("ResNet-20", resnet(3), 300, 1, 28, 28, table=OTHER_SIZES),
+    ],
+    "onnx": [
+        Case(f"Imported {'transformers' if 'ViT' in name else 'convolutional networks'}, batch 1", name, "imported",
+             (None, (1, *zoo.IMAGE)), 0.9)
+        for name in zoo.CLASSICS + zoo.EXPORTS
     ],
 }  # fmt: skip

@@ -56,11 +56,11 @@ def tables(workers: dict[str, Any], threads: int) -> str:
         )
     with tempfile.TemporaryDirectory() as folder:
         for index, case in enumerate(SUITES["serve"][:4]):
-            row = [case.name]
-            for name in libraries:
-                path = str(Path(folder, name))
+            row, paths = [case.name], {name: str(Path(folder, name)) for name in libraries}
+            for name, path in paths.items():
                 workers[name]("export", case, path)
-                runs = [_fresh_process(name, threads, "serve", index, path) for _ in range(3)]
+            rounds = [[_fresh_process(n, threads, "serve", index, path) for n, path in paths.items()] for _ in range(9)]
+            for runs in zip(*rounds):
                 seconds, _, peak = map(statistics.median, zip(*runs))
                 row.append(f"{duration(seconds)}, {peak:.0f} MB")
             serving.append(row)

@@ -23,6 +23,7 @@ SPEED_SUITES = [
     "conv",
     "cnn",
     "serve",
+    "onnx",
 ]
 SWEEPS = ["shapes", "convs", "axes"]
 PEERS = ["numpy", "torch", "jax", "onnxruntime", "openvino", "sklearn"]

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import zoo
 from cases import Case, Network
 from models import MODELS
 from networks import BY_NAME, initial_state
@@ -216,13 +217,13 @@ def plan_network(case: Case) -> Modes:
 
 
 def export(case: Case, path: str) -> None:
-    fo.save(path, model_of(case))
+    fo.export(path, model_of(case), case.batch()[0])
 
 
 def serve(case: Case, path: str | None = None) -> Modes:
-    model, x = build(case.sizes[0], case.dtype) if path else model_of(case), case.batch()[0]
-    if path:
-        fo.load(path, model)
-    predict = fo.freeze(model)
-    del model
+    predict, x = fo.freeze(fo.load_model(path) if path else model_of(case)), case.batch()[0]
     yield "", lambda: predict(x), lambda: [predict(x)]
+
+
+def imported(case: Case) -> Modes:
+    yield from serve(case, zoo.cached(case.name)) if case.dtype == "float32" else ()

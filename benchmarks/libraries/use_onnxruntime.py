@@ -1,4 +1,5 @@
 import onnxruntime
+import zoo
 from cases import Case
 
 from libraries import Modes, onnx_models
@@ -16,5 +17,9 @@ def start(threads: int) -> str:
 def serve(case: Case, path: str | None = None) -> Modes:
     if case.dtype == "float32":  # it has no float64 convolution
         session = onnxruntime.InferenceSession(path or onnx_models.serialised(case), OPTIONS)
-        feed = {"x": case.batch()[0]}
+        feed = {session.get_inputs()[0].name: case.batch()[0]}
         yield "", lambda: session.run(None, feed), lambda: session.run(None, feed)
+
+
+def imported(case: Case) -> Modes:
+    return serve(case, zoo.cached(case.name))

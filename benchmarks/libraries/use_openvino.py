@@ -2,6 +2,7 @@ import sys
 from functools import partial
 from typing import Any
 
+import zoo
 from cases import Case
 
 from libraries import Modes, onnx_models
@@ -24,6 +25,9 @@ def serve(case: Case, path: str | None = None) -> Modes:
         return
     model, x = CORE.read_model(path or onnx_models.serialised(case)), case.batch()[0]
 
+    if path:  # it is faster on fixed shapes
+        model.reshape(x.shape)
+
     def step(request: Any) -> list[Any]:
         return [request.infer([x], share_inputs=True, share_outputs=True)[0]]
 
@@ -31,3 +35,7 @@ def serve(case: Case, path: str | None = None) -> Modes:
         settings = {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": pinned, "ENABLE_HYPER_THREADING": True}
         request = CORE.compile_model(model, "CPU", settings).create_infer_request()
         yield name, partial(step, request), partial(step, request)
+
+
+def imported(case: Case) -> Modes:
+    return serve(case, zoo.cached(case.name))

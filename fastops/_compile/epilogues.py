@@ -2,26 +2,25 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
+from fastops._compile import folding
+from fastops._compile.folding import BIAS
 from fastops._compile.liveness import count_readers
 from fastops._graph.graph import Graph, Node, Op
 from fastops._graph.lowering import Activation
 from fastops._graph.value import Value
-from fastops._ops import activations, shapes
+from fastops._ops import activations
 from fastops._ops.batch_norm import ARRANGE_FOR_NORM, BATCH_NORM
-from fastops._ops.convolution import CONVOLUTION
-from fastops._ops.elementwise import Elementwise, add
+from fastops._ops.elementwise import Elementwise, add, at_least, at_most, multiply
 from fastops._ops.products import PRODUCT
 
 ACTIVATIONS: dict[Op, Activation] = {activations.relu: Activation.RELU, activations.plain_softplus: Activation.SOFTPLUS}
 # Of (the activation's result, dy).
 GATES: dict[Op, Activation] = {activations.relu_grad: Activation.RELU, activations.softplus_gate: Activation.SOFTPLUS}
-BIAS = 2  # the place of that input in a product and a convolution; the factor follows it
+CEILINGS = (at_most, activations.capped)  # after a ReLU, as in ReLU6
 
 
 def fuse(graph: Graph, nodes: Sequence[Node], kept: Sequence[Value]) -> list[Node]:
-    """A fused node has further inputs, which its attribute `fused` names, and may have an `activation`."""
+    """A fused node has further inputs, which its attribute `fused` names, and may have an `activation` or more."""
     fusion = _Fusion(graph, nodes, kept)
     for node in nodes:
         fusion.append(node)
@@ -57,13 +56,21 @@ class _Fusion:
         if node.op is BATCH_NORM:
             arranged = self.only_for_reader(node.inputs[0])
             return arranged.operands if arranged and arranged.op is ARRANGE_FOR_NORM else ()
-        return node.inputs if node.op is add or node.op in ACTIVATIONS else node.inputs[1:] if node.op in GATES else ()
+        if node.op in (add, multiply):
+            return node.inputs
+        return (
+            node.inputs[:1]
+            if node.op in (*ACTIVATIONS, at_least, *CEILINGS)
+            else node.inputs[1:]
+            if node.op in GATES
+            else ()
+        )
 
     def merge(self, node: Node, value: Value) -> bool:
         producer = self.only_for_reader(value)
         if producer is None or not producer.op.has_epilogue or value.shape != node.outputs[0].shape:
             return False
-        merged = self.fold(producer, node) if node.op is BATCH_NORM else self.absorb(producer, node, value)
+        merged = self.merged(producer, node, value)
         if merged is None:
             return False
         layers = tuple(dict.fromkeys(producer.layers + node.layers))
@@ -81,12 +88,31 @@ class _Fusion:
         self.put(merged, at)
         return True
 
-    def absorb(self, producer: Node, node: Node, value: Value) -> Node | None:
+    def merged(self, producer: Node, node: Node, value: Value) -> Node | None:
+        if node.op is BATCH_NORM:
+            return None if self.readers[node.outputs[1]] else folding.batch_norm(self.graph, producer, node)
+        if node.op in ACTIVATIONS or node.op in (at_least, *CEILINGS):
+            return self.activate(producer, node)
+        other = node.inputs[node.inputs[0] is value]
+        merged = None if node.op is multiply else self.absorb(producer, node, value, other)
+        if merged or node.op in GATES or any(self.readers[each] for each in producer.outputs[1:]):
+            return merged
+        return folding.arithmetic(self.graph, producer, node, other)
+
+    def activate(self, producer: Node, node: Node) -> Node | None:
+        attributes, bound = producer.attributes, self.graph.numbers.get(node.inputs[-1])
+        if node.op in CEILINGS:
+            after_relu = attributes.get("activation") is Activation.RELU and "gate" not in attributes.get("fused", ())
+            fits = after_relu and "ceiling" not in attributes and bound is not None and bound > 0
+            return producer._replace(attributes={**attributes, "ceiling": bound}) if fits else None
+        if "activation" in attributes or (node.op is at_least and bound != 0):
+            return None
+        return producer._replace(attributes={**attributes, "activation": ACTIVATIONS.get(node.op, Activation.RELU)})
+
+    def absorb(self, producer: Node, node: Node, value: Value, other: Value) -> Node | None:
         if "activation" in producer.attributes:
             return None
-        if node.op in ACTIVATIONS:
-            return producer._replace(attributes={**producer.attributes, "activation": ACTIVATIONS[node.op]})
-        other, fused = node.inputs[node.inputs[0] is value], producer.attributes.get("fused", ())
+        fused = producer.attributes.get("fused", ())
         if node.op in GATES:
             attributes = {**producer.attributes, "fused": (*fused, "gate"), "activation": GATES[node.op]}
         elif fused or ((chain := self.only_for_reader(other)) and isinstance(chain.op, Elementwise)):
@@ -98,27 +124,6 @@ class _Fusion:
         if other.shape != value.shape:
             return None
         return producer._replace(inputs=(*producer.inputs, other), attributes=attributes)
-
-    def fold(self, producer: Node, norm: Node) -> Node | None:
-        """Where nothing of it can change, batch norm is a factor for the weights before it, and a new bias."""
-        by_channel = producer.op is CONVOLUTION or (producer.op is PRODUCT and producer.outputs[0].ndim == 2)
-        if not by_channel or norm.attributes["by_batch"] or self.readers[norm.outputs[1]]:
-            return None
-        weights, bias, factor = producer.inputs[1 : BIAS + 2]
-        if turn := self.graph.made_by(weights, shapes.TRANSPOSE):
-            weights = turn.inputs[0]
-        held = [self.graph.held.get(value) for value in (weights, *norm.inputs[1:5], *filter(None, [bias]))]
-        fixed = [each for each in held if each and each.prepared is not None]
-        if len(fixed) < len(held) or factor or producer.attributes.keys() & {"fused", "activation"}:
-            return None
-        (gain, shift, mean, variance, *biases), prepared = (each.array for each in fixed[1:]), fixed[4].prepared
-        assert prepared is not None
-        with np.errstate(all="ignore"):
-            scale = gain / np.sqrt(variance.astype(np.float64) + norm.attributes["eps"])
-            scale = prepared.setdefault(("factor", id(variance)), scale)  # its address names the packed weights
-            shift = shift - mean * scale + sum(each.reshape(-1) * scale for each in biases)
-        folded = self.graph.constant(shift, gain.dtype), self.graph.hold(scale, prepared)
-        return producer._replace(inputs=(*producer.inputs[:BIAS], *folded, *producer.inputs[BIAS + 2 :]))
 
 
 def _takes_bias(producer: Node, term: Value) -> bool:

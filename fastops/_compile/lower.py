@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastops._compile import chains, epilogues, liveness, norm_pool
+from fastops._compile import chains, concatenations, epilogues, liveness, norm_pool
 from fastops._graph.graph import Graph, Node
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
@@ -39,6 +39,7 @@ class Compilation:
         for value, array in stores:
             targets.setdefault(value, []).append(b.fixed(array))
             b.targets[value] = targets[value][0]
+        b.joined = concatenations.places(b, nodes, kept)
         for node in nodes:
             self._lower_node(node)
             for value in node.outputs:
@@ -60,8 +61,7 @@ class Compilation:
         b, inputs = self.b, [value and self.buffer(value) for value in node.inputs]
         fused = node.attributes.get("fused", ())
         b.layers, b.fused = node.layers, {name: inputs.pop() for name in reversed(fused)} if fused else {}
-        if "activation" in node.attributes:
-            b.fused["activation"] = node.attributes["activation"]
+        b.fused.update((name, node.attributes[name]) for name in ("activation", "ceiling") if name in node.attributes)
         made = node.op.lower(b, node, *inputs)
         for value, buffer in zip(node.outputs, made if isinstance(made, list) else [made], strict=True):
             if buffer is not None:

@@ -45,8 +45,10 @@ class Convolution(Op):
     def lower(
         self, b: Lowering, node: Node, x: Buffer, weight: Buffer, bias: Buffer | None, factor: Buffer | None
     ) -> Buffer:
-        y, g = b.output(node.outputs[0], CHANNELS_LAST), node.attributes["geometry"]
-        source, post = weights.unchanging(weight, factor), b.epilogue(y)
+        g, source = node.attributes["geometry"], weights.unchanging(weight, factor)
+        in_place = source and not node.attributes.get("fused") and b.joined.get(node.outputs[0])
+        y = in_place or b.output(node.outputs[0], CHANNELS_LAST)
+        post = b.epilogue(y)
         if bias is not None:
             post["bias"] = moves.dense(b, bias)
 

@@ -9,9 +9,10 @@ import numpy as np
 from fastops._graph.graph import Composite, Gradients, Node, Op, current
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
-from fastops._ops import shapes
+from fastops._ops import shapes, weights
 from fastops._plan import moves
 from fastops._plan.buffer import CHANNELS_LAST, INT64, Buffer, Shape, ceil_div
+from fastops._plan.builder import Builder
 from fastops._plan.target import Target
 
 
@@ -38,7 +39,7 @@ class CheckIndices(Op):
         return True
 
 
-def _look_up(b: Lowering, kernel: str, x: Buffer, indices: Buffer, y: Buffer, table: Shape, **arguments: Any) -> None:
+def _look_up(b: Builder, kernel: str, x: Buffer, indices: Buffer, y: Buffer, table: Shape, **arguments: Any) -> None:
     """Tasks own rows of y."""
     (tables, rows, columns), written = table, y.shape[0] * y.shape[1]
     vectors = ceil_div(columns, b.table(x.dtype).lanes)
@@ -51,7 +52,7 @@ def _look_up(b: Lowering, kernel: str, x: Buffer, indices: Buffer, y: Buffer, ta
     )  # fmt: skip
 
 
-def emit_take(b: Lowering, x: Buffer, indices: Buffer, y: Buffer) -> None:
+def emit_take(b: Builder, x: Buffer, indices: Buffer, y: Buffer) -> None:
     """Of (tables, rows, columns), into (tables, indices, columns)."""
     _look_up(b, "take", x, indices, y, x.shape)
 
@@ -71,6 +72,18 @@ class Take(Op):
         return [scatter_add(dy, node.inputs[1], rows=node.inputs[0].shape[1])]
 
     def lower(self, b: Lowering, node: Node, x: Buffer, indices: Buffer) -> Buffer:
+        source, order = weights.unchanging(x, None), indices.storage.array
+        if (
+            source
+            and indices.storage.prepared is not None
+            and order is not None
+            and order.size == x.shape[1] == indices.size
+        ):
+            # Weights in another order, as ONNX has an LSTM's, are made once and can then be packed once.
+            form = order.tobytes(), indices.strides
+            y = b.prepared(source, form, x, lambda b, y: emit_take(b, x, indices, y))
+            y.storage.prepared = source.prepared
+            return y
         emit_take(b, x, indices, y := b.output(node.outputs[0]))
         return y
 

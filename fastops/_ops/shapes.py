@@ -63,10 +63,20 @@ class Reshape(Op):
         return [reshape(dy, node.inputs[0].shape)]
 
     def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
-        return moves.reshape(b, x, *node.outputs[0].shape)
+        shape = node.outputs[0].shape
+        if len(shape) == 4 and len(x.shape) > 4 and x.shape[-2:] == shape[2:] and x.order[-1] < len(x.shape) - 2:
+            x = x if x.try_reshape(shape) else _channels_last_copy(b, x, shape)  # as after a shuffle of channels
+        return moves.reshape(b, x, *shape)
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
         return node.inputs[0].shape[:1] == node.outputs[0].shape[:1]
+
+
+def _channels_last_copy(b: Lowering, x: Buffer, shape: Shape) -> Buffer:
+    """Of x, whose last two axes are the rows and columns of images of this shape."""
+    if (y := b.temp(shape, x.dtype, CHANNELS_LAST).try_reshape(x.shape)) is not None:
+        moves.copy(b, x, y)
+    return y or x
 
 
 class Transpose(Op):
@@ -113,11 +123,13 @@ class Place(Op):
 
     def lower(self, b: Lowering, node: Node, *parts: Buffer) -> Buffer:
         axis, images = node.attributes["axis"], len(parts[0].shape) == 4
-        y = b.output(node.outputs[0], CHANNELS_LAST if images and 1 in (axis, parts[0].order[3]) else None)
+        order = CHANNELS_LAST if images and 1 in (axis, parts[0].order[3]) else None
+        y = b.joined.get(node.outputs[0]) or b.output(node.outputs[0], order)
         if sum(part.size for part in parts) < y.size:
             moves.combine(b, None, y)
         for part, places in zip(parts, self.places(node)):
-            moves.copy(b, part, y.slice(axis, places.start, len(places), places.step))
+            if part.storage is not y.storage:  # else it was made there
+                moves.copy(b, part, y.slice(axis, places.start, len(places), places.step))
         return y
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:

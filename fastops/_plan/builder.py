@@ -157,6 +157,8 @@ class Builder:
                 detail += f" +{name}"
         if arguments.get("activation"):
             detail += f" +{arguments['activation'].name.lower()}"
+        if "ceiling" in arguments:
+            detail += f" up to {arguments['ceiling']:g}"
         primitive = Primitive(kernel, detail.strip(), tasks, self.layers, flops)
         self._calls.append(Call(primitive, self.table(dtype).kernel(kernel), arguments, storage, stride, cycles))
 

@@ -132,10 +132,21 @@ def _chain_box(taps: Shape, each: int) -> dict[str, int]:
     return dict(chain_y=chain_y, chain_x=chain_x, chain_steps=even_block(each, most))
 
 
+def _has_short_rows(x: Shape, y: Shape, g: Geometry) -> bool:
+    """Whether fastops/kernels/depthwise_rows.h takes it. That sums all taps in one chain."""
+    short = (g.taps[1], g.dilation[1]) == (3, 1) and g.stride[1] <= 2 and prod(g.taps) <= Target.CHAIN_STEPS
+    return short and not _spreads(x, y, g)
+
+
 def convolve(b: Builder, form: Form, x: Buffer, packed: Buffer, y: Buffer, g: Geometry, **post: Any) -> None:
     """y = the epilogue of the convolution. y's pixels may have gaps between them, and the padding may be negative."""
     table, resident, pixels = b.table(x.dtype), b.target.resident_bytes, y.size // y.shape[1]
-    post.update(filter=packed, y=y, fetch_x=x.nbytes > resident)
+    post.update(filter=packed, y=y)
+    if form.depthwise and _has_short_rows(x.shape, y.shape, g):
+        blocks = window.cut(x.shape, y.shape, g, 0, b.block(pixels, form.cycles, y.shape[3]))
+        b.emit("depthwise", x.dtype, blocks.number, form.cycles, by_rows=True, **_window(blocks, x, y), **post)
+        return
+    post.update(fetch_x=x.nbytes > resident)
     if form.depthwise:
         blocks = _cut(table, x.shape, y.shape, g, True, min(Target.BLOCK_PIXELS, b.block(pixels, form.cycles)))
         arguments = _depthwise_arguments(b, blocks, x, y, g)
@@ -144,8 +155,8 @@ def convolve(b: Builder, form: Form, x: Buffer, packed: Buffer, y: Buffer, g: Ge
         )
         return
     (panels, steps, _), goal = packed.shape, b.task_goal(form.cycles)
-    # Tasks split the larger of the input and the filter, so that each reads only its part of that one.
-    panel_parts = min(panels, goal) if packed.size > x.size else 1
+    # Threads split the larger of the images and the filter, so that each touches only its part of that one.
+    panel_parts = min(panels, goal) if packed.size > x.size + y.size else 1
     most_pixels = min(Target.BLOCK_PIXELS, max(ceil_div(pixels * panel_parts, goal), Target.FEWEST_PIXELS))
     blocks = _cut(table, x.shape, y.shape, g, False, most_pixels)
     panel_block = even_block(panels, ceil_div(panels, ceil_div(goal, blocks.number)))
@@ -155,6 +166,7 @@ def convolve(b: Builder, form: Form, x: Buffer, packed: Buffer, y: Buffer, g: Ge
         "conv", x.dtype, blocks.number * ceil_div(panels, panel_block), form.cycles, scratch=blocks.scratch(steps),
         columns=y.shape[1] // g.groups, panel=form.panel, paired=form.paired, panel_block=panel_block,
         filter_panel=packed.strides[0], fetch_filter=packed.nbytes > resident // 2, together=together,
+        by_pixels=panel_parts == 1,
         **_chain_box(g.taps, steps // prod(g.taps)), **_window(blocks, x, y), **post,
     )  # fmt: skip
 

@@ -116,6 +116,7 @@ class Target:
 
     # Winograd's form.
     WINOGRAD_CHANNELS = 1024  # at most: the kernel sums them in one chain, whose rounding error grows with its length
+    WINOGRAD_GROUP_CHANNELS = 32  # at least, for each group of a frozen convolution, to repay a pass of its own
     TRANSFORM_CYCLES = 4  # for one vector at one point
     CACHE_RATE, MEMORY_RATE = 12, 5  # bytes a cycle at which one core draws a small filter, and a large one
     CACHED_FILTER_BYTES = 768 * KB  # between the two

@@ -31,6 +31,9 @@ def best_side(table: Table, x: Shape, y: Shape, g: Geometry, prepared: bool) -> 
 
     Unless the filter is `prepared` once for all runs, each run pays for transforming it, or its gradient.
     """
+    if prepared and g.groups > 1 and min(x[1], y[1]) >= g.groups * Target.WINOGRAD_GROUP_CHANNELS:
+        x, y = ((shape[0], shape[1] // g.groups, *shape[2:]) for shape in (x, y))
+        g = g._replace(groups=1)
     if (g.taps, g.stride, g.dilation, g.groups, g.surplus) != ((3, 3), (1, 1), (1, 1), 1, (0, 0)):
         return 0
     if 0 in y or x[1] > Target.WINOGRAD_CHANNELS:
@@ -60,14 +63,29 @@ def _scratch(table: Table, side: int, *elements: int) -> list[int]:
     return [(side + 2) ** 2 * _point(table, each) * table.itemsize for each in elements]
 
 
+def _pixel(image: Buffer) -> int:
+    """The elements from one pixel to the next. The strides of axes of one element mean nothing."""
+    return next((image.strides[axis] for axis in (3, 2, 0) if image.shape[axis] > 1), image.shape[1])
+
+
 def _tiling(b: Builder, x: Buffer, y: Buffer, g: Geometry, side: int) -> dict[str, Any]:
     (images, channels, height, width), (_, outputs, out_height, out_width) = x.shape, y.shape
     description = window.describe(x.shape, y.shape, g)
     return dict(
         description, detail=f"{description['detail']}, tiles of {side}", x=x, images=images, height=height, width=width,
         channels=channels, out_height=out_height, out_width=out_width, columns=outputs, pad_y=g.padding[0],
-        pad_x=g.padding[1], side=side, fetch_images=x.nbytes + y.nbytes > b.target.resident_bytes,
+        pad_x=g.padding[1], x_pixel=_pixel(x), y_pixel=_pixel(y), side=side,
+        fetch_images=x.nbytes + y.nbytes > b.target.resident_bytes,
     )  # fmt: skip
+
+
+def _channels(x: Buffer, group: int, count: int) -> Buffer:
+    """A group's part of an image, or of a bias."""
+    return x.slice(min(len(x.shape) - 1, 1), group * count, count)
+
+
+def _of_group(make_filter: Callable[[Builder], Buffer], group: int) -> Callable[[Builder], Buffer]:
+    return lambda b: make_filter(b).slice(0, group, 1)
 
 
 def forward(
@@ -81,7 +99,15 @@ def forward(
     flipped: bool = False,
     **post: Any,
 ) -> None:
-    table, channels, outputs = b.table(x.dtype), x.shape[1], y.shape[1]
+    """The images' pixels may have gaps between them. Each group is a convolution of its own."""
+    table, channels, outputs = b.table(x.dtype), x.shape[1] // g.groups, y.shape[1] // g.groups
+    if g.groups > 1:
+        for group in range(g.groups):
+            own: Any = {name: _channels(x, group, outputs) if isinstance(x, Buffer) else x for name, x in post.items()}
+            images = _channels(x, group, channels), _channels(y, group, outputs)
+            its_source, its_filter = source and source._replace(key=(source.key, group)), _of_group(make_filter, group)
+            forward(b, *images, g._replace(groups=1), side, its_source, its_filter, **own)
+        return
     points, panel = (side + 2) ** 2, table.panel(outputs)
     panels, filter_point = ceil_div(outputs, panel), _point(table, channels * panel)
 

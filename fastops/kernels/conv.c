@@ -34,16 +34,19 @@ KERNEL(conv, {
     const real *filter;
     real *y;
     dim filter_panel, chain_y, chain_x, chain_steps;
-    dim together;              // panels of one group that each strip of pixels meets in turn
+    dim together;  // panels of one group that each strip of pixels meets in turn
+    dim by_pixels; // neighbouring tasks, which one thread takes, share their pixels rather than their panels
     dim fetch_x, fetch_filter; // the operand is too large to be waiting in L2
     epilogue post;
 }) {
     const window *g = &p->g;
     const conv_panels *c = &p->c;
-    const dim blocks = block_count(g);
-    const span panels = block_of(task / blocks, c->panel_block, panel_count(g, c));
+    const dim blocks = block_count(g), ranges = ceil_div(panel_count(g, c), c->panel_block);
+    const dim pixels = p->by_pixels ? task / ranges : task % blocks;
+    const span panels =
+        block_of(p->by_pixels ? task % ranges : task / blocks, c->panel_block, panel_count(g, c));
     pixel_block b = prepare_blocks(g, in_place(g, 1 + c->paired), &scratch);
-    open_block(g, &b, task % blocks);
+    open_block(g, &b, pixels);
     const dim each = b.in.tap_steps, chains = ceil_div(g->taps_y, p->chain_y) *
                                               ceil_div(g->taps_x, p->chain_x) *
                                               ceil_div(each, p->chain_steps);
@@ -66,7 +69,7 @@ KERNEL(conv, {
                           (steps.taps_y.start * g->taps_x + steps.taps_x.start) * each + steps.steps.start;
             block.ahead = (lookahead){.count = 0};
             if (p->fetch_x && index + 1 == chains && last + 1 == panels.end)
-                look_at_block(&block.ahead, g, task % blocks + 1, NULL);
+                look_at_block(&block.ahead, g, pixels + 1, NULL);
             if (p->fetch_filter)
                 look_at(&block.ahead, filter, (start + depth) * c->panel, depth, c->panel, c->panel, 1);
             if (block.ahead.count)

@@ -1,5 +1,6 @@
 // Convolution with vectors along the output channels of many groups: depthwise, or with a few channels a
 // group.
+#include "depthwise_rows.h"
 #include "window.h"
 
 #define SPREAD_VECTORS 4 // of outputs, whose inputs are spread at once; as in fastops/_plan/conv.py
@@ -135,10 +136,14 @@ KERNEL(depthwise, {
     spreading s;
     const real *filter; // (taps, inputs of a group, outputs rounded up to whole vectors)
     real *y;
-    dim chain_steps, fetch_x;
+    dim chain_steps, fetch_x, by_rows;
     epilogue post;
 }) {
     const window *g = &p->g;
+    if (p->by_rows) {
+        depthwise_by_rows(g, p->filter, p->y, p->post, task);
+        return;
+    }
     pixel_block b = prepare_blocks(g, spread_layout(g, &p->s), &scratch);
     const dim depth = g->taps_y * g->taps_x * b.in.tap_steps, outputs = p->s.outputs,
               lanes = spread_lanes(&p->s);

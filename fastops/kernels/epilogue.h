@@ -13,9 +13,13 @@ RECORD(epilogue, {
     const real *bias;          // one for each column
     const real *addend, *gate; // laid out like the result; the addend may be the result itself
     dim activation;
+    double ceiling; // of a ReLU, unless it is 0
 });
 
 INLINE vec relu(vec x) { return vmax(vzero(), x); }
+INLINE vec bounded_relu(const epilogue *e, vec x) {
+    return e->ceiling != 0 ? vmin(vset((real)e->ceiling), relu(x)) : relu(x);
+}
 INLINE vec relu_grad(vec dy, vec x) { return vselect(vless_equal(x, vzero()), vzero(), dy); }
 
 INLINE vec add_terms(const epilogue *e, vec value, dim at, dim column, dim n) {
@@ -38,7 +42,8 @@ INLINE void finish_softplus_each(const int N, const real *gate, vec *value, cons
 INLINE vec finish(const epilogue *e, vec value, dim at, dim column, dim n) {
     value = add_terms(e, value, at, column, n);
     if (e->activation == NONE) return value;
-    if (e->activation == RELU) return e->gate ? relu_grad(value, vload_n(e->gate + at, n)) : relu(value);
+    if (e->activation == RELU)
+        return e->gate ? relu_grad(value, vload_n(e->gate + at, n)) : bounded_relu(e, value);
     finish_softplus_each(1, e->gate, &value, &at, &n);
     return value;
 }

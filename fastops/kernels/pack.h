@@ -41,7 +41,7 @@ static void copy_matrix(real *to, dim to_row, const real *from, dim from_row, di
         for (dim i = 0; i < rows; i++) {
             for (dim j = 0; j < columns; j++) to[i * to_row + j] = from[i * from_row + j * from_column];
         }
-    } else if (columns <= LANES / 4 && !pad) {
+    } else if (columns <= max_dim(LANES / 4, 4) && columns < LANES && !pad) {
         for (dim j = 0; j < columns; j++) {
             for (dim i = 0; i < rows; i++) to[i * to_row + j] = from[i * from_row + j * from_column];
         }

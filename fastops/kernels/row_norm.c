@@ -90,6 +90,13 @@ INLINE vec window_sum(const real *first, dim size) {
     return lane_sums(sum);
 }
 
+// base^-beta. Nearly every network has a beta of 3/4, which takes only two roots.
+INLINE vec inverse_power(vec base, double beta) {
+    if (beta != 0.75) return beta == 0 ? vset(1) : vexp_whole(vlog(base) * vset((real)-beta));
+    const vec root = vsqrt(base);
+    return vset(1) / (root * vsqrt(root));
+}
+
 // y = x * (k + gain * the sum of x^2 over channels [c - before, c + after])^-beta. With dy, y is the gradient
 // for x.
 KERNEL(lrn, {
@@ -110,7 +117,7 @@ KERNEL(lrn, {
             vstore(squares + q.before + c, vload_n(x + c, n) * vload_n(x + c, n));
         FOR_VECTORS (c, n, 0, q.columns) {
             const vec base = vfma(window_sum(squares + c, size), vset((real)q.gain), vset((real)q.k));
-            const vec factor = q.beta == 0 ? vset(1) : vexp_whole(vlog(base) * vset((real)-q.beta));
+            const vec factor = inverse_power(base, q.beta);
             const vec direct = vload_n(q.dy ? q.dy + row + c : x + c, n) * factor;
             vstore_n(y + c, direct, n);
             if (q.dy) vstore(pulls + q.after + c, vfirst(direct * vload_n(x + c, n) / base, n, 0));

@@ -77,6 +77,7 @@ INLINE void store_tile(const int ROWS, const int VECTORS, vec sum[][TILE_VECTORS
         FOR_TILE(sum[i][j] = relu_grad(sum[i][j], TILE_LOAD(e->gate + column + at[i])))
     } else if (e->activation) {
         FOR_TILE(sum[i][j] = relu(sum[i][j]))
+        if (e->ceiling != 0) FOR_TILE(sum[i][j] = vmin(vset((real)e->ceiling), sum[i][j]))
     }
     real *c = p->c + column;
     FOR_UNROLLED (i, ROWS) {

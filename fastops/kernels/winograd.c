@@ -7,6 +7,7 @@
 RECORD(tiling, {
     const real *x;
     dim images, height, width, channels, out_height, out_width, columns, pad_y, pad_x;
+    dim x_pixel, y_pixel; // strides; above the channels if the images are parts of wider ones
     dim side, panel, panel_block, tile_block;
     dim fetch_images; // they are too large to be waiting in L2
 });
@@ -65,12 +66,12 @@ INLINE int is_whole(patch p, dim size, dim n) {
 INLINE void inputs_of(const int SIDE, const tiling *g, const tile_corner *corners, dim count, span channels,
                       transformed v) {
     for (const tile_corner *at = corners; at < corners + count; at++, v.at += v.tile) {
-        const patch x = {g->x + at->image * g->height * g->width * g->channels,
+        const patch x = {g->x + at->image * g->height * g->width * g->x_pixel,
                          at->y - g->pad_y,
                          at->x - g->pad_x,
                          g->height,
                          g->width,
-                         g->channels};
+                         g->x_pixel};
         FOR_VECTORS (c, n, channels.start, channels.end) {
             if (is_whole(x, SIDE + 2, n))
                 TRANSFORM_SQUARE(winograd_in, SIDE + 2, SIDE + 2, value = load_patch(1, x, i, j, c, LANES),
@@ -110,7 +111,7 @@ INLINE void gradients_of(const int SIDE, const tiling *g, const real *dy, const 
 INLINE void outputs_of(const int SIDE, const tiling *g, real *y, const epilogue *post,
                        const tile_corner *corners, dim count, span columns, transformed v) {
     const epilogue e = *post;
-    const dim pixel = g->columns, row = g->out_width * pixel;
+    const dim pixel = g->y_pixel, row = g->out_width * pixel;
     for (const tile_corner *at = corners; at < corners + count; at++, v.at += v.tile) {
         const dim corner = (at->image * g->out_height + at->y) * row + at->x * pixel;
         const dim height = min_dim(SIDE, g->out_height - at->y), width = min_dim(SIDE, g->out_width - at->x);
@@ -138,7 +139,7 @@ INLINE void outputs_of(const int SIDE, const tiling *g, real *y, const epilogue 
                     vec value = out[i][j] + bias;
                     if (e.addend) value += vload_n(e.addend + to, n);
                     if (e.activation)
-                        value = e.gate ? relu_grad(value, vload_n(e.gate + to, n)) : relu(value);
+                        value = e.gate ? relu_grad(value, vload_n(e.gate + to, n)) : bounded_relu(&e, value);
                     vstore_n(y + to, value, n);
                 }
             }
@@ -159,8 +160,8 @@ static void look_at_tiles(lookahead *l, const tiling *g, span tiles, const real 
     if (!g->fetch_images || !(x || y) || tiles.start >= tiles.end) return;
     find_corners(g, (span){tiles.start, tiles.start + 1}, &first),
         find_corners(g, (span){tiles.end - 1, tiles.end}, &last);
-    if (x) look_at_rows(l, x, g->height, g->width * g->channels, first, last, g->pad_y, g->side + 2);
-    if (y) look_at_rows(l, y, g->out_height, g->out_width * g->columns, first, last, 0, g->side);
+    if (x) look_at_rows(l, x, g->height, g->width * g->x_pixel, first, last, g->pad_y, g->side + 2);
+    if (y) look_at_rows(l, y, g->out_height, g->out_width * g->y_pixel, first, last, 0, g->side);
 }
 
 INLINE void filter_of(const int SIDE, const real *taps, int flipped, transformed v) {
