@@ -1,43 +1,50 @@
 """Neural networks on NumPy arrays that train and serve fast on a CPU. docs/api.md is the reference."""
 
-from fastops import functional, reference
-from fastops._run.eager import eager
-from fastops._run.randomness import seed, seeded
+from typing import TYPE_CHECKING
+
+from fastops import _lazy
 from fastops._version import __version__
-from fastops.files import export, load, load_model, save
-from fastops.functions import fc, fc_grad, fsp, fsp_grad, softplus, softplus_grad
-from fastops.inference import freeze
-from fastops.layers.activation import (
-    ELU,
-    GELU,
-    Dropout,
-    Hardsigmoid,
-    Hardswish,
-    LeakyReLU,
-    ReLU,
-    ReLU6,
-    Sigmoid,
-    SiLU,
-    Softmax,
-    Softplus,
-    Tanh,
-)
-from fastops.layers.base import Layer
-from fastops.layers.containers import Add, Concat, Sequential
-from fastops.layers.convolution import Conv1d, Conv2d, ConvTranspose2d
-from fastops.layers.dense import FC, FSP, Flatten, Identity
-from fastops.layers.embedding import Embedding
-from fastops.layers.module import Module
-from fastops.layers.normalization import LRN, BatchNorm, GroupNorm, LayerNorm, RMSNorm
-from fastops.layers.pooling import AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, GlobalAvgPool2d, MaxPool1d, MaxPool2d
-from fastops.layers.recurrent import GRU, LSTM
-from fastops.layers.upsampling import Upsample
-from fastops.losses import bce_with_logits, cross_entropy, fsp_loss, kd_loss, mse_loss
-from fastops.optimizers import SGD, Adam, AdamW, clip_grad_norm
-from fastops.parameter import Parameter
-from fastops.profiling import profile
 from fastops.runtime import available_isas, get_isa, get_num_threads, set_isa, set_num_threads, show_config
-from fastops.training import train_step
+
+if TYPE_CHECKING:
+    from fastops import functional, reference
+    from fastops._run.eager import eager
+    from fastops._run.randomness import seed, seeded
+    from fastops.files.checkpoints import load, save
+    from fastops.files.models import export, load_model
+    from fastops.functions import fc, fc_grad, fsp, fsp_grad, softplus, softplus_grad
+    from fastops.inference import freeze
+    from fastops.layers.activation import (
+        ELU,
+        GELU,
+        Dropout,
+        Hardsigmoid,
+        Hardswish,
+        LeakyReLU,
+        ReLU,
+        ReLU6,
+        Sigmoid,
+        SiLU,
+        Softmax,
+        Softplus,
+        Tanh,
+    )
+    from fastops.layers.base import Layer
+    from fastops.layers.containers import Add, Concat, Sequential
+    from fastops.layers.convolution import Conv1d, Conv2d, ConvTranspose2d
+    from fastops.layers.dense import FC, FSP, Flatten, Identity
+    from fastops.layers.embedding import Embedding
+    from fastops.layers.module import Module
+    from fastops.layers.normalization import LRN, BatchNorm, GroupNorm, LayerNorm, RMSNorm
+    from fastops.layers.pooling import AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, GlobalAvgPool2d, MaxPool1d, MaxPool2d
+    from fastops.layers.recurrent import GRU, LSTM
+    from fastops.layers.upsampling import Upsample
+    from fastops.losses import bce_with_logits, cross_entropy, fsp_loss, kd_loss, mse_loss
+    from fastops.optimizers import SGD, Adam, AdamW, clip_grad_norm
+    from fastops.parameter import Parameter
+    from fastops.profiling import profile
+    from fastops.training import train_step
+
 
 __all__ = [
     "ELU", "FC", "FSP", "GELU", "GRU", "LRN", "LSTM", "SGD", "Adam", "AdamW", "AdaptiveAvgPool2d", "Add", "AvgPool1d",
@@ -49,3 +56,30 @@ __all__ = [
     "get_isa", "get_num_threads", "kd_loss", "load", "load_model", "mse_loss", "profile", "reference", "save", "seed",
     "seeded", "set_isa", "set_num_threads", "show_config", "softplus", "softplus_grad", "train_step",
 ]  # fmt: skip
+
+# A module is imported when one of its names is first used, so a process that serves a file never reads the rest.
+__getattr__, __dir__ = _lazy.names_of(globals(), {
+    "_run.eager": ["eager"],
+    "_run.randomness": ["seed", "seeded"],
+    "files.checkpoints": ["load", "save"],
+    "files.models": ["export", "load_model"],
+    "functions": ["fc", "fc_grad", "fsp", "fsp_grad", "softplus", "softplus_grad"],
+    "inference": ["freeze"],
+    "layers.activation": ["ELU", "GELU", "Dropout", "Hardsigmoid", "Hardswish", "LeakyReLU", "ReLU", "ReLU6", "Sigmoid",
+        "SiLU", "Softmax", "Softplus", "Tanh"],
+    "layers.base": ["Layer"],
+    "layers.containers": ["Add", "Concat", "Sequential"],
+    "layers.convolution": ["Conv1d", "Conv2d", "ConvTranspose2d"],
+    "layers.dense": ["FC", "FSP", "Flatten", "Identity"],
+    "layers.embedding": ["Embedding"],
+    "layers.module": ["Module"],
+    "layers.normalization": ["LRN", "BatchNorm", "GroupNorm", "LayerNorm", "RMSNorm"],
+    "layers.pooling": ["AdaptiveAvgPool2d", "AvgPool1d", "AvgPool2d", "GlobalAvgPool2d", "MaxPool1d", "MaxPool2d"],
+    "layers.recurrent": ["GRU", "LSTM"],
+    "layers.upsampling": ["Upsample"],
+    "losses": ["bce_with_logits", "cross_entropy", "fsp_loss", "kd_loss", "mse_loss"],
+    "optimizers": ["SGD", "Adam", "AdamW", "clip_grad_norm"],
+    "parameter": ["Parameter"],
+    "profiling": ["profile"],
+    "training": ["train_step"],
+})  # fmt: skip

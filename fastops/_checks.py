@@ -126,7 +126,7 @@ def float_dtype(name: str, value: Any) -> np.dtype:
 
 
 def integer(name: str, value: Any, least: int = -(2**63), most: int = 2**63 - 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
+    if type(value) is not int and (isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value)):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if not least <= value <= most:
         raise ValueError(f"{name} must be {f'at least {least}' if value < least else f'at most {most}'}, got {value}")

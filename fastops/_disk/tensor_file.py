@@ -54,6 +54,11 @@ class StoredTensor(NamedTuple):
             yield widen_bfloat16(piece) if self.dtype == "BF16" else piece
 
     def read_into(self, target: np.ndarray) -> None:
+        if target.flags.c_contiguous and self.dtype in DTYPES and target.dtype == DTYPES[self.dtype]:
+            self.file.seek(self.start)
+            if self.file.readinto(target.reshape(-1).view(np.uint8)) < target.nbytes:  # type: ignore[attr-defined]
+                raise ValueError(f"the file was truncated while {self.name!r} was being read")
+            return
         flat, start = target.reshape(-1) if target.flags.c_contiguous else target.flat, 0
         with np.errstate(all="ignore"):
             for piece in self.pieces():

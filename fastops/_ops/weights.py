@@ -22,5 +22,6 @@ def scaled(b: Builder, weights: Buffer, factor: Buffer | None, axis: int) -> Buf
     whole, factors, size = weights.storage.array, factor.storage.array, weights.dtype.itemsize
     assert whole is not None and factors is not None
     view = np.ndarray(weights.shape, whole.dtype, whole, weights.offset * size, [s * size for s in weights.strides])
+    result = np.empty_like(view)  # the product is float64, which NumPy rounds a piece at a time
     with np.errstate(all="ignore"):
-        return b.fixed((view * factors.reshape(-1, *[1] * (view.ndim - axis - 1))).astype(whole.dtype))
+        return b.fixed(np.multiply(view, factors.reshape(-1, *[1] * (view.ndim - axis - 1)), result))

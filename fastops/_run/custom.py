@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -14,7 +13,7 @@ from fastops._core import native
 from fastops._plan.pipeline import Pipeline, Primitive
 from fastops._run import randomness, tuples
 from fastops._run.calls import CALLS
-from fastops._run.model import Model
+from fastops._run.model import Model, debug_logger
 from fastops._run.runner import NO_FORWARD
 
 Method = Callable[..., Any]
@@ -83,7 +82,8 @@ def _forward(layer: NumPyLayer, record: CustomRecord, call: Method, args: Any, k
     record.why_not, record.runs = None, record.runs + 1
     if shapes != record.last_shapes:
         record.last_shapes, record.ran_backward = shapes, False
-        logging.getLogger("fastops").debug("%s", layer.size_info())
+        if logger := debug_logger():
+            logger.debug("%s", layer.size_info())
     return result
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from math import prod
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from fastops._plan.buffer import Shape
 from fastops._run.randomness import MaskStream
 from fastops._trace.trace import Trace
 from fastops.parameter import Parameter
+
+if TYPE_CHECKING:
+    from logging import Logger
 
 Arrays = tuple[Any, ...]
 
@@ -97,6 +101,12 @@ def sizes(x: Shape, y: Shape) -> dict[str, int]:
         return shape if len(shape) == 4 else (shape[0] if shape else 1, prod(shape[1:]), 1, 1)
 
     return dict(zip(("bs", "ic", "ih", "iw", "oc", "oh", "ow"), image(x) + image(y)[1:]))
+
+
+def debug_logger() -> Logger | None:
+    """Ours, if it listens. Nothing can before `logging` has been imported, which takes milliseconds."""
+    logging = sys.modules.get("logging")
+    return logger if logging and (logger := logging.getLogger("fastops")).isEnabledFor(logging.DEBUG) else None
 
 
 def size_info(name: str, values: dict[str, int]) -> str:

@@ -1,6 +1,5 @@
 """Finds the stage for a call of a model, or traces it."""
 
-import logging
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,15 +12,13 @@ from fastops._plan.buffer import FLOAT64
 from fastops._run import arguments
 from fastops._run.arguments import CallForm
 from fastops._run.calls import every_tap, find_taps
-from fastops._run.model import Arrays, Model, size_info
+from fastops._run.model import Arrays, Model, debug_logger, size_info
 from fastops._run.model_trace import Frozen, ModelTrace
 from fastops._run.reads import TracedPlans
 from fastops._run.stage import Results, Stage
 from fastops._run.vetting import Vetting
 from fastops._trace import structure
 from fastops._trace.traced import Traced
-
-_logger = logging.getLogger("fastops")
 
 
 class Planner:
@@ -104,8 +101,8 @@ def _passed_on(trace: ModelTrace) -> dict[int, int]:
 
 
 def _log_sizes(trace: ModelTrace) -> None:
-    if _logger.isEnabledFor(logging.DEBUG):
+    if logger := debug_logger():
         layers = {trace.paths[id(layer)]: layer for layer, _ in trace.log}
         for path, x in trace.input_shapes.items():
             if path in layers:
-                _logger.debug("%s", size_info(layers[path].name, layers[path]._sizes_for(x, trace.output_shapes[path])))
+                logger.debug("%s", size_info(layers[path].name, layers[path]._sizes_for(x, trace.output_shapes[path])))

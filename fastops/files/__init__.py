@@ -1,6 +1,6 @@
 """Checkpoints, and whole models in our own file or in ONNX."""
 
-from fastops.files.checkpoints import load, save
-from fastops.files.models import export, load_model
+from fastops import _lazy
 
 __all__ = ["export", "load", "load_model", "save"]
+__getattr__, __dir__ = _lazy.names_of(globals(), {"checkpoints": ["load", "save"], "models": ["export", "load_model"]})

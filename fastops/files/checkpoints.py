@@ -15,16 +15,20 @@ from fastops._changes import Change, commit
 from fastops._disk import output, shards, tensor_file
 from fastops._disk.tensor_file import StoredTensor
 from fastops._run.randomness import MaskStream, NoiseStream
+from fastops.files.metadata import (
+    CONSTANT_PREFIX,
+    OPTIMIZER_PREFIX,
+    VERSION_KEY,
+    VERSION_METADATA,
+    check_version,
+    parse_json,
+)
 from fastops.layers import state
 from fastops.layers.base import Layer
 from fastops.optimizers import Optimizer
 from fastops.parameter import Parameter
 
-FORMAT_VERSION = 1
-VERSION_KEY, TRAINING_KEY, EXTRA_KEY = "fastops_format_version", "fastops_training", "fastops_extra"
-OPTIMIZER_PREFIX, CONSTANT_PREFIX = ".optimizer.", ".constant."  # no key of a model starts with a dot
-# The keys and shapes are PyTorch's, and Hugging Face's loaders ask for that "format".
-VERSION_METADATA = {"format": "pt", VERSION_KEY: str(FORMAT_VERSION)}
+TRAINING_KEY, EXTRA_KEY = "fastops_training", "fastops_extra"
 FOR_PADDLE = "pass framework='paddle'"
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -138,23 +142,6 @@ def _streams(model: Layer, optimizers: list[Optimizer]) -> dict[str, dict[str, M
     dropout = {key: stream for key, stream in found.items() if key not in noise}
     noise.update((f"{OPTIMIZER_PREFIX}{number}", each._stream) for number, each in enumerate(optimizers))
     return {"dropout": dropout, "noise": noise}
-
-
-def check_version(metadata: dict[str, str]) -> None:
-    text = metadata.get(VERSION_KEY, str(FORMAT_VERSION))
-    if not text.isdecimal() or int(text) < 1:
-        raise ValueError(f"the file is damaged: its format version is {text!r}")
-    if int(text) > FORMAT_VERSION:
-        raise ValueError(
-            f"it has the newer format version {text}, and this fastops reads up to {FORMAT_VERSION}; upgrade fastops"
-        )
-
-
-def parse_json(metadata: dict[str, str], key: str) -> Any:
-    try:
-        return json.loads(metadata.get(key, "null"))
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"the file is damaged: {key} is not JSON ({error})") from None
 
 
 def _renamed(keys: Iterable[str], rename: Rename | None) -> dict[str, str]:

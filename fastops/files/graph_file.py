@@ -16,7 +16,6 @@ from fastops._run.randomness import NoiseStream
 from fastops._trace import traced
 from fastops._trace.trace import Trace
 from fastops._trace.traced import Traced
-from fastops.files import checkpoints
 from fastops.files.listing import (
     MOST_AXES,
     ROLES,
@@ -30,6 +29,7 @@ from fastops.files.listing import (
     describe,
 )
 from fastops.files.loaded import LoadedModel, check_shape
+from fastops.files.metadata import CONSTANT_PREFIX, VERSION_METADATA, check_version, parse_json
 from fastops.files.operations.table import OPERATIONS
 
 GRAPH_KEY, GRAPH_VERSION = "fastops_graph", 1
@@ -108,7 +108,7 @@ def encode(captured: Capture) -> list[bytes | memoryview]:
     ]
     arrays, tensors = dict[str, np.ndarray](), []
     for x, (array, role, keys) in captured.tensors.items():
-        keys = keys or (f"{checkpoints.CONSTANT_PREFIX}{writer.number(x)}",)
+        keys = keys or (f"{CONSTANT_PREFIX}{writer.number(x)}",)
         arrays.update(dict.fromkeys(keys, array))
         tensors.append({"value": writer.number(x), "role": role, "keys": keys})
     for a, b in captured.requirements:
@@ -128,7 +128,7 @@ def encode(captured: Capture) -> list[bytes | memoryview]:
         "taps": {key: writer.number(x) for key, x in listing.taps.items()},
     }
     text = json.dumps(graph, separators=(",", ":"), allow_nan=False)
-    return tensor_file.encode(arrays, {**checkpoints.VERSION_METADATA, GRAPH_KEY: text})
+    return tensor_file.encode(arrays, {**VERSION_METADATA, GRAPH_KEY: text})
 
 
 class _Writer:
@@ -180,10 +180,10 @@ def _check_grads(steps: list[Step]) -> None:
 
 def read(file: BinaryIO) -> StoredModel:
     stored, metadata = tensor_file.read_header(file)
-    checkpoints.check_version(metadata)
+    check_version(metadata)
     if GRAPH_KEY not in metadata:
         raise ValueError("it holds weights but no graph: build the model and use fastops.load, or write it with export")
-    graph = checkpoints.parse_json(metadata, GRAPH_KEY)
+    graph = parse_json(metadata, GRAPH_KEY)
     match graph:
         case {"version": int(version)} if version > GRAPH_VERSION:
             known = f"this fastops reads up to {GRAPH_VERSION}"

@@ -1,6 +1,6 @@
 """Writes whole models to files, and reads them. docs/model-files.md and docs/onnx.md are the manual.
 
-The parts are imported when they are first used, so that `import fastops` does not wait for them.
+Each part is imported where it is needed: ONNX's need an extra, and a process that only loads should start at once.
 """
 
 import os

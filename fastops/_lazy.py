@@ -1,0 +1,26 @@
+"""Names that a package imports when they are first used."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+
+def names_of(
+    package: dict[str, Any], homes: dict[str, list[str]]
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """`__getattr__` and `__dir__` for a package, from its globals and the names that each of its modules has."""
+    modules = {name: f"{package['__name__']}.{home}" for home, names in homes.items() for name in names}
+
+    def find(name: str) -> Any:
+        if name in modules:
+            return package.setdefault(name, getattr(import_module(modules[name]), name))
+        module = f"{package['__name__']}.{name}"
+        try:
+            if name.isidentifier():
+                return import_module(module)
+        except ModuleNotFoundError as error:
+            if error.name != module:
+                raise
+        raise AttributeError(f"module {package['__name__']!r} has no attribute {name!r}")
+
+    return find, lambda: sorted({*package, *package["__all__"]})
