@@ -33,10 +33,9 @@ def freeze(model: Layer, *, winograd: bool = True) -> "Predictor":
         raise TypeError(f"freeze: model must be a Module, or a Layer with one input; got {type(model).__name__}")
     with _checks.blaming("freeze"):
         winograd = _checks.flag("winograd", winograd)
-    known: dict[int, Any] = {}  # to deepcopy: it leaves the gradients out, and the data to Parameter's constructor
-    for _, thing in model._reachable():
-        if isinstance(thing, Parameter):
-            known.update({id(thing._storage): None, id(thing._data): thing._data})
+    parameters = [thing for _, thing in model._reachable() if isinstance(thing, Parameter)]
+    known: dict[int, Any] = {id(p._storage): None for p in parameters}  # so deepcopy leaves the gradients out
+    known.update((id(p._data), p._data) for p in parameters)  # and the data to the constructor, which copies it
     return Predictor(copy.deepcopy(model, known).eval(), winograd)
 
 

@@ -142,7 +142,7 @@ class Target:
 def read_caches(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> tuple[int, int]:
     """The bytes of L1 and L2 that fall to one thread. Where Linux does not say, those of the smaller CPUs in use."""
     sizes = {"1": 32 * KB, "2": 512 * KB}
-    for index in folder.glob("index*"):
+    for index in (folder / f"index{number}" for number in range(8)):
         try:
             kind, level, size, sharers = ((index / name).read_text().strip() for name in _CACHE_FILES)
             if kind != "Instruction":

@@ -23,7 +23,7 @@ from fastops._trace import structure, traced
 from fastops._trace.traced import Traced
 from fastops.files.listing import Capture, Listing, Port, Step, Tensor, check_node_count, unique
 from fastops.files.loaded import LoadedModel
-from fastops.files.operations.table import number_step, step_of
+from fastops.files.operations import step_of
 from fastops.layers.base import Layer
 
 
@@ -146,7 +146,9 @@ def _listed(model: Layer, trace: _ExportTrace, names: list[str], arrays: list[np
         for name, y in _results(model, trace.result)
     ]
     read = dict.fromkeys([*(x for step in steps for x in step.inputs), *(y for y, _ in outputs)])
-    numbers = [number_step(x, graph.numbers[x]) for x in read if x in graph.numbers]
+    numbers = [
+        Step("number", (), {"value": graph.numbers[x], "dtype": x.dtype.name}, (x,)) for x in read if x in graph.numbers
+    ]
     tensors = _tensors(model, trace, [x for x in read if x in graph.held and x not in graph.numbers])
     steps = numbers + steps
     check_node_count(len(steps))

@@ -16,6 +16,7 @@ from fastops._run.randomness import NoiseStream
 from fastops._trace import traced
 from fastops._trace.trace import Trace
 from fastops._trace.traced import Traced
+from fastops.files import operations
 from fastops.files.listing import (
     MOST_AXES,
     ROLES,
@@ -30,7 +31,6 @@ from fastops.files.listing import (
 )
 from fastops.files.loaded import LoadedModel, check_shape
 from fastops.files.metadata import CONSTANT_PREFIX, VERSION_METADATA, check_version, parse_json
-from fastops.files.operations.table import OPERATIONS
 
 GRAPH_KEY, GRAPH_VERSION = "fastops_graph", 1
 MOST_NESTING = 16  # of the JSON's lists and objects; the format itself takes 6
@@ -47,9 +47,9 @@ class StoredModel(LoadedModel):
 
     def _apply(self, step: Step, inputs: list[Any], values: dict[Name, Any]) -> Sequence[Any]:
         attributes = {name: _with_sizes(each, values) for name, each in step.attributes.items()}
-        if step.operator in SIZE_OPERATIONS:
+        if step.operator in SIZE_OPERATIONS or not (operation := operations.named(step.operator)):
             return _size_step(step.operator, *inputs, **attributes)
-        build, optional = OPERATIONS[step.operator]
+        build, optional = operation
         if any(x is None for x in inputs[:optional]):
             raise ValueError("an input is missing")
         if "dtype" in attributes:
@@ -247,7 +247,7 @@ def _step(index: int, node: Any) -> Step:
             _are_values([*(x for x in inputs if x is not None), *outputs]) and isinstance(node.get("layer", ""), str)
         ):
             step = Step(name, tuple(inputs), attributes, tuple(outputs), node.get("layer", ""))
-            if name not in OPERATIONS and name not in SIZE_OPERATIONS:
+            if name not in SIZE_OPERATIONS and not operations.named(name):
                 raise ValueError(f"{describe(index, step)} is unknown: the file is damaged, or from a newer fastops")
             return step
     raise _damaged(f"node {index}", "an op, inputs, attributes and outputs")

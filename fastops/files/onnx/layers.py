@@ -16,7 +16,7 @@ from fastops._plan.pool import Sliding
 from fastops._trace.traced import Traced
 from fastops.files.listing import Step
 from fastops.files.onnx.table import Array, Facts, lifted, operator, sizes, values
-from fastops.files.operations import layers as ours
+from fastops.files.operations import layers, norms, resizing
 
 AUTO_PAD = {"auto_pad": ("NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID")}
 
@@ -81,7 +81,7 @@ def convolve(
     windows = _windows(x, _kernel(weight, kernel_shape), strides, dilations, pads, auto_pad)
     x, weight, bias = values(x, weight, bias)
     images, weight, window = _as_images(_without_zeros(x, windows), weight, windows)
-    y: Any = ours.conv2d(images, weight, bias, groups=group, **window)
+    y: Any = layers.conv2d(images, weight, bias, groups=group, **window)
     return Traced(y if x.ndim == 4 else shapes.as_sequences(y))
 
 
@@ -101,7 +101,7 @@ def convolve_transposed(
         windows[axis] = window._replace(after=window.after - extra)
     x, weight = values(x, weight)
     images, weight, attributes = _as_images(x, weight, windows)
-    y: Any = ours.conv_transpose2d(images, weight, groups=group, **attributes)
+    y: Any = layers.conv_transpose2d(images, weight, groups=group, **attributes)
     result = Traced(y if x.ndim == 4 else shapes.as_sequences(y))
     return result if bias is None else result + bias.reshape(y.shape[1], *[1] * (x.ndim - 2))
 
@@ -122,7 +122,7 @@ def _separably(x: Array, axes: dict[int, Any], same: Callable[[int], Any], funct
 def _pool(x: Array, windows: list[Sliding], kind: str, count_padding: bool) -> Traced:
     def pooled(images: Value, pair: list[Sliding]) -> Any:
         fields = dict(zip(Sliding._fields, zip(*pair)))
-        return ours.pool(images, **fields, kind=kind, count_padding=count_padding, divisor=None)
+        return layers.pool(images, **fields, kind=kind, count_padding=count_padding, divisor=None)
 
     return _separably(x, dict(enumerate(windows, 2)), lambda _: SINGLE, pooled)
 
@@ -157,7 +157,7 @@ def average_pool(
 # `momentum` is for training alone.
 @operator("BatchNormalization", folds=False, weights=[1, 2], statistics=[3, 4], choices={"training_mode": [0]})
 def batch_norm(x: Array, *state: Array, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0) -> Traced:
-    return Traced(ours.normalise_channels(*values(x, *state), eps=epsilon))
+    return Traced(layers.normalise_channels(*values(x, *state), eps=epsilon))
 
 
 @operator("InstanceNormalization", folds=False, weights=[1, 2])
@@ -176,14 +176,14 @@ def group_norm(
         scale, bias = (
             np.broadcast_to(each[:, None], (num_groups, x.shape[1] // num_groups)).ravel() for each in (scale, bias)
         )
-    return Traced(ours.normalise_groups(*values(x, scale, bias), groups=num_groups, eps=epsilon))
+    return Traced(norms.normalise_groups(*values(x, scale, bias), groups=num_groups, eps=epsilon))
 
 
 def _normalised_rows(x: Array, scale: Array, bias: Array, axis: int, epsilon: float, centred: bool) -> Traced:
     shape = x.shape[_checks.axis(axis, x.shape) :]
     if _sizes.same(scale.shape, shape) and (bias is None or _sizes.same(bias.shape, shape)):
         operands = values(x, scale, np.zeros(shape) if bias is None else bias)
-        return Traced(ours.normalise_rows(*operands, eps=epsilon, centred=centred))
+        return Traced(norms.normalise_rows(*operands, eps=epsilon, centred=centred))
     y = _normalised_rows(x, np.ones(shape), None, axis, epsilon, centred) * scale
     return y if bias is None else y + bias
 
@@ -205,7 +205,7 @@ def rms_norm(x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, s
 @operator("LRN", folds=False)
 def response_norm(x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Traced:
     reach = dict(before=(size - 1) // 2, after=size // 2)
-    return Traced(ours.normalise_responses(*values(x), **reach, gain=alpha / size, beta=beta, k=bias))
+    return Traced(norms.normalise_responses(*values(x), **reach, gain=alpha / size, beta=beta, k=bias))
 
 
 RESIZING = {
@@ -250,7 +250,7 @@ def resize(
 
     def resampled(images: Value, pair: list[resampling.Interpolation]) -> Any:
         fields = zip(resampling.Interpolation._fields, zip(*pair))
-        return ours.resample(images, **{name: each for name, each in fields if name != "inputs"})
+        return resizing.resample(images, **{name: each for name, each in fields if name != "inputs"})
 
     return _separably(x, settings, resampling.unchanged, resampled)
 

@@ -5,6 +5,27 @@ shapes and memory orders, every attribute, and that indices are in range. docs/m
 Their names and attributes are part of the format.
 """
 
-from fastops.files.operations import arrays, layers
+from collections.abc import Container
+from importlib import import_module
 
-__all__ = ["arrays", "layers"]  # they fill in table.OPERATIONS
+from fastops._graph.graph import Graph, Node
+from fastops.files.listing import Step
+from fastops.files.operations.table import OPERATIONS, SAVERS, Operation
+
+# Each adds to the table. They are imported in this order only as far as a model needs them, so that it starts sooner.
+FAMILIES = ("arrays", "layers", "norms", "lookups", "resizing", "recurrences", "training")
+
+
+def _has(table: Container[object], key: object) -> bool:
+    return key in table or any(import_module(f"{__name__}.{family}") and key in table for family in FAMILIES)
+
+
+def named(name: str) -> Operation | None:
+    return OPERATIONS[name] if _has(OPERATIONS, name) else None
+
+
+def step_of(node: Node, graph: Graph) -> Step:
+    if not _has(SAVERS, node.op):
+        raise TypeError(f"export: a file cannot hold {node.op.name}, which layer {node.layers[0]!r} runs in eval mode")
+    step = SAVERS[node.op](node, graph)
+    return step._replace(outputs=step.outputs or node.outputs[:1])

@@ -1,35 +1,27 @@
-"""Elementwise operations, shapes, reductions and indexing."""
+"""Elementwise operations, shapes and reductions."""
 
 from functools import partial
 from math import isnan
 from typing import Any
 
-from fastops import _checks, _sizes
+from fastops import _checks
 from fastops._compile.gradient import GRAD
 from fastops._graph.graph import Graph, Node, Op, current
 from fastops._graph.value import Value
 from fastops._ops import (
     activations,
-    embedding,
-    indexing,
-    losses,
-    noise,
     reductions,
-    rowwise,
     shapes,
     sums,
 )
 from fastops._ops import elementwise as ew
 from fastops._plan.buffer import FLOAT64, INT64
-from fastops._trace.traced import active
 from fastops.files.listing import Step
 from fastops.files.operations.table import (
     alike,
-    check_rank,
     checked_dtype,
     checked_shape,
     floats,
-    integers,
     items,
     operation,
     real,
@@ -59,7 +51,7 @@ def _elementwise(op: ew.Elementwise, count: int, /, *inputs: Value) -> Value:
     return op(*(alike if op in _FOR_INTEGERS else floats)(*inputs))
 
 
-for _count, _ops in enumerate([_OF_ONE, _OF_TWO, [losses.binary]], 1):
+for _count, _ops in enumerate([_OF_ONE, _OF_TWO], 1):
     for _op in _ops:
         operation(_op.name, _op)(partial(_elementwise, _op, _count))
 
@@ -96,11 +88,6 @@ def _cast(x: Value, *, dtype: Any) -> Value:
 operation("alias", shapes.ALIAS)(lambda x: shapes.ALIAS(x))
 operation("detach", shapes.DETACH, ew.DETACH_STEP)(ew.detach)
 operation("grad", GRAD)(lambda y, x: GRAD(*floats(y), *floats(x)))
-
-
-@operation("uniform", noise.UNIFORM, save=lambda node, _: Step("uniform", (), node.attributes))
-def _uniform(*, shape: Any, dtype: Any) -> Value:
-    return noise.uniform(floats(Value(checked_shape(shape), checked_dtype(dtype)))[0], active().noise_state())
 
 
 # Shapes.
@@ -161,67 +148,8 @@ def _place_of_extreme(op: Op, /, x: Value, *, axis: Any, keepdims: Any) -> Value
     return op(x, axis=_checks.axis(axis, x.shape), keepdims=_checks.flag("keepdims", keepdims))
 
 
-def _softmax(op: Op, /, x: Value, *, axis: Any) -> Value:
-    return op(*floats(x), axis=_checks.axis(axis, x.shape))
-
-
 for _each in sums.SUM, reductions.MAX, reductions.MIN:
     operation(_each.name, _each, save=_save_reduction)(partial(_reduction, _each))
 for _place in reductions.argmax, reductions.argmin:
     operation(_place.name, _place)(partial(_place_of_extreme, _place))
-for _form in rowwise.softmax, rowwise.log_softmax:
-    operation(_form.name, _form)(partial(_softmax, _form))
 operation("total", reductions.total)(lambda x, *, scale: reductions.total(*floats(x), scale=real("scale", scale)))
-
-
-# Indexing.
-
-
-def _culprit() -> str:
-    return f"layer {current().layers[0]!r}" if current().layers[0] else "indexing"
-
-
-def _save_check(node: Node, _: Graph) -> Step:
-    """Without the culprit, which is a line in a file of the user's."""
-    return Step(node.op.name, node.inputs, dict(axis=node.attributes["axis"], size=node.attributes["size"]))
-
-
-@operation("check_indices", indexing.check_indices, save=_save_check)
-def _check_indices(x: Value, *, axis: Any, size: Any) -> Value:
-    axis, size = None if axis is None else _checks.integer("axis", axis), _checks.size("size", size)
-    return indexing.check_indices(integers(x), axis=axis, size=size, culprit=_culprit())
-
-
-def _in_range(indices: Value, rows: int) -> Value:
-    """Checked in every run, unless they are constants, or have just been."""
-    graph, source = current(), integers(indices)
-    while turn := graph.made_by(source, shapes.RESHAPE):
-        source = turn.inputs[0]
-    if made := graph.made_by(source, indexing.check_indices) or graph.made_by(source, indexing.PLACES):
-        if _sizes.same(made.attributes["size"], rows):
-            return indices
-    elif graph.is_constant(source) and not isinstance(rows, _sizes.Size):
-        array = graph.held[source].array
-        if ((array >= 0) & (array < rows)).all():
-            return indices
-    return _check_indices(indices, axis=None, size=rows)
-
-
-@operation("take", indexing.take)
-def _take(x: Value, indices: Value) -> Value:
-    check_rank("x", x, 3)
-    check_rank("indices", indices, 1)
-    return indexing.take(x, _in_range(indices, x.shape[1]))
-
-
-@operation("embedding", embedding.LOOK_UP)
-def _embedding(table: Value, indices: Value, *, padding: Any, sparse: Any) -> Value:
-    check_rank("the table", table, 2, filled=True)
-    padding, sparse = _checks.integer("padding", padding, -1, table.shape[0] - 1), _checks.flag("sparse", sparse)
-    return embedding.LOOK_UP(*floats(table), _in_range(indices, table.shape[0]), padding=padding, sparse=sparse)
-
-
-@operation("places", indexing.PLACES)
-def _places(*, size: Any, before: Any, after: Any, mode: Any) -> Value:
-    size, before, after = (_checks.size("a size", each) for each in (size, before, after))
-    return indexing.places(size, before, after, _checks.choice("mode", mode, indexing.PADDING_MODES))

@@ -25,18 +25,7 @@ class Operation(NamedTuple):
 
 
 OPERATIONS: dict[str, Operation] = {}
-_SAVERS: dict[Op, Saver] = {}
-
-
-def step_of(node: Node, graph: Graph) -> Step:
-    if node.op not in _SAVERS:
-        raise TypeError(f"export: a file cannot hold {node.op.name}, which layer {node.layers[0]!r} runs in eval mode")
-    step = _SAVERS[node.op](node, graph)
-    return step._replace(outputs=step.outputs or node.outputs[:1])
-
-
-def number_step(value: Value, number: float) -> Step:
-    return Step("number", (), {"value": number, "dtype": value.dtype.name}, (value,))
+SAVERS: dict[Op, Saver] = {}
 
 
 def _as_it_is(node: Node, _: Graph) -> Step:
@@ -46,7 +35,7 @@ def _as_it_is(node: Node, _: Graph) -> Step:
 def operation(name: str, *ops: Op, save: Saver = _as_it_is, optional: int = 2**31) -> Callable[[Builder], Builder]:
     def register(build: Builder) -> Builder:
         OPERATIONS[name] = Operation(build, optional)
-        _SAVERS.update(dict.fromkeys(ops, save))
+        SAVERS.update(dict.fromkeys(ops, save))
         return build
 
     return register
@@ -107,3 +96,9 @@ def real(name: str, given: Any) -> Any:
 
 def checked_dtype(given: Any) -> np.dtype:
     return np.dtype(_checks.choice("dtype", given, ("float32", "float64", "int64")))
+
+
+def image(x: Value) -> Value:
+    if x.ndim != 4 or 0 in x.shape[2:]:
+        raise ValueError(f"x must have shape (N, C, H, W) with at least one pixel, got {x.shape}")
+    return floats(x)[0]
