@@ -1,11 +1,15 @@
 """The error bounds that include/fastops/simd/math.h and elementary.h state, and the special values."""
 
+import math
+
 import numpy as np
 import pytest
 from helpers import LAYOUTS, Formula, assert_close
 
 import fastops as fo
 from fastops import reference as ref
+from fastops._ops import activations
+from fastops._trace.traced import Traced
 
 WIDE = np.longdouble
 
@@ -46,6 +50,14 @@ def test_elementary_functions(isa, dtype, function, bound):
         exact = function((x := x.astype(dtype)).astype(WIDE))
     finite = np.abs(exact) < largest
     assert worst_ulps(Formula(function, dtype)(x)[finite], exact[finite]) <= bound
+
+
+def test_erf_is_within_6_ulp(isa, dtype):
+    x, model = samples(dtype), Formula(lambda x: Traced(activations.erf(x.value)), dtype)
+    assert worst_ulps(model(x), np.array([math.erf(each) for each in x.tolist()], WIDE)) <= 6
+    np.testing.assert_array_equal(model(np.array([0, np.inf, -np.inf, 1e30, np.nan])), [0, 1, -1, 1, np.nan])
+    x = np.linspace(-3, 3, 99)
+    assert_close(model.backward(np.ones_like(model(x))), 2 / math.sqrt(math.pi) * np.exp(-x * x))
 
 
 def test_power(isa, dtype, rng):

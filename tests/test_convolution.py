@@ -135,6 +135,14 @@ def test_depthwise_rows_of_every_length_slide(isa, dtype, rng):
         assert_exact(layer, (2, channels, 3, width * spacing), rng)
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_depthwise_rows_of_three_taps(isa, dtype, rng, stride):
+    for width in range(1, 34):
+        channels, height, padding = rng.choice([5, 16, 37, 70]), rng.choice([1, 3, 4]), rng.choice([1, 1, 2, 20])
+        layer = fo.Conv2d(channels, channels, (height, 3), stride, (3, padding), (2, 1), channels, dtype=dtype)
+        assert_exact(layer, (2, channels, 5, width), rng)
+
+
 @pytest.mark.parametrize("by_taps", [False, True])
 def test_the_filters_gradient_by_taps_and_by_parts(isa, dtype, by_taps, monkeypatch, rng):
     monkeypatch.setattr(conv, "_suits_taps", lambda *_: by_taps)

@@ -1,0 +1,67 @@
+"""A model that takes every operation of a model file, and a way to edit such a file's graph."""
+
+import json
+
+import numpy as np
+
+import fastops as fo
+import fastops.functional as F
+from fastops._ops.activations import erf
+from fastops._trace.traced import Traced
+
+
+class Everything(fo.Module):
+    def __init__(self):
+        super().__init__(name="everything")
+        self.images = fo.Sequential(
+            fo.Conv2d(2, 4, 3, padding=1, padding_mode="reflect"), fo.BatchNorm(4), fo.ReLU6(), fo.LRN(3),
+            fo.ConvTranspose2d(4, 4, 3, 2, 1, 1), fo.GroupNorm(2, 4), fo.MaxPool2d(2, dilation=2, ceil_mode=True),
+            fo.Upsample(scale_factor=1.5, mode="bilinear"), fo.AvgPool2d(2, 1, 1), fo.AdaptiveAvgPool2d((2, 3)),
+        )  # fmt: skip
+        self.embed, self.lstm, self.gru = fo.Embedding(9, 4), fo.LSTM(4, 3, batch_first=True), fo.GRU(3, 3)
+        self.norm, self.fc, self.tied = fo.LayerNorm(3), fo.FC(3, 3), fo.FC(3, 3)
+        self.tied.weight = self.fc.weight
+        self.gain = fo.Parameter(np.float32([1, 2, 3]), requires_grad=False)
+        self.register_buffer("keep", np.array([True, False, True]))
+
+    def forward(self, x, ids):
+        maps, (y, (_, cell)) = self.images(x), self.lstm(self.embed(ids))
+        rows = self.tied(self.fc(self.norm(self.gru(y.swapaxes(0, 1))[0][-1] + cell[0]))) * self.gain
+        size = abs(rows) + 0.5
+        terms = [F.gelu(rows), F.silu(rows), F.elu(rows), F.hardswish(rows), F.hardsigmoid(rows), F.sigmoid(rows)]
+        terms += [F.softplus(rows), F.softplus(rows, 2.0), F.leaky_relu(rows), F.softmax(rows), F.log_softmax(rows)]
+        terms += [np.exp(-size), np.expm1(-size), np.log(size), np.log1p(size), np.sqrt(size), size**rows, size // 0.3]
+        terms += [np.sin(rows), np.cos(rows), np.tanh(rows), np.sign(rows), np.logaddexp(rows, size), size % 0.3]
+        terms += [np.maximum(rows, 0), np.minimum(rows, 0), rows.clip(-1, 1), F.normalize(rows), (rows <= 0) * 1.0]
+        terms += [F.grad(np.tanh(rows * rows), rows), 0 * F.randn_like(rows), np.where(self.keep, F.detach(rows), 0)]
+        terms += [Traced(erf(rows.value)), +rows * np.maximum(x.shape[0], 3) ** 0.5, rows + x[:, 0, 0, :3]]
+        labels, picked = rows.argmax(1), np.take_along_axis(rows, rows.argmin(1)[:, None], 1)
+        loss = F.cross_entropy(rows, labels * 1.0) + F.kd_loss(rows, size) + F.bce_with_logits(rows, F.sigmoid(size))
+        flat = np.pad(maps.reshape(x.shape[0], -1), [(0, 0), (1, 2)])[:, 1::2] / (x.shape[0] + x.shape[2] // 2)
+        flat = flat - np.broadcast_to(flat.max(0) - flat.min(), flat.shape)
+        return np.stack(terms, 1) + picked[..., None], flat, loss, labels == 1
+
+
+def inputs_for_everything(rows=2, side=5, steps=3):
+    x = np.sin(np.arange(rows * 2 * side * 6, dtype=np.float32)).reshape(rows, 2, side, 6)
+    return x, np.arange(rows * steps).reshape(rows, steps) % 9
+
+
+def export_everything(path):
+    with fo.seeded(0):
+        model = Everything().eval()
+    fo.export(path, model, *inputs_for_everything(), dynamic=[(0, 2), (0, 1)])
+    return model
+
+
+def split(content):
+    """A model file's header, its graph, and the tensors' bytes."""
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:end])
+    return header, json.loads(header["__metadata__"]["fastops_graph"]), content[end:]
+
+
+def joined(header, graph, tensors):
+    text = graph if isinstance(graph, str) else json.dumps(graph)
+    encoded = json.dumps({**header, "__metadata__": {**header["__metadata__"], "fastops_graph": text}}).encode()
+    return len(encoded).to_bytes(8, "little") + encoded + tensors
