@@ -16,7 +16,27 @@ import fastops.functional as F
 from fastops.files import graph_file, listing
 
 # Sizes between the small and the absurd would only ask for gigabytes, as a sound model may.
-ODD_VALUES = [-(2**63), -3, -1, 0, 1, 2, 3, 4, 7, 40, 2**62, 2**64, 10**400, 0.5, -1.5, 1e308, float("nan"), True, False]
+ODD_VALUES = [
+    -(2**63),
+    -3,
+    -1,
+    0,
+    1,
+    2,
+    3,
+    4,
+    7,
+    40,
+    2**62,
+    2**64,
+    10**400,
+    0.5,
+    -1.5,
+    1e308,
+    float("nan"),
+    True,
+    False,
+]
 ODD_VALUES += [None, "", "inf", "int64", "float64", "max", "lstm", [], [1], [0, 0], [3, 1, 2], [[]], {}, {"size": 40}]
 
 
@@ -99,7 +119,10 @@ def test_foreign_files(folder, tmp_path):
 def test_an_index_is_checked_even_if_the_file_drops_the_check(tmp_path):
     fo.export(tmp_path / "model", Formula(lambda x, n: x[n]), np.ones((5, 2)), np.zeros(3, int))
     header, graph, tensors = split((tmp_path / "model").read_bytes())
-    for edit in setting("check_indices", size=10**9), lambda g: node(g, "check_indices").update(op="alias", attributes={}):
+    for edit in (
+        setting("check_indices", size=10**9),
+        lambda g: node(g, "check_indices").update(op="alias", attributes={}),
+    ):
         edit(graph)
         (tmp_path / "model").write_bytes(joined(header, graph, tensors))
         with pytest.raises(IndexError, match="index 99999999 is out of range"):
@@ -134,7 +157,9 @@ def mutate(graph, rng):
     if kind < 0.3 and victim["inputs"]:  # an earlier value, so that the references still hold
         victim["inputs"][rng.randrange(len(victim["inputs"]))] = rng.randrange(max(victim["outputs"], default=1))
     elif kind < 0.4:
-        victim.update({key: copy.deepcopy(value) for key, value in rng.choice(nodes).items() if key in ("op", "attributes")})
+        victim.update(
+            {key: copy.deepcopy(value) for key, value in rng.choice(nodes).items() if key in ("op", "attributes")}
+        )
     else:
         container, key = rng.choice((kind < 0.85 and places(victim["attributes"])) or places(graph))
         if type(container[key]) is int and rng.random() < 0.5:

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import PATIENCE, ROOT, assert_close, mpiexec, needs, run_python, unavailable
+from helpers import PATIENCE, ROOT, assert_close, mpiexec, needs, run_python, small_cnn, unavailable
 
 import fastops as fo
 
@@ -60,6 +60,18 @@ def test_forecast(run_example, tmp_path):
     *networks, linear = map(float, re.findall(r"held-out error ([\d.]+)", run_example("forecast.py", "--steps", "300")))
     assert len(networks) == 2 and max(networks) < linear / 2
     assert (tmp_path / "results/forecast.png").stat().st_size > 10_000
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.onnx"])
+def test_serve(run_example, tmp_path, name):
+    needs("onnx"), needs("onnxruntime")
+    fo.export(tmp_path / name, small_cnn(), np.zeros((2, 3, 12, 12)))
+    output = run_example("serve.py", name, "--free", "7", "--seconds", "0.1")
+    assert "input x: float32 (free, 3, 12, 12)" in output and "gives [(7, 5)]" in output and "gemm(7x432x20" in output
+    assert float(re.search(r"difference from ONNX Runtime: (\S+)", output)[1]) < 1e-4
+    assert re.search(r"fastops: [\d.]+ ms.*\nONNX Runtime: [\d.]+ ms", output)
+    (tmp_path / name).write_bytes(b"")
+    assert "Traceback" not in run_example("serve.py", name, status=1)
 
 
 def test_custom_layer(run_example):
@@ -230,7 +242,7 @@ def snippets(page):
 def test_the_code_in_the_docs_runs(page, request):
     """A page's python blocks are one program."""
     code = "\n".join(snippets(page))
-    for module in "torch", "safetensors", "huggingface_hub", "threadpoolctl", "sklearn":
+    for module in "torch", "safetensors", "huggingface_hub", "threadpoolctl", "sklearn", "onnx":
         if module in code:
             needs(module, in_this_process=False)
     if "hf_hub_download" in code:

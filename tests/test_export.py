@@ -172,6 +172,13 @@ def test_bools_bytes_and_float64(tmp_path, rng):
     check_files(model, tmp_path, example, [other])
 
 
+def test_activations_keep_float64s_precision_in_onnx_runtime(tmp_path, rng):
+    activations = fo.Softplus(), fo.Softplus(2, 3), fo.ELU(0.3), fo.Hardswish(), fo.Hardsigmoid(), fo.SiLU(), fo.Tanh()
+    model, x = fo.Sequential(fo.FC(4, 9), fo.Concat(*activations), dtype=np.float64), 9 * rng.normal(size=(50, 4))
+    fo.export(path := str(tmp_path / "model.onnx"), model, x)
+    assert_close(in_onnxruntime(path)(x)[0], model(x))
+
+
 def test_the_fsp_layer(tmp_path, rng):
     check_files(fo.FSP(), tmp_path, normal(rng, (2, 3, 4, 5), (2, 6, 4, 5)), [normal(rng, (5, 3, 4, 5), (5, 6, 4, 5))])
 

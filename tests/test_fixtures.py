@@ -98,6 +98,21 @@ def test_a_checkpoint_of_format_1():
     assert_close(train(model, Several(members), [(x, [0, 1, 1, 0])] * 3), extra["next_losses"], slack=1e4)
 
 
+def test_a_model_file_of_graph_version_1():
+    """It is `stored_models.Everything`, and holds every operation."""
+    model, expected = fo.load_model(FIXTURES / "graph_1.safetensors"), np.load(FIXTURES / "graph_1.npz")
+    for actual, wanted in zip(model(expected["x"], expected["ids"]), ("terms", "flat", "loss", "flags"), strict=True):
+        assert_alike(actual * 1, expected[wanted] * 1)
+    assert len(model.parameters()) == 23 and not model.state_dict()["keep"][1] and "images.3" in model.value_names
+
+
+def test_pickles_of_loaded_models():
+    *models, x, y = pickle.loads((FIXTURES / "loaded_models.pickle").read_bytes())
+    assert len(models) == 4  # from both kinds of file, and their predictors
+    for model in models:
+        assert_alike(model(x), y)
+
+
 def test_a_model_with_its_optimizer_and_predictor():
     model, optimizer, predict, x, logits, losses = pickle.loads((FIXTURES / "version_0_1.pickle").read_bytes())
     assert_close(predict(x), logits, slack=1e3)

@@ -125,6 +125,9 @@ def test_every_kernel_stays_within_its_operands(isa, dtype, rng, kernels_run, mo
     ]:
         layer = fo.Conv2d(channels, outputs, *geometry, dtype=dtype)
         finite(layer.backward(layer(np.ones((3, 11, 7, channels), dtype).transpose(0, 3, 1, 2))), layer.weight.grad)
+    for stride, width in (1, 9), (2, 16):  # the last tile of a row ends with the image
+        layer = fo.Conv2d(19, 19, 3, stride, 1, groups=19, dtype=dtype)
+        finite(fo.freeze(fo.Concat(fo.Conv2d(19, 3, 1, stride, dtype=dtype), layer))(np.ones((2, 19, 4, width))))
     with monkeypatch.context() as forced:  # with few lanes, the cost model would not fold these
         forced.setattr(conv_dx, "_folded_cycles", lambda *_: -1)
         for layer in fo.Conv2d(3, 5, (5, 7), 2, (9, 1), dtype=dtype), fo.Conv2d(38, 80, 7, groups=2, dtype=dtype):
@@ -135,6 +138,8 @@ def test_every_kernel_stays_within_its_operands(isa, dtype, rng, kernels_run, mo
         for channels, outputs in (5, 19), (32, 70):
             finite(fo.freeze(fo.Conv2d(channels, outputs, 3, padding=1, dtype=dtype))(np.ones((2, channels, 13, 7))))
             finite(*step_gradients(*random_problem(rng, dtype, 5, channels, outputs, 13, 7, (1, 2)))[0])
+        branches = fo.Conv2d(6, 10, 3, padding=1, groups=2), fo.Conv2d(6, 21, 3, padding=1, groups=3)
+        finite(fo.freeze(fo.Concat(*branches, dtype=dtype))(np.ones((2, 6, 5, 7))))
     monkeypatch.setattr(winograd, "best_side", lambda *_: 0)
     for name, x, other, options in *cases(rng, dtype, 7, 19), *cases(rng, dtype, 21, 5):
         finite(*getattr(fo, name)(x, other, **options))

@@ -155,7 +155,9 @@ def test_python_cannot_follow_a_free_size(path, function):
         fo.export(path, Formula(function), np.ones((4, 2)))
     assert any(entry.name == "<lambda>" and entry.path.name == "test_model_files.py" for entry in caught.traceback)
     assert not path.exists()
-    assert_close(through(path, Formula(function), X[:, :2, 0, 0], dynamic=[()])(X[:, :2, 0, 0]), function(X[:, :2, 0, 0]))
+    assert_close(
+        through(path, Formula(function), X[:, :2, 0, 0], dynamic=[()])(X[:, :2, 0, 0]), function(X[:, :2, 0, 0])
+    )
 
 
 @pytest.mark.parametrize(
@@ -165,6 +167,7 @@ def test_python_cannot_follow_a_free_size(path, function):
         (Scale(3), [X], None, TypeError, "Scale is a NumPy layer"),
         (Formula(lambda x: x + np.random.normal(size=3)), [np.ones(3)], None, TypeError, "random"),
         (Formula(lambda x: x.reshape(1, 5)), [np.ones((1, 4))], None, ValueError, r"cannot reshape \(1, 4\)"),
+        (Formula(np.squeeze), [np.ones((1, 4))], None, TypeError, "name the axes"),
         (fo.ReLU(), [], None, TypeError, "takes 1 example"),
         (fo.ReLU(), [X], (0, 2), TypeError, "dynamic must list"),
         (fo.ReLU(), [X], [(0,), (1,)], ValueError, "an entry for each"),

@@ -2,14 +2,15 @@
 
 import os
 import pickle
+import re
 import warnings
 
 import numpy as np
 import pytest
-from helpers import assert_close, kernels_of, needs, run_python
+from helpers import ROOT, assert_close, kernels_of, needs, run_python
 
 import fastops as fo
-from fastops.files.onnx.table import RULES
+from fastops.files.onnx.model import RULES
 
 onnx, onnxruntime = needs("onnx"), needs("onnxruntime")
 onnxruntime.set_default_logger_severity(3)
@@ -37,7 +38,9 @@ def test_the_node_cases(tmp_path):
             assert "fastops does not support" in str(error) or "runtimes disagree" in str(error), case.name
             results = []
         for result, (_, expected) in zip(results, case.data_sets):
-            for y, wanted in zip(result if isinstance(result, tuple) else [result], map(as_array, expected), strict=True):
+            for y, wanted in zip(
+                result if isinstance(result, tuple) else [result], map(as_array, expected), strict=True
+            ):
                 assert (y.dtype, y.shape) == (wanted.dtype, wanted.shape), case.name
                 np.testing.assert_allclose(y, wanted, case.rtol, case.atol, err_msg=case.name)
             tested.update(node.op_type for node in graph.node)
@@ -45,6 +48,11 @@ def test_the_node_cases(tmp_path):
         if dtypes <= {1, 6, 7, 9, 11} and {node.op_type for node in graph.node} <= {*RULES, "Constant"}:
             passed.append(bool(results))
     assert len(passed) > 600 and np.mean(passed) > 0.9 and tested > set(RULES)
+
+
+def test_the_docs_list_the_table():
+    listed = re.findall(r"\| `([\w ]+)` \|$", (ROOT / "docs/onnx.md").read_text(encoding="utf-8"), re.MULTILINE)
+    assert sorted(" ".join(listed).split()) == sorted([*RULES, "Constant"])
 
 
 @pytest.fixture
@@ -74,7 +82,8 @@ def check(path, *inputs):
         fo.export(again, model, *inputs)
         runs.append(fo.load_model(again))
     for run in runs:
-        for y, wanted in zip(y if isinstance(y := run(*inputs), tuple) else [y], expected, strict=True):
+        outputs = run(*inputs)
+        for y, wanted in zip(outputs if isinstance(outputs, tuple) else [outputs], expected, strict=True):
             assert y.dtype == wanted.dtype
             assert_close(y, wanted, slack=5)
     with fo.profile() as report:
@@ -106,7 +115,9 @@ def test_unequal_padding(write, isa, window):
         check(write(text, w=normal(6, 3, 3, 3), b=normal(6), c=normal(3)), normal(2, 6, 10, 7))
 
 
-@pytest.mark.parametrize("mode", ['"linear"', '"cubic"', *(f'"nearest", nearest_mode="{way}"' for way in ("floor", "ceil"))])
+@pytest.mark.parametrize(
+    "mode", ['"linear"', '"cubic"', *(f'"nearest", nearest_mode="{way}"' for way in ("floor", "ceil"))]
+)
 @pytest.mark.parametrize("coordinates", ["half_pixel", "pytorch_half_pixel", "asymmetric", "half_pixel_symmetric"])
 def test_resize(write, mode, coordinates):
     node = f'Resize<mode={mode}, coordinate_transformation_mode="{coordinates}">(x, , scales)'
@@ -144,6 +155,12 @@ def test_comparisons_of_free_sizes_hold_when_it_is_exported_again(write):
         y = Slice(x, end, n) }""")
     check(path, normal(2))
     assert [len(fo.load_model(path + ".safetensors")(normal(n))) for n in (1, 2, 3, 7)] == [1, 2, 0, 4]
+
+
+@pytest.mark.parametrize("settings", ["", "<exclusive=1>", "<reverse=1>"])
+def test_a_cumulative_sum_of_integers_along_a_free_axis(write, settings):
+    path = write(f"(int64[2, n] x) => (int64[2, n] y) <int64 axis = {{1}}> {{ y = CumSum{settings}(x, axis) }}")
+    check(path, np.arange(-3, 7).reshape(2, 5))
 
 
 def test_an_input_that_decides_a_shape_makes_a_plan_for_each_value(write):
@@ -252,7 +269,9 @@ def test_functions_are_inlined_within_limits(write):
     def doubling(depth, calls=2):
         header = '<domain: "own", opset_import: ["": 20, "own": 1]>'
         bodies = [f"t = own.f{i + 1}(x)  y = {f'own.f{i + 1}' if calls == 2 else 'Relu'}(t)" for i in range(depth)]
-        functions = " ".join(f"{header} f{i} (x) => (y) {{ {body} }}" for i, body in enumerate([*bodies, "y = Add(x, x)"]))
+        functions = " ".join(
+            f"{header} f{i} (x) => (y) {{ {body} }}" for i, body in enumerate([*bodies, "y = Add(x, x)"])
+        )
         return write("(float[1] x) => (float[1] y) { y = own.f0(x) }", functions=functions)
 
     assert fo.load_model(doubling(3))([1.0]) == 2**8
@@ -273,7 +292,10 @@ def external(write, tmp_path):
         tensor = model.graph.initializer[0]
         tensor.ClearField("raw_data"), tensor.ClearField("external_data")
         tensor.data_location = tensor.EXTERNAL
-        tensor.external_data.add(key="location", value=location), tensor.external_data.add(key="offset", value=str(offset))
+        (
+            tensor.external_data.add(key="location", value=location),
+            tensor.external_data.add(key="offset", value=str(offset)),
+        )
         (tmp_path / "folder/model.onnx").write_bytes(model.SerializeToString())
         return tmp_path / "folder/model.onnx"
 
@@ -290,7 +312,11 @@ def test_external_weights(external, tmp_path):
     for location in "../weights", str(tmp_path / "weights"), "link":
         with pytest.raises(ValueError, match="outside the model's folder"):
             fo.load_model(external(location))
-    for location, offset, message in ("absent", 4, "missing"), ("weights", 5, "truncated"), ("weights", -4, "truncated"):
+    for location, offset, message in (
+        ("absent", 4, "missing"),
+        ("weights", 5, "truncated"),
+        ("weights", -4, "truncated"),
+    ):
         with pytest.raises(ValueError, match=message):
             fo.load_model(external(location, offset))
 

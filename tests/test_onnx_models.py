@@ -26,7 +26,9 @@ def check(path, predict, **inputs):
 @pytest.mark.parametrize("name", zoo["CLASSICS"])
 def test_classic_networks(tmp_path, name):
     """As the onnx package has them, and with weights that differ."""
-    expected = onnx.numpy_helper.to_array(onnx.load_tensor(str(zoo["classic_path"](name)).replace(".onnx", "_output_0.pb")))
+    expected = onnx.numpy_helper.to_array(
+        onnx.load_tensor(str(zoo["classic_path"](name)).replace(".onnx", "_output_0.pb"))
+    )
     x = (np.arange(images(1).size) / images(1).size).reshape(images(1).shape)
     assert_close(fo.freeze(fo.load_model(zoo["classic_path"](name)))(x), expected, slack=10)
     zoo["write_classic"](name, path := str(tmp_path / "model.onnx"))

@@ -158,6 +158,16 @@ def test_import_is_light_and_leaves_no_trace():
     """)
 
 
+def test_every_name_is_there_though_imported_late():
+    run_python("""
+        import sys, fastops as fo
+        assert "fastops.optimizers" not in sys.modules and set(fo.__all__) <= set(dir(fo))
+        assert fo.optimizers.Adam is fo.Adam and fo.files.save is fo.save and not hasattr(fo, "nothing")
+        from fastops import *
+        assert set(fo.__all__) <= set(globals())
+    """)
+
+
 def threads_reported(before_import="", after_import="", **env):
     code = f"import os\n{before_import}\nimport fastops as fo\n{after_import}\nprint(fo.get_num_threads())"
     return int(run_python(code, env={**NO_LIMIT, **env}).stdout)

@@ -74,6 +74,8 @@ def moveaxis(x: Any, source: Any, destination: Any) -> Traced:
 
 @implements(np.squeeze)
 def squeeze(x: Any, axis: Any = None) -> Traced:
+    if axis is None and any(isinstance(size, _sizes.Size) and size.example == 1 for size in x.shape):
+        raise TypeError(f"export: it would drop a free size of {x.shape} only while that is 1; name the axes to drop")
     axes = [a for a, size in enumerate(x.shape) if size == 1] if axis is None else _checks.axes(axis, x.shape)
     if not all(_sizes.agree(x.shape[a], 1) for a in axes):
         raise ValueError(f"axis {axis} of shape {x.shape} must have one element")

@@ -13,7 +13,6 @@ from fastops._disk.tensor_file import StoredTensor
 from fastops._graph.value import Value
 from fastops._plan.buffer import aligned_empty
 from fastops._run.randomness import NoiseStream
-from fastops._trace import traced
 from fastops._trace.trace import Trace
 from fastops._trace.traced import Traced
 from fastops.files import operations
@@ -54,24 +53,27 @@ class StoredModel(LoadedModel):
             raise ValueError("an input is missing")
         if "dtype" in attributes:
             attributes["dtype"] = self._float_dtype(PORT_DTYPES[attributes["dtype"]]).name
-        made = build(*(None if x is None else self._value(x) for x in inputs), **attributes)
+        made = build(*(None if x is None else _value(x) for x in inputs), **attributes)
         return [made] if isinstance(made, Value) else made
 
-    def _value(self, x: Any) -> Value:
-        if isinstance(x, np.ndarray):
-            return traced.as_dtype(x, self._float_dtype(x.dtype))
-        if not isinstance(x, (Value, Traced)):
-            raise ValueError("a size stands where an array should")
-        return x if isinstance(x, Value) else x.value
+    def _sources(self, trace: Trace, given: Sequence[Any]) -> dict[Name, Any]:
+        constants = {name: trace.constant(x, self._float_dtype(x.dtype)) for name, x in self._constants.items()}
+        return super()._sources(trace, given) | constants
 
     def _handed_out(self, value: Any) -> Traced:
-        return value if isinstance(value, Traced) else Traced(self._value(value))
+        return value if isinstance(value, Traced) else Traced(_value(value))
 
     def _result(self, trace: Trace, value: Any, port: Port) -> Traced:
         y = super()._result(trace, value, port)
         with _checks.blaming(f"{self.name}: output {port.name!r}"):
             check_shape(y.shape, port)
         return y
+
+
+def _value(x: Any) -> Value:
+    if not isinstance(x, (Value, Traced)):
+        raise ValueError("a size stands where an array should")
+    return x if isinstance(x, Value) else x.value
 
 
 def _with_sizes(attribute: Any, values: dict[Name, Any]) -> Any:

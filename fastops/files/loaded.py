@@ -86,7 +86,8 @@ class LoadedModel(Module):
         raise NotImplementedError
 
     def _handed_out(self, value: Any) -> Traced:
-        return traced.lift(value)
+        """One of those, for a result or a tap."""
+        raise NotImplementedError
 
     # Tracing.
 
@@ -154,7 +155,7 @@ class LoadedModel(Module):
         try:
             trace.record(run)
         except (TypeError, ValueError) as error:
-            raise ValueError(f"the file is damaged: {error}") from None
+            raise ValueError(f"its graph is damaged or not supported: {error}") from None
 
     # Being a Module.
 

@@ -9,7 +9,8 @@ import numpy as np
 
 import fastops.functional as F
 from fastops import _checks
-from fastops._ops import activations
+from fastops._ops import activations, indexing
+from fastops._sizes import Size
 from fastops._trace.traced import Traced, floats
 from fastops.files.listing import Step
 from fastops.files.onnx.table import Array, Facts, lifted, operator, sizes
@@ -228,6 +229,11 @@ def cumulative_sum(x: Array, axis: Array, exclusive: int = 0, reverse: int = 0) 
     """Each pass adds what lies twice as far back."""
     (along,), way = sizes(axis), -1 if reverse else 1
     x = np.moveaxis(x, along, 0)[::way]
+    length = x.shape[0]
+    if isinstance(length, Size) and x.dtype.kind == "i":  # as for the positions of tokens; no count of passes holds
+        places = Traced(indexing.places(x.shape[0]))
+        earlier = np.greater_equal(np.subtract(places[:, None], exclusive), places)
+        return np.moveaxis(np.einsum("ij,j...->i...", earlier, x)[::way], 0, along)
 
     def shifted(x: Array, distance: int) -> Array:
         return np.pad(x, [(distance, 0), *[(0, 0)] * (x.ndim - 1)])[: x.shape[0]]

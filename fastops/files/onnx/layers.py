@@ -154,8 +154,16 @@ def average_pool(
     return _pool(x, windows, "average", bool(count_include_pad))
 
 
+def _training_outputs(step: Step, _: Facts) -> Iterator[str]:
+    if len(step.outputs) > 1 and not any(step.outputs[1:]):  # before opset 14, listing them is what says so
+        yield "the outputs of training"
+
+
 # `momentum` is for training alone.
-@operator("BatchNormalization", folds=False, weights=[1, 2], statistics=[3, 4], choices={"training_mode": [0]})
+@operator(
+    "BatchNormalization", folds=False, weights=[1, 2], statistics=[3, 4], choices={"training_mode": [0]},
+    refusals=_training_outputs,
+)  # fmt: skip
 def batch_norm(x: Array, *state: Array, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0) -> Traced:
     return Traced(layers.normalise_channels(*values(x, *state), eps=epsilon))
 

@@ -14,6 +14,7 @@ from fastops.files.operations import recurrences
 
 OUR_GATES = {"lstm": (0, 2, 3, 1), "gru": (1, 0, 2)}  # their places among ONNX's: i, o, f, c and z, r, h
 ACTIVATIONS = {"LSTM": ("Sigmoid", "Tanh", "Tanh"), "GRU": ("Sigmoid", "Tanh")}
+MOST_UNROLLED_STEPS = 10_000
 CHOICES = {"direction": ("forward", "reverse", "bidirectional"), "input_forget": [0], "layout": [0, 1]}
 Cell = Callable[[Array, list[Array]], list[Array]]  # from the input's part of the gates and the states to the next
 
@@ -86,6 +87,10 @@ def _layer(
 
 def _unrolled(cell: Cell, gates: Array, states: list[Array], lengths: Array, reverse: bool) -> list[Array]:
     """Past a sample's length its outputs are zeros, and its states stay."""
+    if len(gates) > MOST_UNROLLED_STEPS:
+        raise ValueError(
+            f"this form is traced step by step, for at most {MOST_UNROLLED_STEPS:,} steps; got {len(gates):,}"
+        )
     outputs = []
     for step in range(len(gates))[:: -1 if reverse else 1]:
         new, running = cell(gates[step], states), True if lengths is None else (lengths > step)[:, None]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastops import _sizes
-from fastops._plan.buffer import FLOAT64, INT64, Shape
+from fastops._plan.buffer import FLOAT32, FLOAT64, INT64, Shape
 from fastops.files.onnx.emitter import Emitter
 
 OPSET = 20
@@ -35,9 +35,8 @@ for _name, _operator in {
     "add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "negative": "Neg", "absolute": "Abs",
     "sign": "Sign", "maximum": "Max", "minimum": "Min", "at_least": "Max", "at_most": "Min", "capped": "Min",
     "sqrt": "Sqrt", "root": "Sqrt", "exp": "Exp", "log": "Log", "power": "Pow", "sin": "Sin", "cos": "Cos",
-    "erf": "Erf", "relu": "Relu", "softplus": "Softplus", "tanh": "Tanh", "sigmoid": "Sigmoid", "elu": "Elu",
-    "gelu": "Gelu", "hardswish": "HardSwish", "softmax": "Softmax", "log_softmax": "LogSoftmax",
-    "concatenate": "Concat",
+    "erf": "Erf", "relu": "Relu", "tanh": "Tanh", "sigmoid": "Sigmoid", "gelu": "Gelu", "softmax": "Softmax",
+    "log_softmax": "LogSoftmax", "concatenate": "Concat",
 }.items():
     TRANSLATIONS[_name] = lambda o, *inputs, _operator=_operator, **options: o.first(_operator, *inputs, **options)
 for _name, _operator in {"less": "Less", "less_equal": "LessOrEqual", "equal": "Equal"}.items():
@@ -52,8 +51,6 @@ TRANSLATIONS.update(
     where=lambda o, condition, yes, no: o.Where(o.condition(condition), yes, no),
     square=lambda o, x: o.Mul(x, x),
     silu=lambda o, x: o.Mul(x, o.Sigmoid(x)),
-    hardsigmoid=lambda o, x: o.HardSigmoid(x, alpha=1 / 6, beta=0.5),
-    expm1=lambda o, x: o.Mul(o.Tanh(o.Mul(x, 0.5)), o.Add(o.Exp(x), 1)),  # nothing cancels near 0
     transpose=lambda o, x, axes: o.Transpose(x, perm=axes),
     broadcast=lambda o, x, shape: o.Expand(x, shape),
     take=lambda o, x, indices: o.Gather(x, indices, axis=1),
@@ -88,15 +85,43 @@ def _logaddexp(o: Emitter, a: str, b: str) -> str:
     return o.Add(o.Max(a, b), _log1p(o, o.Exp(o.Neg(gap))))
 
 
+@translates("expm1")
+def _expm1(o: Emitter, x: str) -> str:
+    return o.Mul(o.Tanh(o.Mul(x, 0.5)), o.Add(o.Exp(x), 1))  # nothing cancels near 0
+
+
+# ONNX Runtime has the next four only in float32.
+
+
+@translates("softplus")
+def _softplus(o: Emitter, x: str) -> str:
+    return o.Softplus(x) if o.dtype == FLOAT32 else _logaddexp(o, x, o.number(0, o.dtype))
+
+
+@translates("elu")
+def _elu(o: Emitter, x: str, alpha: float) -> str:
+    return o.Elu(x, alpha=alpha) if o.dtype == FLOAT32 else o.Where(o.Greater(x, 0), x, o.Mul(_expm1(o, x), alpha))
+
+
+@translates("hardsigmoid")
+def _hardsigmoid(o: Emitter, x: str) -> str:
+    return o.HardSigmoid(x, alpha=1 / 6, beta=0.5) if o.dtype == FLOAT32 else o.Clip(o.Div(o.Add(x, 3), 6), 0, 1)
+
+
+@translates("hardswish")
+def _hardswish(o: Emitter, x: str) -> str:
+    return o.HardSwish(x) if o.dtype == FLOAT32 else o.Mul(x, _hardsigmoid(o, x))
+
+
 @translates("scaled_softplus")
 def _scaled_softplus(o: Emitter, x: str, alpha: float, threshold: float) -> str:
-    y = o.Div(o.Softplus(scaled := o.Mul(x, alpha)), alpha)
+    y = o.Div(_softplus(o, scaled := o.Mul(x, alpha)), alpha)
     return y if threshold == inf else o.Where(o.Greater(scaled, threshold), x, y)
 
 
 @translates("binary_cross_entropy")
 def _binary_cross_entropy(o: Emitter, x: str, on: str, off: str) -> str:
-    return o.Add(weighted(o, on, o.Softplus(o.Neg(x))), weighted(o, off, o.Softplus(x)))
+    return o.Add(weighted(o, on, _softplus(o, o.Neg(x))), weighted(o, off, _softplus(o, x)))
 
 
 @translates("remainder")
