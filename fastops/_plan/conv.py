@@ -143,7 +143,9 @@ def convolve(b: Builder, form: Form, x: Buffer, packed: Buffer, y: Buffer, g: Ge
     table, resident, pixels = b.table(x.dtype), b.target.resident_bytes, y.size // y.shape[1]
     post.update(filter=packed, y=y)
     if form.depthwise and _has_short_rows(x.shape, y.shape, g):
-        blocks = window.cut(x.shape, y.shape, g, 0, b.block(pixels, form.cycles, y.shape[3]))
+        # It waits for memory, so a thread is best left with the rows that it wrote: one image gives no spare tasks.
+        tasks = min(b.task_goal(form.cycles), max(b.threads, y.shape[0]))
+        blocks = window.cut(x.shape, y.shape, g, 0, even_block(pixels, ceil_div(pixels, tasks), y.shape[3]))
         b.emit("depthwise", x.dtype, blocks.number, form.cycles, by_rows=True, **_window(blocks, x, y), **post)
         return
     post.update(fetch_x=x.nbytes > resident)
@@ -162,11 +164,14 @@ def convolve(b: Builder, form: Form, x: Buffer, packed: Buffer, y: Buffer, g: Ge
     panel_block = even_block(panels, ceil_div(panels, ceil_div(goal, blocks.number)))
     # Short sums are soon done, so the output is better written a pixel at a time than a panel at a time.
     together = 1 if form.paired or g.groups > 1 else max(b.target.l1_bytes // (packed.nbytes // panels), 1)
+    # The CPU fetches ahead by itself where x and y are each passed once, from end to end.
+    if streams := g.taps == g.stride == (1, 1) and together >= panels:
+        post.update(fetch_x=False)
     b.emit(
         "conv", x.dtype, blocks.number * ceil_div(panels, panel_block), form.cycles, scratch=blocks.scratch(steps),
         columns=y.shape[1] // g.groups, panel=form.panel, paired=form.paired, panel_block=panel_block,
         filter_panel=packed.strides[0], fetch_filter=packed.nbytes > resident // 2, together=together,
-        by_pixels=panel_parts == 1,
+        by_pixels=panel_parts == 1, fetch_y=not streams,
         **_chain_box(g.taps, steps // prod(g.taps)), **_window(blocks, x, y), **post,
     )  # fmt: skip
 

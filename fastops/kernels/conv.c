@@ -36,7 +36,7 @@ KERNEL(conv, {
     dim filter_panel, chain_y, chain_x, chain_steps;
     dim together;  // panels of one group that each strip of pixels meets in turn
     dim by_pixels; // neighbouring tasks, which one thread takes, share their pixels rather than their panels
-    dim fetch_x, fetch_filter; // the operand is too large to be waiting in L2
+    dim fetch_x, fetch_filter, fetch_y; // the operand is neither waiting in L2 nor on its way there
     epilogue post;
 }) {
     const window *g = &p->g;
@@ -50,7 +50,7 @@ KERNEL(conv, {
     const dim each = b.in.tap_steps, chains = ceil_div(g->taps_y, p->chain_y) *
                                               ceil_div(g->taps_x, p->chain_x) *
                                               ceil_div(each, p->chain_steps);
-    product block = {.a_steps = b.steps, .c = p->y, .scale = 1};
+    product block = {.a_steps = b.steps, .c = p->y, .scale = 1, .c_is_near = !p->fetch_y};
     block.b_step = block.panel = c->panel, block.pairing = c->paired ? PAIRED_STEPS : UNPAIRED;
     block.b_panel = p->filter_panel, block.in_fours = !c->paired && each % 4 == 0;
     for (dim panel = panels.start; panel < panels.end; panel += p->together) {

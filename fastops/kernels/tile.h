@@ -31,7 +31,7 @@ typedef struct {
     dim more_runs, run_gap; // after `depth` steps, so many more runs as long, each after skipping `run_gap`
     dim pairing;
     int in_fours;  // the steps of each run, four at a time, are neighbours in A
-    int c_is_near; // C is scratch that the caches hold
+    int c_is_near; // the caches hold C, or fetch it by themselves
     real scale;
     epilogue post;
     lookahead ahead;
