@@ -58,7 +58,7 @@ __all__ = [
 ]  # fmt: skip
 
 # A module is imported when one of its names is first used, so a process that serves a file never reads the rest.
-__getattr__, __dir__ = _lazy.names_of(globals(), {
+__getattr__ = _lazy.names_of(globals(), {
     "_run.eager": ["eager"],
     "_run.randomness": ["seed", "seeded"],
     "files.checkpoints": ["load", "save"],

@@ -1,14 +1,14 @@
 """Names that a package imports when they are first used."""
 
+import sys
 from collections.abc import Callable
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 
-def names_of(
-    package: dict[str, Any], homes: dict[str, list[str]]
-) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """`__getattr__` and `__dir__` for a package, from its globals and the names that each of its modules has."""
+def names_of(package: dict[str, Any], homes: dict[str, list[str]]) -> Callable[[str], Any]:
+    """`__getattr__` for a package, from its globals and the names that each of its modules has."""
     modules = {name: f"{package['__name__']}.{home}" for home, names in homes.items() for name in names}
 
     def find(name: str) -> Any:
@@ -23,4 +23,13 @@ def names_of(
                 raise
         raise AttributeError(f"module {package['__name__']!r} has no attribute {name!r}")
 
-    return find, lambda: sorted({*package, *package["__all__"]})
+    class Package(ModuleType):
+        @property
+        def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+            """Programs pick a layer with `vars(fo)[name]`, so that and `dir` import everything."""
+            for name in package["__all__"]:
+                getattr(self, name)
+            return package
+
+    sys.modules[package["__name__"]].__class__ = Package
+    return find

@@ -158,10 +158,11 @@ def test_import_is_light_and_leaves_no_trace():
     """)
 
 
-def test_every_name_is_there_though_imported_late():
-    run_python("""
+@pytest.mark.parametrize("listing", ["dir(fo)", "vars(fo)"])
+def test_every_name_is_there_though_imported_late(listing):
+    run_python(f"""
         import sys, fastops as fo
-        assert "fastops.optimizers" not in sys.modules and set(fo.__all__) <= set(dir(fo))
+        assert "fastops.optimizers" not in sys.modules and set(fo.__all__) <= set({listing})
         assert fo.optimizers.Adam is fo.Adam and fo.files.save is fo.save and not hasattr(fo, "nothing")
         from fastops import *
         assert set(fo.__all__) <= set(globals())

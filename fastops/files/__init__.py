@@ -3,4 +3,4 @@
 from fastops import _lazy
 
 __all__ = ["export", "load", "load_model", "save"]
-__getattr__, __dir__ = _lazy.names_of(globals(), {"checkpoints": ["load", "save"], "models": ["export", "load_model"]})
+__getattr__ = _lazy.names_of(globals(), {"checkpoints": ["load", "save"], "models": ["export", "load_model"]})
