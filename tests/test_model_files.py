@@ -70,10 +70,11 @@ def test_export_stores_eval_behaviour_and_changes_nothing(path, rng):
 def test_it_loads_and_runs_without_the_models_code(pair, path, tmp_path):
     np.savez(tmp_path / "case.npz", x=X, y=pair[0](X))
     run_python(f"""
-        import sys, numpy as np, fastops as fo
-        case = np.load({str(tmp_path / "case.npz")!r})
+        import sys, numpy as np
+        case, before = np.load({str(tmp_path / "case.npz")!r}), set(sys.modules)
+        import fastops as fo
         assert np.allclose(fo.freeze(fo.load_model({str(path)!r}))(case["x"]), case["y"], atol=1e-4)
-        assert {path.suffix == ".onnx"} or not {{"onnx", "logging", "numpy.random"}} & set(sys.modules)
+        assert {path.suffix == ".onnx"} or not {{"onnx", "logging", "numpy.random"}} & set(sys.modules) - before
     """)
 
 

@@ -104,8 +104,12 @@ def _pool(o: Emitter, x: str, kind: str, count_padding: bool, divisor: int | Non
     pads = (*before, *(axis.after + axis.overhang for axis in axes))
     if kind == "max" and any(padding >= kernel for padding, kernel in zip(pads, fields["kernel"] * 2)):
         x, pads = o.Pad(x, pads, -inf, (2, 3)), (0,) * 4
-    elif count_padding and any(overhang) and not divisor:  # only the padding counts, not the overhang
-        x, pads, count_padding = o.Pad(x, (*before, *fields["after"]), None, (2, 3)), (0, 0, *overhang), False
+    elif (count_padding or divisor) and (any(overhang) or pads[:2] != pads[2:]):
+        # Only the padding counts, not the overhang. Older runtimes also miscount unequal padding.
+        if divisor:  # all windows are whole
+            x, pads = o.Pad(x, pads, None, (2, 3)), (0,) * 4
+        else:
+            x, pads, count_padding = o.Pad(x, (*before, *fields["after"]), None, (2, 3)), (0, 0, *overhang), False
     window = dict(kernel_shape=fields["kernel"], strides=fields["stride"], dilations=fields["dilation"], pads=pads)
     if kind == "max":
         return o.MaxPool(x, **window)

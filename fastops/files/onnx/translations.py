@@ -50,7 +50,6 @@ TRANSLATIONS.update(
     whole_labels=lambda o, x: o.Cast(x, to=INT64),
     where=lambda o, condition, yes, no: o.Where(o.condition(condition), yes, no),
     square=lambda o, x: o.Mul(x, x),
-    silu=lambda o, x: o.Mul(x, o.Sigmoid(x)),
     transpose=lambda o, x, axes: o.Transpose(x, perm=axes),
     broadcast=lambda o, x, shape: o.Expand(x, shape),
     take=lambda o, x, indices: o.Gather(x, indices, axis=1),
@@ -96,6 +95,11 @@ def _expm1(o: Emitter, x: str) -> str:
 @translates("softplus")
 def _softplus(o: Emitter, x: str) -> str:
     return o.Softplus(x) if o.dtype == FLOAT32 else _logaddexp(o, x, o.number(0, o.dtype))
+
+
+@translates("silu")
+def _silu(o: Emitter, x: str) -> str:
+    return o.Mul(x, o.Sigmoid(x)) if o.dtype == FLOAT32 else o.Div(x, o.Add(o.Exp(o.Neg(x)), 1))
 
 
 @translates("elu")
