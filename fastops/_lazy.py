@@ -31,5 +31,9 @@ def names_of(package: dict[str, Any], homes: dict[str, list[str]]) -> Callable[[
                 getattr(self, name)
             return package
 
+        def __reduce__(self) -> tuple[Any, ...]:
+            """cloudpickle knows only plain modules, and sends those that a function reads to joblib's workers."""
+            return import_module, (self.__name__,)
+
     sys.modules[package["__name__"]].__class__ = Package
     return find
