@@ -212,6 +212,10 @@ def example(x: Any) -> Any:
     return x.example if isinstance(x, Size) else x
 
 
+def any_free(*numbers: Any) -> bool:
+    return any(isinstance(number, Size) for number in numbers)
+
+
 def is_whole(x: Any) -> bool:
     return isinstance(example(x), (int, np.integer)) and not isinstance(x, bool)
 
@@ -295,7 +299,7 @@ def from_start(index: Any, size: Any) -> Any:
 
 def sliced(size: Any, item: slice) -> tuple[Any, Any, int]:
     """The start, the count and the step of a slice."""
-    if not any(isinstance(part, Size) for part in (size, item.start, item.stop)):
+    if not any_free(size, item.start, item.stop):
         places = range(size)[item]
         return places[0] if places else 0, len(places), places.step if len(places) > 1 else 1
     step = range(0)[:: item.step].step

@@ -67,10 +67,10 @@ class Planner:
             trace.cuts_ahead = index
             args, kwargs = ((trace.stand_in(),), {}) if index else arguments.join(form, trace.entries)
             result = trace.child(model, *args) if opaque else trace.run(model, args, kwargs)
-            main = structure.LEAF if trace.cut else structure.flatten(result, trace.exits, _is_traced)
+            main = structure.LEAF if trace.cut else structure.flatten(result, trace.exits, is_traced)
             found = trace.tap_results(tapped, 0)
             found = found if trace.cut or index else every_tap(found, taps)
-            trace.forms = main, {key: structure.flatten(y, trace.exits, _is_traced) for key, y in found.items()}
+            trace.forms = main, {key: structure.flatten(y, trace.exits, is_traced) for key, y in found.items()}
 
         with trace.serving(self._frozen) if self._frozen else nullcontext():
             trace.record(walk)
@@ -78,7 +78,7 @@ class Planner:
         return trace
 
 
-def _is_traced(x: Any) -> bool:
+def is_traced(x: Any) -> bool:
     return isinstance(x, Traced)
 
 

@@ -17,7 +17,7 @@ from fastops._plan.buffer import FLOAT32, FLOAT64, INT64
 from fastops._run import arguments
 from fastops._run.model import Arrays, Model, child_path, label
 from fastops._run.model_trace import Frozen, ModelTrace
-from fastops._run.planner import as_entry
+from fastops._run.planner import as_entry, is_traced
 from fastops._run.vetting import Vetting
 from fastops._trace import structure, traced
 from fastops._trace.traced import Traced
@@ -118,13 +118,9 @@ def _walk(trace: _ExportTrace, model: Layer, arrays: Arrays, form: Any, free_axe
         shape: list[Any] = [trace.free.axis(number, a, n) if a in axes else n for a, n in enumerate(x.shape)]
         x.value.shape = tuple(shape)
     trace.result = trace.run(model, *arguments.join(form, trace.entries))
-    structure.flatten(trace.result, trace.exits, _is_traced)
+    structure.flatten(trace.result, trace.exits, is_traced)
     for layer, _ in trace.log:  # a look-up may add nodes, so it is made while they are recorded
         trace.named += [(layer, name, trace.values[id(layer)](name)) for name in layer._value_names()]
-
-
-def _is_traced(x: Any) -> bool:
-    return isinstance(x, Traced)
 
 
 def _listed(model: Layer, trace: _ExportTrace, names: list[str], arrays: list[np.ndarray]) -> Capture:
@@ -161,7 +157,7 @@ def _listed(model: Layer, trace: _ExportTrace, names: list[str], arrays: list[np
 
 
 def _results(model: Layer, result: Any) -> list[tuple[str, Traced]]:
-    leaves = _leaves(result, "" if isinstance(result, dict) else "output", _is_traced)
+    leaves = _leaves(result, "" if isinstance(result, dict) else "output", is_traced)
     if not leaves:
         raise ValueError(f"export: {model.name} returns no array")
     return [(port.name, y) for port, (_, y) in zip(model.outputs, leaves)] if isinstance(model, LoadedModel) else leaves
@@ -184,4 +180,4 @@ def _taps(trace: _ExportTrace) -> dict[str, Value]:
     found: dict[str, list[Any]] = {}
     for layer, name, y in [*trace.named, *((layer, "", result) for layer, result in trace.log)]:
         found.setdefault(child_path(trace.paths[id(layer)], name), []).append(y)
-    return {key: y.value for key, (y, *others) in found.items() if key and not others and _is_traced(y)}
+    return {key: y.value for key, (y, *others) in found.items() if key and not others and is_traced(y)}

@@ -64,7 +64,7 @@ class Emitter:
 
     def vector(self, sizes: tuple[Any, ...]) -> str:
         def make() -> str:
-            if not any(isinstance(size, _sizes.Size) for size in sizes):
+            if not _sizes.any_free(*sizes):
                 return self.Constant(value=np.array(sizes, INT64))
             if len(sizes) == 1:
                 return self.Unsqueeze(self.number(sizes[0], INT64), (0,))

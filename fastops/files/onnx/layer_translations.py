@@ -11,7 +11,7 @@ from fastops._ops.resampling import ROUNDINGS, Interpolation
 from fastops._plan.buffer import FLOAT32, FLOAT64, INT64, Shape
 from fastops._plan.pool import Sliding
 from fastops.files.onnx.emitter import Emitter
-from fastops.files.onnx.recurrent import OUR_GATES
+from fastops.files.onnx.recurrent import gate_rows
 from fastops.files.onnx.translations import Named, reshape, translates, weighted
 
 
@@ -38,7 +38,7 @@ def _conv2d(
     groups: int,
 ) -> str:
     pads = (*before, *after)
-    if any(isinstance(size, _sizes.Size) for size in pads):
+    if _sizes.any_free(*pads):
         x, pads = o.Pad(x, pads, None, (2, 3)), (0,) * 4
     window = dict(kernel_shape=weight.shape[2:], strides=stride, pads=pads, dilations=dilation)
     return o.Conv(x, weight, bias, group=groups, **window)
@@ -204,7 +204,7 @@ def _recurrence(
     o: Emitter, gates: Named, weight: Named, bias: Any, h: Any, cell: Any, kind: str, time_axis: int, reverse: bool
 ) -> list[str]:
     (x, weight_ih, bias_ih), (width, hidden) = _projection(o, gates), weight.shape
-    rows = (np.argsort(OUR_GATES[kind])[:, None] * hidden + np.arange(hidden)).ravel()
+    rows = np.argsort(gate_rows(kind, hidden))
     parts = weight_ih, weight, bias_ih, bias or np.zeros(width, gates.dtype)
     w, r, *biases = (o.Unsqueeze(o.Gather(part, rows), (0,)) for part in parts)
     states = [state and o.Unsqueeze(state, (0,)) for state in (h, cell)[: 1 + (kind == "lstm")]]

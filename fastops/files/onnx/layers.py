@@ -257,8 +257,7 @@ def resize(
             settings[axis] = resampling.Interpolation(kind, size, outputs, scale, coordinates, cubic_coeff_a)
 
     def resampled(images: Value, pair: list[resampling.Interpolation]) -> Any:
-        fields = zip(resampling.Interpolation._fields, zip(*pair))
-        return resizing.resample(images, **{name: each for name, each in fields if name != "inputs"})
+        return resizing.resample(images, **resizing.attributes_of(pair))
 
     return _separably(x, settings, resampling.unchanged, resampled)
 

@@ -58,6 +58,6 @@ def _ready_for_graph(inputs: list[Any], known: Collection[int]) -> list[Any]:
 def _plain(y: Any) -> np.ndarray:
     """It holds objects only if there is a free size among them."""
     array = np.asarray(y)
-    if array.dtype == object and not any(isinstance(each, _sizes.Size) for each in array.flat):
+    if array.dtype == object and not _sizes.any_free(*array.flat):
         return np.array(array.tolist(), None if array.size else np.int64)
     return array

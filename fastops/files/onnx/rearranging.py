@@ -7,6 +7,7 @@ import numpy as np
 
 from fastops import _checks, _sizes
 from fastops._ops import indexing, sums
+from fastops._sizes import any_free
 from fastops._trace.traced import Traced
 from fastops.files.onnx.table import Array, lifted, operator, sizes
 
@@ -14,20 +15,16 @@ ENDLESS = 2**62  # a slice's bound from here on stands for none
 LARGEST_FOLDED = 1 << 16  # elements; a larger array that repeats a small one is left to the graph, as a view
 
 
-def _is_free(*numbers: Any) -> bool:
-    return any(isinstance(number, _sizes.Size) for number in numbers)
-
-
 def _vector(numbers: Any) -> np.ndarray:
-    return np.array(numbers, object if _is_free(*numbers) else np.int64)
+    return np.array(numbers, object if any_free(*numbers) else np.int64)
 
 
 def _arange(count: int) -> Array:
-    return Traced(indexing.places(count)) if _is_free(count) else np.arange(count)
+    return Traced(indexing.places(count)) if any_free(count) else np.arange(count)
 
 
 def _spread(x: Array, shape: Any) -> Array:
-    return np.broadcast_to(lifted(x) if _is_free(*shape) or prod(shape) > LARGEST_FOLDED else x, shape)
+    return np.broadcast_to(lifted(x) if any_free(*shape) or prod(shape) > LARGEST_FOLDED else x, shape)
 
 
 operator("Shape")(lambda x, start=0, end=None: _vector(x.shape[start:end]))
@@ -59,14 +56,14 @@ def tile(x: Array, repeats: Array) -> Array:
 def arange(start: Array, limit: Array, delta: Array, stash_type: int = 1) -> Array:
     (first,), (end,), (step,) = map(sizes, (start, limit, delta))
     count = _sizes.maximum(-((first - end) // step) if _sizes.is_whole(step) else ceil((end - first) / step), 0)
-    places = _arange(count) if not _is_free(first, step) else lifted(_arange(count))
+    places = _arange(count) if not any_free(first, step) else lifted(_arange(count))
     return (places if _sizes.is_whole(step) else places.astype(delta.dtype)) * step + first
 
 
 @operator("Reshape", known=[1])
 def reshape(x: Array, shape: Array, allowzero: int = 0) -> Array:
     wanted = [x.shape[axis] if not allowzero and size == 0 else size for axis, size in enumerate(sizes(shape))]
-    return (lifted(x) if _is_free(*wanted) else x).reshape(wanted)
+    return (lifted(x) if any_free(*wanted) else x).reshape(wanted)
 
 
 @operator("Flatten")
@@ -83,7 +80,7 @@ def _along(x: Array, axis: int, item: Any) -> Array:
 def take_slice(x: Array, starts: Array, ends: Array, axes: Array = None, steps: Array = None) -> Array:
     starts, ends = sizes(starts), sizes(ends)
     axes = _checks.axes(range(len(starts)) if axes is None else sizes(axes), x.shape)
-    x = lifted(x) if _is_free(*starts, *ends) else x
+    x = lifted(x) if any_free(*starts, *ends) else x
     for axis, start, end, step in zip(
         axes, starts, ends, [1] * len(axes) if steps is None else sizes(steps), strict=True
     ):
@@ -106,7 +103,7 @@ def split(x: Array, split: Array = None, axis: int = 0, num_outputs: int = 0, *,
 def pad(x: Array, pads: Array, value: Array = None, axes: Array = None, mode: Any = "constant") -> Array:
     """Padding below 0 cuts. The other modes repeat only what that leaves, but a constant may itself be cut off."""
     pads, axes = sizes(pads), _checks.axes(None if axes is None else sizes(axes), x.shape)
-    x = lifted(x) if _is_free(*pads) or isinstance(value, Traced) else x
+    x = lifted(x) if any_free(*pads) or isinstance(value, Traced) else x
     widths, cuts = [(0, 0)] * x.ndim, [slice(None)] * x.ndim
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         widths[axis] = _sizes.maximum(before, 0), _sizes.maximum(after, 0)

@@ -19,6 +19,11 @@ CHOICES = {"direction": ("forward", "reverse", "bidirectional"), "input_forget":
 Cell = Callable[[Array, list[Array]], list[Array]]  # from the input's part of the gates and the states to the next
 
 
+def gate_rows(kind: str, hidden: int) -> np.ndarray:
+    """For each row of our weights, its place in ONNX's."""
+    return (np.array(OUR_GATES[kind])[:, None] * hidden + np.arange(hidden)).ravel()
+
+
 def _other_activations(step: Step, _: Facts) -> Iterator[str]:
     usual = ACTIVATIONS[step.operator]
     if (given := step.attributes.get("activations", usual)) not in (usual, usual * 2):
@@ -63,7 +68,7 @@ def _layer(
 ) -> list[Array]:  # fmt: skip
     """Each step's h, and the last states. With a `layout` of 1, all have their samples first."""
     x, hidden, found = lifted(x), r.shape[2], []
-    rows = (np.array(OUR_GATES[kind])[:, None] * hidden + np.arange(hidden)).ravel()
+    rows = gate_rows(kind, hidden)
     bias = np.zeros((len(r), 2 * len(rows)), x.dtype) if bias is None else bias
     for way, reverse in enumerate({"forward": [False], "reverse": [True]}.get(direction, [False, True])):
         parts = w[way], r[way], *np.split(bias[way], 2)

@@ -1,5 +1,6 @@
 """Interpolation of images."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from fastops import _checks, _sizes
@@ -10,9 +11,13 @@ from fastops.files.listing import Step
 from fastops.files.operations.table import image, items, operation, pair
 
 
+def attributes_of(axes: Sequence[resampling.Interpolation]) -> dict[str, Any]:
+    fields = zip(resampling.Interpolation._fields, zip(*axes))
+    return {name: pair for name, pair in fields if name != "inputs"}
+
+
 def _save_resample(node: Node, _: Graph) -> Step:
-    fields = dict(zip(resampling.Interpolation._fields, zip(*node.attributes["axes"])))
-    return Step("resample", node.inputs, {name: pair for name, pair in fields.items() if name != "inputs"})
+    return Step("resample", node.inputs, attributes_of(node.attributes["axes"]))
 
 
 @operation("resample", resampling.RESAMPLE, save=_save_resample)
