@@ -17,6 +17,7 @@ ACTIVATIONS: dict[Op, Activation] = {activations.relu: Activation.RELU, activati
 # Of (the activation's result, dy).
 GATES: dict[Op, Activation] = {activations.relu_grad: Activation.RELU, activations.softplus_gate: Activation.SOFTPLUS}
 CEILINGS = (at_most, activations.capped)  # after a ReLU, as in ReLU6
+ACTIVATING = (*ACTIVATIONS, at_least, *CEILINGS)  # at_least is a ReLU if its bound is 0
 
 
 def fuse(graph: Graph, nodes: Sequence[Node], kept: Sequence[Value]) -> list[Node]:
@@ -58,13 +59,9 @@ class _Fusion:
             return arranged.operands if arranged and arranged.op is ARRANGE_FOR_NORM else ()
         if node.op in (add, multiply):
             return node.inputs
-        return (
-            node.inputs[:1]
-            if node.op in (*ACTIVATIONS, at_least, *CEILINGS)
-            else node.inputs[1:]
-            if node.op in GATES
-            else ()
-        )
+        if node.op in ACTIVATING:
+            return node.inputs[:1]
+        return node.inputs[1:] if node.op in GATES else ()
 
     def merge(self, node: Node, value: Value) -> bool:
         producer = self.only_for_reader(value)
@@ -91,7 +88,7 @@ class _Fusion:
     def merged(self, producer: Node, node: Node, value: Value) -> Node | None:
         if node.op is BATCH_NORM:
             return None if self.readers[node.outputs[1]] else folding.batch_norm(self.graph, producer, node)
-        if node.op in ACTIVATIONS or node.op in (at_least, *CEILINGS):
+        if node.op in ACTIVATING:
             return self.activate(producer, node)
         other = node.inputs[node.inputs[0] is value]
         merged = None if node.op is multiply else self.absorb(producer, node, value, other)

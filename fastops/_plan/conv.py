@@ -148,10 +148,10 @@ def convolve(b: Builder, form: Form, x: Buffer, packed: Buffer, y: Buffer, g: Ge
         blocks = window.cut(x.shape, y.shape, g, 0, even_block(pixels, ceil_div(pixels, tasks), y.shape[3]))
         b.emit("depthwise", x.dtype, blocks.number, form.cycles, by_rows=True, **_window(blocks, x, y), **post)
         return
-    post.update(fetch_x=x.nbytes > resident)
+    fetch_x = x.nbytes > resident
     if form.depthwise:
         blocks = _cut(table, x.shape, y.shape, g, True, min(Target.BLOCK_PIXELS, b.block(pixels, form.cycles)))
-        arguments = _depthwise_arguments(b, blocks, x, y, g)
+        arguments = dict(_depthwise_arguments(b, blocks, x, y, g), fetch_x=fetch_x)
         b.emit(
             "depthwise", x.dtype, blocks.number, form.cycles, chain_steps=_chain(packed.shape[1]), **arguments, **post
         )
@@ -165,13 +165,12 @@ def convolve(b: Builder, form: Form, x: Buffer, packed: Buffer, y: Buffer, g: Ge
     # Short sums are soon done, so the output is better written a pixel at a time than a panel at a time.
     together = 1 if form.paired or g.groups > 1 else max(b.target.l1_bytes // (packed.nbytes // panels), 1)
     # The CPU fetches ahead by itself where x and y are each passed once, from end to end.
-    if streams := g.taps == g.stride == (1, 1) and together >= panels:
-        post.update(fetch_x=False)
+    streams = g.taps == g.stride == (1, 1) and together >= panels
     b.emit(
         "conv", x.dtype, blocks.number * ceil_div(panels, panel_block), form.cycles, scratch=blocks.scratch(steps),
         columns=y.shape[1] // g.groups, panel=form.panel, paired=form.paired, panel_block=panel_block,
         filter_panel=packed.strides[0], fetch_filter=packed.nbytes > resident // 2, together=together,
-        by_pixels=panel_parts == 1, fetch_y=not streams,
+        by_pixels=panel_parts == 1, fetch_x=fetch_x and not streams, fetch_y=not streams,
         **_chain_box(g.taps, steps // prod(g.taps)), **_window(blocks, x, y), **post,
     )  # fmt: skip
 

@@ -44,8 +44,9 @@ class _ExportTrace(ModelTrace):
 
     def buffer(self, array: np.ndarray) -> Value:
         """One of an odd dtype is still the state's, and is converted by whoever reads the file."""
-        value = super().buffer(array) if id(array) not in self.buffers else self.buffers[id(array)]
-        return self.buffers.setdefault(id(array), value)
+        if id(array) not in self.buffers:
+            self.buffers[id(array)] = super().buffer(array)
+        return self.buffers[id(array)]
 
 
 def capture(model: Layer, examples: Arrays, dynamic: Sequence[Sequence[int]] | None) -> Capture:
@@ -80,11 +81,9 @@ def _inputs(model: Layer, examples: Arrays, dynamic: Any) -> tuple[list[str], li
         if dynamic is None and all(port.shape is not None for port in model.inputs):
             dynamic = [[axis for axis, size in enumerate(port.shape or ()) if size is None] for port in model.inputs]
     else:
-        bound = signature(model.forward).bind(*examples).arguments
-        starred = [
-            each.name for each in signature(model.forward).parameters.values() if each.kind == each.VAR_POSITIONAL
-        ]
-        names = [name for name in bound if name not in starred]
+        takes = signature(model.forward)
+        starred = [each.name for each in takes.parameters.values() if each.kind == each.VAR_POSITIONAL]
+        names = [name for name in takes.bind(*examples).arguments if name not in starred]
         names += [f"{name}.{index}" for name in starred for index in range(len(examples) - len(names))]
     is_array = arguments.is_data if model._is_module else lambda _: True
     found = [(number, *leaf) for number, x in enumerate(examples) for leaf in _leaves(x, names[number], is_array)]

@@ -31,13 +31,9 @@ def _cast(x: Any, to: np.dtype, **_: Any) -> Any:
 
 
 def _divide(a: Any, b: Any) -> Any:
-    return (
-        maximum(a, 0) // b - maximum(-a, 0) // b
-        if is_whole(a) and b > 0
-        else _truncated(a / b)
-        if is_whole(a)
-        else a / b
-    )
+    if not is_whole(a):
+        return a / b
+    return maximum(a, 0) // b - maximum(-a, 0) // b if b > 0 else _truncated(a / b)
 
 
 OF_ELEMENTS: dict[str, Callable[..., Any]] = {

@@ -89,7 +89,7 @@ def _expm1(o: Emitter, x: str) -> str:
     return o.Mul(o.Tanh(o.Mul(x, 0.5)), o.Add(o.Exp(x), 1))  # nothing cancels near 0
 
 
-# ONNX Runtime has the next four only in float32.
+# ONNX Runtime has the next five, or what it fuses them into, only in float32.
 
 
 @translates("softplus")

@@ -8,24 +8,11 @@ from fastops import _checks
 from fastops._compile.gradient import GRAD
 from fastops._graph.graph import Graph, Node, Op, current
 from fastops._graph.value import Value
-from fastops._ops import (
-    activations,
-    reductions,
-    shapes,
-    sums,
-)
+from fastops._ops import activations, reductions, shapes, sums
 from fastops._ops import elementwise as ew
 from fastops._plan.buffer import FLOAT64, INT64
 from fastops.files.listing import Step
-from fastops.files.operations.table import (
-    alike,
-    checked_dtype,
-    checked_shape,
-    floats,
-    items,
-    operation,
-    real,
-)
+from fastops.files.operations.table import alike, checked_dtype, checked_shape, floats, items, operation, real
 
 # Elementwise operations.
 

@@ -5,12 +5,7 @@ from typing import Any
 from fastops import _checks, _sizes
 from fastops._graph.graph import Graph, Node
 from fastops._graph.value import Value
-from fastops._ops import (
-    batch_norm,
-    convolution,
-    pooling,
-    products,
-)
+from fastops._ops import batch_norm, convolution, pooling, products
 from fastops._plan.buffer import Shape
 from fastops._plan.pool import Sliding
 from fastops._plan.window import Geometry

@@ -8,12 +8,7 @@ from fastops._graph.graph import Graph, Node
 from fastops._graph.value import Value
 from fastops._ops import recurrent
 from fastops.files.listing import Step
-from fastops.files.operations.table import (
-    check_rank,
-    dense,
-    floats,
-    operation,
-)
+from fastops.files.operations.table import check_rank, dense, floats, operation
 
 
 def _save_recurrence(node: Node, _: Graph) -> Step:

@@ -9,9 +9,7 @@ from fastops import _checks, _sizes
 from fastops._graph.graph import Graph, Node, Op
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
-from fastops._ops import (
-    shapes,
-)
+from fastops._ops import shapes
 from fastops._plan.buffer import INT64, Shape
 from fastops.files.listing import MOST_AXES, Step
 
