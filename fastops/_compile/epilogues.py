@@ -13,7 +13,11 @@ from fastops._ops.batch_norm import ARRANGE_FOR_NORM, BATCH_NORM
 from fastops._ops.elementwise import Elementwise, add, at_least, at_most, multiply
 from fastops._ops.products import PRODUCT
 
-ACTIVATIONS: dict[Op, Activation] = {activations.relu: Activation.RELU, activations.plain_softplus: Activation.SOFTPLUS}
+ACTIVATIONS: dict[Op, Activation] = {
+    activations.relu: Activation.RELU,
+    activations.plain_softplus: Activation.SOFTPLUS,
+    activations.gelu: Activation.GELU,
+}
 # Of (the activation's result, dy).
 GATES: dict[Op, Activation] = {activations.relu_grad: Activation.RELU, activations.softplus_gate: Activation.SOFTPLUS}
 CEILINGS = (at_most, activations.capped)  # after a ReLU, as in ReLU6

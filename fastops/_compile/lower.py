@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastops._compile import chains, concatenations, epilogues, liveness, norm_pool
+from fastops._compile import chains, concatenations, epilogues, liveness, norm_pool, residuals
 from fastops._graph.graph import Graph, Node
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
@@ -33,7 +33,7 @@ class Compilation:
         """Makes the `kept` values, and writes each of `stores` to its array."""
         b, kept = self.b, [*kept, *(value for value, _ in stores)]
         nodes = epilogues.fuse(self.graph, norm_pool.fuse(liveness.prune(nodes, kept), kept), kept)
-        nodes = chains.join(self.graph, nodes, kept)
+        nodes = chains.join(self.graph, residuals.fuse(nodes, kept), kept)
         b.needed = {*kept, *(value for node in nodes for value in node.inputs)}
         targets: dict[Value, list[Buffer]] = {}
         for value, array in stores:

@@ -12,7 +12,7 @@ from fastops._plan.builder import Builder
 class Activation(IntEnum):
     """Those that an epilogue can apply; as in fastops/kernels/epilogue.h."""
 
-    NONE, RELU, SOFTPLUS = range(3)
+    NONE, RELU, SOFTPLUS, GELU = range(4)
 
 
 class Lowering(Builder):

@@ -132,10 +132,12 @@ class LayerNorm(Op):
         return LAYER_NORM_GRAD(node.inputs[0], dy, node.inputs[1], node.outputs[1], centred=node.attributes["centred"])
 
     def lower(self, b: Lowering, node: Node, x: Buffer, weight: Buffer, bias: Buffer) -> list[Buffer | None]:
-        y, moments = map(b.output, node.outputs)
-        arguments = dict(node.attributes, x=x, weight=weight, bias=bias, y=y, moments=moments)
+        (y, moments), sums = map(b.output, node.outputs[:2]), node.outputs[2:]  # see _compile/residuals.py
+        total = y if b.needed.isdisjoint(sums) else b.temp_like(y)
+        arguments = dict(b.epilogue(y), x=moves.dense(b, x), weight=weight, bias=bias, y=y, moments=moments, sum=total)
+        arguments.update(eps=node.attributes["eps"], centred=node.attributes["centred"])
         _emit(b, "layer_norm", x, weight.size, Target.NORM_CYCLES, together=_together(b, x, weight.size), **arguments)
-        return [y, moments]
+        return [y, moments, *[total] * len(sums)]
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
         return node.inputs[0].ndim > node.inputs[1].ndim

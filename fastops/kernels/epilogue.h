@@ -5,7 +5,7 @@
 #include "fastops/kernel.h"
 
 // fastops/_graph/lowering.py has the same numbers.
-enum { NONE, RELU, SOFTPLUS };
+enum { NONE, RELU, SOFTPLUS, GELU };
 
 // Forward: result = activation(value + bias + addend).
 // Backward, with a gate: result = (value + addend) * the activation's slope where it gave `gate`.
@@ -27,15 +27,18 @@ INLINE vec add_terms(const epilogue *e, vec value, dim at, dim column, dim n) {
     return e->addend ? value + vload_n(e->addend + at, n) : value;
 }
 
-INLINE void finish_softplus_each(const int N, const real *gate, vec *value, const dim *at, const dim *n) {
-    if (!gate) {
+// Softplus or GELU. Only softplus has a gate, since GELU's slope does not follow from its result.
+INLINE void finish_smooth_each(const int N, const epilogue *e, vec *value, const dim *at, const dim *n) {
+    if (e->activation == GELU) {
+        vgelu_each(N, 0, value);
+    } else if (!e->gate) {
         vsoftplus_each(N, value);
-        return;
+    } else {
+        vec minus_slope[BUNCH];
+        EACH(minus_slope[v] = -vload_n(e->gate + at[v], n[v]));
+        vexpm1_each(N, minus_slope);
+        EACH(value[v] *= -minus_slope[v]);
     }
-    vec minus_slope[BUNCH];
-    EACH(minus_slope[v] = -vload_n(gate + at[v], n[v]));
-    vexpm1_each(N, minus_slope);
-    EACH(value[v] *= -minus_slope[v]);
 }
 
 // Finishes n lanes that will be stored at offset `at` of the result, the first of them in `column`.
@@ -44,7 +47,7 @@ INLINE vec finish(const epilogue *e, vec value, dim at, dim column, dim n) {
     if (e->activation == NONE) return value;
     if (e->activation == RELU)
         return e->gate ? relu_grad(value, vload_n(e->gate + at, n)) : bounded_relu(e, value);
-    finish_softplus_each(1, e->gate, &value, &at, &n);
+    finish_smooth_each(1, e, &value, &at, &n);
     return value;
 }
 
@@ -54,7 +57,7 @@ NOINLINE void finish_block(const epilogue *post, const real *sums, dim sums_row,
     const epilogue e = *post;
     const int N = BUNCH;
     dim j = 0;
-    for (; e.activation == SOFTPLUS && j + N / 2 * LANES <= columns; j += N / 2 * LANES) {
+    for (; e.activation > RELU && j + N / 2 * LANES <= columns; j += N / 2 * LANES) {
         for (dim i = 0; i < row_count; i += 2) { // two rows at a time; an odd last row is finished twice over
             vec value[BUNCH];
             dim at[BUNCH], n[BUNCH];
@@ -64,7 +67,7 @@ NOINLINE void finish_block(const epilogue *post, const real *sums, dim sums_row,
                 value[v] = vload(sums + row * sums_row + lane) * vset(scale);
                 value[v] = add_terms(&e, value[v], at[v], column + lane, LANES);
             }
-            finish_softplus_each(N, e.gate, value, at, n);
+            finish_smooth_each(N, &e, value, at, n);
             EACH(vstore(result + at[v], value[v]));
         }
     }

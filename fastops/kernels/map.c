@@ -38,6 +38,15 @@ INLINE void put(real *y, vec value, int streaming) {
         }                                                                                                    \
         break;
 
+#define BUNCHED_CASE(name, in_place)                                                                         \
+    case OPERATION_##name:                                                                                   \
+        for (dim i = 0; i < count; i += MAP_UNIT) {                                                          \
+            EACH(x[v] = MAP_OPERAND(first, v));                                                              \
+            in_place;                                                                                        \
+            EACH(put(y + i + v * LANES, x[v], streaming));                                                   \
+        }                                                                                                    \
+        break;
+
 NOINLINE void run_step(const map_step *step, const map_place *places, dim count, int whole) {
     const map_place first = places[step->a], second = places[step->b], third = places[step->c];
     const double alpha = step->alpha, threshold = step->threshold;
@@ -47,13 +56,9 @@ NOINLINE void run_step(const map_step *step, const map_place *places, dim count,
     switch (step->operation) {
         REAL_OPERATIONS(MAP_CASE)
         INTEGER_OPERATIONS(MAP_CASE)
-    case OPERATION_softplus:
-        for (dim i = 0; i < count; i += MAP_UNIT) {
-            EACH(x[v] = MAP_OPERAND(first, v));
-            vsoftplus_each(N, x);
-            EACH(put(y + i + v * LANES, x[v], streaming));
-        }
-        break;
+        BUNCHED_CASE(softplus, vsoftplus_each(N, x))
+        BUNCHED_CASE(gelu, vgelu_each(N, 0, x))
+        BUNCHED_CASE(gelu_slope, vgelu_each(N, 1, x))
     case OPERATION_softplus_grad:
         for (dim i = 0; i < count; i += MAP_UNIT) {
             EACH((x[v] = MAP_OPERAND(first, v), decay[v] = vnegative_abs(x[v])));

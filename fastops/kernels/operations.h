@@ -40,15 +40,6 @@ INLINE vec sigmoid_slope(vec x, real scale) {
     return decay * vset(scale) / (sum * sum);
 }
 
-// For x * f(x), where f falls to 0 at -infinity: so does the product.
-INLINE vec above_lowest(vec x) { return vmax(vset(-REAL_MAX), x); }
-INLINE vec bell(vec x) { return vexp(x * x * vset(-0.5)); }
-
-INLINE vec gelu_slope(vec x) {
-    const vec height = bell(x);
-    return vfma(vfinite(x) * vset(0.39894228040143268), height, vnormal_cdf(x, height));
-}
-
 INLINE vec silu_slope(vec x) {
     const vec decay = vexp(vnegative_abs(x)), share = vset(1) / (vset(1) + decay);
     return share * vfma(vfinite(x) * decay, share, vselect(vless(x, vzero()), decay, vset(1)));
@@ -117,8 +108,6 @@ INLINE vec condition(vmask m) { return vselect(m, vset(1), vzero()); }
     X(elu, 1, vselect(vless(vzero(), a), a, s.alpha * vexpm1(vmin(vzero(), a)))) \
     X(elu_slope, 1, vselect(vless(vzero(), a), vset(1), s.alpha * vexp(vmin(vzero(), a)))) \
     X(erf, 1, verf(a)) \
-    X(gelu, 1, above_lowest(a) * vnormal_cdf(a, bell(a))) \
-    X(gelu_slope, 1, gelu_slope(a)) \
     X(silu, 1, above_lowest(a) * vsigmoid(a)) \
     X(silu_slope, 1, silu_slope(a)) \
     X(hardsigmoid, 2, hardsigmoid(a)) \
@@ -128,7 +117,7 @@ INLINE vec condition(vmask m) { return vselect(m, vset(1), vzero()); }
     X(binary_cross_entropy_slope, 1, binary_cross_entropy_slope(a, b, c))
 
 // These have loops of their own, which take several vectors through each step together.
-#define BUNCHED_OPERATIONS(X) X(softplus, , ) X(softplus_grad, , )
+#define BUNCHED_OPERATIONS(X) X(softplus, , ) X(softplus_grad, , ) X(gelu, , ) X(gelu_slope, , )
 
 #if FO_REAL_BITS == 64
 // int64 values travel as the bits of doubles, and wrap around as NumPy's do.

@@ -18,17 +18,24 @@ INLINE real row_mean(const int SQUARE, const real *x, dim columns, real origin) 
     return (real)(total / (double)columns);
 }
 
+// With an addend it normalises x + addend, which it leaves in `sum`. That may be y.
 KERNEL(layer_norm, {
-    const real *x, *weight, *bias;
+    const real *x, *addend, *weight, *bias;
+    real *sum;
     real *y, *moments;                  // (rows, 2): the mean and 1 / the standard deviation
     dim rows, columns, block, together; // rows that take each pass in turn, as in `softmax`
     dim centred;                        // else the mean is taken to be 0
     double eps;
 }) {
-    const layer_norm_args q = *p;
+    layer_norm_args q = *p;
+    if (q.addend) q.x = q.sum;
     span rows = block_of(task, q.block, q.rows);
     for (dim first = rows.start; first < rows.end; first += q.together) {
         const dim end = min_dim(first + q.together, rows.end);
+        if (q.addend) {
+            FOR_VECTORS (j, n, first * q.columns, end * q.columns)
+                vstore_n(q.sum + j, vload_n(p->x + j, n) + vload_n(q.addend + j, n), n);
+        }
         for (dim i = first; i < end; i++) {
             const real *x = q.x + i * q.columns;
             q.moments[2 * i] = q.centred ? x[0] + row_mean(0, x, q.columns, x[0]) : 0;

@@ -137,10 +137,30 @@ INLINE vec vtanh(vec x) {
 }
 
 // The standard normal distribution function given bell = e^(-x^2 / 2), to about x^2 / 2 + 6 ULP.
+INLINE void vnormal_cdf_each(const int N, const vec *x, const vec *bell, vec *cdf) {
+    vec t[BUNCH], u[BUNCH];
+    EACH((t[v] = vset(4) / (vset(4) + vabs(x[v])), u[v] = vfma(t[v], vset(2), vset(-1))));
+    POLYNOMIAL_EACH(NORMAL_TAIL, u, cdf);
+    EACH(cdf[v] = cdf[v] * t[v] * bell[v]);
+    EACH(cdf[v] = vselect(vless(x[v], vzero()), cdf[v], vset(1) - cdf[v]));
+}
+
 INLINE vec vnormal_cdf(vec x, vec bell) {
-    vec t = vset(4) / (vset(4) + vabs(x));
-    vec tail = POLYNOMIAL(NORMAL_TAIL, vfma(t, vset(2), vset(-1))) * t * bell;
-    return vselect(vless(x, vzero()), tail, vset(1) - tail);
+    vec cdf;
+    return vnormal_cdf_each(1, &x, &bell, &cdf), cdf;
+}
+
+// For x * f(x), where f falls to 0 at -infinity: so does the product.
+INLINE vec above_lowest(vec x) { return vmax(vset(-REAL_MAX), x); }
+
+// GELU or, with SLOPE, its slope.
+INLINE void vgelu_each(const int N, const int SLOPE, vec *x) {
+    vec bell[BUNCH], cdf[BUNCH];
+    EACH(bell[v] = x[v] * x[v] * vset(-0.5));
+    vexp_each(N, bell);
+    vnormal_cdf_each(N, x, bell, cdf);
+    EACH(x[v] = SLOPE ? vfma(vfinite(x[v]) * vset(0.39894228040143268), bell[v], cdf[v])
+                      : above_lowest(x[v]) * cdf[v]);
 }
 
 // Within 6 ULP. Near 0, where 1 - 2 cdf would cancel, it sums the Taylor series.
