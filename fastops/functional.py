@@ -12,10 +12,10 @@ import numpy as np
 from fastops import _checks
 from fastops._compile.gradient import GRAD
 from fastops._graph.value import Value
-from fastops._ops import activations, convolution, noise, products, reductions, rowwise, shapes
+from fastops._ops import activations, convolution, noise, products, reductions, rowwise, sequences, shapes
 from fastops._ops import elementwise as ew
-from fastops._run import randomness
-from fastops._run.calls import CALLS
+from fastops._run.attention import attend, dropout_rate
+from fastops._run.eager import noise_state
 from fastops._run.function import Function, Operand, Role
 from fastops._trace import traced
 from fastops._trace.trace import ACTIVE
@@ -25,9 +25,10 @@ from fastops.losses import _DEFINITIONS, _four_maps
 from fastops.parameter import Parameter
 
 __all__ = [
-    "bce_with_logits", "conv2d", "cross_entropy", "detach", "elu", "fsp", "fsp_loss", "gelu", "grad", "hardsigmoid",
-    "hardswish", "huber_loss", "kd_loss", "l1_loss", "leaky_relu", "linear", "log_softmax", "logsumexp", "mse_loss",
-    "normalize", "rand_like", "randn_like", "relu", "sigmoid", "silu", "softmax", "softplus",
+    "attention", "bce_with_logits", "conv2d", "cross_entropy", "detach", "elu", "fsp", "fsp_loss", "gelu", "grad",
+    "hardsigmoid", "hardswish", "huber_loss", "kd_loss", "l1_loss", "leaky_relu", "linear", "log_softmax", "logsumexp",
+    "mse_loss", "normalize", "rand_like", "randn_like", "relu", "sequence_pool", "sequence_positions", "sigmoid",
+    "silu", "softmax", "softplus",
 ]  # fmt: skip
 
 Array = Any  # a traced value, a Parameter, or anything that np.asarray takes
@@ -110,6 +111,41 @@ def conv2d(
 ) -> Array:
     """As the layer `Conv2d`, with w of shape (out, in / groups, kernel height, kernel width)."""
     return _CONV2D.run((stride, padding, dilation, groups), (x, w, bias))[0]
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    mask: Array | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    offsets: Array | None = None,
+) -> Array:
+    """softmax(scale * q k^T + mask) v, on (N, heads, L, d); or with `offsets` on a ragged batch, (rows, heads, d).
+
+    In a mask of bools, True lets a query see a key. A query that sees none gives zeros.
+    """
+    with _checks.blaming("attention"):
+        rate = dropout_rate("dropout_p", dropout_p)
+    return attend(q, k, v, mask, offsets, rate, scale, is_causal)[0]
+
+
+def sequence_pool(x: Array, offsets: Array, mode: str = "mean") -> Array:
+    """The "mean", "sum", "max" or "first" of each sequence's rows in a ragged batch; zeros for an empty one."""
+    return _SEQUENCE_POOL.run((mode,), (x, offsets))[0]
+
+
+def sequence_positions(x: Array, offsets: Array) -> Array:
+    """The place of each row of x in its sequence, as integers."""
+    with _checks.blaming("sequence_positions"):
+        shape = np.shape(x) if traced.holds_operands(x) else _checks.real_array("x", x).shape
+        rows = sequences.rows_of(shape)
+        if ACTIVE.get() is not None:  # where the rows may be a free size, which is no setting
+            return Traced(sequences.positions(traced.lift(offsets).value, rows))
+    return _SEQUENCE_POSITIONS.run((rows,), (offsets,))[0]
 
 
 def cross_entropy(
@@ -266,9 +302,7 @@ def _noise(function: Function, formula: Callable[[Value, Value], Value], x: Arra
     if (trace := ACTIVE.get()) is not None:
         like = traced.operand(x, "x")
         return Traced(formula(Value(like.shape, traced.float_dtype([like])), trace.noise_state()))
-    stream = getattr(CALLS.get(), "stream", None) or randomness.loose_noise()
-    stream.refresh()
-    return function.run((), (x, stream.state))[0]
+    return function.run((), (x, noise_state()))[0]
 
 
 _RELU, _SILU = Function("relu", activations.relu, "x"), Function("silu", activations.silu, "x")
@@ -282,5 +316,7 @@ _LOG_SOFTMAX = Function("log_softmax", lambda x, axis: rowwise.log_softmax(x, ax
 _LOGSUMEXP, _NORMALIZE = Function("logsumexp", _logsumexp, "x"), Function("normalize", _normalize, "x")
 _LINEAR = Function("linear", _linear, "x", "w", Operand("bias", Role.OPTIONAL))
 _CONV2D = Function("conv2d", _conv2d, "x", "w", Operand("bias", Role.OPTIONAL))
+_SEQUENCE_POOL = Function("sequence_pool", sequences.pool, "x", Operand("offsets", Role.INTEGERS))
+_SEQUENCE_POSITIONS = Function("sequence_positions", sequences.positions, Operand("offsets", Role.INTEGERS))
 _RAND = Function("rand_like", noise.uniform, "x", Operand("state", Role.OWN))
 _RANDN = Function("randn_like", noise.normal, "x", Operand("state", Role.OWN))

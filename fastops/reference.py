@@ -345,6 +345,45 @@ def gru(x: Any, h: Any, w_ih: Any, w_hh: Any, b_ih: Any, b_hh: Any) -> Array:
     return np.stack(outputs)
 
 
+# Attention and ragged batches
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    mask: Any = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    offsets: Any = None,
+) -> Array:
+    q, k, v = _f64(q), _f64(k), _f64(v)
+    if offsets is not None:
+        sequences = zip(*(np.split(x.swapaxes(0, 1), offsets[1:-1], 1) for x in (q, k, v)))
+        results = [attention(*each, is_causal=is_causal, scale=scale) for each in sequences]
+        return np.concatenate(results, 1).swapaxes(0, 1)
+    scores = q @ k.swapaxes(-1, -2) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if mask is not None:
+        scores = scores + (np.where(mask, 0, -np.inf) if np.asarray(mask).dtype == bool else mask)
+    if is_causal:
+        scores = np.where(np.tri(scores.shape[-2], scores.shape[-1]) == 1, scores, -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(float).min))
+    return weights / np.maximum(weights.sum(-1, keepdims=True), 1) @ v  # the sum is 0 where no key is seen
+
+
+def sequence_pool(x: Any, offsets: Any, mode: str = "mean") -> Array:
+    x, pooled = _f64(x), np.zeros((len(offsets) - 1, *np.shape(x)[1:]))
+    for index, (start, end) in enumerate(zip(offsets[:-1], offsets[1:])):
+        if end > start:
+            pooled[index] = x[start] if mode == "first" else getattr(np, mode)(x[start:end], axis=0)
+    return pooled
+
+
+def sequence_positions(x: Any, offsets: Any) -> Array:
+    return np.arange(len(x)) - np.repeat(offsets[:-1], np.diff(offsets))
+
+
 # Normalisation
 
 

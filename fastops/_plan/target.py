@@ -95,6 +95,10 @@ class Target:
     # Recurrent layers.
     RECURRENT_SAMPLES = 48  # of a task: enough to repay reading the weights, while their gates stay in the cache
 
+    # Attention.
+    HEAD_CYCLES = 200  # for packing one product's operand and setting out its tiles
+    UNEVEN_TASKS = 2  # times as many tasks, where their work differs: under a causal mask, and in a ragged batch
+
     # Direct convolutions.
     CHAIN_STEPS = 512  # that are summed in registers
     BLOCK_PIXELS = 1024  # their tables of offsets stay in L1

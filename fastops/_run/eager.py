@@ -8,11 +8,12 @@ import numpy as np
 
 from fastops import _checks
 from fastops._plan.buffer import INT64
-from fastops._run import arguments
+from fastops._run import arguments, randomness
 from fastops._run.calls import CALLS, Calls
 from fastops._run.model import Arrays, Model, Module
 from fastops._run.randomness import MaskStream
-from fastops._trace.trace import EAGER
+from fastops._trace.trace import ACTIVE, EAGER
+from fastops._trace.traced import Traced
 
 
 @contextmanager
@@ -76,6 +77,15 @@ class Eager(Calls):
         finally:
             self.depth, self.stream = self.depth - 1, before
             EAGER.reset(token)
+
+
+def noise_state() -> Traced | np.ndarray:
+    """Of the stream that noise is drawn from here: in a trace, in a Module that runs eagerly, or outside both."""
+    if (trace := ACTIVE.get()) is not None:
+        return Traced(trace.noise_state())
+    stream = getattr(CALLS.get(), "stream", None) or randomness.loose_noise()
+    stream.refresh()
+    return stream.state
 
 
 def _narrowed(y: Any, dtype: np.dtype | None) -> np.ndarray:

@@ -25,7 +25,11 @@ class Role(Enum):
     REAL = auto()  # converted to the dtype that the function computes in
     OPTIONAL = auto()  # likewise, or None
     LABELS = auto()  # integers, or floats that count as REAL only if they have the first operand's shape
-    OWN = auto()  # one of the package's own arrays, as it is
+    INTEGERS = auto()  # converted to int64, or None
+    OWN = auto()  # one of the package's own arrays, as it is, or None
+
+
+REAL_ROLES, MAY_BE_NONE = (Role.REAL, Role.OPTIONAL), (Role.OPTIONAL, Role.INTEGERS, Role.OWN)
 
 
 class Operand(NamedTuple):
@@ -75,17 +79,12 @@ class Function(native.Dispatcher):
                 f"it takes no traced values; write {self._instead}" if self._instead else "out= cannot be traced"
             )
         found = [
-            None if x is None and role is Role.OPTIONAL else traced.operand(x, name)
+            None if x is None and role in MAY_BE_NONE else traced.operand(x, name)
             for (name, role), x in zip(operands, given)
         ]
-        dtype = traced.float_dtype(
-            [x for x, each in zip(found, operands) if x is not None and each.role is not Role.LABELS]
-        )
+        dtype = traced.float_dtype([x for x, each in zip(found, operands) if x is not None and each.role in REAL_ROLES])
         values = [
-            None
-            if x is None
-            else traced.as_dtype(x, INT64 if role is Role.LABELS and _are_integers(name, x) else dtype)
-            for (name, role), x in zip(operands, found)
+            None if x is None else traced.as_dtype(x, _traced_dtype(each, x, dtype)) for each, x in zip(operands, found)
         ]
         settings = [_traced_setting(x, dtype) if isinstance(x, (traced.Operand, Size)) else x for x in options]
         result = self._formula(*values, *settings)
@@ -138,12 +137,15 @@ def _elements(array: np.ndarray) -> tuple[Any, ...]:
 
 def _clean(operands: list[Operand], given: tuple[Any, ...]) -> tuple[np.ndarray | None, ...]:
     arrays: list[Any] = [
-        x if role is Role.OWN or (x is None and role is Role.OPTIONAL) else _checks.real_array(name, x)
+        x if role is Role.OWN or (x is None and role in MAY_BE_NONE) else _checks.real_array(name, x)
         for (name, role), x in zip(operands, given)
     ]
-    real = [index for index, (_, role) in enumerate(operands) if role in (Role.REAL, Role.OPTIONAL)]
+    real = [index for index, (_, role) in enumerate(operands) if role in REAL_ROLES]
     for index, (name, role) in enumerate(operands):
-        if role is Role.LABELS:
+        if role is Role.INTEGERS and arrays[index] is not None:
+            _check_integers(name, arrays[index])
+            arrays[index] = _checks.integers(name, arrays[index])
+        elif role is Role.LABELS:
             labels = arrays[index]
             if _are_integers(name, labels):
                 arrays[index] = _checks.integers(name, labels)
@@ -153,6 +155,21 @@ def _clean(operands: list[Operand], given: tuple[Any, ...]) -> tuple[np.ndarray 
                 arrays[index] = _checks.plain(labels, _checks.compute_dtype([labels]))
     dtype = _checks.compute_dtype([given[index] for index in real], [arrays[index] for index in real])
     return tuple(_checks.plain(x, dtype) if index in real and x is not None else x for index, x in enumerate(arrays))
+
+
+def _traced_dtype(operand: Operand, x: np.ndarray | traced.Traced, computed_in: np.dtype) -> np.dtype:
+    name, role = operand
+    if role is Role.INTEGERS:
+        _check_integers(name, x)
+        return INT64
+    if role is Role.OWN:
+        return x.dtype
+    return INT64 if role is Role.LABELS and _are_integers(name, x) else computed_in
+
+
+def _check_integers(name: str, x: np.ndarray | traced.Traced) -> None:
+    if x.dtype.kind not in "iu":
+        raise TypeError(f"{name} must be integers, got dtype {x.dtype}; convert them with astype(int)")
 
 
 def _are_integers(name: str, labels: np.ndarray | traced.Traced) -> bool:

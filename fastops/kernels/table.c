@@ -1,5 +1,6 @@
 // All kernels as one unit. The build compiles it once for each instruction set and dtype, with FO_ISA_HEADER,
 // FO_REAL_BITS and FO_TABLE set, and the table is all that it exports.
+#include "attention.c"
 #include "batch_norm.c"
 #include "conv.c"
 #include "conv_grad.c"
@@ -21,6 +22,7 @@
 #include "reduce.c"
 #include "resample.c"
 #include "row_norm.c"
+#include "sequences.c"
 #include "softmax.c"
 #include "winograd.c"
 
@@ -29,6 +31,7 @@
 
 static const fo_kernel KERNELS[] = {
     {"operations", operation_names, 0, NULL},
+    RECORD_ENTRY(attending),
     RECORD_ENTRY(middle_axis),
     RECORD_ENTRY(conv_panels),
     RECORD_ENTRY(spreading),
@@ -52,6 +55,9 @@ static const fo_kernel KERNELS[] = {
     RECORD_ENTRY(tiling),
     ENTRY(adam),
     ENTRY(adam_advance),
+    ENTRY(attention),
+    ENTRY(attention_dropout),
+    ENTRY(attention_grad),
     ENTRY(average_pool),
     ENTRY(batch_norm),
     ENTRY(batch_norm_grad),
@@ -59,6 +65,7 @@ static const fo_kernel KERNELS[] = {
     ENTRY(batch_norm_moments),
     ENTRY(batch_norm_sums),
     ENTRY(check_indices),
+    ENTRY(check_offsets),
     ENTRY(clip),
     ENTRY(combine),
     ENTRY(conv),
@@ -92,6 +99,8 @@ static const fo_kernel KERNELS[] = {
     ENTRY(reduce_integers),
     ENTRY(resample),
     ENTRY(scatter_add),
+    ENTRY(sequence_places),
+    ENTRY(sequence_pool),
     ENTRY(sgd),
     ENTRY(softmax),
     ENTRY(softmax_down),

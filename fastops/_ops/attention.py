@@ -1,0 +1,166 @@
+"""Scaled dot-product attention, which never stores its matrix of weights."""
+
+from collections.abc import Sequence
+from math import inf, prod
+from typing import Any
+
+import numpy as np
+
+from fastops import _checks, _sizes
+from fastops._graph.graph import Gradients, Node, Op, current, no_second_derivative
+from fastops._graph.lowering import Lowering
+from fastops._graph.value import Value
+from fastops._ops import elementwise as ew
+from fastops._ops import indexing, products, reductions, rowwise, sequences, shapes, sums
+from fastops._plan import attention as plan
+from fastops._plan import moves
+from fastops._plan.buffer import Buffer, Shape
+
+
+class Attention(Op):
+    """Of (q, k, v, mask, offsets, key, rate), of which the last four may be None.
+
+    q, k and v are (N, heads, rows, features), and the mask, which is added to the scores, broadcasts to (N, heads,
+    queries, keys). For the gradient it also gives each query's largest score, and the inverse of its softmax's sum.
+    """
+
+    def infer(self, q: Value, k: Value, v: Value, *others: Value | None, scale: float, causal: bool) -> Sequence[Value]:
+        return [Value(shape, q.dtype) for shape in ((*q.shape[:3], v.shape[3]), q.shape[:3], q.shape[:3])]
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, *inner: Value | None) -> Gradients:
+        if dy is None or any(inner):
+            raise no_second_derivative(self.name)
+        *gradients, d_mask = ATTENTION_GRAD(*node.inputs, dy, *node.outputs, **node.attributes)
+        return [*gradients, sums.sum_to(d_mask, node.inputs[3].shape) if wanted[3] else None]
+
+    def lower(self, b: Lowering, node: Node, *inputs: Any) -> list[Buffer | None]:
+        x, (result, *statistics) = plan.Operands(*inputs), node.outputs
+        y = b.output(result, plan.order_like(x.q))
+        largest, inverse = (None, None) if b.needed.isdisjoint(statistics) else map(b.output, statistics)
+        plan.forward(b, x, y, largest, inverse, **node.attributes)
+        return [y, largest, inverse]
+
+    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
+        mask, offsets, key = node.inputs[3:6]
+        return all(batched[:3]) and (not mask or batched[3] or mask.shape[0] == 1) and not offsets and not key
+
+
+class AttentionGrad(Op):
+    """Of attention's inputs, dy and its outputs: the gradients for q, k, v and each head's mask."""
+
+    def infer(self, q: Value, k: Value, v: Value, mask: Value | None, *others: Any, **_: Any) -> Sequence[Value]:
+        of_mask = (*q.shape[:2], mask.shape[2] if mask else 1, k.shape[2])
+        return [Value(shape, q.dtype) for shape in (q.shape, k.shape, v.shape, of_mask)]
+
+    def lower(self, b: Lowering, node: Node, *inputs: Any) -> list[Buffer | None]:
+        x, (dy, y, largest, inverse) = plan.Operands(*inputs[:-4]), inputs[-4:]
+        made = [*map(b.output_if_needed, node.outputs, [*map(plan.order_like, x[:3]), None])]
+        gradients = {name: each for name, each in zip(("dq", "dk", "dv", "d_mask"), made) if each}
+        kept = dict(y=y, dy=moves.conform(b, dy, y), largest=largest, inverse=inverse)
+        plan.backward(b, x, gradients, **kept, **node.attributes)
+        return made
+
+
+class DropoutFactors(Op):
+    """What attention with this key and rate multiplies its weights by."""
+
+    differentiable = False
+
+    def infer(self, key: Value, rate: Value, *, shape: Shape, dtype: str) -> Value:
+        return Value(shape, np.dtype(dtype))
+
+    def lower(self, b: Lowering, node: Node, key: Buffer, rate: Buffer) -> Buffer:
+        plan.dropout_factors(b, key, rate, y := b.output(node.outputs[0]))
+        return y
+
+
+ATTENTION, ATTENTION_GRAD = Attention("attention"), AttentionGrad("attention_grad")
+DROPOUT_FACTORS = DropoutFactors("attention_dropout")
+Dropping = tuple[Value, Value] | tuple[None, None]  # a key and a rate
+
+
+def as_terms(allowed: Value) -> Value:
+    """A mask of bools as what it adds to the scores."""
+    spread = current().made_by(allowed, sums.BROADCAST)
+    return sums.broadcast(as_terms(spread.inputs[0]), allowed.shape) if spread else ew.where(allowed, 0, -inf)
+
+
+def attention(
+    q: Value, k: Value, v: Value, mask: Value | None = None, offsets: Value | None = None,
+    dropping: Dropping = (None, None), scale: Value | float | None = None, causal: bool = False,
+) -> Value:  # fmt: skip
+    """On (..., rows, features), whose leading axes broadcast; or with `offsets` on (rows, heads, features)."""
+    _check_shapes(q, k, v, offsets is not None)
+    if isinstance(scale, Value) or _sizes.any_free(q.shape[-1] if scale is None else scale):
+        q, scale = ew.multiply(q, _default_scale(q) if scale is None else scale), 1.0
+    settings = dict(scale=_default_scale(q) if scale is None else _checks.number("scale", scale), causal=causal)
+    if offsets is not None:
+        if mask is not None:
+            raise ValueError("it takes a mask or offsets, not both: a ragged batch has no matrix of scores to mask")
+        offsets = sequences.checked(offsets, q.shape[0], "attention")
+        q, k, v = (shapes.transpose(shapes.reshape(x, (1, *x.shape)), (0, 2, 1, 3)) for x in (q, k, v))
+        y = shapes.transpose(ATTENTION(q, k, v, None, offsets, *dropping, **settings)[0], (0, 2, 1, 3))
+        return shapes.reshape(y, y.shape[1:])
+    leading = sums.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    q, k, v = (_with_four_axes(sums.broadcast(x, leading + x.shape[-2:])) for x in (q, k, v))
+    mask = mask and _fitted_mask(mask, (*leading, q.shape[2], k.shape[2]))
+    y = ATTENTION(q, k, v, mask, None, *dropping, **settings)[0]
+    return shapes.reshape(y, leading + y.shape[2:])
+
+
+def weights(q: Value, k: Value, mask: Value | None, dropping: Dropping, causal: bool) -> Value:
+    """The (N, heads, queries, keys) that `attention` multiplies v by, for those who ask to see them."""
+    scores = products.matmul(ew.multiply(q, _default_scale(q)), shapes.swap_last_two(k))
+    if _sizes.same(k.shape[2], 0):
+        return scores
+    scores = ew.add(scores, mask) if mask else scores
+    if causal:
+        queries, keys = (ew.cast(indexing.places(x.shape[2]), q.dtype) for x in (q, k))
+        scores = ew.where(ew.less(shapes.reshape(queries, (queries.size, 1)), keys), -inf, scores)
+    if mask:
+        blind = ew.equal(sums.reduced(reductions.MAX, ew.detach(scores), (3,), True), -inf)
+        shares = ew.where(blind, 0, rowwise.softmax(ew.where(blind, 0, scores), axis=3))
+    else:
+        shares = rowwise.softmax(scores, axis=3)
+    if dropping[0] is None:
+        return shares
+    return ew.multiply(shares, DROPOUT_FACTORS(*dropping, shape=shares.shape, dtype=shares.dtype.name))
+
+
+def _default_scale(q: Value) -> Any:
+    return q.shape[-1] ** -0.5
+
+
+def _check_shapes(q: Value, k: Value, v: Value, ragged: bool) -> None:
+    if ragged:
+        wanted = "(rows, heads, d), (rows, heads, d) and (rows, heads, e)"
+        fit = q.ndim == v.ndim == 3 and _sizes.agree((q.shape, q.shape[:2]), (k.shape, v.shape[:2]))
+    else:
+        wanted = "(..., L, d), (..., S, d) and (..., S, e)"
+        fit = min(q.ndim, k.ndim, v.ndim) >= 2 and _sizes.agree(k.shape[-2:], (v.shape[-2], q.shape[-1]))
+    if not fit or not q.shape[-1]:
+        raise ValueError(f"q, k and v must have shapes {wanted} with d > 0, got {q.shape}, {k.shape} and {v.shape}")
+
+
+def _with_four_axes(x: Value) -> Value:
+    """Of three axes, the first stays the samples'."""
+    leading = (*x.shape[:-2], 1, 1)[:2] if x.ndim <= 4 else (prod(x.shape[:-3]), x.shape[-3])
+    return shapes.reshape(x, leading + x.shape[-2:])
+
+
+def _fitted_mask(mask: Value, scores: Shape) -> Value:
+    while spread := current().made_by(mask, sums.BROADCAST):  # the kernel does that for nothing
+        _check_mask(mask.shape, scores)
+        mask = spread.inputs[0]
+    _check_mask(mask.shape, scores)
+    shape = (1,) * (len(scores) - mask.ndim) + mask.shape
+    mask = shapes.reshape(mask, shape)
+    if len(scores) > 4 and not _sizes.same(prod(shape[:-3]), 1):
+        mask = sums.broadcast(mask, scores[:-3] + shape[-3:])
+    return _with_four_axes(mask)
+
+
+def _check_mask(shape: Shape, scores: Shape) -> None:
+    pairs = zip(shape[::-1], scores[::-1])
+    if len(shape) > len(scores) or not all(_sizes.same(own, 1) or _sizes.agree(own, size) for own, size in pairs):
+        raise ValueError(f"the mask must broadcast to the scores' shape, {scores}, got {shape}")
