@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         Softplus,
         Tanh,
     )
+    from fastops.layers.attention import MultiheadAttention, TransformerEncoderLayer
     from fastops.layers.base import Layer
     from fastops.layers.containers import Add, Concat, Sequential
     from fastops.layers.convolution import Conv1d, Conv2d, ConvTranspose2d
@@ -50,11 +51,12 @@ __all__ = [
     "ELU", "FC", "FSP", "GELU", "GRU", "LRN", "LSTM", "SGD", "Adam", "AdamW", "AdaptiveAvgPool2d", "Add", "AvgPool1d",
     "AvgPool2d", "BatchNorm", "Concat", "Conv1d", "Conv2d", "ConvTranspose2d", "Dropout", "Embedding", "Flatten",
     "GlobalAvgPool2d", "GroupNorm", "Hardsigmoid", "Hardswish", "Identity", "Layer", "LayerNorm", "LeakyReLU",
-    "MaxPool1d", "MaxPool2d", "Module", "Parameter", "RMSNorm", "ReLU", "ReLU6", "Sequential", "SiLU", "Sigmoid",
-    "Softmax", "Softplus", "Tanh", "Upsample", "__version__", "available_isas", "bce_with_logits", "clip_grad_norm",
-    "cross_entropy", "eager", "export", "fc", "fc_grad", "freeze", "fsp", "fsp_grad", "fsp_loss", "functional",
-    "get_isa", "get_num_threads", "kd_loss", "load", "load_model", "mse_loss", "profile", "reference", "save", "seed",
-    "seeded", "set_isa", "set_num_threads", "show_config", "softplus", "softplus_grad", "train_step",
+    "MaxPool1d", "MaxPool2d", "Module", "MultiheadAttention", "Parameter", "RMSNorm", "ReLU", "ReLU6", "Sequential",
+    "SiLU", "Sigmoid", "Softmax", "Softplus", "Tanh", "TransformerEncoderLayer", "Upsample", "__version__",
+    "available_isas", "bce_with_logits", "clip_grad_norm", "cross_entropy", "eager", "export", "fc", "fc_grad",
+    "freeze", "fsp", "fsp_grad", "fsp_loss", "functional", "get_isa", "get_num_threads", "kd_loss", "load",
+    "load_model", "mse_loss", "profile", "reference", "save", "seed", "seeded", "set_isa", "set_num_threads",
+    "show_config", "softplus", "softplus_grad", "train_step",
 ]  # fmt: skip
 
 # A module is imported when one of its names is first used, so a process that serves a file never reads the rest.
@@ -67,6 +69,7 @@ __getattr__ = _lazy.names_of(globals(), {
     "inference": ["freeze"],
     "layers.activation": ["ELU", "GELU", "Dropout", "Hardsigmoid", "Hardswish", "LeakyReLU", "ReLU", "ReLU6", "Sigmoid",
         "SiLU", "Softmax", "Softplus", "Tanh"],
+    "layers.attention": ["MultiheadAttention", "TransformerEncoderLayer"],
     "layers.base": ["Layer"],
     "layers.containers": ["Add", "Concat", "Sequential"],
     "layers.convolution": ["Conv1d", "Conv2d", "ConvTranspose2d"],

@@ -6,6 +6,7 @@ import mmap
 import formulas
 import numpy as np
 import pytest
+import test_attention
 import test_more_layers
 from helpers import Formula, batches, leaves, small_cnn, train
 from test_convolution import random_problem, step_gradients
@@ -147,6 +148,15 @@ def test_every_kernel_stays_within_its_operands(isa, dtype, rng, kernels_run, mo
         for seed, shape in enumerate([(3, 19), (67, 1, 5), (1030,)]):
             model = Formula(lambda *inputs, step=(name, seed): formulas.run([step], F, inputs)[0], dtype)
             finite(y := model(rng.normal(size=shape), rng.normal(size=shape[-1])), *model.backward(y))
+    for name in test_attention.CASES:
+        model, arrays = test_attention.build(name, dtype, rng)
+        finite(y := model(*arrays), *model.backward(y))
+    layer, x = fo.MultiheadAttention(6, 2, 0.5, dtype=dtype), np.ones((101, 2, 6))
+    finite(*(y := layer(x, x, x)), *layer.backward(y))
+    x, offsets = np.ones((30, 75), dtype), np.array([0, 0, 7, 30, 30])
+    finite(F.sequence_pool(x, offsets), F.sequence_positions(x, offsets))
+    model = Formula(lambda x, y: norm(x + y), norm=(norm := fo.LayerNorm(75, dtype=dtype)))
+    finite(*model.backward(model(x, x)))
     x, labels = np.ones((300, 3), dtype), np.ones(300)
     finite(F.randn_like(x), F.cross_entropy(x, labels, reduction="none"), F.kd_loss(x, x, reduction="none"))
     model = Formula(lambda x, ids: (x[ids], x.max(0), x.T.min()), dtype)

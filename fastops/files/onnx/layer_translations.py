@@ -86,6 +86,19 @@ def _layer_norm(o: Emitter, x: str, weight: Named, bias: str, eps: float, centre
     return o.Add(o.Mul(_normalised(o, x, tuple(range(-len(weight.shape), 0)), eps, False), weight), bias)
 
 
+@translates("attention")
+def _attention(o: Emitter, q: Named, k: Named, v: str, mask: str | None, _: None, scale: float, causal: bool) -> str:
+    scores = o.MatMul(o.Mul(q, scale), o.Transpose(k, perm=(0, 1, 3, 2)))
+    scores = o.Add(scores, mask) if mask else scores
+    if causal:
+        queries, keys = (o.Range(*(o.number(n, INT64) for n in (0, x.shape[2], 1))) for x in (q, k))
+        scores = o.Where(o.Less(o.Unsqueeze(queries, (1,)), keys), -inf, scores)
+    weights = o.Softmax(scores, axis=3)
+    if mask:  # it may hide all keys from a query
+        weights = o.Where(o.Equal(o.ReduceMax(scores, (3,)), -inf), 0, weights)
+    return o.MatMul(weights, v)
+
+
 @translates("lrn")
 def _lrn(o: Emitter, x: Named, before: int, after: int, gain: float, beta: float, k: float) -> str:
     """ONNX puts an even window's odd channel on the other side, and its runtime takes only images."""

@@ -9,13 +9,14 @@ from fastops import _sizes
 from fastops._trace.traced import Traced
 from fastops.files.listing import Listing, Name, Step, Tensor
 from fastops.files.loaded import LoadedModel
-from fastops.files.onnx import arithmetic, free_sizes, layers, patterns, rearranging, recurrent
+from fastops.files.onnx import arithmetic, attention, free_sizes, layers, patterns, rearranging, recurrent
 from fastops.files.onnx.table import RULES, lifted
 
 __all__ = ["OnnxModel", "arithmetic", "layers", "rearranging", "recurrent"]  # those fill in RULES
 
 OF_SHAPES = ("Shape", "Size")  # they read no values
-END_PATTERNS = ("Add", "Div", "Mul", "Sub")
+# The operators in which a spelled-out operation can end, and what recognises it.
+END_PATTERNS = {**dict.fromkeys(["Add", "Div", "Mul", "Sub"], patterns.fused), "MatMul": attention.fused}
 
 
 class OnnxModel(LoadedModel):
@@ -38,7 +39,7 @@ class OnnxModel(LoadedModel):
         with np.errstate(all="ignore"):
             made = function(*inputs, **attributes)
         if step.operator in END_PATTERNS and isinstance(made, Traced) and made.dtype.kind == "f":
-            return [Traced(patterns.fused(made.value))]
+            return [Traced(END_PATTERNS[step.operator](made.value))]
         return [y if isinstance(y, Traced) else _plain(y) for y in (made if isinstance(made, list) else [made])]
 
     def _handed_out(self, value: Any) -> Traced:

@@ -11,7 +11,11 @@ from fastops._plan.buffer import FLOAT32, FLOAT64, INT64, Shape
 from fastops.files.onnx.emitter import Emitter
 
 OPSET = 20
-REFUSED = {"uniform": "noise (F.rand_like, F.randn_like)", "grad": "F.grad"}
+REFUSED = {
+    "uniform": "noise (F.rand_like, F.randn_like)",
+    "grad": "F.grad",
+    "check_offsets": "a ragged batch (offsets)",
+}
 
 
 class Named(str):

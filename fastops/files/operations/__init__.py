@@ -13,7 +13,7 @@ from fastops.files.listing import Step
 from fastops.files.operations.table import OPERATIONS, SAVERS, Operation
 
 # Each adds to the table. They are imported in this order only as far as a model needs them, so that it starts sooner.
-FAMILIES = ("arrays", "layers", "norms", "lookups", "resizing", "recurrences", "training")
+FAMILIES = ("arrays", "layers", "norms", "lookups", "attention", "resizing", "recurrences", "training")
 
 
 def _has(table: Container[object], key: object) -> bool:

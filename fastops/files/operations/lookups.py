@@ -7,11 +7,7 @@ from fastops._graph.graph import Graph, Node, current
 from fastops._graph.value import Value
 from fastops._ops import embedding, indexing, shapes
 from fastops.files.listing import Step
-from fastops.files.operations.table import check_rank, floats, integers, operation
-
-
-def _culprit() -> str:
-    return f"layer {current().layers[0]!r}" if current().layers[0] else "indexing"
+from fastops.files.operations.table import check_rank, culprit, floats, integers, operation
 
 
 def _save_check(node: Node, _: Graph) -> Step:
@@ -22,7 +18,7 @@ def _save_check(node: Node, _: Graph) -> Step:
 @operation("check_indices", indexing.check_indices, save=_save_check)
 def _check_indices(x: Value, *, axis: Any, size: Any) -> Value:
     axis, size = None if axis is None else _checks.integer("axis", axis), _checks.size("size", size)
-    return indexing.check_indices(integers(x), axis=axis, size=size, culprit=_culprit())
+    return indexing.check_indices(integers(x), axis=axis, size=size, culprit=culprit("indexing"))
 
 
 def _in_range(indices: Value, rows: int) -> Value:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastops import _checks, _sizes
-from fastops._graph.graph import Graph, Node, Op
+from fastops._graph.graph import Graph, Node, Op, current
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
 from fastops._ops import shapes
@@ -40,6 +40,12 @@ def operation(name: str, *ops: Op, save: Saver = _as_it_is, optional: int = 2**3
 
 
 # Checks.
+
+
+def culprit(otherwise: str, node: Node | None = None) -> str:
+    """For messages: the layer of a node, by default of the one that is being made."""
+    layer = (node or current()).layers[0]
+    return f"layer {layer!r}" if layer else otherwise
 
 
 def floats(*values: Any) -> list[Any]:
