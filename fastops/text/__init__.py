@@ -1,0 +1,24 @@
+"""Sentence vectors, rerankers and text classifiers, from checkpoints of the BERT, DistilBERT and RoBERTa families.
+
+`from fastops import text`; docs/text.md is the manual.
+"""
+
+import os
+
+from fastops.text._checkpoint import Checkpoint
+from fastops.text._model import TextModel
+from fastops.text._serving import TextPredictor
+
+__all__ = ["TextModel", "TextPredictor", "freeze", "load"]
+
+
+def load(name_or_folder: str | os.PathLike[str]) -> TextModel:
+    """A checkpoint from the Hugging Face Hub or from a folder, as a Module in eval mode."""
+    return TextModel.from_checkpoint(*Checkpoint.open(name_or_folder))
+
+
+def freeze(model: str | os.PathLike[str] | TextModel, *, precision: None = None) -> TextPredictor:
+    """A function from texts, or pairs of texts, to their vectors or logits. A model is copied, as by `fo.freeze`."""
+    if precision is not None:
+        raise ValueError(f"text.freeze: precision must be None, got {precision!r}")
+    return TextPredictor(model if isinstance(model, TextModel) else load(model))

@@ -1,0 +1,140 @@
+"""Texts to tokens, and tokens to ragged batches.
+
+Truncating and joining a pair are done here, because tokenizers 0.23 also makes every combination of the pieces that it
+cuts off: 4 GB for two texts of 100 kB.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, chain
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from fastops.text import _vocabulary
+from fastops.text._checkpoint import Checkpoint, blaming
+
+try:
+    import tokenizers
+except ImportError as error:
+    raise ImportError("fastops.text needs the extra 'text': in a checkout, run pip install '.[text]'") from error
+
+Text = str | Sequence[str]  # one, or a pair
+Batch = tuple[np.ndarray, np.ndarray, np.ndarray]  # ids, offsets and type ids
+Cut = TypeVar("Cut", str, list[int])
+
+CHARACTERS_PER_TOKEN = 8  # so much of a long text is read at first, which is nearly always enough
+LONGEST_WORD = 128  # in tokens; cutting a text changes only those of its last word
+PAIR_CHARACTERS = 1 << 16  # of two long texts, the longer keeps one token more; up to here they are counted exactly
+SIZES_PER_DOUBLING, LONGEST_FILLER = 16, 64  # of padded batches
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    types: list[int]
+
+
+class Tokenizer:
+    """It never changes, and many threads may use it."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, design = checkpoint, checkpoint.design
+        with blaming("its tokenizer"):
+            described = json.dumps(_vocabulary.describe(checkpoint))
+            try:
+                made: Any = tokenizers.Tokenizer.from_str(described)
+            except Exception as error:  # 0.23 raises just that
+                raise ValueError(error) from None
+            self._library = made.compile() if hasattr(made, "compile") else made
+            settings, of_sentences = checkpoint.json("tokenizer_config.json"), checkpoint.sentence_settings()
+            room = design.positions - (design.padding_id + 1) * design.positions_follow_padding
+            self.max_length = int(
+                min(of_sentences.get("max_seq_length") or settings.get("model_max_length") or room, room)
+            )
+            self._lowers, self._cuts_left = of_sentences.get("do_lower_case"), settings.get("truncation_side") == "left"
+            self._frames = {count: self._frame(count, typed=design.types > 1) for count in (1, 2)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, (self._checkpoint,)
+
+    def __deepcopy__(self, _: object) -> Tokenizer:
+        return self
+
+    def each(self, texts: Iterable[Text]) -> Iterator[Tokens]:
+        if isinstance(texts, (bytes, Mapping)) or hasattr(texts, "columns") or not isinstance(texts, Iterable):
+            raise TypeError(f"texts must be a list of strings, or of pairs of strings; got {type(texts).__name__}")
+        return (self._tokens(_checked(index, text)) for index, text in enumerate(texts))
+
+    def batch(self, texts: Sequence[Tokens], pad: bool) -> Batch:
+        """With `pad`, a last sequence fills the rows up to one of few sizes, so that few plans are needed."""
+        if pad:
+            rows = sum(len(text.ids) for text in texts)
+            step = min(max(1, (1 << rows.bit_length()) // (2 * SIZES_PER_DOUBLING)), LONGEST_FILLER, self.max_length)
+            texts = [*texts, Tokens([0] * (-rows % step), [0] * (-rows % step))]
+        offsets = np.array([0, *accumulate(len(text.ids) for text in texts)], np.int64)
+        ids = np.fromiter(chain.from_iterable(text.ids for text in texts), np.int64, offsets[-1])
+        return ids, offsets, np.fromiter(chain.from_iterable(text.types for text in texts), np.int64, offsets[-1])
+
+    def _frame(self, count: int, typed: bool) -> tuple[list[Tokens], list[int]]:
+        """The special tokens before, between and after so many texts, and each text's type, from an example."""
+        own, example = self._ids("a"), self._example(count)
+        ids, types = example.ids, [kind * typed for kind in example.type_ids]
+        specials, kinds, start = [], [], 0
+        for _ in range(count):
+            end = ids.index(own[0], start)
+            specials.append(Tokens(ids[start:end], types[start:end]))
+            kinds.append(types[end])
+            start = end + len(own)
+        return [*specials, Tokens(ids[start:], types[start:])], kinds
+
+    def _example(self, count: int) -> Any:
+        """A batch would start the library's threads, which then trouble a fork."""
+        as_one = count == 2 and not isinstance(self._library, tokenizers.Tokenizer)  # as 1.x takes a pair
+        return self._library.encode(("a", "a")) if as_one else self._library.encode(*"a" * count)
+
+    def _ids(self, text: str) -> list[int]:
+        return self._library.encode(text.lower() if self._lowers else text, add_special_tokens=False).ids
+
+    def _cut(self, whole: Cut, length: int) -> Cut:
+        return whole[max(len(whole) - length, 0) :] if self._cuts_left else whole[:length]
+
+    def _enough_ids(self, text: str, characters: int) -> tuple[list[int], float]:
+        """At least all that can be kept, and about how many the whole text has."""
+        while True:
+            ids = self._ids(self._cut(text, characters))
+            if len(text) <= characters or len(ids) >= self.max_length + LONGEST_WORD:
+                return ids, len(ids) * max(len(text) / characters, 1)
+            characters *= 4
+
+    def _tokens(self, texts: Sequence[str]) -> Tokens:
+        specials, types = self._frames[len(texts)]
+        room = max(self.max_length - sum(len(each.ids) for each in specials), 0)
+        characters = (self.max_length + LONGEST_WORD) * CHARACTERS_PER_TOKEN
+        parts = [self._enough_ids(text, characters) for text in texts]
+        kept = [room]
+        if len(parts) == 2:  # the longer one is cut first
+            if min(len(ids) for ids, _ in parts) > room // 2 and max(map(len, texts)) > characters:
+                parts = [self._enough_ids(text, PAIR_CHARACTERS) for text in texts]
+            shorter = min(len(parts[0][0]), len(parts[1][0]), room // 2)
+            kept = [shorter, room - shorter] if parts[0][1] <= parts[1][1] else [room - shorter, shorter]
+        tokens = Tokens([*specials[0].ids], [*specials[0].types])
+        for (ids, _), length, kind, after in zip(parts, kept, types, specials[1:]):
+            ids = self._cut(ids, length)
+            tokens.ids.extend(ids + after.ids)
+            tokens.types.extend([kind] * len(ids) + after.types)
+        return tokens
+
+
+def _checked(index: int, text: Any) -> Sequence[str]:
+    is_pair = isinstance(text, (tuple, list, np.ndarray)) and len(text) == 2
+    parts = [*text] if is_pair else [text]
+    if not all(isinstance(part, str) for part in parts):
+        raise TypeError(f"text {index} must be a string or a pair of strings, got {text!r:.80}")
+    try:
+        for part in parts:
+            part.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"text {index} is not Unicode: it has half a surrogate pair at {error.start}") from None
+    return parts
