@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import sweeps
+import texts
 import zoo
 from estimators import FITS
 from models import MODELS
-from networks import LONG, NETWORKS, SPARSE
+from networks import ENCODERS, LONG, NETWORKS, SPARSE
 from sweeps import AxisWork, Convolution, joined, square
 
 # A network is a list of layers: ("fc", in, out), ("conv", in, out, kernel, stride, groups), ("bn", channels),
@@ -159,6 +160,12 @@ def sweep_suites(seed: int) -> dict[str, list[Case]]:
     }
 
 
+def attention_case(shape: tuple[int, ...], causal: bool, with_gradient: bool) -> Case:
+    flops = (14 if with_gradient else 4) * prod(shape) * shape[2] // (1 + causal)
+    table, name = "Attention" + " with gradient" * with_gradient, joined(shape) + ", causal" * causal
+    return Case(table, name, "attention", (shape, causal, with_gradient), None, flops)
+
+
 def served(name: str, network: Network, *shape: int, table: str = "Frozen inference") -> Case:
     size = f", {joined(shape[2:])}" if len(shape) == 4 else ""
     return Case(table, f"{name}{size}, batch {shape[0]}", "serve", (network, shape), 1.0)
@@ -242,4 +249,12 @@ SUITES: dict[str, list[Case]] = {
              (None, (1, *zoo.IMAGE)), 0.9)
         for name in zoo.CLASSICS + zoo.EXPORTS
     ],
+    "attention": [
+        *(attention_case(*each, with_gradient) for with_gradient in (False, True) for each in [
+            ((64, 12, 20, 32), False), ((16, 4, 64, 32), False), ((4, 12, 197, 64), False), ((2, 8, 1024, 64), True),
+            ((1, 1, 8192, 64), False),
+        ]),
+        *(Case("Encoders' train_step", name, "network", (), 1.4) for name in ENCODERS),
+    ],
+    "text": [Case("Text to vectors", name, "text", (load,), floor) for name, (load, floor) in texts.LOADS.items()],
 }  # fmt: skip

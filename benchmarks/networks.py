@@ -116,6 +116,28 @@ def mobile_net(nn: Any) -> Any:
     return MobileNet()
 
 
+def encoder(nn: Any, width: int, tokens: int) -> Any:
+    class Encoder(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.words, self.positions = nn.Embedding(1000, width), nn.Embedding(tokens, width)
+            layers = (nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, "gelu", 1e-5, True) for _ in range(2))
+            self.layers, self.head = nn.Sequential(*layers), nn.Linear(width, 5)
+
+        def forward(self, ids: Any, labels: Any) -> Any:
+            return nn.cross_entropy(self.head(self.layers(self.words(ids) + self.positions.weight).mean(1)), labels)
+
+    return Encoder()
+
+
+def _encoding(width: int, tokens: int, batch: int) -> Network:
+    """Without dropout, so that all libraries can be held to the same losses."""
+    return Network(
+        partial(encoder, width=width, tokens=tokens),
+        lambda rng: [rng.integers(0, 1000, (batch, tokens)), rng.integers(0, 5, batch)],
+    )
+
+
 def _labelled(shape: tuple[int, ...], labels: tuple[int, ...], classes: int) -> Any:
     return lambda rng: [rng.normal(size=shape), rng.integers(0, classes, labels)]
 
@@ -153,4 +175,8 @@ NETWORKS = {
 }
 SPARSE = {f"{rows:,} users, batch 256": _ratings(rows, 10_000, 32, True) for rows in (10_000, 2_000_000)}
 LONG = {f"LSTM 2×64, {steps:,} steps, train_step": _sequences("LSTM", 4, steps, 16, 64) for steps in (50, 1000)}
-BY_NAME = NETWORKS | SPARSE | LONG
+ENCODERS = {
+    f"two layers of {width}, {tokens} tokens, batch {batch}": _encoding(width, tokens, batch)
+    for width, tokens, batch in [(128, 64, 16), (96, 50, 20), (256, 200, 4)]
+}
+BY_NAME = NETWORKS | SPARSE | LONG | ENCODERS

@@ -24,6 +24,8 @@ SPEED_SUITES = [
     "cnn",
     "serve",
     "onnx",
+    "attention",
+    "text",
 ]
 SWEEPS = ["shapes", "convs", "axes"]
 PEERS = ["numpy", "torch", "jax", "onnxruntime", "openvino", "sklearn"]

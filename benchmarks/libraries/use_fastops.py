@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import texts
 import zoo
 from cases import Case, Network
 from models import MODELS
@@ -227,3 +228,30 @@ def serve(case: Case, path: str | None = None) -> Modes:
 
 def imported(case: Case) -> Modes:
     yield from serve(case, zoo.cached(case.name)) if case.dtype == "float32" else ()
+
+
+class _Attention(fo.Module):
+    def forward(self, q: Any, k: Any, v: Any, causal: bool) -> Any:
+        return fo.functional.attention(q, k, v, is_causal=causal)
+
+
+def attention(case: Case) -> Modes:
+    (shape, causal, with_gradient), model = case.sizes, _Attention(dtype=case.dtype)
+    *inputs, dy = case.arrays(*[shape] * 4)
+
+    def step() -> list[Any]:
+        if with_gradient:
+            return [model(*inputs, causal), *model.backward(dy)]
+        return [fo.functional.attention(*inputs, is_causal=causal)]
+
+    yield "", step, step
+
+
+def embedders(folder: str | None = None) -> dict[str, Any]:
+    from fastops.text import freeze
+
+    return {"": partial(freeze, folder or texts.checkpoint_folder())}
+
+
+def text(case: Case) -> Modes:
+    return case.sizes[0].modes(embedders() if case.dtype == "float32" else {})

@@ -1,4 +1,9 @@
+from functools import partial
+from pathlib import Path
+from typing import Any
+
 import onnxruntime
+import texts
 import zoo
 from cases import Case
 
@@ -23,3 +28,29 @@ def serve(case: Case, path: str | None = None) -> Modes:
 
 def imported(case: Case) -> Modes:
     return serve(case, zoo.cached(case.name))
+
+
+def _embedder(folder: str, path: str) -> texts.Embed:
+    session = onnxruntime.InferenceSession(path, OPTIONS)
+    return texts.padding(folder, lambda feed: session.run(None, feed)[0])
+
+
+def _with_fused_attention(folder: str) -> str:
+    """By ONNX Runtime's own optimiser for transformers."""
+    path = Path.home() / f".cache/fastops/minilm-fused-{onnxruntime.__version__}.onnx"
+    if not path.exists():
+        from onnxruntime.transformers.optimizer import optimize_model
+
+        path.parent.mkdir(parents=True, exist_ok=True)
+        optimize_model(f"{folder}/onnx/model.onnx", "bert", 12, 384).save_model_to_file(str(path))
+    return str(path)
+
+
+def embedders(folder: str | None = None) -> dict[str, Any]:
+    folder = folder or texts.onnx_folder()
+    paths = {"as exported": f"{folder}/onnx/model.onnx", "optimised": _with_fused_attention(folder)}
+    return {name: partial(_embedder, folder, path) for name, path in paths.items()}
+
+
+def text(case: Case) -> Modes:
+    return case.sizes[0].modes(embedders() if case.dtype == "float32" else {})

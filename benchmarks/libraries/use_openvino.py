@@ -2,6 +2,7 @@ import sys
 from functools import partial
 from typing import Any
 
+import texts
 import zoo
 from cases import Case
 
@@ -11,6 +12,10 @@ sys.modules["openvino_telemetry"] = None  # OpenVINO does without it, and a benc
 import openvino  # noqa: E402
 
 CORE = openvino.Core()
+SETTINGS = {
+    name: {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": pinned, "ENABLE_HYPER_THREADING": True}
+    for name, pinned in [("pinned", True), ("unpinned", False)]
+}
 export = onnx_models.export
 
 
@@ -31,11 +36,23 @@ def serve(case: Case, path: str | None = None) -> Modes:
     def step(request: Any) -> list[Any]:
         return [request.infer([x], share_inputs=True, share_outputs=True)[0]]
 
-    for name, pinned in ("pinned", True), ("unpinned", False):
-        settings = {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": pinned, "ENABLE_HYPER_THREADING": True}
+    for name, settings in SETTINGS.items():
         request = CORE.compile_model(model, "CPU", settings).create_infer_request()
         yield name, partial(step, request), partial(step, request)
 
 
 def imported(case: Case) -> Modes:
     return serve(case, zoo.cached(case.name))
+
+
+def _embedder(folder: str, settings: dict[str, Any]) -> texts.Embed:
+    request = CORE.compile_model(f"{folder}/onnx/model.onnx", "CPU", settings).create_infer_request()
+    return texts.padding(folder, lambda feed: request.infer(feed, share_inputs=True, share_outputs=True)[0])
+
+
+def embedders(folder: str | None = None) -> dict[str, Any]:
+    return {name: partial(_embedder, folder or texts.onnx_folder(), settings) for name, settings in SETTINGS.items()}
+
+
+def text(case: Case) -> Modes:
+    return case.sizes[0].modes(embedders() if case.dtype == "float32" else {})

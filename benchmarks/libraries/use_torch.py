@@ -247,3 +247,14 @@ def serve(case: Case, path: str | None = None) -> Modes:
     torch.compiler.reset()
     compiled = torch.compile(model, options={"freezing": True})
     yield "compiled, frozen", partial(step, compiled), partial(step, compiled)
+
+
+def attention(case: Case) -> Modes:
+    shape, causal, with_gradient = case.sizes
+    *inputs, dy = (torch.from_numpy(x).clone().requires_grad_(with_gradient) for x in case.arrays(*[shape] * 4))
+
+    def step() -> list[Any]:
+        y = F.scaled_dot_product_attention(*inputs, is_causal=causal)
+        return [y.detach(), *(torch.autograd.grad(y, inputs, dy.detach()) if with_gradient else ())]
+
+    yield "", step, step

@@ -48,7 +48,7 @@ class Design:
 
 class Block(fo.Module):
     def __init__(self, design: Design) -> None:
-        super().__init__()
+        super().__init__(dtype=np.float32)
         width, self.heads, self.activation = design.width, design.heads, ACTIVATIONS[design.activation]
         self.query, self.key, self.value, self.attended = (fo.FC(width, width) for _ in range(4))
         self.expand, self.contract = fo.FC(width, design.inner_width), fo.FC(design.inner_width, width)
@@ -68,7 +68,7 @@ class Block(fo.Module):
 class Encoder(fo.Module):
     def __init__(self, design: Design, keeps_pooler: bool = False) -> None:
         """Only a classifier runs the pooler; others may keep it, for transformers to find it again."""
-        super().__init__()
+        super().__init__(dtype=np.float32)
         self.design, width = design, design.width
         self.words = fo.Embedding(design.words, width, design.padding_id)
         self.positions = fo.Embedding(design.positions, width)
