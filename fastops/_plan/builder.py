@@ -54,6 +54,7 @@ class Builder:
         self.isa, self.threads, self.target = native.current_isa(), native.team_size(), target.current()
         self.layers: tuple[str, ...] = ()  # credited with the primitives that follow
         self.input_count = 0
+        self.cuts: dict[Hashable, tuple[int, int]] = {}  # of matrix products into tasks: a network repeats its layers
         self._calls: list[Call] = []
         self._saved: list[Storage] = []
         self._checks: list[Explain] = []

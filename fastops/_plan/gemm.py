@@ -236,7 +236,10 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
     # A wide block of B saves passes over A, which are cheap while A is the smaller of the two.
     most = b.target.packed_b_bytes // (k_block * size)
     widest = most if in_place or _streams(right, m) else min(max(m, most // 4), most)
-    m_block, n_block = _cut(b, outer, m, n, panel, widest, cycles)
+    kind = outer, m, n, k, k_block, panel, widest, in_place, transposed, left.strides, size
+    if kind not in b.cuts:
+        b.cuts[kind] = _cut(b, outer, m, n, panel, widest, cycles)
+    m_block, n_block = b.cuts[kind]
     pack_a = packs_a(n_block)
     strip_block = Target.STRIP_BLOCK if m_block > 2 * Target.STRIP_BLOCK else m_block
     packed_a = strip_block * (round_up(k_block, table.lanes) | table.lanes) * pack_a

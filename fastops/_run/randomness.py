@@ -26,6 +26,7 @@ class _Seed:
 
 _global, _seeded_at = _Seed(None), 0
 _LOCAL: ContextVar[_Seed | None] = ContextVar("the seed of a seeded block", default=None)
+BLANK: ContextVar[bool] = ContextVar("whether new layers' random weights are left as zeros", default=False)
 
 
 def seed(n: int) -> None:
@@ -45,6 +46,16 @@ def seeded(n: int) -> Iterator[None]:
         yield
     finally:
         _LOCAL.reset(token)
+
+
+@contextmanager
+def blank_weights() -> Iterator[None]:
+    """For layers whose weights are about to be loaded: drawing them would take longer than that."""
+    token = BLANK.set(True)
+    try:
+        yield
+    finally:
+        BLANK.reset(token)
 
 
 def generator(purpose: int) -> "np.random.Generator":

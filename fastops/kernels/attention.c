@@ -32,6 +32,21 @@ INLINE void scale_rows(real *y, dim y_row, const real *factors, dim rows, dim co
     }
 }
 
+INLINE void fetch_rows(const real *x, const dim *strides, head h, span rows, dim columns) {
+    for (dim i = rows.start; i < rows.end; i++) {
+        for (dim j = 0; j < columns; j += LINE_BYTES / sizeof(real))
+            __builtin_prefetch(x + row_of(strides, h, i) + j, 0, 2);
+    }
+}
+
+// A short sequence's head is a few lines here and there, which no prefetcher follows.
+static void fetch_next_head(const attending *a, head h, span queries, const real *y) {
+    const span keys = {0, h.keys};
+    h.head++;
+    fetch_rows(a->q, a->q_strides, h, queries, a->depth), fetch_rows(a->k, a->k_strides, h, keys, a->depth);
+    fetch_rows(a->v, a->v_strides, h, keys, a->width), fetch_rows(y, a->y_strides, h, queries, a->width);
+}
+
 // For the gradient, each query's largest score and the inverse of its sum may be kept. They stay apart,
 // because a score of -1e30 would swallow the logarithm of the sum.
 KERNEL(attention, {
@@ -40,9 +55,10 @@ KERNEL(attention, {
 }) {
     const attending *a = &p->a;
     score_block b = carve_block(a, &scratch);
-    real *packed_v = scratch, largest[QUERY_BLOCK], sums[QUERY_BLOCK], factors[QUERY_BLOCK];
+    real *v_room = scratch, largest[QUERY_BLOCK], sums[QUERY_BLOCK], factors[QUERY_BLOCK];
     pieces work = open_pieces(a, task, 0, QUERY_BLOCK);
     for (span own; next_head(a, &work, &b.h, &own);) {
+        if (b.h.keys <= KEY_BLOCK && work.next_head < work.heads.end) fetch_next_head(a, b.h, own, p->y);
         for (dim query = own.start; query < own.end; query += QUERY_BLOCK) {
             const dim seen = begin_queries(a, &b, query), y_row = a->y_strides[2];
             real *y = p->y + row_of(a->y_strides, b.h, query);
@@ -55,9 +71,9 @@ KERNEL(attention, {
                     draw_key_factors(a, &b, key + j, factors);
                     for (dim i = 0; i < b.lanes; i += LANES) vstore(e + i, vload(e + i) * vload(factors + i));
                 }
-                pack_panels(packed_v, a->panel, a->v + row_of(a->v_strides, b.h, key), a->v_strides[2], 1,
-                            b.keys, a->width);
-                multiply_block(a, &b, y, y_row, by_queries(&b, b.scores), packed_v, a->width, 1, key != 0);
+                const real *v = a->v + row_of(a->v_strides, b.h, key);
+                multiply_block(a, &b, y, y_row, by_queries(&b, b.scores),
+                               as_steps(a, v_room, v, a->v_strides[2], b.keys, a->width), 1, key != 0);
             }
             for (dim i = 0; i < b.lanes; i += LANES) {
                 const vec sum = vload(sums + i); // 0 for a query that sees no key
@@ -155,9 +171,9 @@ KERNEL(attention_grad, {
     const attending *a = &p->a;
     const real scale = (real)a->scale;
     score_block b = carve_block(a, &scratch);
-    real *turned_dy = carve_rows(a, &scratch), *packed_dy = carve_rows(a, &scratch),
-         *packed_q = carve_rows(a, &scratch), *packed_k = carve_rows(a, &scratch),
-         *d = carve_scores(&scratch), along[QUERY_BLOCK];
+    real *rooms[4];
+    for (int i = 0; i < 4; i++) rooms[i] = carve_rows(a, &scratch);
+    real *d = carve_scores(&scratch), along[QUERY_BLOCK];
     const dim units[] = {[WHOLE_HEADS] = a->queries, [QUERY_BLOCKS] = QUERY_BLOCK, [KEY_BLOCKS] = KEY_BLOCK};
     pieces work = open_pieces(a, task, p->part == KEY_BLOCKS, units[p->part]);
     for (span own; next_head(a, &work, &b.h, &own);) {
@@ -176,30 +192,29 @@ KERNEL(attention_grad, {
             const dim seen = begin_queries(a, &b, query), at = row_of(a->y_strides, h, query),
                       y_row = a->y_strides[2];
             sum_products_of_rows(along, p->y + at, p->dy + at, y_row, b.queries, a->width);
-            pack_panels(turned_dy, a->panel, p->dy + at, 1, y_row, a->width, b.queries);
-            if (p->dv) pack_panels(packed_dy, a->panel, p->dy + at, y_row, 1, b.queries, a->width);
-            if (p->dk)
-                pack_panels(packed_q, a->panel, a->q + row_of(a->q_strides, h, query), a->q_strides[2], 1,
-                            b.queries, a->depth);
+            const right_matrix turned_dy = as_lanes(a, rooms[0], p->dy + at, y_row, b.queries, a->width),
+                               dy = as_steps(a, rooms[1], p->dy + at, y_row, b.queries, a->width),
+                               q = as_steps(a, rooms[2], a->q + row_of(a->q_strides, h, query),
+                                            a->q_strides[2], b.queries, a->depth);
             for (dim key = keys.start; key < min_dim(keys.end, seen); key += KEY_BLOCK) {
                 score_keys(a, &b, key, seen);
                 const left_matrix v = {a->v + row_of(a->v_strides, h, key), b.keys, a->v_strides[2], a->width,
                                        1};
-                multiply_block(a, &b, d, QUERY_BLOCK, v, turned_dy, b.lanes, 1, 0);
+                multiply_block(a, &b, d, QUERY_BLOCK, v, turned_dy, 1, 0);
                 score_gradients(a, &b, d, p->largest + h.first_query + query,
                                 p->inverse + h.first_query + query, along);
                 if (p->dv)
                     multiply_block(a, &b, p->dv + row_of(p->dv_strides, h, key), dv_row,
-                                   by_keys(&b, b.scores), packed_dy, a->width, 1, 1);
+                                   by_keys(&b, b.scores), dy, 1, 1);
                 if (p->dk)
-                    multiply_block(a, &b, p->dk + row_of(p->dk_strides, h, key), dk_row, by_keys(&b, d),
-                                   packed_q, a->depth, scale, 1);
+                    multiply_block(a, &b, p->dk + row_of(p->dk_strides, h, key), dk_row, by_keys(&b, d), q,
+                                   scale, 1);
                 if (d_mask) store_mask_gradient(&b, d_mask, d, p->mask_rows == 1);
                 if (!p->dq) continue;
-                pack_panels(packed_k, a->panel, a->k + row_of(a->k_strides, h, key), a->k_strides[2], 1,
-                            b.keys, a->depth);
+                const right_matrix k = as_steps(a, rooms[3], a->k + row_of(a->k_strides, h, key),
+                                                a->k_strides[2], b.keys, a->depth);
                 multiply_block(a, &b, p->dq + row_of(p->dq_strides, h, query), p->dq_strides[2],
-                               by_queries(&b, d), packed_k, a->depth, scale, key != 0);
+                               by_queries(&b, d), k, scale, key != 0);
             }
         }
     }

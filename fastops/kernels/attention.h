@@ -70,13 +70,24 @@ static int next_head(const attending *a, pieces *p, head *h, span *own) {
     return 0;
 }
 
+typedef struct {
+    const real *at;
+    dim rows, row_stride, steps, step_stride;
+} left_matrix;
+
+typedef struct {
+    const real *at;
+    dim columns, step_stride, panel_stride;
+} right_matrix;
+
 // The block that a task is working on.
 typedef struct {
     head h;
     dim query, queries, lanes; // `lanes` is `queries`, rounded up to whole vectors
     dim key, keys;
     dim *tables;
-    real *turned_q, *scores; // (depth, lanes) in panels, and (keys, QUERY_BLOCK)
+    real *q_room, *scores; // the scores are (keys, QUERY_BLOCK)
+    right_matrix turned_q;
 } score_block;
 
 // For rows of q, k, v or their gradients, packed either way.
@@ -88,24 +99,37 @@ INLINE real *carve_scores(void **scratch) { return carve(scratch, KEY_BLOCK * QU
 
 INLINE score_block carve_block(const attending *a, void **scratch) {
     score_block b = {.tables = carve(scratch, 3 * KEY_BLOCK + max_dim(a->depth, a->width), sizeof(dim))};
-    b.turned_q = carve_rows(a, scratch), b.scores = carve_scores(scratch);
+    b.q_room = carve_rows(a, scratch), b.scores = carve_scores(scratch);
     return b;
 }
 
-typedef struct {
-    const real *at;
-    dim rows, row_stride, steps, step_stride;
-} left_matrix;
+#define CROWDED_BYTES 1024 // rows at a multiple of this fall into few sets of L1
 
-// c = scale * left @ the packed `right`, or with `adds` c plus that.
+// Rows of q, k, v or dy as the steps of a product. They are packed into `room` only if need be.
+INLINE right_matrix as_steps(const attending *a, real *room, const real *x, dim stride, dim rows,
+                             dim columns) {
+    if (columns % LANES == 0 && stride * (dim)sizeof(real) % CROWDED_BYTES)
+        return (right_matrix){x, columns, stride, a->panel};
+    pack_panels(room, a->panel, x, stride, 1, rows, columns);
+    return (right_matrix){room, columns, a->panel, rows * a->panel};
+}
+
+// The same rows as the lanes of a product.
+INLINE right_matrix as_lanes(const attending *a, real *room, const real *x, dim stride, dim rows,
+                             dim columns) {
+    pack_panels(room, a->panel, x, 1, stride, columns, rows);
+    return (right_matrix){room, round_up(rows, LANES), a->panel, columns * a->panel};
+}
+
+// c = scale * left @ right, or with `adds` c plus that.
 static void multiply_block(const attending *a, const score_block *b, real *c, dim c_row, left_matrix left,
-                           const real *right, dim columns, real scale, int adds) {
+                           right_matrix right, real scale, int adds) {
     dim *a_rows = b->tables, *c_rows = a_rows + KEY_BLOCK, *a_steps = c_rows + KEY_BLOCK;
     fill_offsets(a_rows, left.rows, 0, left.row_stride), fill_offsets(c_rows, left.rows, 0, c_row);
     fill_offsets(a_steps, left.steps, 0, left.step_stride);
     product p = {.a = left.at, .a_rows = a_rows, .a_steps = a_steps, .c = c, .c_rows = c_rows};
-    p.b = right, p.b_step = p.panel = a->panel, p.b_panel = left.steps * a->panel;
-    p.rows = left.rows, p.depth = left.steps, p.columns = columns, p.scale = scale;
+    p.b = right.at, p.b_step = right.step_stride, p.b_panel = right.panel_stride, p.panel = a->panel;
+    p.rows = left.rows, p.depth = left.steps, p.columns = right.columns, p.scale = scale;
     p.in_fours = left.step_stride == 1, p.c_is_near = 1, p.post.addend = adds ? c : NULL;
     multiply(&p);
 }
@@ -123,8 +147,8 @@ INLINE left_matrix by_queries(const score_block *b, const real *scores) {
 INLINE dim begin_queries(const attending *a, score_block *b, dim query) {
     b->query = query, b->queries = min_dim(QUERY_BLOCK, b->h.queries - query);
     b->lanes = round_up(b->queries, LANES);
-    pack_panels(b->turned_q, a->panel, a->q + row_of(a->q_strides, b->h, query), 1, a->q_strides[2], a->depth,
-                b->queries);
+    const real *q = a->q + row_of(a->q_strides, b->h, query);
+    b->turned_q = as_lanes(a, b->q_room, q, a->q_strides[2], b->queries, a->depth);
     return a->causal ? min_dim(b->h.keys, query + b->queries) : b->h.keys;
 }
 
@@ -138,8 +162,7 @@ static void score_keys(const attending *a, score_block *b, dim key, dim seen) {
                     strides[3], strides[2], b->keys, strides[2] ? b->queries : b->lanes, strides[2] != 0);
     }
     const left_matrix keys = {a->k + row_of(a->k_strides, b->h, key), b->keys, a->k_strides[2], a->depth, 1};
-    multiply_block(a, b, b->scores, QUERY_BLOCK, keys, b->turned_q, b->lanes, (real)a->scale,
-                   a->mask != NULL);
+    multiply_block(a, b, b->scores, QUERY_BLOCK, keys, b->turned_q, (real)a->scale, a->mask != NULL);
     for (dim j = max_dim(b->query + 1 - key, 0); a->causal && j < b->keys; j++) {
         FOR_VECTORS (i, n, 0, key + j - b->query) // the queries before this key
             vstore_n(b->scores + j * QUERY_BLOCK + i, vset(-INFINITY), n);

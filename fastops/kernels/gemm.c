@@ -39,6 +39,23 @@ static void look_past(lookahead *l, const matrices *g, const tile_form *f, const
     }
 }
 
+static void apply_gelu(real *c, const dim *rows, dim count, dim columns) {
+    const int N = BUNCH;
+    for (dim i = 0; i < count; i++) {
+        real *row = c + rows[i];
+        dim start = 0;
+        for (vec x[BUNCH]; start + N * LANES <= columns; start += N * LANES) {
+            EACH(x[v] = vload(row + start + v * LANES));
+            vgelu_each(N, 0, x);
+            EACH(vstore(row + start + v * LANES, x[v]));
+        }
+        FOR_VECTORS (j, n, start, columns) {
+            vec x = vload_n(row + j, n);
+            vgelu_each(1, 0, &x), vstore_n(row + j, x, n);
+        }
+    }
+}
+
 // B is read in place where `b_panel` says how far apart its panels lie, and is
 // packed a block at a time where that is 0. A is read in place unless `pack_a` is set.
 KERNEL(gemm, {
@@ -67,6 +84,9 @@ KERNEL(gemm, {
     do { // once even for an empty sum, which still has an epilogue
         block.depth = min_dim(g->k_block, t.steps.end - k);
         block.post = partial_epilogue(g->post, g->c, k == t.steps.start, k + block.depth == t.steps.end);
+        // GELU is a long chain, for whose end each tile would wait. Over a strip block the chains overlap.
+        const int gelu_follows = block.post.activation == GELU && columns >= BUNCH * LANES;
+        if (gelu_follows) block.post.activation = NONE;
         const real *b = g->b + t.b + k * g->b_step;
         if (in_place < columns) {
             const real *rest = b + (t.columns.start + in_place) * g->b_column;
@@ -91,6 +111,7 @@ KERNEL(gemm, {
             block.b = packed_b, block.b_step = f->panel, block.b_panel = block.depth * f->panel;
             block.column += in_place, block.columns = columns - in_place;
             multiply(&block);
+            if (gelu_follows) apply_gelu(g->c + t.columns.start, c_rows, block.rows, columns);
         }
         k += block.depth;
     } while (k < t.steps.end);

@@ -154,9 +154,10 @@ class Layer(Stateful):
             shape = self._parameter_shapes()[name]
             data = aligned_empty(shape, self.dtype) if present else None
         if data is not None:
-            data[...] = randomness.generator(randomness.WEIGHTS).uniform(-bound, bound, data.shape) if bound else fill
+            drawn = bound and not randomness.BLANK.get()
+            data[...] = randomness.generator(randomness.WEIGHTS).uniform(-bound, bound, data.shape) if drawn else fill
         self._built_in_state += (name,)
-        setattr(self, name, None if data is None else Parameter(data))
+        setattr(self, name, None if data is None else Parameter._around(data.view(), True))
 
     def _create_buffer(self, name: str, array: np.ndarray) -> None:
         """One that kernels read or write."""

@@ -49,7 +49,8 @@ class Embedding(BuiltInModule):
             padding = self._padding_row()
         self._create_parameter("weight")
         table = self.weight._data
-        randomness.generator(randomness.WEIGHTS).standard_normal(dtype=table.dtype, out=table)
+        if not randomness.BLANK.get():
+            randomness.generator(randomness.WEIGHTS).standard_normal(dtype=table.dtype, out=table)
         if padding >= 0:
             table[padding], self.padding_idx = 0, padding
 

@@ -56,11 +56,13 @@ class Block(fo.Module):
         self.attention_dropout = design.attention_dropout
         self.attended_dropout, self.dropout = fo.Dropout(design.attended_dropout), fo.Dropout(design.dropout)
 
-    def forward(self, x: Any, offsets: Any) -> Any:  # type: ignore[override]
-        """(rows, width) give (rows, width)."""
+    def forward(self, x: Any, offsets: Any, first_only: bool = False) -> Any:  # type: ignore[override]
+        """(rows, width) give (rows, width) or, with `first_only`, just each text's first row."""
         heads = (x.shape[0], self.heads, x.shape[1] // self.heads)
         q, k, v = (project(x).reshape(heads) for project in (self.query, self.key, self.value))
         attended = F.attention(q, k, v, offsets=offsets, dropout_p=self.attention_dropout * self.training)
+        if first_only:
+            x, attended = F.sequence_pool(x, offsets, "first"), F.sequence_pool(attended, offsets, "first")
         x = self.attention_norm(x + self.attended_dropout(self.attended(attended.reshape(x.shape))))
         return self.norm(x + self.dropout(self.contract(self.activation(self.expand(x)))))
 
@@ -83,15 +85,19 @@ class Encoder(fo.Module):
             )
             self.classifier = fo.FC(width, design.labels)
 
-    def forward(self, ids: Any, offsets: Any, type_ids: Any = None) -> Any:  # type: ignore[override]
-        """(rows,) tokens of N texts give (N, width) vectors, or (N, labels) logits."""
+    def forward(self, ids: Any, offsets: Any, type_ids: Any = None, *, lean: bool = False) -> Any:  # type: ignore[override]
+        """(rows,) tokens of N texts give (N, width) vectors, or (N, labels) logits.
+
+        With `lean`, the last block leaves out the rows that pooling does not read.
+        """
         design, x = self.design, self.words(ids)
         if self.types is not None:
             x = x + self.types(np.zeros_like(ids) if type_ids is None else type_ids)
         x = self.dropout(self.norm(x + self.positions(self._position_ids(ids, offsets))))
-        for block in self.blocks:
-            x = block(x, offsets)
-        pooled = F.sequence_pool(x, offsets, design.pooling)
+        first_only = lean and design.pooling == "first" and len(self.blocks) > 0
+        for number, block in enumerate(self.blocks, 1):
+            x = block(x, offsets, first_only and number == len(self.blocks))
+        pooled = x if first_only else F.sequence_pool(x, offsets, design.pooling)
         if not design.labels:
             return F.normalize(pooled) if design.normalises else pooled
         features = ACTIVATIONS[design.pooler_activation](self.pooler(self.pooled_dropout(pooled)))

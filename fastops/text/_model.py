@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import fastops as fo
+from fastops._run.randomness import blank_weights
+from fastops.text._batches import Batch, filler, joined
 from fastops.text._checkpoint import WEIGHTS, Checkpoint, blaming
 from fastops.text._encoder import Encoder
 from fastops.text._families import POOLER, UNUSED
-from fastops.text._tokenizer import Batch, Text, Tokenizer
+from fastops.text._tokenizer import Text, Tokenizer
 
 OLD_NAMES = {"gamma": "weight", "beta": "bias"}  # of a LayerNorm's parameters
 
@@ -28,7 +30,7 @@ class TextModel(Encoder):
     def from_checkpoint(cls, checkpoint: Checkpoint, weights: Path) -> TextModel:
         design, prefix, stored = checkpoint.design, f"{checkpoint.family.prefix}.", list[str]()
         fo.load(weights, fo.Identity(), rename=lambda key: stored.append(key.removeprefix(prefix)))
-        with blaming(f"text.load: {weights.parent}"):
+        with blaming(f"text.load: {weights.parent}"), blank_weights():
             model = cls(checkpoint, keeps_pooler=f"{POOLER}.weight" in stored)
         names = checkpoint.family.layer_names(design.blocks, design.labels > 0)
         layers = {theirs.removeprefix(prefix): ours for ours, theirs in names.items()}
@@ -58,7 +60,8 @@ class TextModel(Encoder):
 
         Each number of tokens needs a plan. With `pad` there are few such numbers, and the last result is a filler's.
         """
-        return self._tokenizer.batch([*self._tokenizer.each([texts] if isinstance(texts, str) else texts)], pad)
+        tokens = [*self._tokenizer.each([texts] if isinstance(texts, str) else texts)]
+        return joined([*tokens, filler(tokens, self.max_length)] if pad else tokens)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes a checkpoint that `text.load` and transformers open. It may have other `blocks` or labels by now."""

@@ -1,4 +1,4 @@
-"""Texts to tokens, and tokens to ragged batches.
+"""Texts to tokens.
 
 Truncating and joining a pair are done here, because tokenizers 0.23 also makes every combination of the pieces that it
 cuts off: 4 GB for two texts of 100 kB.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, chain
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -22,13 +21,11 @@ except ImportError as error:
     raise ImportError("fastops.text needs the extra 'text': in a checkout, run pip install '.[text]'") from error
 
 Text = str | Sequence[str]  # one, or a pair
-Batch = tuple[np.ndarray, np.ndarray, np.ndarray]  # ids, offsets and type ids
 Cut = TypeVar("Cut", str, list[int])
 
 CHARACTERS_PER_TOKEN = 8  # so much of a long text is read at first, which is nearly always enough
 LONGEST_WORD = 128  # in tokens; cutting a text changes only those of its last word
 PAIR_CHARACTERS = 1 << 16  # of two long texts, the longer keeps one token more; up to here they are counted exactly
-SIZES_PER_DOUBLING, LONGEST_FILLER = 16, 64  # of padded batches
 
 
 class Tokens(NamedTuple):
@@ -66,16 +63,6 @@ class Tokenizer:
         if isinstance(texts, (bytes, Mapping)) or hasattr(texts, "columns") or not isinstance(texts, Iterable):
             raise TypeError(f"texts must be a list of strings, or of pairs of strings; got {type(texts).__name__}")
         return (self._tokens(_checked(index, text)) for index, text in enumerate(texts))
-
-    def batch(self, texts: Sequence[Tokens], pad: bool) -> Batch:
-        """With `pad`, a last sequence fills the rows up to one of few sizes, so that few plans are needed."""
-        if pad:
-            rows = sum(len(text.ids) for text in texts)
-            step = min(max(1, (1 << rows.bit_length()) // (2 * SIZES_PER_DOUBLING)), LONGEST_FILLER, self.max_length)
-            texts = [*texts, Tokens([0] * (-rows % step), [0] * (-rows % step))]
-        offsets = np.array([0, *accumulate(len(text.ids) for text in texts)], np.int64)
-        ids = np.fromiter(chain.from_iterable(text.ids for text in texts), np.int64, offsets[-1])
-        return ids, offsets, np.fromiter(chain.from_iterable(text.types for text in texts), np.int64, offsets[-1])
 
     def _frame(self, count: int, typed: bool) -> tuple[list[Tokens], list[int]]:
         """The special tokens before, between and after so many texts, and each text's type, from an example."""

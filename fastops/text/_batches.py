@@ -1,0 +1,61 @@
+"""Tokens to ragged batches. Each size of batch needs a plan, so a last sequence may fill the rows up to one of few."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain
+
+import numpy as np
+
+from fastops.text._tokenizer import Tokens
+
+Batch = tuple[np.ndarray, np.ndarray, np.ndarray]  # ids, offsets and type ids
+
+MOST_ROWS = 1536  # enough to repay reading the weights, while the values between layers stay in the cache
+SIZES_PER_DOUBLING, WIDEST_STEP = 16, 64  # so a filler is 2% of the rows on average
+FIRST_SIZES_PER_DOUBLING, FIRST_WIDEST_STEP = 2, 32
+PLAN_ROWS = 128  # planning a small model takes as long as running it on so many rows
+FEWEST_SEQUENCES = 32
+
+
+def joined(texts: Sequence[Tokens]) -> Batch:
+    offsets = np.array([0, *accumulate(len(text.ids) for text in texts)], np.int64)
+    ids = np.fromiter(chain.from_iterable(text.ids for text in texts), np.int64, offsets[-1])
+    return ids, offsets, np.fromiter(chain.from_iterable(text.types for text in texts), np.int64, offsets[-1])
+
+
+def groups(texts: Iterable[Tokens]) -> Iterator[list[Tokens]]:
+    """In their order: without padding, sorting would gain nothing."""
+    group, rows = list[Tokens](), 0
+    for text in texts:
+        if group and rows + len(text.ids) > MOST_ROWS:
+            yield group
+            group, rows = [], 0
+        group.append(text)
+        rows += len(text.ids)
+    if group:
+        yield group
+
+
+def filler(texts: Sequence[Tokens], longest: int, sizes: int = SIZES_PER_DOUBLING, widest: int = WIDEST_STEP) -> Tokens:
+    """Up to one of so many `sizes` between two powers of two. The model must take sequences as long as `longest`."""
+    rows = sum(len(text.ids) for text in texts)
+    length = -rows % max(min((1 << rows.bit_length()) // (2 * sizes), widest, longest), 1)
+    return Tokens([0] * length, [0] * length)
+
+
+class Padding:
+    """A server's. It begins with very few sizes, and adds one once the lack of it has cost as much as its plan will."""
+
+    def __init__(self, longest: int) -> None:
+        self._longest, self._wasted = longest, Counter[int]()
+
+    def __call__(self, texts: list[Tokens]) -> Batch:
+        close, first = (
+            filler(texts, self._longest),
+            filler(texts, self._longest, FIRST_SIZES_PER_DOUBLING, FIRST_WIDEST_STEP),
+        )
+        size = sum(len(text.ids) for text in [*texts, close])
+        self._wasted[size] += len(first.ids) - len(close.ids)
+        # Empty sequences, which cost next to nothing, round the number of texts up too.
+        empty = [Tokens([], [])] * (max(1 << len(texts).bit_length(), FEWEST_SEQUENCES) - len(texts) - 1)
+        return joined([*texts, first if 0 < self._wasted[size] < PLAN_ROWS else close, *empty])
