@@ -1,4 +1,4 @@
-"""A model that takes every operation of a model file, and a way to edit such a file's graph."""
+"""Models that take every operation of a model file, and a way to edit such a file's graph."""
 
 import json
 
@@ -51,6 +51,27 @@ def export_everything(path):
     with fo.seeded(0):
         model = Everything().eval()
     fo.export(path, model, *inputs_for_everything(), dynamic=[(0, 2), (0, 1)])
+    return model
+
+
+class Attending(fo.Module):
+    def __init__(self):
+        super().__init__(name="attending")
+        self.layer = fo.TransformerEncoderLayer(4, 2, 6)
+
+    def forward(self, x, offsets):
+        ragged = self.layer(x + F.sequence_positions(x, offsets)[:, None] / 4, offsets=offsets)
+        return F.sequence_pool(ragged + self.layer(x, None, x[:, 0] > 0.5, True), offsets)
+
+
+def inputs_for_attending(rows=7):
+    return np.sin(np.arange(rows * 4, dtype=np.float32)).reshape(rows, 4), np.array([0, 0, rows // 2, rows])
+
+
+def export_attending(path):
+    with fo.seeded(0):
+        model = Attending().eval()
+    fo.export(path, model, *inputs_for_attending())
     return model
 
 

@@ -8,7 +8,14 @@ import pytest
 from helpers import Formula, needs
 from hypothesis import given
 from hypothesis import strategies as st
-from stored_models import export_everything, inputs_for_everything, joined, split
+from stored_models import (
+    export_attending,
+    export_everything,
+    inputs_for_attending,
+    inputs_for_everything,
+    joined,
+    split,
+)
 from strategies import seeded
 
 import fastops as fo
@@ -44,6 +51,7 @@ ODD_VALUES += [None, "", "inf", "int64", "float64", "max", "lstm", [], [1], [0, 
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("damaged")
     export_everything(folder / "whole")
+    export_attending(folder / "attending")
     return folder
 
 
@@ -192,6 +200,17 @@ def test_mutated_graphs(folder, seed):
         mutate(graph, rng)
         (folder / "mutated").write_bytes(joined(header, graph, tensors))
         load_and_run(folder / "mutated", inputs_for_everything(*rng.choice([(2, 5, 3), (1, 4, 1), (0, 5, 2)])))
+
+
+@seeded
+@given(st.integers(0, 2**32))
+def test_mutated_attention(folder, seed):
+    rng = random.Random(seed)
+    for _ in range(3):
+        header, graph, tensors = split((folder / "attending").read_bytes())
+        mutate(graph, rng)
+        (folder / "mutated").write_bytes(joined(header, graph, tensors))
+        load_and_run(folder / "mutated", inputs_for_attending(rng.choice([7, 1, 0])))
 
 
 def flipped(content, rng):

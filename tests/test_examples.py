@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import importlib
+import itertools
 import re
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 import safetensors.numpy
+from checkpoints import MINILM, RERANKER, by_transformers, from_hub
 from helpers import PATIENCE, ROOT, assert_close, mpiexec, needs, run_python, small_cnn, unavailable
 
 import fastops as fo
@@ -72,6 +74,33 @@ def test_serve(run_example, tmp_path, name):
     assert re.search(r"fastops: [\d.]+ ms.*\nONNX Runtime: [\d.]+ ms", output)
     (tmp_path / name).write_bytes(b"")
     assert "Traceback" not in run_example("serve.py", name, status=1)
+
+
+def test_search(run_example, tmp_path):
+    needs("tokenizers"), from_hub(MINILM), from_hub(RERANKER)
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes/bread.txt").write_bytes("\ufeffFlour\r\n \r\nKnead the dough,\r\nand bake it.\r\n".encode())
+    (tmp_path / "notes/sky.md").write_text("Jupiter is the largest planet.\n\n" + "and so on " * 200)
+    output = run_example("search.py", "how do I make a loaf?", "notes", "--top", "1")
+    assert "bread.txt:3" in output and "Knead the dough, and bake it." in output and "7 paragraphs of 2 files" in output
+    (tmp_path / "notes/old.txt").write_bytes("café".encode("cp1252"))
+    assert re.search("old.txt.*--encoding", run_example("search.py", "coffee", "notes", status=1))
+    assert "Traceback" not in run_example("search.py", "coffee", "absent.txt", status=1)
+
+
+def test_distill_text_quickly(run_example, tmp_path):
+    needs("tokenizers"), from_hub(MINILM)
+    words = [line.split() for line in ("cat dog pilot baker storm river judge", "sees eats paints follows hides fears")]
+    lines = [" ".join(each) for each in itertools.product(words[0], words[1], words[0])]
+    (tmp_path / "texts.txt").write_text("\n".join(lines))
+    output = run_example("distill_text.py", "texts.txt", "--epochs", "3")
+    teacher, untrained, *students = map(float, re.findall(r"cosine ([\d.]+)", output))
+    assert teacher == 1 and len(students) == 2 and min(students) > untrained + 0.2
+    from fastops import text
+
+    saved = tmp_path / "results/student"
+    assert len(text.load(saved).blocks) == 3
+    assert_close(text.freeze(saved)(lines[:3]), by_transformers(saved, lines[:3], normalises=True), slack=3)
 
 
 def test_custom_layer(run_example):
@@ -245,6 +274,8 @@ def test_the_code_in_the_docs_runs(page, request):
     for module in "torch", "safetensors", "huggingface_hub", "threadpoolctl", "sklearn", "onnx":
         if module in code:
             needs(module, in_this_process=False)
+    if "import text" in code:
+        needs("tokenizers"), from_hub(MINILM), from_hub(RERANKER)
     if "hf_hub_download" in code:
         request.getfixturevalue("pretrained")
     run_python(code, env={"PYTHONPATH": str(ROOT / "examples")}, launcher=mpiexec(2) if "DataParallel" in code else ())

@@ -99,11 +99,19 @@ def test_a_checkpoint_of_format_1():
 
 
 def test_a_model_file_of_graph_version_1():
-    """It is `stored_models.Everything`, and holds every operation."""
+    """It is `stored_models.Everything`, and with the next holds every operation."""
     model, expected = fo.load_model(FIXTURES / "graph_1.safetensors"), np.load(FIXTURES / "graph_1.npz")
     for actual, wanted in zip(model(expected["x"], expected["ids"]), ("terms", "flat", "loss", "flags"), strict=True):
         assert_alike(actual * 1, expected[wanted] * 1)
     assert len(model.parameters()) == 23 and not model.state_dict()["keep"][1] and "images.3" in model.value_names
+
+
+def test_a_model_file_with_attention():
+    """It is `stored_models.Attending`."""
+    expected = np.load(FIXTURES / "graph_1_attention.npz")
+    assert_alike(
+        fo.load_model(FIXTURES / "graph_1_attention.safetensors")(expected["x"], expected["offsets"]), expected["y"]
+    )
 
 
 def test_pickles_of_loaded_models():

@@ -23,6 +23,11 @@ OTHER_NAMES = {
     "Linear": partial(fo.FC, in_num_col_dims=-1), "BatchNorm1d": fo.BatchNorm, "BatchNorm2d": fo.BatchNorm,
     "LocalResponseNorm": fo.LRN, "Softplus": lambda beta=1, threshold=20: fo.Softplus(beta, threshold),
 }  # fmt: skip
+ATTENDING = ["MultiheadAttention", "TransformerEncoderLayer"]
+
+
+def on_arrays(function, thing):
+    return mapped(lambda x: function(x) if isinstance(x, np.ndarray) else x, thing)
 
 
 def mapped(function, thing):
@@ -41,8 +46,8 @@ def check_against(theirs, ours, arguments, dtype, rng, learned=None):
     state = randomise(ours, rng).state_dict()
     theirs.double().load_state_dict(mapped(torch.tensor, state) if state else {}, strict=bool(state))
     assert not state or list(theirs.state_dict()) == list(state)
-    arguments = mapped(lambda x: x.astype(dtype) if x.dtype.kind == "f" else x, arguments)
-    tensors = mapped(lambda x: torch.tensor(x).double() if x.dtype.kind == "f" else torch.tensor(x), arguments)
+    arguments = on_arrays(lambda x: x.astype(dtype) if x.dtype.kind == "f" else x, arguments)
+    tensors = on_arrays(lambda x: torch.tensor(x).double() if x.dtype.kind == "f" else torch.tensor(x), arguments)
     sources = [x.requires_grad_() for x in leaves(tensors)[:learned] if x.is_floating_point()]
     y, their_y = ours(*arguments), theirs(*tensors)
     dy = mapped(lambda each: rng.normal(size=each.shape).astype(dtype), y)
@@ -65,17 +70,36 @@ def has_batch_and_few_axes(name, sample):
     return batched <= x.ndim <= 4 and "no_batch" not in sample.desc
 
 
-def test_pytorchs_own_samples(dtype, rng):
+def pytorchs_samples():
     needs("expecttest")  # PyTorch's test data imports it
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from torch.testing._internal.common_modules import module_db
     torch.manual_seed(0)
+    return module_db
+
+
+@pytest.mark.parametrize("name", ATTENDING)
+def test_pytorchs_own_samples_of_attention(dtype, rng, name):
+    """In eval mode, since they have dropout."""
+    (info,), passed = [each for each in pytorchs_samples() if each.module_cls.__name__ == name], 0
+    for sample in info.module_inputs_func(info, "cpu", torch.float64, False, True):
+        made, called = sample.constructor_input, sample.forward_input
+        settings = mapped(lambda x: getattr(F, x.__name__) if callable(x) else x, (made.args, made.kwargs))
+        ours, theirs = getattr(fo, name)(*settings[0], **settings[1]), info.module_cls(*made.args, **made.kwargs)
+        bound = inspect.signature(theirs.forward).bind(*called.args, **called.kwargs)
+        bound.apply_defaults()
+        check_against(theirs.eval(), ours.eval(), mapped(to_numpy, bound.args), dtype, rng, 3 if "Multi" in name else 1)
+        passed += 1
+    assert passed >= 20
+
+
+def test_pytorchs_own_samples(dtype, rng):
     passed, refused = {True: 0, False: 0}, {True: [], False: []}  # by whether the sample counts
-    for info, training in itertools.product(module_db, (True, False)):
+    for info, training in itertools.product(pytorchs_samples(), (True, False)):
         name = info.module_cls.__name__
         make = OTHER_NAMES.get(name) or getattr(fo, name, None)
-        if not (make or name in LOSSES) or not (training or info.train_and_eval_differ):
+        if name in ATTENDING or not (make or name in LOSSES) or not (training or info.train_and_eval_differ):
             continue
         for sample in info.module_inputs_func(info, "cpu", torch.float64, False, training):
             args, kwargs = sample.constructor_input.args, sample.constructor_input.kwargs
@@ -210,4 +234,4 @@ def test_defaults_are_pytorchs(name):
     ours = inspect.signature(getattr(fo, name)).parameters
     theirs = inspect.signature(nn.RNNBase if name in ("LSTM", "GRU") else getattr(nn, name)).parameters
     differing = {key for key in ours.keys() & theirs.keys() if ours[key].default != theirs[key].default}
-    assert differing == ({"threshold"} if name == "Softplus" else set())
+    assert differing == {"Softplus": {"threshold"}, "TransformerEncoderLayer": {"activation"}}.get(name, set())  # a str

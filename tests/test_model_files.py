@@ -48,11 +48,11 @@ def test_every_operation_gives_the_same_bits_at_other_sizes(tmp_path):
     ]
 
 
-def test_the_fixture_and_the_docs_have_every_operation():
-    _, graph, _ = split((ROOT / "tests/fixtures/graph_1.safetensors").read_bytes())
+def test_the_fixtures_and_the_docs_have_every_operation():
+    graphs = [split(path.read_bytes())[1] for path in ROOT.glob("tests/fixtures/graph_*.safetensors")]
     assert operations.named("no such operation") is None  # so all families have been imported
     names = {*operations.OPERATIONS, *graph_file.SIZE_OPERATIONS}
-    assert names == {node["op"] for node in graph["nodes"]}
+    assert names == {node["op"] for graph in graphs for node in graph["nodes"]}
     documented = " ".join(re.findall("`([^`\n]+)`", (ROOT / "docs/model-files.md").read_text(encoding="utf-8"))).split()
     assert names <= set(documented)
 

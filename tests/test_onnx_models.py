@@ -43,7 +43,9 @@ def test_pytorchs_exports(tmp_path, name):
         needs(module)
     zoo["write_export"](name, path := str(tmp_path / "model.onnx"))
     model = fo.load_model(path)
-    check(path, fo.freeze(model), x=images(1))
+    with fo.profile() as report:
+        check(path, fo.freeze(model), x=images(1))
+    assert kernels_of(each.primitive for each in report.timings).count("attention") == 12 * ("ViT" in name)
     fo.export(tmp_path / "ours", model, images(1))
     check(path, fo.freeze(fo.load_model(tmp_path / "ours")), x=images(3))
 
@@ -62,6 +64,7 @@ def test_minilm(tmp_path, rng):
     model, example = fo.load_model(path), tokens(1, 5)
     check(path, model, **example)
     assert kernels_of(model.pipeline_fwd).count("layer_norm") == 13
+    assert kernels_of(model.pipeline_fwd).count("attention") == 6
     assert sum("gelu" in primitive.detail for primitive in model.pipeline_fwd) == 6
     check(path, fo.freeze(model), **tokens(4, 33))
     for again in tmp_path / "ours", tmp_path / "ours.onnx":

@@ -78,6 +78,8 @@ def test_the_other_layers_convert_both_ways():
             (lambda: fo.LSTM(4, 4, 2, batch_first=True), lambda: nn.LSTM(4, 4, 2), rows),
             (lambda: fo.LSTM(4, 5, 2, bidirectional=True), lambda: nn.LSTM(4, 5, 2, "bidirect", True), rows),
             (lambda: fo.LSTM(4, 5, 2, proj_size=3), lambda: nn.LSTM(4, 5, 2, time_major=True, proj_size=3), rows),
+            (lambda: fo.TransformerEncoderLayer(4, 2, 7, 0, batch_first=True),
+             lambda: nn.TransformerEncoderLayer(4, 2, 7, 0), rows),
             (lambda: fo.GRU(4, 4, 2, bidirectional=True), lambda: nn.GRU(4, 4, 2, "bidirect", True), rows),
         ]:
             for from_paddle in True, False:

@@ -106,10 +106,10 @@ def _emit(b: Builder, kernel: str, x: Operands, pieces: int, products: int, /, *
     rows = queries if x.offsets else sequences * own
     unit = min(own, {WHOLE_HEADS: own, QUERY_BLOCKS: QUERY_BLOCK, KEY_BLOCKS: KEY_BLOCK}[pieces])
     goal = b.task_goal(cycles) * (Target.UNEVEN_TASKS if x.offsets or arguments["causal"] else 1)
-    row_block = even_block(rows, ceil_div(rows, goal), unit)
-    # With few sequences the heads are cut too, since one may be much longer than the others.
-    row_parts = min(ceil_div(rows, row_block), sequences) if x.offsets else ceil_div(rows, row_block)
-    head_block = even_block(heads, ceil_div(heads, ceil_div(goal, row_parts)))
+    # One sequence may have nearly all of a ragged batch's work, so its heads are always shared out.
+    head_parts = min(goal, b.threads, heads) if x.offsets else 1
+    row_block = even_block(rows, ceil_div(rows * head_parts, goal), unit)
+    head_block = even_block(heads, ceil_div(heads, max(head_parts, ceil_div(goal, ceil_div(rows, row_block)))))
 
     if x.mask:
         mask = x.mask.broadcast_to(x.scores)

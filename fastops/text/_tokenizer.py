@@ -7,7 +7,7 @@ cuts off: 4 GB for two texts of 100 kB.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -60,7 +60,7 @@ class Tokenizer:
         return self
 
     def each(self, texts: Iterable[Text]) -> Iterator[Tokens]:
-        if isinstance(texts, (bytes, Mapping)) or hasattr(texts, "columns") or not isinstance(texts, Iterable):
+        if isinstance(texts, (bytes, Mapping, Set)) or hasattr(texts, "columns") or not isinstance(texts, Iterable):
             raise TypeError(f"texts must be a list of strings, or of pairs of strings; got {type(texts).__name__}")
         return (self._tokens(_checked(index, text)) for index, text in enumerate(texts))
 

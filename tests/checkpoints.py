@@ -1,0 +1,80 @@
+"""Tiny checkpoints of each family, as transformers writes them, and what it makes of texts."""
+
+import json
+import string
+
+import numpy as np
+from helpers import needs, unavailable
+
+MINILM, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+TEXTS = [
+    "A man is playing the guitar.",
+    "",
+    "  \t\n",
+    "Příliš žluťoučký kůň, 東京は雨です, Привет, مرحبا, 🙂\0!",
+    "a [SEP] and a <pad> and a <mask> that are written out",
+    "one more word, " * 1000,
+    "x" * 20_000 + " and then some",
+    " " * 20_000 + "late",
+]
+PAIRS = [("how tall?", "Very tall."), ("", ""), ("short", "a b " * 300), ("c d " * 300, "short")]
+PAIRS += [("a " * first, "b " * second) for first, second in [(700, 800), (800, 700), (30, 30)]]
+SIZES = dict(
+    hidden_size=24, num_hidden_layers=2, num_attention_heads=3, max_position_embeddings=42, initializer_range=0.4
+)
+
+
+def write_tiny(folder, architecture, **settings):
+    """With only a vocabulary, and no tokenizer.json."""
+    transformers, torch = needs("transformers"), needs("torch")
+    folder.mkdir(exist_ok=True)
+    if "Roberta" in architecture:
+        merges = ["o n", "on e", "Ġ a", "o r"]
+        letters = sorted(needs("tokenizers").pre_tokenizers.ByteLevel.alphabet())
+        words = ["<s>", "<pad>", "</s>", "<unk>", *letters, *(pair.replace(" ", "") for pair in merges), "<mask>"]
+        (folder / "vocab.json").write_text(json.dumps({word: index for index, word in enumerate(words)}))
+        (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *merges, ""]), "utf-8")
+    else:
+        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "one", "東", ",", *string.ascii_letters]
+        words += [f"##{letter}" for letter in string.ascii_lowercase]
+        (folder / "vocab.txt").write_text("\n".join([*words, ""]), "utf-8")
+    edit(folder / "tokenizer_config.json", model_max_length=40)
+    kind, inner = getattr(transformers, architecture), "hidden_dim" if "Distil" in architecture else "intermediate_size"
+    torch.manual_seed(0)
+    model = kind(kind.config_class(vocab_size=len(words), **{**SIZES, inner: 37, **settings}))
+    for parameter in model.parameters():  # ones and zeros would hide a mix-up
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return folder
+
+
+def edit(path, **settings):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps({**(json.loads(path.read_bytes()) if path.exists() else {}), **settings}))
+
+
+def add_modules(folder, *kinds, package="sentence_transformers.models", **pooling):
+    modules = [{"type": f"{package}.{kind}", "path": f"{at}_{kind}" * bool(at)} for at, kind in enumerate(kinds)]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    edit(folder / "1_Pooling/config.json", **pooling)
+
+
+def from_hub(name):
+    try:
+        patterns = ["config.json", "1_Pooling/*", "modules.json", "sentence_*", "tok*", "*.txt", "model.safetensors"]
+        return needs("huggingface_hub").snapshot_download(name, allow_patterns=patterns)
+    except OSError as error:
+        unavailable(f"cannot download {name}: {error}")
+
+
+def by_transformers(folder, texts, classifies=False, pooling="mean", normalises=False, max_length=None):
+    transformers, torch = needs("transformers"), needs("torch")
+    kind = transformers.AutoModelForSequenceClassification if classifies else transformers.AutoModel
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(folder), kind.from_pretrained(folder).float()
+    results = []
+    for text in texts:
+        with torch.no_grad():
+            y = model(**tokenizer([text], truncation=True, max_length=max_length, return_tensors="pt"))[0][0].numpy()
+        y = y if classifies else y[0] if pooling == "first" else getattr(y, pooling)(0)
+        results.append(y / np.linalg.norm(y) if normalises else y)
+    return np.array(results)
