@@ -8,9 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import texts
 from cases import SUITES
 
 TRAINERS, SERVERS = ["fastops", "torch"], ["onnxruntime", "openvino"]
@@ -29,9 +31,9 @@ def _fresh_process(*arguments: Any) -> list[float]:
     return [finished - begin, *megabytes]
 
 
-def _installed_megabytes(name: str) -> float:
+def _installed_megabytes(*names: str) -> float:
     """With all that it needs at run time, NumPy too."""
-    pending, paths = [name, "numpy"], set()
+    pending, paths = [*names, "numpy"], set()
     seen = set(pending)
     while pending:
         try:
@@ -83,10 +85,39 @@ def tables(workers: dict[str, Any], threads: int) -> str:
     )
 
 
+def text_table(libraries: Iterable[str], threads: int) -> str:
+    from report import NAMES, duration, markdown
+
+    folders = {name: texts.onnx_folder() for name in libraries if name in SERVERS}
+    folders = {"fastops": texts.checkpoint_folder(), **folders}
+    corpus, rows = Path(texts.CACHE, "corpus.txt"), []
+    corpus.parent.mkdir(parents=True, exist_ok=True)
+    corpus.write_text("\n".join(texts.Load(1000, 1000).calls()[0]))
+    rounds = [[_fresh_process(name, threads, "text", corpus, path) for name, path in folders.items()] for _ in range(5)]
+    for name, runs in zip(folders, zip(*rounds)):
+        seconds, *peaks = map(statistics.median, zip(*runs))
+        installed = _installed_megabytes(name, "tokenizers", "huggingface_hub")
+        rows.append([NAMES[name], duration(seconds), *(f"{size:.0f} MB" for size in (*peaks, installed))])
+    header = ["Library", "Process start to first vector", "Peak memory by then", "After 1,000 glosses", "Installed"]
+    note = "From a folder; ONNX Runtime has its optimised file. Installed sizes include tokenizers and huggingface_hub."
+    return markdown("MiniLM-L6: start-up, memory and size", header, rows, note)
+
+
+def _embed(module: Any, corpus: str, folder: str) -> None:
+    *_, make = module.embedders(folder).values()
+    (embed := make())(["the first"])
+    finished, first_peak = time.time(), memory("VmHWM")
+    embed(Path(corpus).read_text().splitlines())
+    print(finished, first_peak, memory("VmHWM"))
+
+
 def _be_measured(library: str, threads: str, suite: str, index: str, *path: str) -> None:
-    module, case = importlib.import_module(f"libraries.use_{library}"), SUITES[suite][int(index)]
+    module = importlib.import_module(f"libraries.use_{library}")
     module.start(int(threads))
-    base = memory("VmRSS")
+    if suite == "text":
+        _embed(module, index, *path)
+        return
+    case, base = SUITES[suite][int(index)], memory("VmRSS")
     _, step, _ = next(getattr(module, case.kind)(case, *path))
     step()
     finished = time.time()

@@ -8,7 +8,7 @@ import re
 from contextlib import ExitStack
 from pathlib import Path
 
-EXTRA_SUITES = ["threads", "footprint", "guest", "mpi"]
+EXTRA_SUITES = ["threads", "footprint", "text-footprint", "guest", "mpi"]
 SPEED_SUITES = [
     "fc",
     "products",
@@ -114,6 +114,7 @@ def main() -> None:
         extras = {
             "threads": lambda: guest.scaling_table(arguments.threads),
             "footprint": lambda: footprint.tables(workers, arguments.threads),
+            "text-footprint": lambda: footprint.text_table(workers, arguments.threads),
             "guest": guest.table,
             "mpi": ranks.table,
         }

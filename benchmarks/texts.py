@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 CHECKPOINT, ONNX_EXPORT = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
-WORDNET = Path("/usr/share/wordnet")
+WORDNET, CACHE = Path("/usr/share/wordnet"), Path.home() / ".cache/fastops"
 MAX_LENGTH, PEERS_BATCH = 256, 32
 Embed = Callable[[list[str]], np.ndarray]
 
@@ -64,7 +64,9 @@ def glosses() -> list[str]:
 def checkpoint_folder() -> str:
     from huggingface_hub import snapshot_download
 
-    return snapshot_download(CHECKPOINT, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="o*/*")
+    return snapshot_download(
+        CHECKPOINT, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="o*/*"
+    )
 
 
 def onnx_folder() -> str:
@@ -81,7 +83,9 @@ def padding(folder: str, run: Callable[[dict[str, np.ndarray]], np.ndarray]) -> 
     tokenizer.no_padding(), tokenizer.enable_truncation(MAX_LENGTH)
 
     def embed(texts: list[str]) -> np.ndarray:
-        tokens = [each.ids for each in (tokenizer.encode_batch_fast(texts) if texts[1:] else [tokenizer.encode(*texts)])]
+        tokens = [
+            each.ids for each in (tokenizer.encode_batch_fast(texts) if texts[1:] else [tokenizer.encode(*texts)])
+        ]
         order, vectors = sorted(range(len(texts)), key=lambda index: len(tokens[index])), [None] * len(texts)
         for start in range(0, len(order), PEERS_BATCH):
             members = order[start : start + PEERS_BATCH]

@@ -1,5 +1,4 @@
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import onnxruntime
@@ -37,7 +36,7 @@ def _embedder(folder: str, path: str) -> texts.Embed:
 
 def _with_fused_attention(folder: str) -> str:
     """By ONNX Runtime's own optimiser for transformers."""
-    path = Path.home() / f".cache/fastops/minilm-fused-{onnxruntime.__version__}.onnx"
+    path = texts.CACHE / f"minilm-fused-{onnxruntime.__version__}.onnx"
     if not path.exists():
         from onnxruntime.transformers.optimizer import optimize_model
 
