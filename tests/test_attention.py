@@ -257,7 +257,7 @@ def test_other_offsets_need_no_new_plan_and_bad_ones_change_nothing(rng):
         ([(1, 2, 3, 4)] * 3, {"offsets": [0, 1]}, ValueError, r"\(rows, heads, d\)"),
         ([(2, 3, 4)] * 3, {"offsets": [0, 2], "mask": np.ones(2, bool)}, ValueError, "a mask or offsets"),
         ([(2, 3, 4)] * 3, {"mask": np.ones((2, 3), bool)}, ValueError, "the mask must broadcast"),
-        ([(2, 3, 4)] * 3, {"mask": np.ones((3, 3), int)}, TypeError, "mask == 1"),
+        ([(2, 3, 4)] * 3, {"mask": np.ones((3, 3), int)}, TypeError, "True lets a query see a key; got dtype int64"),
         ([(2, 3, 4)] * 3, {"dropout_p": 1.5}, ValueError, "dropout_p"),
         ([(2, 3, 4)] * 3, {"scale": np.nan}, ValueError, "scale"),
         ([(2, 3, 4)] * 3, {"is_causal": "yes"}, TypeError, "is_causal"),

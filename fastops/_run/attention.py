@@ -19,12 +19,12 @@ def attend(
     of_bools = False
     if mask is not None:
         with _checks.blaming("attention"):
-            mask, of_bools = checked_mask("mask", mask)
+            mask, of_bools = checked_mask("mask", mask, "lets a query see a key")
     state = None if rate is None else noise_state()
     return _ATTENTION.run((of_bools, scale, causal, with_weights), (q, k, v, mask, offsets, state, rate))
 
 
-def checked_mask(name: str, mask: Any) -> tuple[Any, bool]:
+def checked_mask(name: str, mask: Any, meaning: str) -> tuple[Any, bool]:
     """With whether it holds bools. Integers could mean those, or terms of the scores."""
     if not traced.holds_operands(mask):
         mask = _checks.real_array(name, mask)
@@ -33,7 +33,7 @@ def checked_mask(name: str, mask: Any) -> tuple[Any, bool]:
     elif isinstance(mask, (list, tuple)):
         mask = traced.lift(mask)
     if mask.dtype.kind not in "bf":
-        raise TypeError(f"{name} must hold bools or floats, got dtype {mask.dtype}; compare it, as in mask == 1")
+        raise TypeError(f"{name} must hold floats, or bools in which True {meaning}; got dtype {mask.dtype}")
     return mask, mask.dtype.kind == "b"
 
 

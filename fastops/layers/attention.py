@@ -196,7 +196,7 @@ class MultiheadAttention(BuiltInModule):
 
 
 def _as_terms(name: str, mask: Any, dtype: np.dtype) -> Any:
-    _, of_bools = checked_mask(name, mask)
+    _, of_bools = checked_mask(name, mask, "hides a key")
     return np.where(mask, -inf, 0).astype(dtype) if of_bools else mask
 
 

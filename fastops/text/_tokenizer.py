@@ -115,7 +115,8 @@ class Tokenizer:
 
 
 def _checked(index: int, text: Any) -> Sequence[str]:
-    is_pair = isinstance(text, (tuple, list, np.ndarray)) and len(text) == 2
+    text = text.tolist() if isinstance(text, np.ndarray) else text
+    is_pair = isinstance(text, (tuple, list)) and len(text) == 2
     parts = [*text] if is_pair else [text]
     if not all(isinstance(part, str) for part in parts):
         raise TypeError(f"text {index} must be a string or a pair of strings, got {text!r:.80}")
