@@ -6,6 +6,7 @@ Sentence vectors pick the candidates, and a reranker, which reads the query besi
 """
 
 import argparse
+import sys
 import time
 from collections.abc import Iterator
 from itertools import groupby
@@ -85,6 +86,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.top < 1 or not arguments.query.strip():
         parser.error("it needs a query, and --top must be at least 1")
+    sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack a file's letters
     try:
         search(arguments)
     except (OSError, LookupError, ValueError) as error:
