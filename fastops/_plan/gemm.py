@@ -236,6 +236,10 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
     # A wide block of B saves passes over A, which are cheap while A is the smaller of the two.
     most = b.target.packed_b_bytes // (k_block * size)
     widest = most if in_place or _streams(right, m) else min(max(m, most // 4), most)
+    # With few rows, packed weights take as long to arrive as to multiply. Narrow blocks let the two overlap sooner.
+    from_afar = outer * n * k * size > b.target.unfetched_bytes
+    overlaps = isinstance(right, Packed) and from_afar and Target.FEW_ROWS < m <= Target.STREAMING_ROWS
+    widest = most // Target.OVERLAPPED_BLOCKS if overlaps else widest
     kind = outer, m, n, k, k_block, panel, widest, in_place, transposed, left.strides, size
     if kind not in b.cuts:
         b.cuts[kind] = _cut(b, outer, m, n, panel, widest, cycles)
@@ -249,6 +253,6 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
     busy = tile_cycles(table, m_block, n_block, k_block) > Target.BUSY_BLOCK and m > Target.FEW_ROWS
     fetch = dict(
         fetch_a=busy and left.nbytes > b.target.unfetched_bytes,
-        fetch_b=busy and outer * n * k * size > b.target.unfetched_bytes,
+        fetch_b=overlaps or (busy and from_afar),
     )
     return dict(form, **fetch, panel=panel, pack_a=pack_a, scratch=scratch, **blocks)

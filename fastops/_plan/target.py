@@ -80,6 +80,7 @@ class Target:
     NARROW_ROW_BYTES = 512  # rows of B this close together are as good as packed
     SMALL_B_BYTES = 128 * KB  # and so is a B of this size
     STREAMING_ROWS = 96  # of A, up to which reading a large B takes about as long as multiplying by it
+    OVERLAPPED_BLOCKS = 4  # packed weights are then fetched ahead, in blocks so many times narrower than usual
     STREAMED_B_BYTES, STREAMED_STEPS = 512 * KB, 16  # a larger B is then read so many rows at a time, from end to end
     PACKED_STREAMED_B_BYTES, PACKED_STREAMED_STEPS = 2 * MB, 128  # the same if it is packed on the way
     SMALL_RESULT, FEW_MATRICES = 16_384, 8  # too few elements and matrices to give every thread a task

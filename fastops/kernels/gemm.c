@@ -24,9 +24,11 @@ static void look_past(lookahead *l, const matrices *g, const tile_form *f, const
         const dim corner =
             next->b + next_k * g->b_step +
             (f->b_padded ? next->columns.start / f->panel * f->b_panel : next->columns.start * g->b_column);
-        if (by_steps)
-            look_at(l, g->b, corner + first * g->b_step, count, g->b_step, f->b_padded ? f->panel : columns,
-                    1);
+        if (f->b_padded) // those steps of each panel
+            look_at(l, g->b, corner + first * f->panel, ceil_div(columns, f->panel), f->b_panel,
+                    count * f->panel, 1);
+        else if (by_steps)
+            look_at(l, g->b, corner + first * g->b_step, count, g->b_step, columns, 1);
         else
             look_at(l, g->b, corner + first * g->b_column, depth, g->b_step, count, g->b_column);
     }

@@ -5,6 +5,7 @@
 
 import os
 
+from fastops import inference
 from fastops.text._checkpoint import Checkpoint
 from fastops.text._model import TextModel
 from fastops.text._serving import TextPredictor
@@ -21,4 +22,7 @@ def freeze(model: str | os.PathLike[str] | TextModel, *, precision: None = None)
     """A function from texts, or pairs of texts, to their vectors or logits. A model is copied, as by `fo.freeze`."""
     if precision is not None:
         raise ValueError(f"text.freeze: precision must be None, got {precision!r}")
-    return TextPredictor(model if isinstance(model, TextModel) else load(model))
+    if isinstance(model, TextModel):
+        return TextPredictor(model, inference.freeze(model))
+    own = load(model)  # no one else has it, so it needs no copy
+    return TextPredictor(own, inference.Predictor(own, winograd=False))

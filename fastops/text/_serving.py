@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sized
 
 import numpy as np
 
-import fastops as fo
+from fastops.inference import Predictor
 from fastops.text._batches import Padding, groups
 from fastops.text._model import TextModel
 from fastops.text._tokenizer import Text
@@ -13,9 +13,9 @@ from fastops.text._tokenizer import Text
 class TextPredictor:
     """What `text.freeze` gives. Many threads may call it at once, and it pickles."""
 
-    def __init__(self, model: TextModel) -> None:
+    def __init__(self, model: TextModel, predict: Predictor) -> None:
         self.labels, self.max_length = model.labels, model.max_length
-        self._predict, self._tokenizer, self._padded = fo.freeze(model), model._tokenizer, Padding(model.max_length)
+        self._predict, self._tokenizer, self._padded = predict, model._tokenizer, Padding(model.max_length)
         self._width, self._dtype = len(self.labels) or model.design.width, model.dtype
 
     def __call__(self, texts: Iterable[Text], *, progress: bool = False) -> np.ndarray:
