@@ -146,10 +146,17 @@ def test_a_frozen_layer_is_only_products_attention_and_norms(norm_first):
     assert sum("+gelu" in str(each) for each in ran) == 1
 
 
-@pytest.mark.parametrize("shape", [(1, 3, 5), (13, 700, 37), (50, 20, 64)])
+@pytest.mark.parametrize("shape", [(1, 3, 5), (13, 700, 37), (50, 20, 64), (40, 9, 1), (2, 500, 33), (0, 3, 4)])
 def test_gelu_in_an_epilogue_has_the_bits_of_gelu_alone(isa, dtype, rng, shape):
     fc, x = fo.FC(*shape[1:], dtype=dtype), 4 * rng.normal(size=shape[:2]).astype(dtype)
     np.testing.assert_array_equal(fo.freeze(fo.Sequential(fc, fo.GELU()))(x), F.gelu(fo.freeze(fc)(x)))
+    y, model = fc(x), fo.Sequential(fc, fo.GELU())
+    np.testing.assert_array_equal(model(x), F.gelu(y))  # backward needs y too
+    assert "map" not in kernels_of(model.pipeline_fwd)
+    assert_close(model.backward(np.ones_like(y)), ref.gelu_grad(np.ones_like(y), y) @ fc.weight.data)
+
+
+def test_gelu_fuses_into_other_layers(isa, dtype, rng):
     for first in fo.Conv2d(19, 21, 3, dtype=dtype), fo.BatchNorm(19, dtype=dtype), fo.GroupNorm(1, 19, dtype=dtype):
         x = rng.normal(size=(2, 19, 9, 9)).astype(dtype)
         assert_close(fo.freeze(fo.Sequential(first, fo.GELU()))(x), ref.gelu(fo.freeze(first)(x)))

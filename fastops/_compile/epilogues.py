@@ -44,13 +44,26 @@ class _Fusion:
             if self.merge(node, value):
                 break
         else:
-            self.put(node, len(self.placed))
+            if not self.add_as_output(node):
+                self.put(node, len(self.placed))
         self.read_so_far.update(node.inputs)
 
     def put(self, node: Node, at: int) -> None:
         self.placed[at : at + 1] = [node]
         for value in node.outputs:
             self.made_at[value] = at
+
+    def add_as_output(self, node: Node) -> bool:
+        """Backward reads a GELU's input, so there a product stores both."""
+        at = self.made_at.get(node.inputs[0]) if node.op is activations.gelu else None
+        producer = None if at is None else self.placed[at]
+        if at is None or producer is None or producer.op is not PRODUCT or producer.inputs[1].ndim != 2:
+            return False
+        if producer.outputs[1:] or "activation" in producer.attributes:
+            return False
+        layers = tuple(dict.fromkeys(producer.layers + node.layers))
+        self.put(producer._replace(outputs=producer.outputs + node.outputs, layers=layers), at)
+        return True
 
     def only_for_reader(self, value: Value) -> Node | None:
         """The node that makes a value as its first output, if just one reader wants that."""

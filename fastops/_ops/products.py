@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import nan, prod
 
 from fastops._graph.graph import Gradients, Node, Op, current
-from fastops._graph.lowering import Lowering
+from fastops._graph.lowering import Activation, Lowering
 from fastops._graph.value import Value
 from fastops._ops import shapes, sums, weights
 from fastops._ops.shapes import as_matrix, reshape, swap_last_two
@@ -16,7 +16,7 @@ class Product(Op):
     """scale * left @ right + bias, for (..., k) and (k, n), or for two stacks (batch, m, k) and (batch, k, n).
 
     A pass may fold a `factor` for each column into a `right` that never changes. A stack's result is transposed in
-    memory if `like` is.
+    memory if `like` is. A pass may also add a second output, the GELU of the first.
     """
 
     has_epilogue = True
@@ -40,7 +40,7 @@ class Product(Op):
     def lower(
         self, b: Lowering, node: Node, left: Buffer, right: Buffer, bias: Buffer | None, factor: Buffer | None,
         like: Buffer | None,
-    ) -> Buffer:  # fmt: skip
+    ) -> Buffer | list[Buffer | None]:  # fmt: skip
         y = b.output(node.outputs[0], (0, 2, 1) if like and like.order[2] == 1 else None)
         post, scale = b.epilogue(y), node.attributes["scale"]
         if len(right.shape) == 3:
@@ -56,8 +56,13 @@ class Product(Op):
             matrix = gemm.Packed(panels, columns)
         if bias is not None:
             post["bias"] = moves.dense(b, bias)
-        gemm.matmul(b, moves.reshape(b, left, rows, depth), matrix, y.reshape(rows, columns), scale, **post)
-        return y
+        gelu = b.output(node.outputs[1]) if node.outputs[1:] else None
+        made = gemm.matmul(
+            b, moves.reshape(b, left, rows, depth), matrix, y.reshape(rows, columns), scale, gelu, **post
+        )
+        if gelu and not made:
+            moves.combine(b, y, gelu, activation=Activation.GELU)
+        return [y, gelu] if gelu else y
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
         return batched[0] and batched[1] == (node.inputs[1].ndim == 3) and not any(batched[2:])

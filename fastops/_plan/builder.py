@@ -153,7 +153,7 @@ class Builder:
         if scratch and (stride := sum([-(-part // arena.LINE) for part in scratch]) * arena.LINE):
             check_size((stride, self.threads), 1)
             storage = Storage(stride * self.threads)
-        for name in "bias", "addend", "gate":
+        for name in "bias", "addend", "gate", "gelu":
             if arguments.get(name) is not None:
                 detail += f" +{name}"
         if arguments.get("activation"):

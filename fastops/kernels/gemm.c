@@ -41,19 +41,20 @@ static void look_past(lookahead *l, const matrices *g, const tile_form *f, const
     }
 }
 
-static void apply_gelu(real *c, const dim *rows, dim count, dim columns) {
+static void apply_gelu(real *y, const real *c, const dim *rows, dim count, dim columns) {
     const int N = BUNCH;
     for (dim i = 0; i < count; i++) {
-        real *row = c + rows[i];
+        const real *from = c + rows[i];
+        real *to = y + rows[i];
         dim start = 0;
         for (vec x[BUNCH]; start + N * LANES <= columns; start += N * LANES) {
-            EACH(x[v] = vload(row + start + v * LANES));
+            EACH(x[v] = vload(from + start + v * LANES));
             vgelu_each(N, 0, x);
-            EACH(vstore(row + start + v * LANES, x[v]));
+            EACH(vstore(to + start + v * LANES, x[v]));
         }
         FOR_VECTORS (j, n, start, columns) {
-            vec x = vload_n(row + j, n);
-            vgelu_each(1, 0, &x), vstore_n(row + j, x, n);
+            vec x = vload_n(from + j, n);
+            vgelu_each(1, 0, &x), vstore_n(to + j, x, n);
         }
     }
 }
@@ -63,6 +64,7 @@ static void apply_gelu(real *c, const dim *rows, dim count, dim columns) {
 KERNEL(gemm, {
     matrices g;
     tile_form f;
+    real *gelu; // if given, it is laid out like C, and gets C's GELU
 }) {
     const matrices *g = &p->g;
     const tile_form *f = &p->f;
@@ -87,8 +89,9 @@ KERNEL(gemm, {
         block.depth = min_dim(g->k_block, t.steps.end - k);
         block.post = partial_epilogue(g->post, g->c, k == t.steps.start, k + block.depth == t.steps.end);
         // GELU is a long chain, for whose end each tile would wait. Over a strip block the chains overlap.
-        const int gelu_follows = block.post.activation == GELU && columns >= BUNCH * LANES;
-        if (gelu_follows) block.post.activation = NONE;
+        real *gelu = k + block.depth == t.steps.end ? p->gelu : NULL;
+        if (block.post.activation == GELU && columns >= BUNCH * LANES)
+            gelu = g->c, block.post.activation = NONE;
         const real *b = g->b + t.b + k * g->b_step;
         if (in_place < columns) {
             const real *rest = b + (t.columns.start + in_place) * g->b_column;
@@ -113,7 +116,7 @@ KERNEL(gemm, {
             block.b = packed_b, block.b_step = f->panel, block.b_panel = block.depth * f->panel;
             block.column += in_place, block.columns = columns - in_place;
             multiply(&block);
-            if (gelu_follows) apply_gelu(g->c + t.columns.start, c_rows, block.rows, columns);
+            if (gelu) apply_gelu(gelu + t.columns.start, g->c + t.columns.start, c_rows, block.rows, columns);
         }
         k += block.depth;
     } while (k < t.steps.end);
