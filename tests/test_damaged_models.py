@@ -191,26 +191,16 @@ def load_and_run(path, inputs):
     return True
 
 
+@pytest.mark.parametrize(("name", "inputs"), [("whole", inputs_for_everything), ("attending", inputs_for_attending)])
 @seeded
-@given(st.integers(0, 2**32))
-def test_mutated_graphs(folder, seed):
-    rng = random.Random(seed)
+@given(seed=st.integers(0, 2**32))
+def test_mutated_graphs(folder, name, inputs, seed):
+    rng, sizes = random.Random(seed), [(2, 5, 3), (1, 4, 1), (0, 5, 2)] if name == "whole" else [(7,), (1,), (0,)]
     for _ in range(3):
-        header, graph, tensors = split((folder / "whole").read_bytes())
+        header, graph, tensors = split((folder / name).read_bytes())
         mutate(graph, rng)
         (folder / "mutated").write_bytes(joined(header, graph, tensors))
-        load_and_run(folder / "mutated", inputs_for_everything(*rng.choice([(2, 5, 3), (1, 4, 1), (0, 5, 2)])))
-
-
-@seeded
-@given(st.integers(0, 2**32))
-def test_mutated_attention(folder, seed):
-    rng = random.Random(seed)
-    for _ in range(3):
-        header, graph, tensors = split((folder / "attending").read_bytes())
-        mutate(graph, rng)
-        (folder / "mutated").write_bytes(joined(header, graph, tensors))
-        load_and_run(folder / "mutated", inputs_for_attending(rng.choice([7, 1, 0])))
+        load_and_run(folder / "mutated", inputs(*rng.choice(sizes)))
 
 
 def flipped(content, rng):
