@@ -25,10 +25,16 @@ SIZES = dict(
 
 
 def write_tiny(folder, architecture, **settings):
-    """With only a vocabulary, and no tokenizer.json."""
+    """With only a vocabulary, and no tokenizer.json, except in the families that use SentencePiece."""
     transformers, torch = needs("transformers"), needs("torch")
     folder.mkdir(exist_ok=True)
-    if "Roberta" in architecture:
+    if architecture.startswith(("XLMRoberta", "Camembert")):
+        words = ["<s>", "<pad>", "</s>", "<unk>", "▁", "▁one", "東", ",", *string.ascii_letters, "<mask>"]
+        maker = transformers.XLMRobertaTokenizer if "XLM" in architecture else transformers.CamembertTokenizer
+        tokenizer = maker(vocab=[(word, -1.0) for word in words])
+        tokenizer.save_pretrained(folder)
+        words = tokenizer.get_vocab()  # with the special tokens that it adds
+    elif "Roberta" in architecture:
         merges = ["o n", "on e", "Ġ a", "o r"]
         letters = sorted(needs("tokenizers").pre_tokenizers.ByteLevel.alphabet())
         words = ["<s>", "<pad>", "</s>", "<unk>", *letters, *(pair.replace(" ", "") for pair in merges), "<mask>"]

@@ -41,6 +41,7 @@ def folder(original, tmp_path):
         ("intfloat/e5-small-v2", dict(normalises=True)),
         pytest.param("distilbert/distilbert-base-uncased-finetuned-sst-2-english", dict(classifies=True), marks=large),
         pytest.param("FacebookAI/roberta-base", {}, marks=large),
+        pytest.param("FacebookAI/xlm-roberta-base", {}, marks=large),
         pytest.param("google-bert/bert-base-uncased", {}, marks=large),
         pytest.param("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", dict(max_length=128), marks=large),
     ],
@@ -52,7 +53,7 @@ def test_real_checkpoints_match_transformers(name, settings):
 
 
 @pytest.mark.parametrize("head", ["Model", "ForMaskedLM", "ForSequenceClassification"])
-@pytest.mark.parametrize("family", ["Bert", "DistilBert", "Roberta"])
+@pytest.mark.parametrize("family", ["Bert", "DistilBert", "Roberta", "XLMRoberta", "Camembert"])
 def test_each_family_loads_and_saves_as_transformers_does(tmp_path, family, head):
     folder, classifies = write_tiny(tmp_path / "first", family + head, num_labels=3), "Classification" in head
     model, expected = text.load(folder), by_transformers(folder, TEXTS + PAIRS, classifies)
