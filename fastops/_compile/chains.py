@@ -7,7 +7,7 @@ been put out, and no order of closing them can make a cycle.
 from collections.abc import Sequence
 
 from fastops._compile.liveness import count_readers
-from fastops._graph.graph import Graph, Node
+from fastops._graph.graph import Graph, Node, layers_of
 from fastops._graph.value import Value
 from fastops._ops.elementwise import MAP, Elementwise, step_of
 from fastops._plan.maps import MOST_INPUTS, MOST_OUTPUTS
@@ -77,8 +77,7 @@ class _Joiner:
             constants=tuple(self.numbers[x] for x in numbers),
             results=tuple(place[value] for value in outputs),
         )
-        layers = tuple(dict.fromkeys(key for node in members for key in node.layers))
-        self.nodes.append(Node(MAP, tuple(loads), attributes, outputs, layers))
+        self.nodes.append(Node(MAP, tuple(loads), attributes, outputs, layers_of(*members)))
         for value in made:
             del self.chain_of[value]
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from fastops._compile import folding
 from fastops._compile.folding import BIAS
 from fastops._compile.liveness import count_readers
-from fastops._graph.graph import Graph, Node, Op
-from fastops._graph.lowering import Activation
+from fastops._graph.graph import Graph, Node, Op, layers_of
 from fastops._graph.value import Value
 from fastops._ops import activations
 from fastops._ops.batch_norm import ARRANGE_FOR_NORM, BATCH_NORM
 from fastops._ops.elementwise import Elementwise, add, at_least, at_most, multiply
 from fastops._ops.products import PRODUCT
+from fastops._plan.moves import Activation
 
 ACTIVATIONS: dict[Op, Activation] = {
     activations.relu: Activation.RELU,
@@ -61,8 +61,7 @@ class _Fusion:
             return False
         if producer.outputs[1:] or "activation" in producer.attributes:
             return False
-        layers = tuple(dict.fromkeys(producer.layers + node.layers))
-        self.put(producer._replace(outputs=producer.outputs + node.outputs, layers=layers), at)
+        self.put(producer._replace(outputs=producer.outputs + node.outputs, layers=layers_of(producer, node)), at)
         return True
 
     def only_for_reader(self, value: Value) -> Node | None:
@@ -87,11 +86,8 @@ class _Fusion:
         merged = self.merged(producer, node, value)
         if merged is None:
             return False
-        layers = tuple(dict.fromkeys(producer.layers + node.layers))
-        merged, at = (
-            merged._replace(outputs=(node.outputs[0], *producer.outputs[1:]), layers=layers),
-            self.made_at[value],
-        )
+        merged = merged._replace(outputs=(node.outputs[0], *producer.outputs[1:]), layers=layers_of(producer, node))
+        at = self.made_at[value]
         if any(self.made_at.get(operand, -1) > at for operand in merged.inputs):  # then it takes the later place
             passed_by = not self.read_so_far.isdisjoint(producer.outputs[1:])
             if passed_by or any(self.readers[state] > 1 for state in producer.op.writes(producer)):

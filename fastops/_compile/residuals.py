@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fastops._compile.liveness import count_readers
-from fastops._graph.graph import Node
+from fastops._graph.graph import Node, layers_of
 from fastops._graph.value import Value
 from fastops._ops.elementwise import Elementwise, add
 from fastops._ops.rowwise import LAYER_NORM
@@ -35,6 +35,6 @@ def fuse(nodes: Sequence[Node], kept: Sequence[Value]) -> Sequence[Node]:
             inputs=(terms[0], *norm.inputs[1:], terms[1]),
             attributes={**norm.attributes, "fused": ("addend",)},
             outputs=(*norm.outputs, total, norm.inputs[0]),
-            layers=tuple(dict.fromkeys(nodes[sum_at].layers + norm.layers)),
+            layers=layers_of(nodes[sum_at], norm),
         )
     return [*placed.values()]

@@ -34,6 +34,11 @@ class Node(NamedTuple):
         return [*filter(None, self.inputs if unread is None else self.inputs[:unread] + self.inputs[unread + 1 :])]
 
 
+def layers_of(*nodes: Node) -> tuple[str, ...]:
+    """For the node that takes the place of these."""
+    return tuple(dict.fromkeys(key for node in nodes for key in node.layers))
+
+
 class Op:
     """One operation's shape rule, gradient and lowering. Calling it adds a node to the graph that is being built."""
 

@@ -1,18 +1,11 @@
 """What an operation lowers itself with."""
 
-from enum import IntEnum
 from typing import Any
 
 from fastops._graph.value import Value
 from fastops._plan import moves
 from fastops._plan.buffer import Buffer, Shape, Storage
 from fastops._plan.builder import Builder
-
-
-class Activation(IntEnum):
-    """Those that an epilogue can apply; as in fastops/kernels/epilogue.h."""
-
-    NONE, RELU, SOFTPLUS, GELU = range(4)
 
 
 class Lowering(Builder):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import nan, prod
 
 from fastops._graph.graph import Gradients, Node, Op, current
-from fastops._graph.lowering import Activation, Lowering
+from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._ops import shapes, sums, weights
 from fastops._ops.shapes import as_matrix, reshape, swap_last_two
@@ -57,11 +57,7 @@ class Product(Op):
         if bias is not None:
             post["bias"] = moves.dense(b, bias)
         gelu = b.output(node.outputs[1]) if node.outputs[1:] else None
-        made = gemm.matmul(
-            b, moves.reshape(b, left, rows, depth), matrix, y.reshape(rows, columns), scale, gelu, **post
-        )
-        if gelu and not made:
-            moves.combine(b, y, gelu, activation=Activation.GELU)
+        gemm.matmul(b, moves.reshape(b, left, rows, depth), matrix, y.reshape(rows, columns), scale, gelu, **post)
         return [y, gelu] if gelu else y
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:

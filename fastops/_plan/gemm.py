@@ -104,14 +104,14 @@ def _streams(right: Buffer | Packed, m: int) -> bool:
 def matmul(
     b: Builder, left: Buffer, right: Buffer | Packed, result: Buffer, scale: float = 1, gelu: Buffer | None = None,
     **epilogue: Any,
-) -> bool:  # fmt: skip
+) -> None:  # fmt: skip
     """result = the epilogue of scale * left @ right, for matrices or stacks of them.
 
     The operands have any strides. The result is dense; if it has a bias, its rows are contiguous.
-    `gelu` is laid out like it. Returns whether the form that was chosen has also written the result's GELU there.
+    `gelu`, if given, is laid out like it, and gets its GELU.
     """
     if result.size == 0:
-        return False
+        return
     left, result = _batched(left), _batched(result)
     if isinstance(right, Buffer):
         right = _batched(right)
@@ -130,7 +130,9 @@ def matmul(
             matmul(b, right.transpose(0, 2, 1), left.transpose(0, 2, 1), wide, scale)
             with moves.before_epilogue(b, result, **epilogue) as turned:
                 moves.copy(b, wide.transpose(0, 2, 1), turned)
-            return False
+            if gelu:
+                moves.combine(b, result, gelu, activation=moves.Activation.GELU)
+            return
         if left.strides[2] == 1 != right.strides[1] and _dot_cycles(table, m, n, k) + k * turning < narrow:
             right = moves.dense(b, right, (0, 2, 1))
 
@@ -165,14 +167,15 @@ def matmul(
         arguments.update(b=right, b_batch=right.strides[0], b_step=right.strides[1], b_column=right.strides[2])
     arguments.update((_dot_form if dot else _tile_form)(b, table, left, right, batch * slabs, min(k, k_slab)))
     tasks = batch * slabs * ceil_div(m, arguments["m_block"]) * ceil_div(n, arguments["n_block"])
-    if has_gelu := gelu is not None and not dot and slabs == 1:
+    if gelu and not dot and slabs == 1:
         arguments.update(gelu=gelu)
     b.emit("gemm_dot" if dot else "gemm", result.dtype, tasks, cycles, **arguments)
     if slabs > 1:
         if (bias := epilogue.get("bias")) is not None:  # to sum_rows, each element of the result is a column
             epilogue["bias"] = moves.dense(b, bias._replace(shape=result.shape, strides=(0, 0, 1)))
         reduce.sum_rows(b, target.reshape(slabs, result.size), result, **epilogue)
-    return has_gelu
+    if gelu and "gelu" not in arguments:
+        moves.combine(b, result, gelu, activation=moves.Activation.GELU)
 
 
 def _dot_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k: int) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from enum import IntEnum
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -11,6 +12,12 @@ import numpy as np
 from fastops._plan.buffer import INT64, Buffer, Shape, Storage, ceil_div, even_block
 from fastops._plan.builder import Builder, task_goal
 from fastops._plan.target import Target
+
+
+class Activation(IntEnum):
+    """Those that an epilogue can apply; as in fastops/kernels/epilogue.h."""
+
+    NONE, RELU, SOFTPLUS, GELU = range(4)
 
 
 def copy(b: Builder, x: Buffer, y: Buffer) -> None:

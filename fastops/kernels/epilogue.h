@@ -4,7 +4,7 @@
 
 #include "fastops/kernel.h"
 
-// fastops/_graph/lowering.py has the same numbers.
+// fastops/_plan/moves.py has the same numbers.
 enum { NONE, RELU, SOFTPLUS, GELU };
 
 // Forward: result = activation(value + bias + addend).
