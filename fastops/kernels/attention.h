@@ -7,7 +7,6 @@
 
 #include "pack.h"
 #include "random.h"
-#include "sequences.h"
 #include "tile.h"
 
 // fastops/_plan/attention.py has the same numbers. They shape the sums and the dropout masks.
@@ -36,6 +35,16 @@ typedef struct {
 
 INLINE dim row_of(const dim *strides, head h, dim row) {
     return h.sequence * strides[0] + h.head * strides[1] + (h.first_row + row) * strides[2];
+}
+
+// The sequence that a row belongs to.
+INLINE dim sequence_at(const dim *offsets, dim sequences, dim row) {
+    dim low = 0;
+    for (dim high = sequences; high - low > 1;) {
+        const dim middle = (low + high) / 2;
+        *(offsets[middle] <= row ? &low : &high) = middle;
+    }
+    return low;
 }
 
 // A task has a range of heads, and a range of all sequences' rows: their queries or, with `of_keys`, their

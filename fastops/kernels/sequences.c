@@ -1,5 +1,5 @@
 // Ragged batches: their offsets, their rows' places, and pooling.
-#include "sequences.h"
+// All sequences' rows lie back to back, and sequence i has those from offsets[i] to offsets[i + 1].
 #include "long_sum.h"
 
 // Other kernels read only its result, so never out of bounds. A fault's position is that of the offset, or -1

@@ -36,9 +36,12 @@ def groups(texts: Iterable[Tokens]) -> Iterator[list[Tokens]]:
         yield group
 
 
-def filler(texts: Sequence[Tokens], longest: int, sizes: int = SIZES_PER_DOUBLING, widest: int = WIDEST_STEP) -> Tokens:
+def rows_in(texts: Iterable[Tokens]) -> int:
+    return sum(len(text.ids) for text in texts)
+
+
+def filler(rows: int, longest: int, sizes: int = SIZES_PER_DOUBLING, widest: int = WIDEST_STEP) -> Tokens:
     """Up to one of so many `sizes` between two powers of two. The model must take sequences as long as `longest`."""
-    rows = sum(len(text.ids) for text in texts)
     length = -rows % max(min((1 << rows.bit_length()) // (2 * sizes), widest, longest), 1)
     return Tokens([0] * length, [0] * length)
 
@@ -50,11 +53,10 @@ class Padding:
         self._longest, self._wasted = longest, Counter[int]()
 
     def __call__(self, texts: list[Tokens]) -> Batch:
-        close, first = (
-            filler(texts, self._longest),
-            filler(texts, self._longest, FIRST_SIZES_PER_DOUBLING, FIRST_WIDEST_STEP),
-        )
-        size = sum(len(text.ids) for text in [*texts, close])
+        rows = rows_in(texts)
+        close = filler(rows, self._longest)
+        first = filler(rows, self._longest, FIRST_SIZES_PER_DOUBLING, FIRST_WIDEST_STEP)
+        size = rows + len(close.ids)
         self._wasted[size] += len(first.ids) - len(close.ids)
         # Empty sequences, which cost next to nothing, round the number of texts up too.
         empty = [Tokens([], [])] * (max(1 << len(texts).bit_length(), FEWEST_SEQUENCES) - len(texts) - 1)

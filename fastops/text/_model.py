@@ -9,7 +9,7 @@ from typing import Any
 
 import fastops as fo
 from fastops._run.randomness import blank_weights
-from fastops.text._batches import Batch, filler, joined
+from fastops.text._batches import Batch, filler, joined, rows_in
 from fastops.text._checkpoint import WEIGHTS, Checkpoint, blaming
 from fastops.text._encoder import Encoder
 from fastops.text._families import POOLER, UNUSED
@@ -61,7 +61,7 @@ class TextModel(Encoder):
         Each number of tokens needs a plan. With `pad` there are few such numbers, and the last result is a filler's.
         """
         tokens = [*self._tokenizer.each([texts] if isinstance(texts, str) else texts)]
-        return joined([*tokens, filler(tokens, self.max_length)] if pad else tokens)
+        return joined([*tokens, filler(rows_in(tokens), self.max_length)] if pad else tokens)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes a checkpoint that `text.load` and transformers open. It may have other `blocks` or labels by now."""
