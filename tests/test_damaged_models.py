@@ -191,11 +191,17 @@ def load_and_run(path, inputs):
     return True
 
 
-@pytest.mark.parametrize(("name", "inputs"), [("whole", inputs_for_everything), ("attending", inputs_for_attending)])
+@pytest.mark.parametrize(
+    ("name", "inputs", "sizes"),
+    [
+        ("whole", inputs_for_everything, [(2, 5, 3), (1, 4, 1), (0, 5, 2)]),
+        ("attending", inputs_for_attending, [(7,), (1,), (0,)]),
+    ],
+)
 @seeded
 @given(seed=st.integers(0, 2**32))
-def test_mutated_graphs(folder, name, inputs, seed):
-    rng, sizes = random.Random(seed), [(2, 5, 3), (1, 4, 1), (0, 5, 2)] if name == "whole" else [(7,), (1,), (0,)]
+def test_mutated_graphs(folder, name, inputs, sizes, seed):
+    rng = random.Random(seed)
     for _ in range(3):
         header, graph, tensors = split((folder / name).read_bytes())
         mutate(graph, rng)

@@ -55,9 +55,11 @@ class _Fusion:
 
     def add_as_output(self, node: Node) -> bool:
         """Backward reads a GELU's input, so there a product stores both."""
-        at = self.made_at.get(node.inputs[0]) if node.op is activations.gelu else None
-        producer = None if at is None else self.placed[at]
-        if at is None or producer is None or producer.op is not PRODUCT or producer.inputs[1].ndim != 2:
+        if node.op is not activations.gelu or node.inputs[0] not in self.made_at:
+            return False
+        at = self.made_at[node.inputs[0]]
+        producer = self.placed[at]
+        if producer is None or producer.op is not PRODUCT or producer.inputs[1].ndim != 2:
             return False
         if producer.outputs[1:] or "activation" in producer.attributes:
             return False
