@@ -1,4 +1,4 @@
-"""Builds the one extension: the Cython wrappers, the host code, and the kernels once for each target.
+"""Builds the one extension: the Cython wrappers, the host code, and the kernels once for each target and form.
 
 FASTOPS_NO_OPENMP=1   build for one thread, where the compiler has no OpenMP
 FASTOPS_WERROR=1      treat the C compiler's warnings as errors
@@ -28,6 +28,20 @@ INSTRUCTION_SETS = {
     "neon": ("__aarch64__", []),
     "generic": ("__STDC__", []),
 }
+# Narrow form: (its instruction set, its further flags). One that the compiler cannot build is left out.
+FORMS = {
+    "avx512_vnni": ("avx512", ["-mavx512vnni"]),
+    "avx512_int8": ("avx512", []),
+    "avx512_bf16": ("avx512", ["-mavx512bf16"]),
+    "avx_vnni": ("avx2", ["-mavxvnni"]),
+    "avx2_int8": ("avx2", []),
+    "neon_dot": ("neon", ["-march=armv8.2-a+dotprod"]),
+}
+# The assembler may be older than the compiler, so this has the instruction, and not just its flag.
+FORM_PROBE = """#include "fastops/form.h"
+vec probe(const vec *a, const vec *b, vec sum) { return vproducts(a, b, sum); }
+int main(void) { return 0; }
+"""
 # No contraction: a result must not depend on which of two equal code paths the compiler chose to fuse.
 C_FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
 WARNINGS = ["-Wall", "-Wextra", "-Wno-unused-parameter"]
@@ -49,6 +63,11 @@ To build for one thread only, set FASTOPS_NO_OPENMP=1."""
 
 def wanted(option: str) -> bool:
     return os.environ.get(f"FASTOPS_{option}", "0") not in ("", "0")
+
+
+def unit_flags(isa: str, bits: int, table: str) -> list[str]:
+    defines = [f'-DFO_ISA_HEADER="fastops/simd/{isa}.h"', f"-DFO_REAL_BITS={bits}", f"-DFO_TABLE=fo_{table}"]
+    return [*INSTRUCTION_SETS[isa][1], *defines]
 
 
 def openmp_choices() -> Iterator[tuple[list[str], list[str]]]:
@@ -94,6 +113,15 @@ class BuildKernels(build_ext):
                 return flags
         sys.exit(NO_OPENMP)
 
+    def buildable_forms(self, isas: list[str]) -> dict[str, list[str]]:
+        """Each with the flags of its unit."""
+        forms = {
+            form: [*unit_flags(isa, 32, form), *own, f'-DFO_FORM_HEADER="fastops/forms/{form}.h"']
+            for form, (isa, own) in FORMS.items()
+            if isa in isas
+        }
+        return {form: flags for form, flags in forms.items() if self.can_build(FORM_PROBE, [*flags, "-Iinclude"], [])}
+
     def predefined_macros(self) -> list[str]:
         """They tell the architecture. This asks the compiler, not the machine, so that cross builds work."""
         return subprocess.check_output(
@@ -109,13 +137,17 @@ class BuildKernels(build_ext):
         sanitize = [*SANITIZERS, "-O1", "-g1", "-DFO_SANITIZE"] if wanted("SANITIZE") else []
         flags = C_FLAGS + WARNINGS + sanitize + ["-Werror"] * wanted("WERROR")
 
-        jobs, macros = [], self.predefined_macros()
-        for isa, (macro, isa_flags) in INSTRUCTION_SETS.items():
-            for bits in (32, 64) if macro in macros else ():
-                defines = [f'-DFO_ISA_HEADER="fastops/simd/{isa}.h"', f"-DFO_REAL_BITS={bits}"]
-                defines.append(f"-DFO_TABLE=fo_{isa}_{bits}")
-                jobs.append((f"{isa}_{bits}", ["fastops/kernels/table.c"], flags + isa_flags + defines))
-        jobs.append(("host", sorted(glob("fastops/kernels/host/*.c")), flags + openmp))
+        macros = self.predefined_macros()
+        isas = [isa for isa, (macro, _) in INSTRUCTION_SETS.items() if macro in macros]
+        jobs = [
+            (f"{isa}_{bits}", ["fastops/kernels/table.c"], flags + unit_flags(isa, bits, f"{isa}_{bits}"))
+            for isa in isas
+            for bits in (32, 64)
+        ]
+        forms = self.buildable_forms(isas)
+        jobs += [(form, ["fastops/kernels/narrow_table.c"], flags + own) for form, own in forms.items()]
+        defines = [f"-DFO_HAS_{form.upper()}" for form in forms]
+        jobs.append(("host", sorted(glob("fastops/kernels/host/*.c")), flags + openmp + defines))
 
         def compile_job(job: tuple[str, list[str], list[str]]) -> list[str]:
             name, sources, job_flags = job

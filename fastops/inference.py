@@ -9,7 +9,8 @@ import numpy as np
 
 from fastops import _checks
 from fastops._core import native
-from fastops._plan.buffer import Prepared, even_block
+from fastops._plan.buffer import FLOAT32, Prepared, even_block
+from fastops._plan.stored import StandIn, StoredWeights
 from fastops._run.calls import CALLS, tap_keys
 from fastops._run.model import Arrays
 from fastops._run.model_trace import Cut, Frozen, ModelTrace
@@ -18,38 +19,44 @@ from fastops._run.relay import Relay, checked
 from fastops._run.runner import KeptNothing, Lean
 from fastops._run.stage import Stage
 from fastops.layers.base import Layer
+from fastops.layers.embedding import Embedding
 from fastops.parameter import Parameter
 
+PRECISIONS = None, "bfloat16", "int8"
 LARGEST_VALUE = 16 << 20  # bytes; a batch that would have a larger array between two layers is run in parts
 
 
-def freeze(model: Layer, *, winograd: bool = True) -> "Predictor":
+def freeze(model: Layer, *, winograd: bool = True, precision: str | None = None) -> "Predictor":
     """A snapshot of `model` for inference, always with eval behaviour. It takes the model's arguments, and `taps`.
 
     Batch norm is folded into the weights, which are packed once. With `winograd`, 3x3 convolutions take
-    Winograd's form where that is faster; it rounds a little more (docs/serving.md).
+    Winograd's form where that is faster; it rounds a little more (docs/serving.md). `precision`, "int8" or "bfloat16",
+    allows products and convolutions to round their operands where that is faster (docs/precision.md).
     """
     if not isinstance(model, Layer) or model._input_count != 1:
         raise TypeError(f"freeze: model must be a Module, or a Layer with one input; got {type(model).__name__}")
     with _checks.blaming("freeze"):
         winograd = _checks.flag("winograd", winograd)
+        precision = _checks.choice("precision", precision, PRECISIONS)
     parameters = [thing for _, thing in model._reachable() if isinstance(thing, Parameter)]
     known: dict[int, Any] = {id(p._storage): None for p in parameters}  # so deepcopy leaves the gradients out
     known.update((id(p._data), p._data) for p in parameters)  # and the data to the constructor, which copies it
-    return Predictor(copy.deepcopy(model, known).eval(), winograd)
+    return Predictor(copy.deepcopy(model, known).eval(), winograd, precision)
 
 
 class Predictor:
     """Takes any batch and image size, from many threads at once, and pickles."""
 
-    def __init__(self, snapshot: Layer, winograd: bool) -> None:
+    def __init__(self, snapshot: Layer, winograd: bool, precision: str | None = None) -> None:
         registered = {id(layer) for _, layer in snapshot._walk()}
         for _, thing in snapshot._reachable():
             if isinstance(thing, Layer) and id(thing) not in registered:  # in a NumPy layer's list
                 thing.eval()
+        if precision == "int8":
+            _store_weights(snapshot)
         prepared: Prepared = {}
         self._model = snapshot
-        self._frozen = Frozen(dict.fromkeys(map(id, snapshot._live_state().values()), prepared), winograd)
+        self._frozen = Frozen(dict.fromkeys(map(id, snapshot._live_state().values()), prepared), winograd, precision)
         self._planner, self._workspace = Planner(snapshot.name, self._frozen), native.Workspace(16 * LARGEST_VALUE)
         # A NumPy layer keeps state on itself, so each running call borrows a copy.
         self._idle_copies: dict[str, list[Layer]] = {}
@@ -75,7 +82,7 @@ class Predictor:
         return relay.results.pack(outputs, taps is not None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Predictor, (self._model, self._frozen.winograd)
+        return Predictor, (self._model, self._frozen.winograd, self._frozen.precision)
 
     def _run_layer(self, cut: Cut, x: np.ndarray) -> np.ndarray:
         idle = self._idle_copies.setdefault(cut.path, [])
@@ -124,6 +131,21 @@ class Predictor:
             return self._planner.stage(self._model, form, taps, arrays, number)
         except Exception:  # the forward was written for the whole batch's size
             return None
+
+
+def _store_weights(model: Layer) -> None:
+    """Lets matrices and filters give up their floats, but for those that are sure to be read as such."""
+    layers = [layer for _, layer in model._walk()]
+    read = {
+        thing
+        for layer in layers
+        if layer._is_custom or isinstance(layer, Embedding)
+        for _, thing in layer._reachable()
+        if isinstance(thing, Parameter)
+    }
+    for p in {p for layer in layers for p in layer._own_parameters().values()} - read:
+        if p.dtype == FLOAT32 and sum(size > 1 for size in p.shape) > 1 and not isinstance(p._data, StandIn):
+            p._hold(StandIn.of(StoredWeights(p.shape, p._data, {})))
 
 
 def _one_input(x: Any) -> Arrays:

@@ -11,6 +11,7 @@ from fastops import _checks, _clock
 from fastops._changes import Change
 from fastops._ops.elementwise import cast
 from fastops._plan.buffer import Shape, aligned_copy, aligned_empty
+from fastops._plan.stored import StandIn, StoredWeights
 from fastops._trace.trace import ACTIVE, EAGER, Trace
 from fastops._trace.traced import Operand, Traced
 
@@ -40,6 +41,11 @@ class Parameter(Operand):
         parameter.requires_grad = requires_grad
         parameter._hold(array)
         return parameter
+
+    @classmethod
+    def _of_stored(cls, weights: StoredWeights, requires_grad: bool) -> Parameter:
+        """One of an int8 predictor's."""
+        return cls._around(StandIn.of(weights), requires_grad)
 
     def _hold(self, array: np.ndarray) -> None:
         self._data, self._data_view = array, array.view()
@@ -109,6 +115,8 @@ class Parameter(Operand):
         return f"Parameter(shape={self._data.shape}, dtype={self._data.dtype}, requires_grad={self.requires_grad})"
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self._data, StandIn):
+            return self._of_stored, (self._data.stored, bool(self.requires_grad))
         grad = None if self._grad is None else self._storage
         return type(self), (self._data, bool(self.requires_grad)), (None, {"grad": grad})
 

@@ -25,6 +25,37 @@ def _pair(value: Any) -> tuple[int, int]:
     return tuple(value) if np.ndim(value) else (value, value)
 
 
+# Lower precision: the values that an operand is rounded to. These follow the kernels' float32 arithmetic.
+
+
+def as_bfloat16(x: Any) -> Array:
+    """To the nearest, and ties to even."""
+    bits = np.asarray(x, np.float32).view(np.uint32)
+    return _f64(((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32))
+
+
+def as_int8_samples(x: Any) -> Array:
+    """Each x[i] takes 256 evenly spaced values that span its range and include zero."""
+    rows, share = np.asarray(x, np.float32).reshape(len(x), math.prod(np.shape(x)[1:])), np.float32(1 / 255)
+    low, high = rows.min(1, initial=0, keepdims=True), rows.max(1, initial=0, keepdims=True)
+    scale = np.maximum(high * share - low * share, np.finfo(np.float32).tiny)
+    zero = np.rint(-low * (1 / scale))
+    return ((np.minimum(np.rint(_f64(rows * (1 / scale)) + zero), 255) - zero) * scale).reshape(np.shape(x))
+
+
+def as_int8_weights(w: Any) -> Array:
+    """Of (outputs, inputs, ...). Each output has a scale, at which no four neighbouring inputs can overflow int16.
+
+    Those are inputs {0, 1, 4, 5} of each eight, and {2, 3, 6, 7}. Their weights of one sign come to 126 at most.
+    """
+    w = np.asarray(w, np.float32)
+    eights = np.pad(np.moveaxis(w, 1, -1), [(0, 0)] * (w.ndim - 1) + [(0, -w.shape[1] % 8)]).reshape(len(w), -1, 8)
+    fours = [eights[..., [k, k + 2]] * np.float32(1 / 126) for k in (0, 1, 4, 5)]
+    largest = np.maximum(*(sum(np.maximum(sign * each, 0) for each in fours) for sign in (1, -1))).max((1, 2))
+    scale = np.maximum(largest, np.finfo(np.float32).tiny).reshape(-1, *[1] * (w.ndim - 1))
+    return _f64(np.rint(w * (1 / scale))) * scale
+
+
 # FC, softplus and FSP
 
 

@@ -8,6 +8,7 @@ from functools import cache
 from fastops import _checks, _cores
 from fastops._core import native
 from fastops._cores import quota_cores as _quota_cores
+from fastops._plan import forms
 from fastops._version import __version__
 
 BY_CALL, BY_VARIABLE = "set_num_threads", "OMP_NUM_THREADS"
@@ -42,15 +43,24 @@ def set_num_threads(n: int) -> None:
 
 
 def show_config() -> None:
-    """Prints the version, the instruction sets built and chosen, OpenMP, and the thread count with its source."""
+    """Prints the version, the instruction sets and the forms of lower precision, OpenMP, and the thread count."""
     openmp = native.openmp_version()
     print(f"fastops {__version__}")
     print(f"instruction sets built: {', '.join(name for name, _ in native.built_isas())}")
     print(f"instruction sets available: {', '.join(available_isas())}")
     print(f"instruction set chosen: {get_isa()}")
+    chosen = {form.precision: form.name for form in forms.chosen(native.current_isa()).values()}
+    print(f"forms built: {', '.join(form.name for form in forms.built()) or 'none'}")
+    print(f"forms available: {', '.join(_available_forms()) or 'none'}")
+    for precision in forms.WORDS:
+        print(f"form chosen for {precision}: {chosen.get(precision, 'none, so float32')}")
     print(f"OpenMP: {openmp or 'not built in, so one thread'}")
     print(f"threads: {get_num_threads()}")
     print(f"thread count from: {_thread_source() if openmp else 'the build'}")
+
+
+def _available_forms() -> dict[str, forms.Form]:
+    return {form.name: form for form in forms.built() if form.supported}
 
 
 def _thread_source() -> str:
@@ -122,6 +132,11 @@ def _start() -> tuple[int, str] | None:
         set_isa(
             _checks.choice("FASTOPS_ISA", os.environ.get("FASTOPS_ISA") or available_isas()[0], tuple(available_isas()))
         )
+        if names := os.environ.get("FASTOPS_FORMS"):
+            available = _available_forms()
+            forms.named = [
+                available[_checks.choice("FASTOPS_FORMS", name.strip(), tuple(available))] for name in names.split(",")
+            ]
     requested = _requested_threads()
     native.init_team(requested, _quota)
     return (requested, BY_VARIABLE) if requested else None

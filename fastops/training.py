@@ -48,12 +48,14 @@ def train_step(
     clip_norm: float | None = None,
     group: Group | None = None,
     winograd: bool = True,
+    precision: str | None = None,
 ) -> "Step":
     """Returns `step`, which takes the arguments of `loss`, trains on them, and returns what `loss` does.
 
     `loss` is traced as a Module's forward is. It returns a scalar, or a tuple that starts with one; scalars come back
     as floats. `clip_norm` limits the gradients' joint norm, and `group` averages them over its ranks. With
     `winograd`, 3x3 convolutions and their gradients take Winograd's form where that is faster; it rounds a little more.
+    `precision="bfloat16"` allows products and convolutions to round their operands where that is faster.
     """
     optimizers: list[Any] = list(optimizer) if isinstance(optimizer, (list, tuple)) else [optimizer]
     with _checks.blaming("train_step"):
@@ -68,7 +70,8 @@ def train_step(
         if group is not None and not isinstance(group, Group):
             raise TypeError(f"group must be a DataParallel, got {type(group).__name__}")
         winograd = _checks.flag("winograd", winograd)
-    return Step(loss, optimizers, clip_norm, group, winograd)
+        precision = _checks.choice("precision", precision, (None, "bfloat16"))
+    return Step(loss, optimizers, clip_norm, group, winograd, precision)
 
 
 class _Report(NamedTuple):
@@ -138,8 +141,9 @@ class Step:
         clip_norm: float | None,
         group: Group | None,
         winograd: bool = True,
+        precision: str | None = None,
     ) -> None:
-        self._winograd = winograd
+        self._winograd, self._precision = winograd, precision
         self._loss, self._optimizers, self._clip_norm, self._group = loss, optimizers, clip_norm, group
         self._parameters = list(dict.fromkeys(p for each in optimizers for p in each._params))
         self._plans: TracedPlans[_StepPlan] = TracedPlans()
@@ -155,6 +159,7 @@ class Step:
             clip_norm=self._clip_norm,
             group=self._group,
             winograd=self._winograd,
+            precision=self._precision,
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -210,7 +215,7 @@ class Step:
 
     def _record(self, arrays: Arrays, form: CallForm | None) -> ModelTrace:
         trace = ModelTrace(min(p._data.dtype for p in self._parameters))
-        trace.winograd = self._winograd
+        trace.winograd, trace.graph.precision = self._winograd, self._precision
         for each in self._optimizers:
             trace.reads.watch(each)
         trace.reads.arrays.update((p, p._data) for p in self._parameters)

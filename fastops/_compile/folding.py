@@ -9,6 +9,7 @@ from fastops._ops.batch_norm import BATCH_NORM
 from fastops._ops.convolution import CONVOLUTION
 from fastops._ops.elementwise import multiply
 from fastops._ops.products import PRODUCT
+from fastops._plan import stored
 
 BIAS = 2  # the place of that input in a product, a convolution and a batch norm; in the first two the factor follows
 
@@ -20,7 +21,7 @@ def _fixed(graph: Graph, value: Value) -> Held | None:
     while view := graph.made_by(value, shapes.RESHAPE):
         value = view.inputs[0]
     held = graph.held.get(value)
-    return held if held and held.prepared is not None and held.array.flags.c_contiguous else None
+    return held if held and held.prepared is not None and stored.is_dense(held.array) else None
 
 
 def _vectors(graph: Graph, *values: Value | None) -> list[np.ndarray] | None:
@@ -65,5 +66,5 @@ def _scaled(graph: Graph, producer: Node, scale: np.ndarray, shift: np.ndarray) 
         scale = scale * own[1] if own[1].size else scale
     if is_norm:
         return producer._replace(inputs=(x, graph.constant(scale, x.dtype), bias, *others))
-    scale = held.prepared.setdefault(("factor", scale.tobytes()), scale)  # its address names the packed weights
-    return producer._replace(inputs=(x, weights, bias, graph.hold(scale, held.prepared), *others[1:]))
+    factor = held.prepared.setdefault(("factor", scale.tobytes()), scale)  # its address names the packed weights
+    return producer._replace(inputs=(x, weights, bias, graph.hold(factor, held.prepared), *others[1:]))

@@ -8,7 +8,7 @@ cdef extern from "fastops/table.h":
         size_t size
         fo_task_fn run
     ctypedef struct fo_table:
-        int lanes, wide_lanes, tile_vectors, kernel_count
+        int lanes, wide_lanes, takes_pairs, group_words, tile_vectors, kernel_count
         int tile_rows[4]
         const fo_kernel *kernels
     ctypedef struct fo_isa:
@@ -18,6 +18,14 @@ cdef extern from "fastops/table.h":
         const fo_table *float64
     const fo_isa *fo_isas
     int fo_isa_count
+    ctypedef struct fo_form:
+        const char *name
+        const char *isa
+        const char *precision
+        int (*supported)() noexcept
+        int (*gains)() noexcept
+        const fo_table *table
+    const fo_form *fo_forms
 
 cdef extern from "fastops/team.h":
     int fo_openmp_version()
@@ -47,14 +55,29 @@ def current_isa():
     return chosen_isa
 
 
-def read_table(int isa, int itemsize):
-    cdef const fo_table *table = fo_isas[isa].float32 if itemsize == 4 else fo_isas[isa].float64
+def built_forms():
+    cdef const fo_form *form = fo_forms
+    forms = []
+    while form.name:
+        names = form.name.decode(), form.isa.decode(), form.precision.decode()
+        forms.append((*names, bool(form.supported()), bool(form.gains()), <size_t>form.table))
+        form += 1
+    return forms
+
+
+def table_address(int isa, int itemsize):
+    return <size_t>(fo_isas[isa].float32 if itemsize == 4 else fo_isas[isa].float64)
+
+
+def read_table(size_t address):
+    cdef const fo_table *table = <const fo_table *>address
     cdef const fo_kernel *kernel
     kernels = {}
     for i in range(table.kernel_count):
         kernel = &table.kernels[i]
         kernels[kernel.name.decode()] = (kernel.fields.decode(), kernel.size, <size_t>kernel.run)
-    return table.lanes, bool(table.wide_lanes), [table.tile_rows[i] for i in range(table.tile_vectors)], kernels
+    tile_rows = [table.tile_rows[i] for i in range(table.tile_vectors)]
+    return table.lanes, bool(table.wide_lanes), bool(table.takes_pairs), table.group_words, tile_rows, kernels
 
 
 def openmp_version():

@@ -107,6 +107,7 @@ class Graph:
         # While gradients are derived, a node that is there already is used again, and identities are left out.
         # Users' values stay distinct, since F.grad tells them apart.
         self.simplifying = False
+        self.precision: str | None = None  # to which the products that follow may round their operands
         self.for_file = False  # it is written out or checked, and never lowered
         self._known: dict[Hashable, tuple[Value, ...]] = {}
         self._prepared: Prepared = {}  # from the constants

@@ -1,6 +1,7 @@
 """Convolution and its transpose. Their images are channels-last, and their attributes are those of a `Geometry`."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 from fastops._graph.graph import Gradients, Node, Op
@@ -9,9 +10,10 @@ from fastops._graph.value import Value
 from fastops._ops import indexing, sums, weights
 from fastops._ops.elementwise import add
 from fastops._ops.shapes import arrange, place, reshape
-from fastops._plan import conv, conv_dx, conv_patches, moves, winograd
+from fastops._plan import conv, conv_dx, conv_patches, int8_filter, moves, rounding, winograd
 from fastops._plan.buffer import CHANNELS_LAST, Buffer, Shape
 from fastops._plan.builder import Builder
+from fastops._plan.forms import INT8_WORD
 from fastops._plan.window import Geometry, Pair
 
 
@@ -19,12 +21,30 @@ def _winograd_side(b: Builder, node: Node, x: Buffer, y: Buffer, g: Geometry, pr
     return node.attributes["winograd"] and winograd.best_side(b.table(x.dtype), x.shape, y.shape, g, prepared)
 
 
+def _convolve_int8(
+    b: Builder, x: Buffer, weight: Buffer, factor: Buffer | None, y: Buffer, g: Geometry, post: dict[str, Any]
+) -> None:
+    x, scales = rounding.quantised(b, x)
+    form = conv.best_form(b.table(x.dtype), x.shape, y.shape, g)
+    packed, scaling = int8_filter.prepare(b, conv.as_filter(weight, 1), factor, form.panel)
+    if y.size:
+        conv.convolve(b, form, x, packed, y, g, sample_scales=scales, **scaling, **post)
+
+
+def _attributes(weight: Value, g: Geometry, allow_winograd: bool) -> dict[str, Any]:
+    """Of a convolution with these weights, and of its gradients."""
+    outputs, channels = weight.shape[:2]
+    has_winograd = allow_winograd and winograd.applies(channels, g)
+    allowed = weights.allowed_rounding(weight, channels, outputs, prod(g.taps), has_winograd) if g.groups == 1 else {}
+    return dict(geometry=g, winograd=allow_winograd, **allowed)
+
+
 class Convolution(Op):
     """A pass may fold a `factor` for each output channel into weights that never change."""
 
     has_epilogue = True
 
-    def infer(self, x: Value, weight: Value, *others: Value | None, geometry: Geometry, winograd: bool) -> Value:
+    def infer(self, x: Value, weight: Value, *others: Value | None, geometry: Geometry, **form: Any) -> Value:
         g = geometry
         padded = [size + 2 * padding + surplus for size, padding, surplus in zip(x.shape[2:], g.padding, g.surplus)]
         span = [g.reach(axis, 1) for axis in (0, 1)]
@@ -39,8 +59,8 @@ class Convolution(Op):
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
         (x, weight, *_), dy = node.inputs, arrange(dy, CHANNELS_LAST)
         d_bias = sums.sum_over(dy, (0, 2, 3)) if wanted[2] else None
-        d_weight = FILTER_GRAD(x, dy, shape=weight.shape, **node.attributes)
-        return [INPUT_GRAD(dy, weight, shape=x.shape, **node.attributes), d_weight, d_bias]
+        d_weight = FILTER_GRAD(x, dy, shape=weight.shape, **(form := weights.for_gradients(node)))
+        return [INPUT_GRAD(dy, weight, shape=x.shape, **form), d_weight, d_bias]
 
     def lower(
         self, b: Lowering, node: Node, x: Buffer, weight: Buffer, bias: Buffer | None, factor: Buffer | None
@@ -51,15 +71,20 @@ class Convolution(Op):
         post = b.epilogue(y)
         if bias is not None:
             post["bias"] = moves.dense(b, bias)
+        word = weights.word_for(b, node, source is not None)
 
         def make_filter(b: Builder) -> Buffer:
-            return conv.as_filter(weights.scaled(b, weight, factor, 0), g.groups)
+            scaled = weights.scaled(b, weight, factor, 0)
+            return conv.as_filter(scaled if word is None else rounding.in_pairs(b, scaled, 1, CHANNELS_LAST), g.groups)
 
-        if side := _winograd_side(b, node, x, y, g, prepared=source is not None):
+        if word == INT8_WORD:
+            _convolve_int8(b, x, weight, factor, y, g, post)
+        elif word is None and (side := _winograd_side(b, node, x, y, g, prepared=source is not None)):
             winograd.forward(b, x, y, g, side, source, make_filter, **post)
         elif source is None and conv_patches.suits(y.shape, g):
-            conv_patches.forward(b, x, weight, y, g, **post)
+            conv_patches.forward(b, x, weight, y, g, word is not None, **post)
         else:
+            x = x if word is None else rounding.in_pairs(b, x, 1, CHANNELS_LAST)
             conv.forward(b, x, y, g, source, make_filter, **post)
         return y
 
@@ -77,7 +102,10 @@ class InputGrad(_Gradient):
 
     def lower(self, b: Lowering, node: Node, dy: Buffer, weight: Buffer) -> Buffer:
         dx, g = b.output(node.outputs[0], CHANNELS_LAST), node.attributes["geometry"]
-        if side := _winograd_side(b, node, dy, dx, winograd.turned(g)):
+        if weights.word_for(b, node) is not None:
+            dy, weight = rounding.in_pairs(b, dy, 1, CHANNELS_LAST), rounding.in_pairs(b, weight, 0, (0, 1, 2, 3))
+            conv_dx.input_grad(b, dy, weight, dx, g, **b.epilogue(dx))
+        elif side := _winograd_side(b, node, dy, dx, winograd.turned(g)):
             turned = conv.as_filter(weight, 1).transpose(0, 1, 3, 2)
             winograd.forward(b, dy, dx, winograd.turned(g), side, None, lambda _: turned, True, **b.epilogue(dx))
         else:
@@ -88,10 +116,15 @@ class InputGrad(_Gradient):
 class FilterGrad(_Gradient):
     def lower(self, b: Lowering, node: Node, x: Buffer, dy: Buffer) -> Buffer:
         dw, g = b.output(node.outputs[0]), node.attributes["geometry"]
-        if side := _winograd_side(b, node, x, dy, g):
+        rounds = weights.word_for(b, node) is not None
+        if not rounds and (side := _winograd_side(b, node, x, dy, g)):
             winograd.filter_grad(b, x, dy, dw, g, side)
         elif conv_patches.suits(dy.shape, g):
-            conv_patches.filter_grad(b, x, dy, dw, g)
+            conv_patches.filter_grad(b, x, dy, dw, g, rounds)
+        elif rounds:  # a word takes two images
+            conv.filter_grad(
+                b, rounding.in_pairs(b, x, 0, CHANNELS_LAST), rounding.in_pairs(b, dy, 0, CHANNELS_LAST), dw, g
+            )
         else:
             conv.filter_grad(b, x, dy, dw, g)
         return dw
@@ -102,7 +135,7 @@ class Transposed(InputGrad):
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
         (x, weight), dy = node.inputs, arrange(dy, CHANNELS_LAST)
-        form = {name: node.attributes[name] for name in ("geometry", "winograd")}
+        form = {name: each for name, each in weights.for_gradients(node).items() if name != "shape"}
         return [CONVOLUTION(dy, weight, None, None, **form), FILTER_GRAD(dy, x, shape=weight.shape, **form)]
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
@@ -146,7 +179,7 @@ def conv2d(
                 places = indexing.places(x.shape[axis], before, before + surplus, PADDING_MODES[padding_mode])
                 x = indexing.pixels_at(x, axis, places)
         g = g._replace(padding=(0, 0), surplus=(0, 0))
-    return CONVOLUTION(arrange(x, CHANNELS_LAST), arrange(weight), bias, None, geometry=g, winograd=allow_winograd)
+    return CONVOLUTION(arrange(x, CHANNELS_LAST), arrange(weight), bias, None, **_attributes(weight, g, allow_winograd))
 
 
 def conv_transpose2d(
@@ -160,5 +193,5 @@ def conv_transpose2d(
     for axis, extra, stride in zip((2, 3), output_padding, g.stride):  # the convolution of the result is that large
         x = place([x], axis, [0], x.shape[axis] + extra // stride)
     shape = (x.shape[0], weight.shape[1] * g.groups, *sizes)
-    y = TRANSPOSED(arrange(x, CHANNELS_LAST), arrange(weight), shape=shape, geometry=g, winograd=allow_winograd)
+    y = TRANSPOSED(arrange(x, CHANNELS_LAST), arrange(weight), shape=shape, **_attributes(weight, g, allow_winograd))
     return y if bias is None else add(y, reshape(bias, (bias.size, 1, 1)))

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from math import nan, prod
+from typing import Any
 
 from fastops._graph.graph import Gradients, Node, Op, current
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._ops import shapes, sums, weights
 from fastops._ops.shapes import as_matrix, reshape, swap_last_two
-from fastops._plan import gemm, moves
+from fastops._plan import gemm, int8_filter, moves, rounding
 from fastops._plan.buffer import Buffer, Shape
+from fastops._plan.builder import Builder
+from fastops._plan.forms import BFLOAT16_WORD, INT8_WORD
 
 
 class Product(Op):
@@ -22,19 +25,19 @@ class Product(Op):
     has_epilogue = True
     layout_input = 4
 
-    def infer(self, left: Value, right: Value, *others: Value | None, scale: float) -> Value:
+    def infer(self, left: Value, right: Value, *others: Value | None, **attributes: Any) -> Value:
         return Value((*left.shape[:-1], right.shape[-1]), left.dtype)
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
         left, right, bias = node.inputs[:3]
-        scale, d_left, d_right, d_bias = node.attributes["scale"], None, None, None
+        attributes, d_left, d_right, d_bias = weights.for_gradients(node), None, None, None
         if wanted[1]:
             rows, dy_rows = (as_matrix(x) if right.ndim == 2 else x for x in (left, dy))
-            d_right = _laid_out_like(right, swap_last_two(rows), dy_rows, scale)
+            d_right = _laid_out_like(right, swap_last_two(rows), dy_rows, attributes)
         if wanted[2]:
             d_bias = sums.sum_to(dy, bias.shape)
         if wanted[0]:
-            d_left = _laid_out_like(left, dy, swap_last_two(right), scale)
+            d_left = _laid_out_like(left, dy, swap_last_two(right), attributes)
         return [d_left, d_right, d_bias]
 
     def lower(
@@ -47,36 +50,55 @@ class Product(Op):
             gemm.matmul(b, left, right, y, scale, **post)
             return y
         (depth, columns), rows = right.shape, prod(left.shape[:-1])
-        matrix: Buffer | gemm.Packed = right
-        if (source := weights.unchanging(right, factor)) and right.size:
-            shape, panel = (1, 1, depth, columns), b.table(y.dtype).panel(columns)
-            panels = gemm.pack_filter(
-                b, source, y._replace(shape=shape), lambda b: weights.scaled(b, right, factor, 1).reshape(*shape), panel
-            )
-            matrix = gemm.Packed(panels, columns)
+        left, matrix = _operands(b, node, moves.reshape(b, left, rows, depth), right, factor)
         if bias is not None:
             post["bias"] = moves.dense(b, bias)
         gelu = b.output(node.outputs[1]) if node.outputs[1:] else None
-        gemm.matmul(b, moves.reshape(b, left, rows, depth), matrix, y.reshape(rows, columns), scale, gelu, **post)
+        gemm.matmul(b, left, matrix, y.reshape(rows, columns), scale, gelu, **post)
         return [y, gelu] if gelu else y
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
         return batched[0] and batched[1] == (node.inputs[1].ndim == 3) and not any(batched[2:])
 
 
+def _operands(
+    b: Builder, node: Node, left: Buffer, right: Buffer, factor: Buffer | None
+) -> tuple[Buffer, Buffer | gemm.Packed]:
+    """Two matrices in the precision that is taken, and the right one packed if it never changes."""
+    (depth, columns), source = right.shape, weights.unchanging(right, factor) if right.size else None
+    word = weights.word_for(b, node, source is not None)
+    if word == BFLOAT16_WORD:
+        left = rounding.in_pairs(b, left, 1)
+    if source is None:
+        return left, right
+    panel = b.table(word or left.dtype).panel(columns)
+    if word == INT8_WORD:
+        left, scales = rounding.quantised(b, left)
+        panels, scaling = int8_filter.prepare(b, right.reshape(1, 1, depth, columns), factor, panel)
+        return left, gemm.Packed(panels, columns, dict(scaling, sample_scales=scales))
+    like = left._replace(shape=(1, 1, left.shape[1], columns))
+
+    def make(b: Builder) -> Buffer:
+        matrix = weights.scaled(b, right, factor, 1)
+        return (matrix if word is None else rounding.in_pairs(b, matrix, 0)).reshape(*like.shape)
+
+    return left, gemm.Packed(gemm.pack_filter(b, source, like, make, panel), columns)
+
+
 PRODUCT = Product("matmul")
 
 
-def product(left: Value, right: Value, bias: Value | None = None, scale: float = 1, like: Value | None = None) -> Value:
-    return PRODUCT(left, right, bias, None, like, scale=scale)
+def product(left: Value, right: Value, bias: Value | None = None, scale: float = 1) -> Value:
+    allowed = weights.allowed_rounding(right, right.shape[0], right.shape[1]) if right.ndim == 2 else {}
+    return PRODUCT(left, right, bias, None, None, scale=scale, **allowed)
 
 
-def _laid_out_like(operand: Value, left: Value, right: Value, scale: float) -> Value:
+def _laid_out_like(operand: Value, left: Value, right: Value, attributes: dict[str, Any]) -> Value:
     """left @ right as an operand's gradient. That of w.T is made as w's, so that no copy has to turn it."""
     turn = current().made_by(operand, shapes.TRANSPOSE)
     if turn and left.ndim == right.ndim and turn.attributes["axes"] in ((1, 0), (0, 2, 1)):
-        return swap_last_two(_laid_out_like(turn.inputs[0], swap_last_two(right), swap_last_two(left), scale))
-    return product(left, right, scale=scale, like=operand if right.ndim == 3 else None)
+        return swap_last_two(_laid_out_like(turn.inputs[0], swap_last_two(right), swap_last_two(left), attributes))
+    return PRODUCT(left, right, None, None, operand if right.ndim == 3 else None, **attributes)
 
 
 def matmul(left: Value, right: Value) -> Value:

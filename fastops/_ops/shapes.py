@@ -8,7 +8,7 @@ from fastops import _sizes
 from fastops._graph.graph import Gradients, Node, Op, current
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
-from fastops._plan import moves
+from fastops._plan import moves, stored
 from fastops._plan.buffer import CHANNELS_LAST, Buffer, Shape
 
 
@@ -148,7 +148,7 @@ RESHAPE, TRANSPOSE, SLICE, PLACE = Reshape("reshape"), Transpose("transpose"), S
 
 def arrange(x: Value, order: Shape | None = None) -> Value:
     held = current().held.get(x)
-    return x if order is None and held and held.array.flags.c_contiguous else ARRANGE(x, order=order)
+    return x if order is None and held and stored.is_dense(held.array) else ARRANGE(x, order=order)
 
 
 def reshape(x: Value, shape: Shape) -> Value:

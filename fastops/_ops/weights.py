@@ -1,9 +1,14 @@
 """How products and convolutions read their weights."""
 
+from typing import Any
+
 import numpy as np
 
-from fastops._plan.buffer import Buffer
+from fastops._graph.graph import Node, current
+from fastops._graph.value import Value
+from fastops._plan.buffer import FLOAT32, Buffer
 from fastops._plan.builder import Builder, Unchanging
+from fastops._plan.rounding import Rounding
 
 
 def unchanging(weights: Buffer, factor: Buffer | None) -> Unchanging | None:
@@ -11,7 +16,7 @@ def unchanging(weights: Buffer, factor: Buffer | None) -> Unchanging | None:
     storage = weights.storage
     if storage.prepared is None:
         return None
-    view = storage.offset, weights.offset, weights.shape, weights.strides
+    view = id(storage.stored) if storage.stored else storage.offset, weights.offset, weights.shape, weights.strides
     return Unchanging(storage.prepared, (view, factor and factor.storage.offset))
 
 
@@ -19,9 +24,30 @@ def scaled(b: Builder, weights: Buffer, factor: Buffer | None, axis: int) -> Buf
     """Weights that never change, times the factors along an axis. Only packing needs them, so they are not kept."""
     if factor is None:
         return weights
-    whole, factors, size = weights.storage.array, factor.storage.array, weights.dtype.itemsize
-    assert whole is not None and factors is not None
+    whole, factors, size = weights.storage.contents(), factor.storage.contents(), weights.dtype.itemsize
     view = np.ndarray(weights.shape, whole.dtype, whole, weights.offset * size, [s * size for s in weights.strides])
     result = np.empty_like(view)  # the product is float64, which NumPy rounds a piece at a time
     with np.errstate(all="ignore"):
         return b.fixed(np.multiply(view, factors.reshape(-1, *[1] * (view.ndim - axis - 1)), result))
+
+
+def allowed_rounding(
+    weights: Value, channels: int, columns: int, taps: int = 1, winograd: bool = False
+) -> dict[str, Any]:
+    """The attribute of a new product, if it may round. Only weights count, since their shape is not the batch's."""
+    graph = current()
+    if graph.precision is None or graph.for_file or weights.dtype != FLOAT32:
+        return {}
+    while (node := graph.producers.get(weights)) and len(node.operands) == 1:
+        (weights,) = node.operands
+    return {"rounding": Rounding(graph.precision, channels, columns, taps, winograd)} if weights in graph.held else {}
+
+
+def for_gradients(node: Node) -> dict[str, Any]:
+    """The attributes of a product's gradients. int8 is too coarse for those."""
+    return {name: x for name, x in node.attributes.items() if name != "rounding" or x.precision == "bfloat16"}
+
+
+def word_for(b: Builder, node: Node, unchanging: bool = False) -> np.dtype | None:
+    """What the node's operands are rounded to, if anything."""
+    return node.attributes["rounding"].word(b, unchanging) if "rounding" in node.attributes else None

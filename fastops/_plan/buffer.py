@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Hashable
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastops._core import native
+from fastops._plan.stored import StoredWeights
 
 Shape = tuple[int, ...]
-Prepared = dict[Hashable, np.ndarray]  # what has been made, once, from arrays that never change
+Prepared = dict[Hashable, Any]  # what has been made, once, from arrays that never change
 FLOAT32, FLOAT64, INT64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
+INT32, SAMPLE_SCALE = np.dtype(np.int32), np.dtype([("scale", np.float32), ("zero", np.int32)])  # for int8 products
 CHANNELS_LAST = (0, 2, 3, 1)
 LARGEST_BYTES = 2**56  # sums and small multiples of such sizes still fit the kernels' 64-bit indices
 
@@ -77,16 +79,24 @@ def aligned_copy(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 class Storage:
     """A block of memory. Until its program is assembled a temporary has no slot."""
 
-    __slots__ = ("array", "nbytes", "offset", "prepared", "saved", "slot")
+    __slots__ = ("array", "nbytes", "offset", "prepared", "saved", "slot", "stored")
 
     def __init__(self, nbytes: int = 0, slot: int | None = None) -> None:
         self.nbytes, self.slot, self.offset = nbytes, slot, 0
         self.array: np.ndarray | None = None
         self.prepared: Prepared | None = None  # only if the array never changes
+        self.stored: StoredWeights | None = None  # it has no array until something reads the floats
         self.saved = False  # backward will read it
 
     def fix(self, array: np.ndarray) -> None:
         self.slot, self.offset, self.array = FIXED, native.address_of(array), array
+
+    def contents(self) -> np.ndarray:
+        """Of a fixed one."""
+        if self.stored and self.array is None:
+            self.fix(self.stored.pin())
+        assert self.array is not None
+        return self.array
 
     def span(self) -> tuple[int, int]:
         """For a fixed one: the addresses of its lowest byte, and of the one after its highest."""

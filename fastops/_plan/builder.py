@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastops._core import native
-from fastops._plan import arena, registry, target
+from fastops._plan import arena, forms, registry, target
 from fastops._plan.buffer import (
     FAULT,
     FIRST_INPUT,
+    FIXED,
     INT64,
     Buffer,
     Prepared,
@@ -28,6 +29,7 @@ from fastops._plan.buffer import (
 )
 from fastops._plan.pipeline import Primitive
 from fastops._plan.program import Call, Explain, Program
+from fastops._plan.stored import StandIn, StoredWeights
 from fastops._plan.target import Target
 
 
@@ -55,11 +57,16 @@ class Builder:
         self.layers: tuple[str, ...] = ()  # credited with the primitives that follow
         self.input_count = 0
         self.cuts: dict[Hashable, tuple[int, int]] = {}  # of matrix products into tasks: a network repeats its layers
+        self.forms = forms.chosen(self.isa)
+        self.rounded: dict[Hashable, Buffer] = {}  # operands in a lower precision, which several products may read
+        self._stored: list[StoredWeights] = []
         self._calls: list[Call] = []
         self._saved: list[Storage] = []
         self._checks: list[Explain] = []
 
     def table(self, dtype: np.dtype) -> registry.Table:
+        if dtype.names:
+            return registry.narrow_table(self.isa, self.forms[dtype])
         return registry.table(self.isa, dtype.itemsize)
 
     def input(self, array: np.ndarray | None) -> Any:
@@ -68,9 +75,13 @@ class Builder:
         return None if array is None else Buffer.of(array, Storage(slot=FIRST_INPUT + self.input_count - 1))
 
     def fixed(self, array: np.ndarray, prepared: Prepared | None = None) -> Buffer:
-        storage = Storage()
-        storage.fix(array)
+        storage = Storage(slot=FIXED)
         storage.prepared = prepared
+        if isinstance(array, StandIn):
+            storage.stored = array.stored
+            self._stored.append(array.stored)
+            return Buffer(storage, array.shape, dense_strides(array.shape), array.dtype)
+        storage.fix(array)
         return Buffer.of(array, storage)
 
     def indices(self, values: Any) -> Buffer:
@@ -97,7 +108,7 @@ class Builder:
             buffer = self.temp(like.shape, like.dtype)
             fill(self, buffer)
             return buffer
-        key = (source.key, form, like.shape, self.isa)
+        key = (source.key, form, like.shape, like.dtype, self.isa)
         if key not in source.prepared:
             array, once = aligned_empty(like.shape, like.dtype), Builder()
             fill(once, once.fixed(array))
@@ -153,6 +164,8 @@ class Builder:
         if scratch and (stride := sum([-(-part // arena.LINE) for part in scratch]) * arena.LINE):
             check_size((stride, self.threads), 1)
             storage = Storage(stride * self.threads)
+        if dtype.names:
+            detail += f" {dtype.names[0]}"
         for name in "bias", "addend", "gate", "gelu":
             if arguments.get(name) is not None:
                 detail += f" +{name}"
@@ -185,4 +198,6 @@ class Builder:
         self.emit(kernel, like.dtype, ceil_div(like.size, block), cycles, size=like.size, block=block, **arguments)
 
     def assemble(self, outputs: Sequence[Buffer | None]) -> Program:
+        for weights in self._stored:
+            weights.drop_unread_floats()
         return Program(self._calls, self._saved, self.input_count, outputs, self.threads, self._checks)

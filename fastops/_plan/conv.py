@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastops._plan import gemm, moves, reduce, window
-from fastops._plan.buffer import Buffer, Shape, ceil_div, even_block, round_up
+from fastops._plan.buffer import SAMPLE_SCALE, Buffer, Shape, ceil_div, even_block, round_up
 from fastops._plan.builder import Builder, Unchanging
+from fastops._plan.forms import INT8_WORD
 from fastops._plan.registry import Table
 from fastops._plan.target import Target
 from fastops._plan.window import Blocks, Geometry
@@ -42,7 +43,7 @@ def forms(table: Table, channels: int, outputs: int, groups: int, pixels: int, v
     inputs, columns, found = channels // groups, outputs // groups, []
     multiplied = groups > 1 and min(inputs, columns) == 1 and columns < table.lanes
     store = Target.GROUP_STORE_CYCLES if multiplied else Target.STORE_CYCLES
-    for paired in (False, True)[: 1 + (table.wide_lanes and inputs % 2 == 0)]:
+    for paired in (False, True)[: 1 + (table.takes_pairs and inputs % 2 == 0)]:
         vectors = ceil_div(columns << paired, table.lanes)
         step = Target.NARROW_STEP_CYCLES if vectors == 1 else Target.STEP_CYCLES
         cycles = groups * vectors * (visits * (inputs >> paired) * step + pixels * store)
@@ -86,6 +87,11 @@ def _cut(table: Table, x: Shape, y: Shape, g: Geometry, depthwise: bool, most_pi
 
 def _window(blocks: Blocks, x: Buffer, y: Buffer) -> dict[str, Any]:
     return dict(blocks.arguments, x=x, out_image=y.strides[0], out_row=y.strides[2], out_pixel=y.strides[3])
+
+
+def _in_steps(table: Table, x: Buffer, y: Buffer, g: Geometry, axis: int) -> dict[str, Any]:
+    """The description for readers, who count numbers along this axis of x, and not words."""
+    return window.describe((*x.shape[:axis], x.shape[axis] * table.word_steps, *x.shape[axis + 1 :]), y.shape, g)
 
 
 def _depthwise_arguments(b: Builder, blocks: Blocks, x: Buffer, y: Buffer, g: Geometry) -> dict[str, Any]:
@@ -166,12 +172,16 @@ def convolve(b: Builder, form: Form, x: Buffer, packed: Buffer, y: Buffer, g: Ge
     together = 1 if form.paired or g.groups > 1 else max(b.target.l1_bytes // (packed.nbytes // panels), 1)
     # The CPU fetches ahead by itself where x and y are each passed once, from end to end.
     streams = g.taps == g.stride == (1, 1) and together >= panels
+    scratch, chain = blocks.scratch(steps), _chain_box(g.taps, steps // prod(g.taps))
+    if x.dtype == INT8_WORD:  # exact sums stay whole
+        chain = dict(chain_y=g.taps[0], chain_x=g.taps[1], chain_steps=x.shape[1], sums_tap=panels * form.panel)
+        scratch += [4 * chain["sums_tap"], SAMPLE_SCALE.itemsize * blocks.pixels]
     b.emit(
-        "conv", x.dtype, blocks.number * ceil_div(panels, panel_block), form.cycles, scratch=blocks.scratch(steps),
+        "conv", x.dtype, blocks.number * ceil_div(panels, panel_block), form.cycles, scratch=scratch,
         columns=y.shape[1] // g.groups, panel=form.panel, paired=form.paired, panel_block=panel_block,
         filter_panel=packed.strides[0], fetch_filter=packed.nbytes > resident // 2, together=together,
         by_pixels=panel_parts == 1, fetch_x=fetch_x and not streams, fetch_y=not streams,
-        **_chain_box(g.taps, steps // prod(g.taps)), **_window(blocks, x, y), **post,
+        **chain, **_window(blocks, x, y) | _in_steps(table, x, y, g, 1), **post,
     )  # fmt: skip
 
 
@@ -207,7 +217,7 @@ def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> N
     # To a partial sum, in one block.
     additions = 1 if by_taps else blocks.parts + blocks.pixels // DEPTHWISE_RUN * depthwise
     slabs = b.slab_count(blocks.number, cycles, dw.nbytes, 1 / additions)
-    partials = b.temp((slabs, dw.size), x.dtype)
+    partials = b.temp((slabs, dw.size), dw.dtype)
     arguments = dict(dy=dy, partials=partials, slabs=slabs, fetch_x=x.nbytes + dy.nbytes > b.target.resident_bytes)
     if depthwise:
         parts = ceil_div(b.task_goal(cycles), slabs) if 0 < slabs < b.threads else 1
@@ -229,7 +239,7 @@ def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> N
             "conv_filter_grad", x.dtype, slabs * ceil_div(panels, panel_block) * ceil_div(steps, step_block), cycles,
             scratch=[*blocks.scratch(steps), 8 * step_block, 8 * step_block, blocks.pixels * panel * table.itemsize],
             columns=columns, panel=panel, paired=paired, panel_block=panel_block, step_block=step_block, pack_dy=packs,
-            by_taps=by_taps, **_window(blocks, x, dy), **arguments,
+            by_taps=by_taps, **_window(blocks, x, dy) | _in_steps(table, x, dy, g, 0), **arguments,
         )  # fmt: skip
     join_slabs(b, partials, dw, paired)
 

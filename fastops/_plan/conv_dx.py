@@ -104,7 +104,7 @@ def _widened_cycles(table: Table, x: Shape, y: Shape, g: Geometry) -> float:
 
 def input_grad(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **post: Any) -> None:
     if dx.size:
-        sizes = b.table(dx.dtype), dx.shape, dy.shape, g
+        sizes = b.table(dy.dtype), dx.shape, dy.shape, g
         cycles = {
             _by_phases: phase_form(*sizes).cycles,
             _folded: _folded_cycles(*sizes),
@@ -119,7 +119,7 @@ def _sliced(arguments: dict[str, Any], *cut: int) -> dict[str, Any]:
 
 
 def _by_phases(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **post: Any) -> None:
-    form = phase_form(b.table(dx.dtype), dx.shape, dy.shape, g)
+    form = phase_form(b.table(dy.dtype), dx.shape, dy.shape, g)
     phases = list(product(*(_phases(g, axis, dx.shape[2 + axis]) for axis in (0, 1))))
     if sum(down.inputs * across.inputs for down, across in phases) != prod(dx.shape[2:]):
         moves.combine(b, None, dx, **post)  # for the pixels that no tap reaches

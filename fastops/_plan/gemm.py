@@ -8,6 +8,7 @@ from fastops._plan import moves, reduce
 from fastops._plan.arena import LINE
 from fastops._plan.buffer import Buffer, ceil_div, even_block, round_up
 from fastops._plan.builder import Builder, Unchanging
+from fastops._plan.forms import INT8_WORD
 from fastops._plan.registry import Table
 from fastops._plan.target import Target
 
@@ -19,6 +20,7 @@ class Packed(NamedTuple):
 
     panels: Buffer
     columns: int
+    scaling: dict[str, Any] = {}  # of both operands, if they are int8
 
 
 def pack_filter(
@@ -107,8 +109,9 @@ def matmul(
 ) -> None:  # fmt: skip
     """result = the epilogue of scale * left @ right, for matrices or stacks of them.
 
-    The operands have any strides. The result is dense; if it has a bias, its rows are contiguous.
-    `gelu`, if given, is laid out like it, and gets its GELU.
+    The operands have any strides, and may be words of a narrow form; beside bfloat16, `right` may still be floats.
+    The result is dense; if it has a bias, its rows are contiguous. `gelu`, if given, is laid out like it, and gets
+    its GELU.
     """
     if result.size == 0:
         return
@@ -116,13 +119,17 @@ def matmul(
     if isinstance(right, Buffer):
         right = _batched(right)
         # Vectors run along the result's rows, so it is transposed if they are not contiguous, or hold one element.
-        column = result.shape[2] == 1 and left.strides[1] == 1 and "bias" not in epilogue
+        column = result.shape[2] == 1 and left.strides[1] == 1 and "bias" not in epilogue and left.dtype == right.dtype
         if result.strides[2] != 1 or column:
             left, right, result = right.transpose(0, 2, 1), left.transpose(0, 2, 1), result.transpose(0, 2, 1)
-    (batch, m, k), n, table = left.shape, result.shape[2], b.table(result.dtype)
+    (batch, m, k), n, table = left.shape, result.shape[2], b.table(left.dtype)
+
+    rounds = isinstance(right, Buffer) and right.dtype != left.dtype
+    if isinstance(right, Buffer) and rounds and 1 not in right.strides[1:]:
+        right = moves.dense(b, right)
 
     # A result of very few columns would fill few lanes. Turning it, or B, puts the lanes along a long axis.
-    if isinstance(right, Buffer) and 1 < n < table.lanes:
+    if isinstance(right, Buffer) and 1 < n < table.lanes and not table.base:
         narrow, turning = tile_cycles(table, m, n, k) - Target.SMALLEST_TASK / batch, n * Target.NARROW_TURN_CYCLES
         plain = left.strides[1] == 1 and result.is_dense() and "bias" not in epilogue
         if plain and m >= table.lanes and tile_cycles(table, n, m, k) + m * turning < narrow:
@@ -137,7 +144,7 @@ def matmul(
             right = moves.dense(b, right, (0, 2, 1))
 
     dot = False
-    if isinstance(right, Buffer) and left.strides[2] == right.strides[1] == 1 and k > 1:
+    if isinstance(right, Buffer) and left.strides[2] == right.strides[1] == 1 and k > 1 and not table.base:
         dot = _dot_cycles(table, m, n, k) < tile_cycles(table, m, n, k) + _pack_cycles(table, n, k, True)
     cycles = batch * (_dot_cycles if dot else tile_cycles)(table, m, n, k)
 
@@ -152,24 +159,26 @@ def matmul(
         largest, shortest = Target.STREAMED_RESULT, Target.STREAMED_SLAB * ceil_div(m, Target.FEW_ROWS)
     small = result.size <= largest and batch < Target.FEW_MATRICES
     few_tasks = small and k >= 2 * shortest and epilogue.keys() <= {"addend"}
-    if (few_tasks or k > k_block * Target.LONGEST_CHAIN) and result.is_dense():
+    if (few_tasks or k > k_block * Target.LONGEST_CHAIN) and result.is_dense() and left.dtype != INT8_WORD:
         k_slab = max(b.slab(k, cycles, result.size * table.itemsize, table.lanes, run=k_block), shortest)
     slabs = ceil_div(k, k_slab) or 1
     target = b.temp((slabs, *result.shape), result.dtype) if slabs > 1 else result
 
+    steps = k * table.word_steps
     arguments = dict(
         a=left, a_batch=left.strides[0], a_row=left.strides[1], a_step=left.strides[2], m=m, n=n, k=k, k_slab=k_slab,
         c=target, c_batch=result.strides[0], c_row=result.strides[1], c_slab=result.size, scale=scale,
-        detail=f"{f'{batch} of ' * (batch > 1)}{m}x{k}x{n}", flops=2 * batch * m * n * k,
+        detail=f"{f'{batch} of ' * (batch > 1)}{m}x{steps}x{n}", flops=2 * batch * m * n * steps,
         **(epilogue if slabs == 1 else {}),
     )  # fmt: skip
     if isinstance(right, Buffer):
-        arguments.update(b=right, b_batch=right.strides[0], b_step=right.strides[1], b_column=right.strides[2])
+        arguments.update(dict(b_floats=right, b_float_steps=right.shape[1]) if rounds else dict(b=right))
+        arguments.update(b_batch=right.strides[0], b_step=right.strides[1], b_column=right.strides[2])
     arguments.update((_dot_form if dot else _tile_form)(b, table, left, right, batch * slabs, min(k, k_slab)))
     tasks = batch * slabs * ceil_div(m, arguments["m_block"]) * ceil_div(n, arguments["n_block"])
     if gelu and not dot and slabs == 1:
         arguments.update(gelu=gelu)
-    b.emit("gemm_dot" if dot else "gemm", result.dtype, tasks, cycles, **arguments)
+    b.emit("gemm_dot" if dot else "gemm", left.dtype, tasks, cycles, **arguments)
     if slabs > 1:
         if (bias := epilogue.get("bias")) is not None:  # to sum_rows, each element of the result is a column
             epilogue["bias"] = moves.dense(b, bias._replace(shape=result.shape, strides=(0, 0, 1)))
@@ -216,17 +225,18 @@ def _repays_turning(b: Builder, table: Table, left: Buffer, n: int) -> bool:
 
 def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k: int) -> dict[str, Any]:
     m, size = left.shape[1], table.itemsize
-    k_block = even_block(k, Target.K_BLOCK_BYTES // size, 16)
+    k_block = k if left.dtype == INT8_WORD else even_block(k, Target.K_BLOCK_BYTES // size, 16)  # exact sums stay whole
     if isinstance(right, Packed):
         n, panel, in_place, transposed = right.columns, right.panels.shape[2], True, False
         form = dict(b=right.panels, b_step=panel, b_column=1, b_panel=right.panels.strides[0], b_padded=True)
+        form.update(right.scaling)
     else:
         n, transposed = right.shape[2], right.strides[2] != 1
         panel, row_bytes = table.panel(n, m), abs(right.strides[1]) * size
         narrow = row_bytes <= Target.NARROW_ROW_BYTES
         small = narrow or row_bytes * k <= Target.SMALL_B_BYTES
         seldom_read = table.wide_lanes or m < Target.MANY_ROWS or n <= panel
-        in_place = not transposed and (m <= Target.FEW_ROWS or (small and seldom_read))
+        in_place = not transposed and right.dtype == left.dtype and (m <= Target.FEW_ROWS or (small and seldom_read))
         form = dict(b_panel=panel * in_place)
         if _streams(right, m) and not narrow:
             k_block = Target.STREAMED_STEPS if in_place else even_block(k, Target.PACKED_STREAMED_STEPS, 16)
@@ -247,7 +257,8 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
     most = b.target.packed_b_bytes // (k_block * size)
     widest = most if in_place or _streams(right, m) else min(max(m, most // 4), most)
     # With few rows, packed weights take as long to arrive as to multiply. Narrow blocks let the two overlap sooner.
-    from_afar = outer * n * k * size > b.target.unfetched_bytes
+    b_bytes = n * k * size * (1 if isinstance(right, Packed) or right.dtype == left.dtype else 2)
+    from_afar = outer * b_bytes > b.target.unfetched_bytes
     overlaps = isinstance(right, Packed) and from_afar and Target.FEW_ROWS < m <= Target.STREAMING_ROWS
     widest = most // Target.OVERLAPPED_BLOCKS if overlaps else widest
     kind = outer, m, n, k, k_block, panel, widest, in_place, transposed, left.strides, size

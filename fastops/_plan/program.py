@@ -33,7 +33,14 @@ class Call:
         self.scratch, self.scratch_stride = scratch, scratch_stride
         self.ends_wave = "fault" in arguments  # nothing may start until a check has passed
         # Each storage that it touches, and whether it writes it.
-        self.uses = [(x.storage, writes) for name, writes in kernel.pointers if (x := arguments.get(name)) is not None]
+        self.uses: list[tuple[Storage, bool]] = []
+        for name, writes, dtypes in kernel.pointers:
+            if (x := arguments.get(name)) is not None:
+                if x.dtype not in dtypes:
+                    raise TypeError(f"kernel {primitive.kernel} takes {dtypes[0]} as {name}, but was given {x.dtype}")
+                if x.storage.stored:
+                    x.storage.contents()
+                self.uses.append((x.storage, writes))
 
 
 class Program(native.Executable):

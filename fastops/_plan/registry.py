@@ -4,7 +4,11 @@ import re
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
+
 from fastops._core import native
+from fastops._plan.buffer import FLOAT32, FLOAT64, INT32, INT64, SAMPLE_SCALE
+from fastops._plan.forms import WORDS, Form
 from fastops._plan.target import Target
 
 
@@ -12,37 +16,47 @@ class Kernel(NamedTuple):
     address: int
     fields: dict[str, int]  # name -> word
     floats: frozenset[str]
-    pointers: tuple[tuple[str, bool], ...]  # each with whether the kernel writes through it: it is not const
+    # Each with whether the kernel writes through it, as it is not const, and the dtypes that it may point at.
+    pointers: tuple[tuple[str, bool, tuple[np.dtype, ...]], ...]
+
+
+class _Field(NamedTuple):
+    name: str
+    kind: str  # its C type, or that of what it points at
+    is_pointer: bool
+    is_const: bool
 
 
 class Table:
-    """The kernels and register tiles of one instruction set and dtype."""
+    """The kernels and register tiles of one instruction set and dtype, or of a narrow form, which has a `base`."""
 
-    def __init__(self, isa: int, itemsize: int) -> None:
-        self.lanes, self.wide_lanes, self.tile_rows, self._entries = native.read_table(isa, itemsize)
-        self.itemsize = itemsize
-        self.operations = {name: number for number, name in enumerate(self._entries["operations"][0].split())}
+    def __init__(self, address: int, word: np.dtype, base: "Table | None" = None) -> None:
+        numbers = native.read_table(address)
+        self.lanes, self.wide_lanes, self.takes_pairs, self.group_words, self.tile_rows, self._entries = numbers
+        self.word, self.itemsize, self.base = word, word.itemsize, base
+        self.word_steps = word[0].shape[0] if base else 1
+        names = self._entries["operations"][0].split() if base is None else []
+        self.operations = {name: number for number, name in enumerate(names)}
         self._kernels: dict[str, Kernel] = {}
 
     def kernel_names(self) -> list[str]:
         return [name for name, (_, _, address) in self._entries.items() if address]
 
     def kernel(self, name: str) -> Kernel:
+        if self.base and name not in self._entries:  # such as a copy, which moves words as it does numbers
+            return self.base.kernel(name)
         if name not in self._kernels:
             declaration, size, address = self._entries[name]
             fields = self._parse(declaration)
-            words = {field: word for word, (field, _) in enumerate(fields)}
+            words = {field.name: word for word, field in enumerate(fields)}
             assert 8 * len(words) == size, f"{name}'s fields must be 8 bytes wide and have distinct names"
-            floats = frozenset(field for field, kind in fields if kind == "double")
-            pointers = tuple((field, kind == "*") for field, kind in fields if "*" in kind)
+            floats = frozenset(field.name for field in fields if field.kind == "double" and not field.is_pointer)
+            pointers = tuple((f.name, not f.is_const, self._dtypes(f.kind)) for f in fields if f.is_pointer)
             self._kernels[name] = Kernel(address, words, floats, pointers)
         return self._kernels[name]
 
-    def _parse(self, declaration: str) -> list[tuple[str, str]]:
-        """The name and type of each field of a C struct, with records spelled out, and x[2] as x0 and x1.
-
-        A pointer's type is "*" or "const *".
-        """
+    def _parse(self, declaration: str) -> list[_Field]:
+        """The fields of a C struct, with records spelled out, and x[2] as x0 and x1."""
         fields = []
         for const, kind, names in re.findall(r"(const )?(\w+) ([\w\s,*\[\]]+);", declaration):
             if kind in self._entries:
@@ -50,8 +64,18 @@ class Table:
                 continue
             for star, name, count in re.findall(r"(\*?)(\w+)(?:\[(\d+)\])?", names):
                 spelled = [f"{name}{index}" for index in range(int(count))] if count else [name]
-                fields += [(each, f"{const}*" if star else kind) for each in spelled]
+                fields += [_Field(each, kind, bool(star), bool(const)) for each in spelled]
         return fields
+
+    def _dtypes(self, kind: str) -> tuple[np.dtype, ...]:
+        """That an array of this C type may have."""
+        real, other = (FLOAT32, FLOAT64) if self.itemsize == 4 else (FLOAT64, FLOAT32)
+        if kind == "item":
+            return (real, *WORDS.values()) if self.itemsize == 4 else (real, INT64)
+        own = dict(
+            real=real, other_real=other, word=self.word, double=FLOAT64, int32_t=INT32, sample_scale=SAMPLE_SCALE
+        )
+        return (own.get(kind, INT64),)  # any other is `dim`, or a struct of those
 
     def panel(self, columns: int, rows: int = Target.LOWEST_TILE) -> int:
         """The width of the panels, as equal as can be, that a product with these columns and rows is cut into."""
@@ -63,4 +87,9 @@ class Table:
 
 @cache
 def table(isa: int, itemsize: int) -> Table:
-    return Table(isa, itemsize)
+    return Table(native.table_address(isa, itemsize), FLOAT32 if itemsize == 4 else FLOAT64)
+
+
+@cache
+def narrow_table(isa: int, form: Form) -> Table:
+    return Table(form.address, WORDS[form.precision], table(isa, 4))

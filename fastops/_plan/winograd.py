@@ -25,6 +25,11 @@ def _cycles(table: Table, x: Shape, y: Shape, side: int) -> float:
     return (side + 2) ** 2 * max(_tiles(y, side), 2) * each
 
 
+def applies(channels: int, g: Geometry) -> bool:
+    plain = (g.taps, g.stride, g.dilation, g.groups, g.surplus) == ((3, 3), (1, 1), (1, 1), 1, (0, 0))
+    return plain and channels <= Target.WINOGRAD_CHANNELS
+
+
 @lru_cache(256)
 def best_side(table: Table, x: Shape, y: Shape, g: Geometry, prepared: bool) -> int:
     """The side of the fastest tile, or 0 for the direct form. The choice follows the shapes alone.
@@ -34,9 +39,7 @@ def best_side(table: Table, x: Shape, y: Shape, g: Geometry, prepared: bool) -> 
     if prepared and g.groups > 1 and min(x[1], y[1]) >= g.groups * Target.WINOGRAD_GROUP_CHANNELS:
         x, y = ((shape[0], shape[1] // g.groups, *shape[2:]) for shape in (x, y))
         g = g._replace(groups=1)
-    if (g.taps, g.stride, g.dilation, g.groups, g.surplus) != ((3, 3), (1, 1), (1, 1), 1, (0, 0)):
-        return 0
-    if 0 in y or x[1] > Target.WINOGRAD_CHANNELS:
+    if 0 in y or not applies(x[1], g):
         return 0
 
     def cycles(side: int) -> float:

@@ -35,6 +35,7 @@ class Frozen(NamedTuple):
 
     prepared: dict[int, Prepared]  # by the id of each of its arrays; it is one dict for all
     winograd: bool
+    precision: str | None = None
 
 
 class Cut:
@@ -191,13 +192,13 @@ class ModelTrace(Trace, Calls):
     @contextmanager
     def serving(self, frozen: Frozen) -> Iterator[None]:
         """For the layers of a predictor."""
-        before = self._serving, self.winograd
+        before = self._serving, self.winograd, self.graph.precision
         self.frozen.update(frozen.prepared)
-        self._serving, self.winograd = True, frozen.winograd
+        self._serving, self.winograd, self.graph.precision = True, frozen.winograd, frozen.precision
         try:
             yield
         finally:
-            self._serving, self.winograd = before
+            self._serving, self.winograd, self.graph.precision = before
 
     def noise_state(self) -> Value:
         assert self._stream is not None

@@ -13,6 +13,7 @@ from fastops._graph.value import Value
 from fastops._ops.batch_norm import ARRANGE_FOR_NORM
 from fastops._ops.noise import NEXT_KEY
 from fastops._ops.shapes import ARRANGE
+from fastops._plan import stored
 from fastops._plan.buffer import FLOAT32, FLOAT64, INT64
 from fastops._run import arguments
 from fastops._run.model import Arrays, Model, child_path, label
@@ -171,7 +172,9 @@ def _tensors(model: Layer, trace: _ExportTrace, read: list[Value]) -> dict[Value
         value = values.setdefault(id(array), Value(array.shape, array.dtype))
         earlier = tensors[value].keys if value in tensors else ()
         tensors[value] = Tensor(array, roles.get(id(array), "buffer"), (*earlier, key))
-    return tensors | {x: Tensor(trace.graph.held[x].array, "constant") for x in read if x not in tensors}
+    return tensors | {
+        x: Tensor(stored.contents(trace.graph.held[x].array), "constant") for x in read if x not in tensors
+    }
 
 
 def _taps(trace: _ExportTrace) -> dict[str, Value]:

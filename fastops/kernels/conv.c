@@ -8,7 +8,7 @@ typedef struct {
 
 // Adds what falls to one part of a chain. `filter` is the panel's.
 static void multiply_part(product *block, const window *g, const pixel_block *b, const block_part *part,
-                          const chain *c, const real *filter, const epilogue *post) {
+                          const chain *c, const word *filter, const epilogue *post) {
     const dim each = b->in.tap_steps, row = g->taps_x * each;
     const span ys = overlap(part->taps_y, c->taps_y), xs = overlap(part->taps_x, c->taps_x);
     block->a_rows = b->pixels + part->first, block->c_rows = b->outputs + part->first;
@@ -27,12 +27,36 @@ static void multiply_part(product *block, const window *g, const pixel_block *b,
     multiply(block);
 }
 
+// Gives each of a part's pixels its image's scale, and each column the sum of the taps that the part has.
+static void scale_part(product *block, const window *g, const pixel_block *b, const block_part *part,
+                       const scaling *whole, dim sums_tap, void *scratch) {
+    int32_t *sums = carve(&scratch, sums_tap, sizeof(int32_t));
+    sample_scale *pixels = scratch;
+    block->scales = (scaling){pixels, whole->column_scales, sums};
+    const dim each = part->count / length(b->images), first = block->column,
+              end = round_up(first + block->columns, LANES);
+    for (dim image = b->images.start; image < b->images.end; image++) {
+        for (dim i = 0; i < each; i++) *pixels++ = whole->sample_scales[image];
+    }
+    for (dim j = first; j < end; j += LANES) {
+        vbits sum = {0}, tap;
+        for (dim y = part->taps_y.start; y < part->taps_y.end; y++) {
+            for (dim x = part->taps_x.start; x < part->taps_x.end; x++)
+                memcpy(&tap, whole->column_sums + (y * g->taps_x + x) * sums_tap + j, sizeof tap), sum += tap;
+        }
+        memcpy(sums + j, &sum, sizeof sum);
+    }
+}
+
 // A task takes one block of pixels and a range of the filter's panels, which pack_filter laid out.
 KERNEL(conv, {
     window g;
     conv_panels c;
-    const real *filter;
+    const word *filter;
     real *y;
+    scaling
+        scales; // for each image, and with the sums of each tap, `sums_tap` apart; int8 sums are one chain
+    dim sums_tap;
     dim filter_panel, chain_y, chain_x, chain_steps;
     dim together;  // panels of one group that each strip of pixels meets in turn
     dim by_pixels; // neighbouring tasks, which one thread takes, share their pixels rather than their panels
@@ -54,7 +78,7 @@ KERNEL(conv, {
     block.b_step = block.panel = c->panel, block.pairing = c->paired ? PAIRED_STEPS : UNPAIRED;
     block.b_panel = p->filter_panel, block.in_fours = !c->paired && each % 4 == 0;
     for (dim panel = panels.start; panel < panels.end; panel += p->together) {
-        const real *filter = block.b = p->filter + panel * p->filter_panel;
+        const word *filter = block.b = p->filter + panel * p->filter_panel;
         const dim last = min_dim(panel + p->together, panels.end) - 1;
         block.column = open_panel(&block, g, c, last).start - (last - panel) * c->panel;
         block.columns += (last - panel) * c->panel;
@@ -74,8 +98,10 @@ KERNEL(conv, {
                 look_at(&block.ahead, filter, (start + depth) * c->panel, depth, c->panel, c->panel, 1);
             if (block.ahead.count)
                 pace_lookahead(&block.ahead, tile_steps(b.count, depth, block.columns, c->panel));
-            for (dim i = 0; i < b.part_count; i++)
+            for (dim i = 0; i < b.part_count; i++) {
+                if (QUANTISED) scale_part(&block, g, &b, b.parts + i, &p->scales, p->sums_tap, scratch);
                 multiply_part(&block, g, &b, b.parts + i, &steps, filter, &p->post);
+            }
         }
     }
 }

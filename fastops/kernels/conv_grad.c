@@ -10,7 +10,7 @@ static void pack_pixels(real *to, const conv_panels *c, const real *dy, const di
                         dim lanes) {
     for (dim i = 0; i < count; i++, to += c->panel) {
         const real *from = dy + pixels[i];
-        if (WIDE_LANES && c->paired) {
+        if (TAKES_PAIRS && c->paired) {
             FOR_VECTORS (j, n, 0, lanes) vstore(to + j, vmake_pairs(vload_part(from + j / 2, n / 2)));
         } else {
             FOR_VECTORS (j, n, 0, lanes) vstore(to + j, vload_n(from + j, n));
@@ -108,7 +108,7 @@ static void add_by_taps(product *block, const gradient_share *s, pixel_block *b,
 KERNEL(conv_filter_grad, {
     window g;
     conv_panels c;
-    const real *dy; // a block's pixels are consecutive in it
+    const word *dy; // a block's pixels are consecutive in it
     real *partials;
     dim step_block, slabs, by_taps, pack_dy, fetch_x;
 }) {

@@ -3,8 +3,8 @@
 
 // A stack of matrices; the destination's rows are contiguous.
 KERNEL(copy, {
-    const real *x;
-    real *y;
+    const item *x;
+    item *y;
     const dim *outer; // (size, stride in x, stride in y) of each stacking axis, fastest first
     dim outer_axes, matrices, rows, columns;
     dim x_row, x_column, y_row;

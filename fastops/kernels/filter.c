@@ -31,8 +31,8 @@ static void turn_taps(real *to, dim to_tap, dim to_row, const dim *places, dim t
 
 // A task packs a range of one panel's channels.
 KERNEL(pack_filter, {
-    const real *w;
-    real *packed;
+    const item *w;
+    item *packed;
     const dim *places; // if given, where each tap goes
     dim taps, channels, columns;
     dim w_group, w_tap, w_channel, w_column;

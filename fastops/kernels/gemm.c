@@ -1,11 +1,32 @@
 // The register-tile form of a matrix product.
 #include "matrices.h"
+#if WORD_STEPS == 2
+#include "round.h"
+#endif
 
 RECORD(tile_form, {
     dim panel, b_panel, b_padded; // b_padded: B's last panel can be read in whole vectors too
     dim strip_block, pack_a;      // rows of A that are addressed, or packed, at once
     dim fetch_a, fetch_b;         // the operand is too large to be waiting in L2
+    // If given, these take the place of `b`, and are rounded to bfloat16 as they are packed.
+    const real *b_floats;
+    dim b_float_steps;
 });
+
+INLINE int rounds_b(const tile_form *f) { return WORD_STEPS == 2 && f->b_floats; }
+
+// Packs `depth` words from k on, of some of the columns.
+INLINE void pack_b(word *to, const matrices *g, const tile_form *f, dim offset, dim k, dim depth,
+                   dim columns) {
+#if WORD_STEPS == 2
+    if (rounds_b(f)) {
+        round_panels(to, f->panel, f->b_floats + offset + 2 * k * g->b_step, g->b_step, g->b_column,
+                     min_dim(2 * depth, f->b_float_steps - 2 * k), columns);
+        return;
+    }
+#endif
+    pack_panels(to, f->panel, g->b + offset + k * g->b_step, g->b_step, g->b_column, depth, columns);
+}
 
 // Looks at what follows the strip block at (row, k): the next one, and a share of the next block of B.
 static void look_past(lookahead *l, const matrices *g, const tile_form *f, const matrix_task *t,
@@ -19,18 +40,20 @@ static void look_past(lookahead *l, const matrices *g, const tile_form *f, const
     *l = (lookahead){.count = 0};
     if (f->fetch_b && left <= shares) { // no earlier, or it would be pushed out again
         const int by_steps = g->b_column == 1;
-        const dim whole = by_steps ? depth : columns, first = whole * (shares - left) / shares,
+        const real *b = rounds_b(f) ? f->b_floats : g->b;
+        const dim steps = depth << rounds_b(f), whole = by_steps ? steps : columns,
+                  first = whole * (shares - left) / shares,
                   count = whole * (shares - left + 1) / shares - first;
         const dim corner =
-            next->b + next_k * g->b_step +
+            next->b + (next_k << rounds_b(f)) * g->b_step +
             (f->b_padded ? next->columns.start / f->panel * f->b_panel : next->columns.start * g->b_column);
         if (f->b_padded) // those steps of each panel
-            look_at(l, g->b, corner + first * f->panel, ceil_div(columns, f->panel), f->b_panel,
+            look_at(l, b, corner + first * f->panel, ceil_div(columns, f->panel), f->b_panel,
                     count * f->panel, 1);
         else if (by_steps)
-            look_at(l, g->b, corner + first * g->b_step, count, g->b_step, columns, 1);
+            look_at(l, b, corner + first * g->b_step, count, g->b_step, columns, 1);
         else
-            look_at(l, g->b, corner + first * g->b_column, depth, g->b_step, count, g->b_column);
+            look_at(l, b, corner + first * g->b_column, steps, g->b_step, count, g->b_column);
     }
     if (f->fetch_a) {
         const matrix_task *at = left > 1 ? t : next;
@@ -64,7 +87,8 @@ static void apply_gelu(real *y, const real *c, const dim *rows, dim count, dim c
 KERNEL(gemm, {
     matrices g;
     tile_form f;
-    real *gelu; // if given, it is laid out like C, and gets C's GELU
+    scaling scales; // int8 sums are exact, so they are one block of k
+    real *gelu;     // if given, it is laid out like C, and gets C's GELU
 }) {
     const matrices *g = &p->g;
     const tile_form *f = &p->f;
@@ -76,13 +100,14 @@ KERNEL(gemm, {
     dim *a_steps = carve(&scratch, g->k_block, sizeof(dim));
     dim *a_rows = carve(&scratch, f->strip_block, sizeof(dim));
     dim *c_rows = carve(&scratch, f->strip_block, sizeof(dim));
-    real *packed_a = carve(&scratch, f->pack_a ? f->strip_block * packed_row : 0, sizeof(real));
-    real *packed_b = scratch;
+    word *packed_a = carve(&scratch, f->pack_a ? f->strip_block * packed_row : 0, sizeof(real));
+    word *packed_b = scratch;
     fill_offsets(a_steps, g->k_block, 0, f->pack_a ? 1 : g->a_step);
     fill_offsets(a_rows, f->strip_block, 0, f->pack_a ? packed_row : g->a_row);
 
     product block = {.a_rows = a_rows, .a_steps = a_steps, .c = g->c, .c_rows = c_rows};
     block.panel = f->panel, block.scale = (real)g->scale;
+    block.scales = p->scales;
     block.in_fours = f->pack_a || g->a_step == 1;
     dim k = t.steps.start;
     do { // once even for an empty sum, which still has an epilogue
@@ -92,13 +117,12 @@ KERNEL(gemm, {
         real *gelu = k + block.depth == t.steps.end ? p->gelu : NULL;
         if (block.post.activation == GELU && columns >= BUNCH * LANES)
             gelu = g->c, block.post.activation = NONE;
-        const real *b = g->b + t.b + k * g->b_step;
-        if (in_place < columns) {
-            const real *rest = b + (t.columns.start + in_place) * g->b_column;
-            pack_panels(packed_b, f->panel, rest, g->b_step, g->b_column, block.depth, columns - in_place);
-        }
+        if (in_place < columns)
+            pack_b(packed_b, g, f, t.b + (t.columns.start + in_place) * g->b_column, k, block.depth,
+                   columns - in_place);
         for (dim row = t.rows.start; row < t.rows.end; row += f->strip_block) {
             block.rows = min_dim(f->strip_block, t.rows.end - row);
+            if (QUANTISED) block.scales.sample_scales = p->scales.sample_scales + row;
             block.a = g->a + t.a + row * g->a_row + k * g->a_step;
             if (f->pack_a) {
                 copy_matrix(packed_a, packed_row, block.a, g->a_row, g->a_step, block.rows, block.depth, 1);
@@ -109,7 +133,7 @@ KERNEL(gemm, {
                 pace_lookahead(&block.ahead, tile_steps(block.rows, block.depth, columns, f->panel));
             }
             fill_offsets(c_rows, block.rows, t.c + row * g->c_row, g->c_row);
-            block.b = b + t.columns.start / f->panel * f->b_panel;
+            block.b = in_place ? g->b + t.b + k * g->b_step + t.columns.start / f->panel * f->b_panel : NULL;
             block.b_step = g->b_step, block.b_panel = f->b_panel;
             block.column = t.columns.start, block.columns = in_place;
             multiply(&block);

@@ -40,8 +40,8 @@ KERNEL(distinct_rows, {
 
 // Tables are (tables, rows, columns), and what is taken from them (tables, count, columns).
 RECORD(lookup, {
-    const real *x;
-    real *y;
+    const item *x;
+    item *y;
     const dim *indices;
     dim tables, rows, columns, count, block;
 });

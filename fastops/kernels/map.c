@@ -104,8 +104,8 @@ INLINE map_place repeated(real *to, const real *number) {
 
 // The outputs are dense and alike. A lone output may be a dense input, if only the last step writes it.
 KERNEL(map, {
-    const real *x[24];
-    real *y[10];
+    const item *x[24];
+    item *y[10];
     const dim *layouts; // for each input its rank, and then its axes; a single number has rank 0
     const real *constants;
     const map_step *steps;
@@ -156,7 +156,7 @@ KERNEL(map, {
 // An epilogue on its own: y = finish(x), or finish(0) without x.
 KERNEL(combine, {
     const real *x;
-    real *y;
+    item *y; // int64 only for zeros
     dim size, block;
     epilogue post;
 }) {

@@ -7,7 +7,7 @@
 
 // A task owns a block of C for one slab of k. With several slabs, each has a C of its own, c_slab apart.
 RECORD(matrices, {
-    const real *a, *b;
+    const word *a, *b;
     real *c;
     dim m, n, k;
     dim a_batch, a_row, a_step;

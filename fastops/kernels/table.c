@@ -26,9 +26,6 @@
 #include "softmax.c"
 #include "winograd.c"
 
-#define RECORD_ENTRY(name) {#name, name##_fields, sizeof(name), NULL}
-#define ENTRY(name) {#name, name##_args_fields, sizeof(name##_args), name##_task}
-
 static const fo_kernel KERNELS[] = {
     {"operations", operation_names, 0, NULL},
     RECORD_ENTRY(attending),
@@ -47,6 +44,7 @@ static const fo_kernel KERNELS[] = {
     RECORD_ENTRY(maxima),
     RECORD_ENTRY(pooling),
     RECORD_ENTRY(reduction),
+    RECORD_ENTRY(scaling),
     RECORD_ENTRY(sequences),
     RECORD_ENTRY(tile_form),
     RECORD_ENTRY(unpooling),
@@ -118,9 +116,4 @@ static const fo_kernel KERNELS[] = {
     ENTRY(winograd_filter_grad),
 };
 
-const fo_table FO_TABLE = {LANES,
-                           WIDE_LANES,
-                           TILE_VECTORS,
-                           {TILE_ROWS_1, TILE_ROWS_2, TILE_ROWS_3, TILE_ROWS_4},
-                           sizeof KERNELS / sizeof *KERNELS,
-                           KERNELS};
+const fo_table FO_TABLE = TABLE_OF(KERNELS);

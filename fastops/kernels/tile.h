@@ -14,16 +14,29 @@ enum {
     PAIRED_ROWS,  // the two are rows of C: B holds each column twice, and C's lanes are (column, row)
 };
 
+// An int8 stands for (byte - zero) * scale in A, and for byte * its column's scale in B.
+typedef struct {
+    float scale; // NaN for a sample that is not finite
+    int32_t zero;
+} sample_scale;
+
+// Only QUANTISED products have it. The arrays for B's columns are padded to whole vectors.
+RECORD(scaling, {
+    const sample_scale *sample_scales;
+    const real *column_scales;
+    const int32_t *column_sums; // of B's bytes
+});
+
 // C[i, column + j] = finish(scale * sum over k of A[i, k] * B[k, j]).
 //
 // A is read through two offset tables, so one kernel serves any strides, a convolution's pixels and taps,
 // and their transpose. B is cut into panels of `panel` columns whose rows can be read in whole vectors.
 // An element is summed in the order of k whichever tile it falls in, so cutting rows and columns
-// differently changes no bit.
+// differently changes no bit. k counts words (form.h).
 typedef struct {
-    const real *a; // A[i, k] = a[a_rows[i] + a_steps[k]]
+    const word *a; // A[i, k] = a[a_rows[i] + a_steps[k]]
     const dim *a_rows, *a_steps;
-    const real *b; // B[k, j] = b[j / panel * b_panel + k * b_step + j % panel]
+    const word *b; // B[k, j] = b[j / panel * b_panel + k * b_step + j % panel]
     dim b_step, b_panel, panel;
     real *c; // C[i, j] = c[c_rows[i] + j]
     const dim *c_rows;
@@ -33,6 +46,7 @@ typedef struct {
     int in_fours;  // the steps of each run, four at a time, are neighbours in A
     int c_is_near; // the caches hold C, or fetch it by themselves
     real scale;
+    scaling scales; // with a sample_scale for each row
     epilogue post;
     lookahead ahead;
 } product;
@@ -86,6 +100,23 @@ INLINE void store_tile(const int ROWS, const int VECTORS, vec sum[][TILE_VECTORS
     }
 }
 
+// Turns the exact sums of bytes into those of the numbers that they stand for.
+INLINE void scale_tile(const int ROWS, const int VECTORS, vec sum[][TILE_VECTORS], const scaling *s, dim row,
+                       dim column) {
+#if QUANTISED
+    typedef int32_t vints __attribute__((vector_size(VECTOR_BYTES)));
+    const sample_scale *rows = s->sample_scales + row;
+    FOR_UNROLLED (j, VECTORS) {
+        vints bytes;
+        memcpy(&bytes, s->column_sums + column + j * LANES, sizeof bytes);
+        const vec scales = vload(s->column_scales + column + j * LANES);
+        FOR_UNROLLED (i, ROWS)
+            sum[i][j] = __builtin_convertvector((vints)sum[i][j] - bytes * rows[i].zero, vec) * scales *
+                        vset(rows[i].scale);
+    }
+#endif
+}
+
 INLINE void prefetch_tile(const int ROWS, const int VECTORS, const real *result, const dim *at) {
     FOR_UNROLLED (i, ROWS) {
         FOR_UNROLLED (line, (VECTORS * VECTOR_BYTES + LINE_BYTES - 1) / LINE_BYTES)
@@ -100,20 +131,22 @@ INLINE const real *in_register(const real *address) {
 }
 
 INLINE void take_step(const int ROWS, const int VECTORS, const int PAIRS, vec sum[][TILE_VECTORS],
-                      const real **a, dim step, const real *b) {
-    vec across[TILE_VECTORS];
-    FOR_UNROLLED (j, VECTORS) across[j] = vload(b + j * LANES);
+                      const word **a, dim step, const word *b, dim b_step) {
+    vec across[TILE_VECTORS][GROUP_WORDS], element[GROUP_WORDS];
+    FOR_UNROLLED (j, VECTORS) {
+        FOR_UNROLLED (w, GROUP_WORDS) across[j][w] = vload(b + w * b_step + j * LANES);
+    }
     FOR_UNROLLED (i, ROWS) {
-        vec element = PAIRS ? vload_pair(a[i] + step) : vset(a[i][step]);
-        FOR_UNROLLED (j, VECTORS) sum[i][j] = vaccumulate(element, across[j], sum[i][j]);
+        FOR_UNROLLED (w, GROUP_WORDS) element[w] = PAIRS ? vload_pair(a[i] + step) : vset(a[i][step + w]);
+        FOR_UNROLLED (j, VECTORS) sum[i][j] = vproducts(element, across[j], sum[i][j]);
     }
 }
 
 // ROWS x VECTORS sums in registers, starting at `row` and at column `column` of C.
-INLINE void tile(const int ROWS, const int VECTORS, const int PAIRS, product *p, dim row, const real *b,
+INLINE void tile(const int ROWS, const int VECTORS, const int PAIRS, product *p, dim row, const word *b,
                  dim column, dim columns) {
     vec sum[MAX_TILE_ROWS][TILE_VECTORS];
-    const real *a[MAX_TILE_ROWS];
+    const word *a[MAX_TILE_ROWS];
     FOR_TILE(sum[i][j] = vzero())
     if (!p->c_is_near &&
         p->depth * (p->more_runs + 1) >= 16) { // long enough to hide the wait for what the epilogue touches
@@ -144,11 +177,13 @@ INLINE void tile(const int ROWS, const int VECTORS, const int PAIRS, product *p,
         if (UNROLLS_TILES && VECTORS == 2 && ROWS >= 4 && p->in_fours && b_step == VECTORS * LANES) {
             for (; pause - step >= 4; step += 4, b += 4 * VECTORS * LANES) {
                 const dim first = *step;
-                FOR_UNROLLED (k, 4)
-                    take_step(ROWS, VECTORS, PAIRS, sum, a, first + k, b + k * VECTORS * LANES);
+                FOR_UNROLLED (k, 4 / GROUP_WORDS)
+                    take_step(ROWS, VECTORS, PAIRS, sum, a, first + k * GROUP_WORDS,
+                              b + k * GROUP_WORDS * VECTORS * LANES, VECTORS * LANES);
             }
         }
-        for (; step != pause; step++, b += b_step) take_step(ROWS, VECTORS, PAIRS, sum, a, *step, b);
+        for (; step != pause; step += GROUP_WORDS, b += GROUP_WORDS * b_step)
+            take_step(ROWS, VECTORS, PAIRS, sum, a, *step, b, b_step);
         if (step == rest.end && rest.runs) {
             p = rest.p, rest.runs = rest.runs - 1;
             step += p->run_gap, b += p->run_gap * p->b_step, rest.end = step + p->depth;
@@ -163,16 +198,17 @@ INLINE void tile(const int ROWS, const int VECTORS, const int PAIRS, product *p,
         }
         store_tile(ROWS, (VECTORS + 1) / 2, sum, p, row, column, columns / 2);
     } else {
+        scale_tile(ROWS, VECTORS, sum, &p->scales, row, column);
         store_tile(ROWS, VECTORS, sum, p, row, column, columns);
     }
 }
 
 // One function for each tile shape, so that each gets the registers to itself.
-typedef void (*tile_fn)(product *p, dim row, const real *b, dim column, dim columns);
+typedef void (*tile_fn)(product *p, dim row, const word *b, dim column, dim columns);
 #define DEFINE_TILE(ROWS, VECTORS, PAIRS)                                                                    \
-    static void tile_##ROWS##x##VECTORS##_##PAIRS(product *p, dim row, const real *b, dim column,            \
+    static void tile_##ROWS##x##VECTORS##_##PAIRS(product *p, dim row, const word *b, dim column,            \
                                                   dim columns) {                                             \
-        if (ROWS <= TILE_ROWS_##VECTORS && PAIRS <= WIDE_LANES)                                              \
+        if (ROWS <= TILE_ROWS_##VECTORS && PAIRS <= TAKES_PAIRS)                                             \
             tile(ROWS, VECTORS, PAIRS, p, row, b, column, columns);                                          \
     }
 #define NAME_TILE(ROWS, VECTORS, PAIRS) tile_##ROWS##x##VECTORS##_##PAIRS,
@@ -199,7 +235,7 @@ static void multiply(product *p) {
     const dim strips = ceil_div(p->rows, tallest), height = p->rows / strips, taller = p->rows % strips;
     for (dim strip = 0, row = 0; strip < strips; strip++) {
         const dim rows = height + (strip < taller);
-        const real *b = p->b;
+        const word *b = p->b;
         for (dim j = 0; j < p->columns; j += p->panel, b += p->b_panel) {
             const dim columns = min_dim(p->panel, p->columns - j);
             tiles[(columns - 1) / LANES * MAX_TILE_ROWS + rows - 1](p, row, b, p->column + j, columns);

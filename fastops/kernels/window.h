@@ -9,7 +9,7 @@
 // goes by blocks of output pixels. Padding is never read: a block falls into parts, whose pixels all have the
 // same taps inside the image, and each part takes only those.
 RECORD(window, {
-    const real *x;
+    const word *x;
     dim images, height, width, channels, groups;
     dim out_height, out_width, out_image, out_row, out_pixel; // the last three are the output's strides
     dim taps_y, taps_x, stride_y, stride_x, dilation_y, dilation_x, pad_y, pad_x;

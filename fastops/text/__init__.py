@@ -18,11 +18,14 @@ def load(name_or_folder: str | os.PathLike[str]) -> TextModel:
     return TextModel.from_checkpoint(*Checkpoint.open(name_or_folder))
 
 
-def freeze(model: str | os.PathLike[str] | TextModel, *, precision: None = None) -> TextPredictor:
-    """A function from texts, or pairs of texts, to their vectors or logits. A model is copied, as by `fo.freeze`."""
-    if precision is not None:
-        raise ValueError(f"text.freeze: precision must be None, got {precision!r}")
+def freeze(model: str | os.PathLike[str] | TextModel, *, precision: str | None = None) -> TextPredictor:
+    """A function from texts, or pairs of texts, to their vectors or logits.
+
+    A model is copied, and `precision` allows rounding, as in `fo.freeze`.
+    """
+    if not (precision is None or isinstance(precision, str)) or precision not in inference.PRECISIONS:
+        raise ValueError(f"text.freeze: precision must be None, 'bfloat16' or 'int8', got {precision!r}")
     if isinstance(model, TextModel):
-        return TextPredictor(model, inference.freeze(model))
+        return TextPredictor(model, inference.freeze(model, precision=precision))
     own = load(model)  # no one else has it, so it needs no copy
-    return TextPredictor(own, inference.Predictor(own, winograd=False))
+    return TextPredictor(own, inference.Predictor(own, False, precision))

@@ -3,13 +3,13 @@
 #define FASTOPS_KERNEL_H
 
 #include "fastops/table.h"
-#include "fastops/simd/vec.h"
+#include "fastops/form.h"
 #include "fastops/simd/math.h"
 #include "fastops/simd/elementary.h"
 
 // Declares a struct that the planner fills in by field name. Every field is 8 bytes wide: a pointer, a
 // `dim`, a double, an array of those, or another record, whose fields count as this one's. A field that is
-// not given is zero.
+// not given is zero. The planner checks a pointer's type against its array's dtype.
 #define RECORD(name, ...)                                                                                    \
     typedef struct __VA_ARGS__ name;                                                                         \
     static const char name##_fields[] = #__VA_ARGS__
@@ -20,6 +20,23 @@
     static void name(const name##_args *p, dim task, void *scratch);                                         \
     static void name##_task(const void *p, int64_t task, void *scratch) { name(p, task, scratch); }          \
     static void name(const name##_args *p, dim task, void *scratch)
+
+// For a table's list of kernels, and the table.
+#define RECORD_ENTRY(name) {#name, name##_fields, sizeof(name), NULL}
+#define ENTRY(name) {#name, name##_args_fields, sizeof(name##_args), name##_task}
+#define TABLE_OF(kernels)                                                                                    \
+    {LANES,                                                                                                  \
+     WIDE_LANES,                                                                                             \
+     TAKES_PAIRS,                                                                                            \
+     GROUP_WORDS,                                                                                            \
+     TILE_VECTORS,                                                                                           \
+     {TILE_ROWS_1, TILE_ROWS_2, TILE_ROWS_3, TILE_ROWS_4},                                                   \
+     sizeof kernels / sizeof *kernels,                                                                       \
+     kernels}
+
+// A pointer to these may be given any dtype of the same width: the kernel only moves them, or is told which
+// it is.
+typedef real item;
 
 // For a kernel that checks users' values. It runs as one task, and after `fail` the pipeline goes no further.
 RECORD(guard, {

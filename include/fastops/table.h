@@ -1,4 +1,4 @@
-// The kernel registry: one constant table for each instruction set and dtype.
+// The kernel registry: one constant table for each instruction set and dtype, and one for each narrow form.
 #ifndef FASTOPS_TABLE_H
 #define FASTOPS_TABLE_H
 
@@ -17,10 +17,11 @@ typedef struct {
 } fo_kernel;
 
 typedef struct {
-    int lanes;        // elements in a vector
-    int wide_lanes;   // whether the tile can read A in pairs
-    int tile_vectors; // the widest register tile, in vectors
-    int tile_rows[4]; // rows of a tile that is 1, 2, 3 and 4 vectors wide
+    int lanes;                    // elements in a vector
+    int wide_lanes;               // see vec.h
+    int takes_pairs, group_words; // see form.h
+    int tile_vectors;             // the widest register tile, in vectors
+    int tile_rows[4];             // rows of a tile that is 1, 2, 3 and 4 vectors wide
     int kernel_count;
     const fo_kernel *kernels;
 } fo_table;
@@ -34,5 +35,16 @@ typedef struct {
 // The instruction sets that were built, best first.
 extern const fo_isa fo_isas[];
 extern const int fo_isa_count;
+
+// Products of int8 or bfloat16, for use beside one instruction set's float32 kernels.
+typedef struct {
+    const char *name, *isa, *precision;
+    int (*supported)(void);
+    int (*gains)(void); // over float32, on a CPU that supports it
+    const fo_table *table;
+} fo_form;
+
+// The narrow forms that were built, best first, and then one without a name.
+extern const fo_form fo_forms[];
 
 #endif

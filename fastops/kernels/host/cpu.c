@@ -1,6 +1,8 @@
-// Which of the built instruction sets this machine can run. Compiled for the baseline, like all of this
-// folder.
+// Which of the built instruction sets and narrow forms this machine can run. Compiled for the baseline, like
+// all of this folder.
 #include "fastops/table.h"
+
+#define OPTIONAL static __attribute__((unused)) // the compiler may lack the form that needs it
 
 static int always(void) { return 1; }
 extern const fo_table fo_generic_32, fo_generic_64;
@@ -28,8 +30,37 @@ static int has_avx2(void) { return has_vectors(SAVES_YMM, bit_AVX2); }
 static int has_avx512(void) {
     return has_vectors(SAVES_ZMM, bit_AVX2 | bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL);
 }
+
+// Leaf 7 of CPUID has the bits of the narrow forms. Older compilers have no names for them.
+enum { EAX, EBX, ECX, EDX };
+static int has_bit(unsigned subleaf, int in, int bit) {
+    unsigned r[4];
+    if (!__get_cpuid_count(7, 0, r, r + 1, r + 2, r + 3) || r[EAX] < subleaf) return 0;
+    return __get_cpuid_count(7, subleaf, r, r + 1, r + 2, r + 3) && r[in] >> bit & 1;
+}
+
+OPTIONAL int has_avx512_vnni(void) { return has_avx512() && has_bit(0, ECX, 11); }
+OPTIONAL int has_avx_vnni(void) { return has_avx2() && has_bit(1, EAX, 4); }
+OPTIONAL int has_avx512_bf16(void) { return has_avx512() && has_bit(1, EAX, 5); }
+
+// Intel's cores run vdpbf16ps no faster than the multiply-adds that it stands for.
+OPTIONAL int is_amd(void) {
+    unsigned vendor = 0;
+    return __get_cpuid_max(0, &vendor) && vendor == signature_AMD_ebx;
+}
+
+extern const fo_table fo_avx512_vnni, fo_avx512_int8, fo_avx512_bf16, fo_avx_vnni, fo_avx2_int8;
 #elif defined(__aarch64__)
-extern const fo_table fo_neon_32, fo_neon_64;
+extern const fo_table fo_neon_32, fo_neon_64, fo_neon_dot;
+
+#ifdef __linux__
+#include <sys/auxv.h>
+OPTIONAL int has_neon_dot(void) { return getauxval(AT_HWCAP) >> 20 & 1; } // HWCAP_ASIMDDP
+#elif defined(__ARM_FEATURE_DOTPROD)
+#define has_neon_dot always
+#else
+OPTIONAL int has_neon_dot(void) { return 0; }
+#endif
 #endif
 
 const fo_isa fo_isas[] = {
@@ -42,3 +73,26 @@ const fo_isa fo_isas[] = {
     {"generic", always, &fo_generic_32, &fo_generic_64},
 };
 const int fo_isa_count = sizeof fo_isas / sizeof *fo_isas;
+
+// setup.py defines FO_HAS_... for each form that the compiler can build.
+const fo_form fo_forms[] = {
+#ifdef FO_HAS_AVX512_VNNI
+    {"avx512_vnni", "avx512", "int8", has_avx512_vnni, always, &fo_avx512_vnni},
+#endif
+#ifdef FO_HAS_AVX512_INT8
+    {"avx512_int8", "avx512", "int8", has_avx512, always, &fo_avx512_int8},
+#endif
+#ifdef FO_HAS_AVX512_BF16
+    {"avx512_bf16", "avx512", "bfloat16", has_avx512_bf16, is_amd, &fo_avx512_bf16},
+#endif
+#ifdef FO_HAS_AVX_VNNI
+    {"avx_vnni", "avx2", "int8", has_avx_vnni, always, &fo_avx_vnni},
+#endif
+#ifdef FO_HAS_AVX2_INT8
+    {"avx2_int8", "avx2", "int8", has_avx2, always, &fo_avx2_int8},
+#endif
+#ifdef FO_HAS_NEON_DOT
+    {"neon_dot", "neon", "int8", has_neon_dot, always, &fo_neon_dot},
+#endif
+    {.name = NULL},
+};

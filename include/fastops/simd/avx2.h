@@ -33,6 +33,12 @@ INLINE void vstore_part(real *p, vec x, dim n) {
     if (bytes & 4) memcpy(to, &piece, 4);
 }
 
+INLINE void vstore_bytes(uint8_t *p, vec x) {
+    const __m256i fours = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+    _mm_storel_epi64((__m128i *)p,
+                     _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1)));
+}
+
 INLINE void vstream(real *p, vec x) { OP(stream)(p, x); }
 INLINE void vstream_done(void) { _mm_sfence(); }
 INLINE vec vfma(vec a, vec b, vec c) { return OP(fmadd)(a, b, c); }

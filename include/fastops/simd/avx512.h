@@ -26,6 +26,9 @@ INLINE vec vload(const real *p) { return OP(loadu)(p); }
 INLINE void vstore(real *p, vec x) { OP(storeu)(p, x); }
 INLINE vec vload_part(const real *p, dim n) { return OP(maskz_loadu)((vmask)((1u << n) - 1), p); }
 INLINE void vstore_part(real *p, vec x, dim n) { OP(mask_storeu)(p, (vmask)((1u << n) - 1), x); }
+INLINE void vstore_bytes(uint8_t *p, vec x) {
+    _mm_storeu_si128((__m128i *)p, _mm512_cvtepi32_epi8((__m512i)x));
+}
 INLINE void vstream(real *p, vec x) { OP(stream)(p, x); }
 INLINE void vstream_done(void) { _mm_sfence(); }
 INLINE vec vfma(vec a, vec b, vec c) { return OP(fmadd)(a, b, c); }

@@ -1,20 +1,22 @@
 // Plain C on the compiler's 16-byte vectors, for any CPU. vec.h lists the operations.
+#ifndef VECTOR_BYTES // tests/emulated.h has wider ones
 #define VECTOR_BYTES 16
 #define TILE_VECTORS 2
 #define TILE_ROWS_1 6
 #define TILE_ROWS_2 4
 #define TILE_ROWS_3 0
 #define TILE_ROWS_4 0
+#endif
 #define DOT_ROWS 2
 
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef real_bits vmask __attribute__((vector_size(VECTOR_BYTES)));
 
-#if FO_REAL_BITS == 32
-INLINE vec vset(real x) { return (vec){x, x, x, x}; }
-#else
-INLINE vec vset(real x) { return (vec){x, x}; }
-#endif
+INLINE vec vset(real x) {
+    real_bits bits;
+    memcpy(&bits, &x, sizeof bits);
+    return (vec)((vmask){0} + bits);
+}
 
 INLINE vec vload(const real *p) {
     vec x;
@@ -30,7 +32,17 @@ INLINE vmask vless_equal(vec a, vec b) { return (vmask)(a <= b); }
 INLINE vec vselect(vmask m, vec yes, vec no) { return (vec)((m & (vmask)yes) | (~m & (vmask)no)); }
 INLINE vec vmax(vec a, vec b) { return vselect(vless(b, a), a, b); }
 INLINE vec vmin(vec a, vec b) { return vselect(vless(a, b), a, b); }
-INLINE real vsum(vec x) { return BY_DTYPE((x[0] + x[2]) + (x[1] + x[3]), x[0] + x[1]); }
+
+INLINE real vsum(vec x) {
+    FOR_UNROLLED (level, __builtin_ctz(LANES)) {
+        FOR_UNROLLED (i, LANES >> (level + 1)) x[i] += x[i + (LANES >> (level + 1))];
+    }
+    return x[0];
+}
+
+INLINE void vstore_bytes(uint8_t *p, vec x) {
+    FOR_UNROLLED (i, LANES) p[i] = (uint8_t)((vmask)x)[i];
+}
 
 INLINE vec vsqrt(vec x) {
     FOR_UNROLLED (i, LANES) x[i] = BY_DTYPE(sqrtf, sqrt)(x[i]);

@@ -17,6 +17,12 @@ INLINE vec vset(real x) { return OP(vdupq_n)(x); }
 INLINE vec vload(const real *p) { return OP(vld1q)(p); }
 INLINE void vstore(real *p, vec x) { OP(vst1q)(p, x); }
 #include "fastops/simd/no_masks.h"
+
+INLINE void vstore_bytes(uint8_t *p, vec x) {
+    const uint8x8_t bytes = vqtbl1_u8((uint8x16_t)x, vcreate_u8(0x0c080400));
+    memcpy(p, &bytes, 4);
+}
+
 INLINE vec vfma(vec a, vec b, vec c) { return OP(vfmaq)(c, a, b); }
 INLINE vec vsqrt(vec x) { return OP(vsqrtq)(x); }
 INLINE vec vmax(vec a, vec b) { return OP(vmaxq)(a, b); }

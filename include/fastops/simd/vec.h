@@ -5,6 +5,7 @@
 //   VECTOR_BYTES, TILE_VECTORS, TILE_ROWS_1..4, DOT_ROWS    the register tiles
 //   vset, vload, vstore                     any alignment
 //   vload_part, vstore_part                 the first n lanes; no other memory is touched, other lanes load 0
+//   vstore_bytes                            float32: the lowest byte of each lane
 //   vstream, vstream_done                   an aligned store that bypasses the cache, and its fence
 //   vfma(a, b, c), vsqrt
 //   vmax(a, b), vmin(a, b)                  NaN if b is NaN

@@ -1,0 +1,33 @@
+// The kernels of a narrow form (form.h) as one unit. The build compiles it once for each form, with
+// FO_FORM_HEADER set as well as what table.c needs.
+#pragma GCC diagnostic ignored "-Wunused-function" // the headers also serve kernels that are not here
+#include "conv.c"
+#include "gemm.c"
+#if QUANTISED
+#include "quantise.c"
+#else
+#include "conv_grad.c"
+#include "round.c"
+#endif
+
+static const fo_kernel KERNELS[] = {
+    RECORD_ENTRY(conv_panels),
+    RECORD_ENTRY(epilogue),
+    RECORD_ENTRY(matrices),
+    RECORD_ENTRY(scaling),
+    RECORD_ENTRY(tile_form),
+    RECORD_ENTRY(window),
+    ENTRY(conv),
+    ENTRY(gemm),
+#if QUANTISED
+    RECORD_ENTRY(samples),
+    ENTRY(quantise),
+    ENTRY(quantise_filter),
+    ENTRY(sample_ranges),
+#else
+    ENTRY(conv_filter_grad),
+    ENTRY(round_pairs),
+#endif
+};
+
+const fo_table FO_TABLE = TABLE_OF(KERNELS);

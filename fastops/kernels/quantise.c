@@ -1,0 +1,155 @@
+// Makes int8 operands: activations as they pass, and weights once.
+#include "tile.h"
+
+// Adding this rounds a small number to an integer, whose low bits are then the sum's own.
+#define ROUNDER 0x1.8p23f
+#define GROUP_STEPS 8  // each pixel's channels are padded to a multiple, on every CPU
+#define WEIGHT_SUM 126 // see `quantise_filter`
+
+// A sample is a row of a matrix or an image. A task takes a block of samples, or one part of one's pixels.
+RECORD(samples, {
+    const real *x;
+    real *ranges; // if a sample has several parts: (samples, parts, 2)
+    dim count, x_sample, pixels, channels;
+    dim sample_block, parts;
+});
+
+// It includes zero. With a NaN among the numbers, or an infinity, `high` is NaN.
+typedef struct {
+    real low, high;
+} range;
+
+typedef struct {
+    vec low, high, poison; // the last is zero, or NaN
+} vrange;
+
+INLINE vrange widened(vrange r, vec x) {
+    return (vrange){vmin(x, r.low), vmax(x, r.high), vfma(x, vzero(), r.poison)};
+}
+
+static range range_of(const real *x, dim count) {
+    const int N = 4;
+    vrange each[4];
+    EACH(each[v] = ((vrange){vzero(), vzero(), vzero()}));
+    dim start = 0;
+    for (; start + N * LANES <= count; start += N * LANES)
+        EACH(each[v] = widened(each[v], vload(x + start + v * LANES)));
+    vrange all = each[0];
+    FOR_VECTORS (i, n, start, count) all = widened(all, vload_n(x + i, n));
+    EACH(all = ((vrange){vmin(each[v].low, all.low), vmax(each[v].high, all.high),
+                         each[v].poison + all.poison}));
+    return (range){-vlargest(-all.low), vlargest(all.high) + vsum(all.poison)};
+}
+
+KERNEL(sample_ranges, { samples s; }) {
+    const samples *s = &p->s;
+    const span pixels = part_of(task % s->parts, s->parts, s->pixels);
+    const range r = range_of(s->x + task / s->parts * s->x_sample + pixels.start * s->channels,
+                             (pixels.end - pixels.start) * s->channels);
+    s->ranges[2 * task] = r.low, s->ranges[2 * task + 1] = r.high;
+}
+
+static range joined_range(const real *ranges, dim parts) {
+    range r = {0, 0};
+    for (; parts--; ranges += 2) {
+        if (ranges[0] < r.low) r.low = ranges[0];
+        if (ranges[1] > r.high || isnan(ranges[1])) r.high = ranges[1];
+    }
+    return r;
+}
+
+// Writes `count` bytes, and then stands for zero up to a multiple of GROUP_STEPS.
+INLINE void quantise_run(uint8_t *to, const real *from, dim count, real inverse, real zero) {
+    const vec factor = vset(inverse), shift = vset(ROUNDER + zero), top = vset(ROUNDER + LOWEST_BYTE + 255);
+    dim i = 0;
+    for (; i + LANES <= count; i += LANES) vstore_bytes(to + i, vmin(top, vload(from + i) * factor + shift));
+    for (const dim end = round_up(count, GROUP_STEPS); i < end; i += LANES) {
+        uint8_t last[LANES];
+        vstore_bytes(last,
+                     vmin(top, (i < count ? vload_part(from + i, count - i) : vzero()) * factor + shift));
+        memcpy(to + i, last, min_dim(end - i, LANES));
+    }
+}
+
+// Spreads each sample's range over all 256 bytes, with one of them exactly zero.
+KERNEL(quantise, {
+    samples s;
+    word *y;
+    sample_scale *scales;
+    dim y_sample;
+}) {
+    const samples *s = &p->s;
+    const dim part = task % s->parts, pitch = round_up(s->channels, GROUP_STEPS);
+    const span block = block_of(task / s->parts, s->sample_block, s->count),
+               pixels = part_of(part, s->parts, s->pixels);
+    for (dim i = block.start; i < block.end; i++) {
+        const real *x = s->x + i * s->x_sample;
+        const range r = s->parts > 1 ? joined_range(s->ranges + 2 * i * s->parts, s->parts)
+                                     : range_of(x, s->pixels * s->channels);
+        const real step = r.high * (1.0f / 255) - r.low * (1.0f / 255),
+                   scale = step < FLT_MIN ? FLT_MIN : step;
+        const real inverse = isnan(scale) ? 0 : 1 / scale,
+                   zero = (ROUNDER - r.low * inverse) - ROUNDER + LOWEST_BYTE;
+        if (part == 0) p->scales[i] = (sample_scale){scale, isnan(zero) ? 0 : (int32_t)zero};
+        uint8_t *y = (uint8_t *)(p->y + i * p->y_sample);
+        const dim together = pitch == s->channels ? pixels.end - pixels.start : 1;
+        for (dim at = pixels.start; at < pixels.end; at += together)
+            quantise_run(y + at * pitch, x + at * s->channels, together * s->channels, inverse, zero);
+    }
+}
+
+// The steps of a vector of columns from `channel` on, with zeros after the tap's last.
+INLINE void load_group(vec *w, const real *tap, dim channel, dim channels, dim panel) {
+    FOR_UNROLLED (k, GROUP_STEPS)
+        w[k] = channel + k < channels ? vload(tap + (channel + k) * panel) : vzero();
+}
+
+// Turns a float filter's panels into words. A task takes one vector of columns.
+//
+// Without VNNI, steps {0, 1, 4, 5} of each eight meet in one int16, and so do {2, 3, 6, 7}. A column's scale
+// keeps the positive weights of any such four, and the negative ones, to WEIGHT_SUM together. Rounding adds
+// at most 2, and 128 * 255 fits. All CPUs scale alike, so that weights which one has quantised suit any
+// other.
+KERNEL(quantise_filter, {
+    const real *w; // (panels, taps * channels, panel)
+    word *packed;  // (panels, taps * words, panel)
+    real *scales;  // (columns,), in whole vectors; NaN for a column with a weight that is not finite
+    int32_t *sums; // (taps, sums_tap): of each tap's integers
+    dim taps, channels, panel, sums_tap;
+}) {
+    const dim column = task * LANES, panel = p->panel,
+              words = round_up(p->channels, GROUP_STEPS) / WORD_STEPS;
+    const real *from = p->w + column / panel * p->taps * p->channels * panel + column % panel;
+    vec w[GROUP_STEPS], largest = vzero(), poison = vzero();
+    for (dim tap = 0; tap < p->taps; tap++) {
+        for (dim channel = 0; channel < p->channels; channel += GROUP_STEPS) {
+            load_group(w, from + tap * p->channels * panel, channel, p->channels, panel);
+            FOR_UNROLLED (half, 2) {
+                vec above = vzero(), below = vzero();
+                FOR_UNROLLED (k, 4) {
+                    const vec each = w[2 * half + k % 2 + k / 2 * 4] * vset(1.0f / WEIGHT_SUM);
+                    above += vmax(each, vzero()), below -= vmin(each, vzero()), poison += each * vzero();
+                }
+                largest = vmax(vmax(above, below), largest);
+            }
+        }
+    }
+    const vec scale = vmax(largest, vset(FLT_MIN)) + poison, inverse = vset(1) / scale;
+    const vmask finite = vless_equal(poison, vzero());
+    vstore(p->scales + column, scale);
+    word *to = p->packed + column / panel * p->taps * words * panel + column % panel;
+    for (dim tap = 0; tap < p->taps; tap++) {
+        vbits sum = {0};
+        for (dim channel = 0; channel < p->channels; channel += GROUP_STEPS, to += 2 * panel) {
+            load_group(w, from + tap * p->channels * panel, channel, p->channels, panel);
+            vbits packed[2] = {{0}, {0}};
+            FOR_UNROLLED (k, GROUP_STEPS) {
+                const vbits whole =
+                    (vbits)(vselect(finite, w[k] * inverse, vzero()) + vset(ROUNDER)) - (vbits)vset(ROUNDER);
+                sum += whole, packed[k / 4] |= (whole & 255) << k % 4 * 8;
+            }
+            vstore(to, (vec)packed[0]), vstore(to + panel, (vec)packed[1]);
+        }
+        memcpy(p->sums + tap * p->sums_tap + column, &sum, sizeof sum);
+    }
+}
