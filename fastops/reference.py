@@ -51,7 +51,7 @@ def as_int8_weights(w: Any) -> Array:
     w = np.asarray(w, np.float32)
     eights = np.pad(np.moveaxis(w, 1, -1), [(0, 0)] * (w.ndim - 1) + [(0, -w.shape[1] % 8)]).reshape(len(w), -1, 8)
     fours = [eights[..., [k, k + 2]] * np.float32(1 / 126) for k in (0, 1, 4, 5)]
-    largest = np.maximum(*(sum(np.maximum(sign * each, 0) for each in fours) for sign in (1, -1))).max((1, 2))
+    largest = np.max([sum(np.maximum(sign * each, 0) for each in fours) for sign in (1, -1)], (0, 2, 3))
     scale = np.maximum(largest, np.finfo(np.float32).tiny).reshape(-1, *[1] * (w.ndim - 1))
     return _f64(np.rint(w * (1 / scale))) * scale
 

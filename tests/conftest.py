@@ -9,7 +9,11 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:] = [entry for entry in sys.path if Path(entry or os.getcwd()).resolve() != ROOT]
 
+import narrow_forms  # noqa: E402
+
 import fastops as fo  # noqa: E402
+from fastops._plan import forms  # noqa: E402
+from fastops._plan.target import Target  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -35,3 +39,30 @@ def dtype(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def use_form(monkeypatch, tmp_path_factory):
+    """A function that makes the narrow form of this name the only one."""
+    base = tmp_path_factory.getbasetemp()
+
+    def use(name):
+        form = narrow_forms.find(name, base.parent if "PYTEST_XDIST_WORKER" in os.environ else base)
+        monkeypatch.setattr(forms, "named", [form])
+        fo.set_isa(form.isa)
+        return form
+
+    return use
+
+
+@pytest.fixture(params=narrow_forms.NAMES)
+def form(request, use_form):
+    return use_form(request.param)
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    """Products of any size take the lower precision."""
+    for name in "SMALLEST_FOURFOLD", "SMALLEST_TWOFOLD", "SMALLEST_ROUNDED_ANEW":
+        monkeypatch.setattr(Target, name, (1, 1))
+    monkeypatch.setattr(Target, "FEWEST_ROUNDED_CHANNELS", 1)

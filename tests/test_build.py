@@ -14,6 +14,8 @@ words, home = sys.argv[1:], os.environ["LIBOMP"]
 architectures = {name for flag, name in zip(words, words[1:]) if flag == "-arch"}
 if any(word == "-fopenmp" and before != "-Xpreprocessor" for before, word in zip(["", *words], words)):
     sys.exit("unsupported option '-fopenmp'")
+if set(os.environ.get("UNKNOWN", "").split()) & set(words):
+    sys.exit("unknown argument")
 if "-E" in words:
     if len(architectures) > 1:
         sys.exit("cannot use 'cpp-output' output with multiple -arch options")
@@ -91,4 +93,12 @@ def test_one_architecture_is_built_with_its_own_kernels(build, named):
     chosen = platform.machine() if platform.machine() in named else named[0]
     assert {name for words in commands for flag, name in zip(words, words[1:]) if flag == "-arch"} == {chosen}
     tables = {word.split("_")[-2] for words in commands for word in words if word.startswith("-DFO_TABLE")}
-    assert tables == ({"neon", "generic"} if chosen == "arm64" else {"avx512", "avx2", "generic"})
+    assert tables == ({"neon", "generic"} if chosen == "arm64" else {"avx512", "avx2", "avx", "generic"})
+
+
+def test_an_older_compiler_builds_without_the_forms_that_it_lacks(build):
+    result, commands = build("found", "-arch x86_64", UNKNOWN="-mavxvnni -mavx512bf16")
+    assert result.returncode == 0, result.stderr
+    listed = {word for word in command_for(commands, "cpu.c") if word.startswith("-DFO_HAS_")}
+    assert listed == {"-DFO_HAS_AVX512_VNNI", "-DFO_HAS_AVX512_INT8", "-DFO_HAS_AVX2_INT8"}
+    assert sum(word.endswith("narrow_table.o") for word in command_for(commands, "-bundle")) == 3

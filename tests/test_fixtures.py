@@ -11,6 +11,8 @@ import pytest
 from helpers import ROOT, Several, assert_close, assert_same_state, train
 
 import fastops as fo
+from fastops._core import native
+from fastops._plan import forms
 
 FIXTURES = ROOT / "tests/fixtures"
 RELEASE = FIXTURES / "38f40c7"
@@ -119,6 +121,12 @@ def test_pickles_of_loaded_models():
     assert len(models) == 4  # from both kinds of file, and their predictors
     for model in models:
         assert_alike(model(x), y)
+
+
+def test_a_pickle_of_an_int8_predictor(isa):
+    """It holds integers as AVX-512 packs them. Where there is no form, they become floats, and x is not rounded."""
+    predict, x, y = pickle.loads((FIXTURES / "int8_predictor.pickle").read_bytes())
+    assert_close(predict(x), y, slack=1 if forms.INT8_WORD in forms.chosen(native.current_isa()) else 2000)
 
 
 def test_a_model_with_its_optimizer_and_predictor():

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import test_attention
 import test_more_layers
+import test_narrow_kernels
 from helpers import Formula, batches, leaves, small_cnn, train
 from test_convolution import random_problem, step_gradients
 from test_layers import LAYERS, build
@@ -168,3 +169,16 @@ def test_every_kernel_stays_within_its_operands(isa, dtype, rng, kernels_run, mo
         fo.Sequential(fo.ReLU(), fo.Tanh(dtype=dtype))(np.ones(37, np.float64 if dtype == np.float32 else np.float32))
     )
     assert set(registry.table(native.current_isa(), dtype.itemsize).kernel_names()) - kernels_run == {"fma_peak"}
+
+
+def test_every_narrow_kernel_stays_within_its_operands(form, any_size, rng, kernels_run):
+    fo.set_num_threads(3)
+    for m, k, n in *rng.integers(1, 70, (8, 3)), (1, 1, 1), (50, 1031, 81):
+        test_narrow_kernels.check_fc(form, rng, m, k, n)
+        if form.precision == "bfloat16":
+            test_narrow_kernels.check_fc_training(rng, m, k, n)
+    for case in test_narrow_kernels.CONVOLUTIONS:
+        test_narrow_kernels.check_convolution(form, rng, *case)
+        if form.precision == "bfloat16":
+            test_narrow_kernels.check_convolution_training(rng, *case)
+    assert set(registry.narrow_table(native.current_isa(), form).kernel_names()) <= kernels_run

@@ -8,6 +8,7 @@ import shutil
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import narrow_forms
 import numpy as np
 import pytest
 from checkpoints import MINILM, PAIRS, RERANKER, TEXTS, add_modules, by_transformers, edit, from_hub, write_tiny
@@ -157,6 +158,18 @@ def test_a_result_has_the_same_bits_in_any_batch_and_thread(rng):
         predict = text.freeze(from_hub(name))
         with ThreadPoolExecutor(3) as pool:
             np.testing.assert_array_equal([*pool.map(predict, texts)], predict(texts))
+
+
+@pytest.mark.parametrize(("precision", "least"), [("int8", 0.99), ("bfloat16", 0.999)])
+def test_lower_precision_keeps_the_vectors(use_form, precision, least):
+    native = [name for name, form in narrow_forms.NATIVE.items() if form.precision == precision]
+    use_form(native[0] if native else {"int8": "avx2_int8", "bfloat16": "avx512_bf16"}[precision])
+    texts, embed = TEXTS[:5], text.freeze(from_hub(MINILM), precision=precision)
+    vectors, exact = embed(texts), text.freeze(MINILM)(texts)
+    assert (vectors * exact).sum(1).mean() >= least and not np.array_equal(vectors, exact)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(embed))(texts[3]), vectors[3])
+    with pytest.raises(ValueError, match="text.freeze: precision must be None, 'bfloat16' or 'int8', got 'int4'"):
+        text.freeze("no such model", precision="int4")
 
 
 def test_any_collection_of_texts(original, capsys):

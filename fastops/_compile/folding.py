@@ -66,5 +66,5 @@ def _scaled(graph: Graph, producer: Node, scale: np.ndarray, shift: np.ndarray) 
         scale = scale * own[1] if own[1].size else scale
     if is_norm:
         return producer._replace(inputs=(x, graph.constant(scale, x.dtype), bias, *others))
-    factor = held.prepared.setdefault(("factor", scale.tobytes()), scale)  # its address names the packed weights
-    return producer._replace(inputs=(x, weights, bias, graph.hold(factor, held.prepared), *others[1:]))
+    held.prepared.setdefault(key := ("factor", scale.tobytes()), scale)  # its address names the packed weights
+    return producer._replace(inputs=(x, weights, bias, graph.hold(held.prepared[key], held.prepared), *others[1:]))

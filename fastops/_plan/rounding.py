@@ -41,7 +41,8 @@ class Rounding(NamedTuple):
             side, area = Target.SMALLEST_ROUNDED_ANEW
         else:
             side, area = Target.SMALLEST_FOURFOLD if fourfold else Target.SMALLEST_TWOFOLD
-        return word if min(depth, self.columns) >= side and depth * self.columns >= area else None
+        weights = depth * self.columns * min(self.taps, Target.COUNTED_TAPS)
+        return word if min(depth, self.columns) >= side and weights >= area else None
 
 
 def int8_words(channels: int) -> int:

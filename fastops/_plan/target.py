@@ -94,9 +94,10 @@ class Target:
     BUSY_BLOCK = 12_000  # a shorter block is over before a line that is fetched ahead arrives
 
     # Lower precision. The smallest weights that repay rounding the other operand, as (either side, elements).
-    SMALLEST_FOURFOLD = 32, 1 << 13  # where int8 multiplies four times as fast
-    SMALLEST_TWOFOLD = 64, 1 << 14  # for bfloat16, and for int8 without a dot product
+    SMALLEST_FOURFOLD = 16, 1 << 13  # where int8 multiplies four times as fast
+    SMALLEST_TWOFOLD = 32, 1 << 14  # for bfloat16, and for int8 without a dot product
     SMALLEST_ROUNDED_ANEW = 128, 1 << 17  # in training, where the weights are rounded in every step too
+    COUNTED_TAPS = 4  # a filter counts up to so many times, since each rounded input then meets several of its taps
     FEWEST_ROUNDED_CHANNELS = 16  # a first convolution has fewer: it would lose the most, and gain the least
     QUANTISE_CYCLES = 5  # for finding a vector's range, and then its bytes
     QUANTISED_BYTES = 2 * MB  # of float weights that are quantised at once
