@@ -1,7 +1,7 @@
 """What is measured: the suites, their networks and their data. No library under test is imported here."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -26,10 +26,10 @@ class Case:
     name: str
     kind: str  # each library has a function of this name, or sits the case out
     sizes: tuple[Any, ...]
-    floor: float | None = None  # the least ratio that the project aims for
     flops: int = 0
     elements_moved: int = 0
     dtype: str = "float32"
+    precision: str | None = None  # that it allows; our own float32 is then timed too
 
     def arrays(self, *shapes: tuple[int, ...]) -> list[np.ndarray]:
         rng = np.random.default_rng(0)
@@ -109,29 +109,29 @@ def depthwise_network() -> Network:
 
 def fc_cases(shapes: Any, suffix: str = "") -> list[Case]:
     return [
-        Case(table + suffix, joined(shape), kind, tuple(shape), 0.9, products * 2 * prod(shape))
+        Case(table + suffix, joined(shape), kind, tuple(shape), products * 2 * prod(shape))
         for table, kind, products in [("fc", "fc", 1), ("fc + fc_grad", "fc_with_grad", 3)]
         for shape in shapes
     ]
 
 
-def mlp_step(batch: int, floor: float, *widths: int, table: str = "MLP training loop", kind: str = "train") -> Case:
+def mlp_step(batch: int, *widths: int, table: str = "MLP training loop", kind: str = "train") -> Case:
     products = 3 * sum(a * b for a, b in zip(widths, widths[1:])) - widths[0] * widths[1]
     name = f"{joined(widths, '-')}, batch {batch}"
-    return Case(table, name, kind, (mlp(*widths), (batch, widths[0])), floor, 2 * batch * products)
+    return Case(table, name, kind, (mlp(*widths), (batch, widths[0])), 2 * batch * products)
 
 
-def whole_mlp_step(batch: int, floor: float, *widths: int) -> Case:
-    return mlp_step(batch, floor, *widths, table="MLP train_step", kind="train_step")
+def whole_mlp_step(batch: int, *widths: int) -> Case:
+    return mlp_step(batch, *widths, table="MLP train_step", kind="train_step")
 
 
-def cnn_step(name: str, network: Network, batch: int, floor: float | None) -> Case:
-    return Case("CNN train_step", f"{name}, batch {batch}", "train_step", (network, (batch, 1, 28, 28)), floor)
+def cnn_step(name: str, network: Network, batch: int) -> Case:
+    return Case("CNN train_step", f"{name}, batch {batch}", "train_step", (network, (batch, 1, 28, 28)))
 
 
 def convolution_cases(convolutions: list[Convolution], suffix: str = "") -> list[Case]:
     return [
-        Case(f"Convolution, {part}{suffix}", str(each), "convolution", (each, part), 0.7, each.flops)
+        Case(f"Convolution, {part}{suffix}", str(each), "convolution", (each, part), each.flops)
         for each in convolutions
         for part in ("forward", "dx", "dw")
     ]
@@ -145,7 +145,6 @@ def axis_cases(work: list[AxisWork]) -> list[Case]:
             str(each),
             "axis_work",
             (each, bool(suffix)),
-            0.8,
         )
         for each in work
         for suffix in ("", " with gradient")
@@ -163,12 +162,12 @@ def sweep_suites(seed: int) -> dict[str, list[Case]]:
 def attention_case(shape: tuple[int, ...], causal: bool, with_gradient: bool) -> Case:
     flops = (14 if with_gradient else 4) * prod(shape) * shape[2] // (1 + causal)
     table, name = "Attention" + " with gradient" * with_gradient, joined(shape) + ", causal" * causal
-    return Case(table, name, "attention", (shape, causal, with_gradient), None, flops)
+    return Case(table, name, "attention", (shape, causal, with_gradient), flops)
 
 
 def served(name: str, network: Network, *shape: int, table: str = "Frozen inference") -> Case:
     size = f", {joined(shape[2:])}" if len(shape) == 4 else ""
-    return Case(table, f"{name}{size}, batch {shape[0]}", "serve", (network, shape), 1.0)
+    return Case(table, f"{name}{size}, batch {shape[0]}", "serve", (network, shape))
 
 
 OTHER_SIZES = "Frozen inference, other sizes"
@@ -178,35 +177,35 @@ SUITES: dict[str, list[Case]] = {
          (128, 1024, 1024), (256, 4096, 1000), (1024, 1024, 1024), (2048, 2048, 2048)]
     ),
     "products": [
-        Case("FC's three products", f"{part}, {side}³", "product", (side, part), None, 2 * side**3)
+        Case("FC's three products", f"{part}, {side}³", "product", (side, part), 2 * side**3)
         for side in (1024, 2048)
         for part in ("forward", "dx", "dw")
     ],
     "softplus": [
-        Case(kind, f"2^{power}", kind, (2**power,), floor, elements_moved=arrays * 2**power)
-        for kind, floor, arrays in [("softplus", 1.5, 2), ("softplus_grad", 1.0, 3)]
+        Case(kind, f"2^{power}", kind, (2**power,), elements_moved=arrays * 2**power)
+        for kind, arrays in [("softplus", 2), ("softplus_grad", 3)]
         for power in (10, 16, 20, 24)
     ],
     "fsp": [
-        Case("fsp + fsp_grad", f"({joined(sizes, ', ')})", "fsp", sizes, 1.0, 6 * prod(sizes) * sizes[3])
+        Case("fsp + fsp_grad", f"({joined(sizes, ', ')})", "fsp", sizes, 6 * prod(sizes) * sizes[3])
         for sizes in [(64, 16, 16, 32), (64, 16, 32, 16), (64, 32, 64, 8), (32, 64, 128, 28)]
     ],
     "mlp": [
-        mlp_step(32, 4, 64, 64, 64, 10), mlp_step(64, 2.5, 784, 256, 128, 10), mlp_step(256, 1.4, 784, 1024, 1024, 10),
-        mlp_step(50, 2, 123, 301, 77, 7), mlp_step(7, 2, 30, 333, 333, 3), mlp_step(200, 2, 400, 250, 250, 250, 26),
+        mlp_step(32, 64, 64, 64, 10), mlp_step(64, 784, 256, 128, 10), mlp_step(256, 784, 1024, 1024, 10),
+        mlp_step(50, 123, 301, 77, 7), mlp_step(7, 30, 333, 333, 3), mlp_step(200, 400, 250, 250, 250, 26),
     ],
     "step": [
-        whole_mlp_step(32, 7, 64, 64, 64, 10), whole_mlp_step(64, 2.5, 784, 256, 128, 10),
-        whole_mlp_step(16, 3, 13, 100, 100, 3), whole_mlp_step(50, 3, 123, 177, 77, 7),
-        whole_mlp_step(128, 3, 30, 200, 200, 5), whole_mlp_step(200, 3, 200, 200, 200, 200, 26),
-        whole_mlp_step(256, 1.25, 784, 1024, 1024, 10),
+        whole_mlp_step(32, 64, 64, 64, 10), whole_mlp_step(64, 784, 256, 128, 10),
+        whole_mlp_step(16, 13, 100, 100, 3), whole_mlp_step(50, 123, 177, 77, 7),
+        whole_mlp_step(128, 30, 200, 200, 5), whole_mlp_step(200, 200, 200, 200, 200, 26),
+        whole_mlp_step(256, 784, 1024, 1024, 10),
     ],
     "models": [Case("Users' models", name, "users_model", ()) for name in MODELS],
     "layers": [
-        *(Case("Ready-made layers", name, "network", (), 1.2) for name in NETWORKS),
+        *(Case("Ready-made layers", name, "network", ()) for name in NETWORKS),
         *(Case("Sparse embeddings", name, "network", ()) for name in SPARSE),
     ],
-    "sklearn": [Case("Estimators", str(fit), "estimator", (fit,), 3) for fit in FITS],
+    "sklearn": [Case("Estimators", str(fit), "estimator", (fit,)) for fit in FITS],
     "plan": [
         Case("Planning", f"{name}, {how}", "plan" if how == "loop" else "plan_step", (network, shape))
         for name, network, shape in [
@@ -224,13 +223,13 @@ SUITES: dict[str, list[Case]] = {
         Convolution((2, 1, 64, 300), 100, (5, 300)), Convolution((8, 8, 64, 128), 16, (64, 1)),
     ]),
     "cnn": [
-        cnn_step("two convolutions", two_convolutions(), 64, 2), cnn_step("ResNet-8", resnet(1), 64, 1.4),
-        cnn_step("ResNet-20", resnet(3), 64, 1.5),
-        cnn_step("ResNet-8 (64, 128, 256)", resnet(1, (64, 128, 256)), 32, 1.8),
-        cnn_step("ResNet-8 (48, 80, 200)", resnet(1, (48, 80, 200)), 40, 1.8),
-        cnn_step("ResNet-8 (24, 40, 72)", resnet(1, (24, 40, 72)), 50, 1.2), cnn_step("ResNet-8", resnet(1), 8, 1.2),
-        cnn_step("two convolutions (24, 40)", two_convolutions(24, 40), 200, 1.2),
-        cnn_step("depthwise network", depthwise_network(), 64, None),
+        cnn_step("two convolutions", two_convolutions(), 64), cnn_step("ResNet-8", resnet(1), 64),
+        cnn_step("ResNet-20", resnet(3), 64),
+        cnn_step("ResNet-8 (64, 128, 256)", resnet(1, (64, 128, 256)), 32),
+        cnn_step("ResNet-8 (48, 80, 200)", resnet(1, (48, 80, 200)), 40),
+        cnn_step("ResNet-8 (24, 40, 72)", resnet(1, (24, 40, 72)), 50), cnn_step("ResNet-8", resnet(1), 8),
+        cnn_step("two convolutions (24, 40)", two_convolutions(24, 40), 200),
+        cnn_step("depthwise network", depthwise_network(), 64),
     ],
     "serve": [
         served("MLP 784-256-128-10", mlp(784, 256, 128, 10), 1, 784),
@@ -246,7 +245,7 @@ SUITES: dict[str, list[Case]] = {
     ],
     "onnx": [
         Case(f"Imported {'transformers' if 'ViT' in name else 'convolutional networks'}, batch 1", name, "imported",
-             (None, (1, *zoo.IMAGE)), 0.9)
+             (None, (1, *zoo.IMAGE)))
         for name in zoo.CLASSICS + zoo.EXPORTS
     ],
     "attention": [
@@ -254,7 +253,19 @@ SUITES: dict[str, list[Case]] = {
             ((64, 12, 20, 32), False), ((16, 4, 64, 32), False), ((4, 12, 197, 64), False), ((2, 8, 1024, 64), True),
             ((1, 1, 8192, 64), False),
         ]),
-        *(Case("Encoders' train_step", name, "network", (), 1.4) for name in ENCODERS),
+        *(Case("Encoders' train_step", name, "network", ()) for name in ENCODERS),
     ],
-    "text": [Case("Text to vectors", name, "text", (load,), floor) for name, (load, floor) in texts.LOADS.items()],
+    "text": [Case("Text to vectors", name, "text", (load,)) for name, load in texts.LOADS.items()],
 }  # fmt: skip
+
+
+def allowing(precision: str, cases: list[Case]) -> list[Case]:
+    """Those of the cases that take it."""
+    kinds = ["serve", "imported", "text"] + ["train_step", "users_model", "network"] * (precision == "bfloat16")
+    return [replace(c, table=f"{c.table}, {precision}", precision=precision) for c in cases if c.kind in kinds]
+
+
+SUITES["precision"] = [
+    *allowing("int8", SUITES["text"] + SUITES["serve"][:4]),
+    *allowing("bfloat16", SUITES["text"][:4] + SUITES["serve"][:4] + SUITES["step"][1::5]),
+]

@@ -138,17 +138,13 @@ def table() -> str:
     mlp = cases.SUITES["mlp"][1]
     step = _step(mlp)
     rows = [
-        ["MLP step beside one busy process, against its one-thread time", _beside_a_busy_process(step), "1.5×"],
-        ["MLP step and a 384³ NumPy matmul in turn, against the two alone", _alternating_with_numpy(step), "2×"],
-        ["CPU time in the idle second after a step", _idle(step), ""],
-        ["Memory over the last 2,000 of 3,000 random input shapes", _many_shapes(), ""],
-        [
-            "Memory over the last 2,000 of 3,000 models made, trained and dropped",
-            _growth(lambda _: _step(mlp)(), 3000),
-            "",
-        ],
-        ["Adam step once its moments have decayed, against before", _decay(), ""],
-        ["MLP step, batch 640 against 64", _ten_times_the_batch(mlp), "about 10×"],
-        ["ResNet-8 step, batch 640 against 64", _ten_times_the_batch(cases.SUITES["cnn"][1]), "about 10×"],
+        ["MLP step beside one busy process, against its one-thread time", _beside_a_busy_process(step)],
+        ["MLP step and a 384³ NumPy matmul in turn, against the two alone", _alternating_with_numpy(step)],
+        ["CPU time in the idle second after a step", _idle(step)],
+        ["Memory over the last 2,000 of 3,000 random input shapes", _many_shapes()],
+        ["Memory over the last 2,000 of 3,000 models made, trained and dropped", _growth(lambda _: _step(mlp)(), 3000)],
+        ["Adam step once its moments have decayed, against before", _decay()],
+        ["MLP step, batch 640 against 64", _ten_times_the_batch(mlp)],
+        ["ResNet-8 step, batch 640 against 64", _ten_times_the_batch(cases.SUITES["cnn"][1])],
     ]
-    return markdown("As a guest", ["Situation", "Measured", "Aim: at most"], rows, f"The MLP is {mlp.name}.")
+    return markdown("As a guest", ["Situation", "Measured"], rows, f"The MLP is {mlp.name}.")

@@ -9,8 +9,8 @@ import numpy as np
 from cases import Case
 
 NAMES = {
-    "fastops": "fastops", "numpy": "NumPy", "torch": "PyTorch", "jax": "JAX", "onnxruntime": "ONNX Runtime",
-    "openvino": "OpenVINO", "sklearn": "scikit-learn", "release": "earlier release",
+    "fastops": "fastops", "float32": "in float32", "numpy": "NumPy", "torch": "PyTorch", "jax": "JAX",
+    "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "sklearn": "scikit-learn", "release": "earlier release",
 }  # fmt: skip
 
 
@@ -18,10 +18,15 @@ class Result(NamedTuple):
     case: Case
     seconds: dict[str, float]  # by library
     modes: dict[str, str]
+    cosines: dict[str, float]  # in a lower precision, to our results in float32
 
     @property
     def rival(self) -> str | None:
-        return min((name for name in self.seconds if name != "fastops"), key=self.seconds.__getitem__, default=None)
+        return min(
+            (name for name in self.seconds if name not in ("fastops", "float32")),
+            key=self.seconds.__getitem__,
+            default=None,
+        )
 
     @property
     def ratio(self) -> float:
@@ -51,17 +56,25 @@ def speed_table(title: str, results: list[Result], peak_flops: float, peak_bytes
     for result in results:
         case, ours = result.case, result.seconds["fastops"]
         moved = case.elements_moved * np.dtype(case.dtype).itemsize
-        share = f"{case.flops / ours / peak_flops:.0%} FMA" if case.flops else ""
+        share = f"{case.flops / ours / peak_flops:.0%} FMA" if case.flops and not case.precision else ""
         if moved >= 64 << 20:  # smaller arrays come from the cache
             share = f"{moved / ours / peak_bytes:.0%} memory"
         ratio = f"{result.ratio:.2f}" if result.rival else ""
-        if case.floor and result.ratio < case.floor and result.rival != "release":  # aims are against other libraries
-            ratio += f" (under {case.floor})"
+        gain = f"{result.seconds['float32'] / ours:.2f}" if case.precision else ""
+        cosines = ", ".join(f"{result.cosines[name]:.4f}" for name in libraries if name in result.cosines)
         times = [duration(result.seconds[name]) if name in result.seconds else "" for name in libraries]
-        rows.append([case.name, *times, ratio, share, result.modes.get(result.rival or "", "")])
+        rows.append([case.name, *times, gain, ratio, cosines, share, result.modes.get(result.rival or "", "")])
     ratios = [result.ratio for result in results if result.rival]
     note = f"Geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}." if ratios else ""
-    header = ["Case", *map(NAMES.__getitem__, libraries), "Ratio", "Share of peak", "Fastest peer's mode"]
+    header = [
+        "Case",
+        *map(NAMES.__getitem__, libraries),
+        "Gain",
+        "Ratio",
+        "Cosines",
+        "Share of peak",
+        "Fastest peer's mode",
+    ]
     used = [index for index in range(len(header)) if any(row[index] for row in rows)]
     return markdown(title, [header[i] for i in used], [[row[i] for i in used] for row in rows], note)
 

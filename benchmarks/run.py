@@ -26,6 +26,7 @@ SPEED_SUITES = [
     "onnx",
     "attention",
     "text",
+    "precision",
 ]
 SWEEPS = ["shapes", "convs", "axes"]
 PEERS = ["numpy", "torch", "jax", "onnxruntime", "openvino", "sklearn"]
@@ -47,6 +48,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--peers", nargs="*", choices=[*PEERS, "release"], default=PEERS)
     parser.add_argument("--threads", type=int, choices=range(1, cores + 1), default=cores)
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
+    parser.add_argument("--precision", choices=["int8", "bfloat16"], help="only the cases that take it, and with it")
     parser.add_argument("--match", default="", help="only the cases whose name matches this regular expression")
     parser.add_argument("--seed", type=int, default=0, help=f"of the shapes in {', '.join(SWEEPS)}")
     parser.add_argument("--rounds", type=int, default=5)
@@ -85,16 +87,21 @@ def main() -> None:
         for case in suites.get(suite, [])
         if re.search(arguments.match, case.name)
     ]
+    if arguments.precision:
+        chosen = cases.allowing(arguments.precision, [case for case in chosen if not case.precision])
     limits = peaks.Peaks(arguments.dtype)
     with ExitStack() as stack:
         workers = {}
         for library in ["fastops", *arguments.peers]:
             workers[library] = Worker(library, arguments.threads)
             stack.callback(workers[library].close)
+        stack.callback((plain := Worker("fastops", arguments.threads)).close)
         results, disagreements = [], []
         for case in tqdm(chosen, unit="case", disable=not chosen):
             try:
-                results.append(compare.measure(case, workers, arguments.rounds, arguments.seconds))
+                results.append(
+                    compare.measure(case, {**workers, "float32": plain}, arguments.rounds, arguments.seconds)
+                )
             except AssertionError as disagreement:  # either library may be the one that is wrong
                 tqdm.write(str(disagreement))
                 disagreements.append([f"{case.table}: {case.name}"])

@@ -44,12 +44,12 @@ class Load(NamedTuple):
 
 
 LOADS = {
-    "1,000 glosses in one call": (Load(1000, 1000), 1.3),
-    "100 paragraphs of 8 glosses in one call": (Load(100, 100, 8), None),
-    "20 requests of 16 glosses": (Load(320, 16), 2),
-    "300 glosses, one at a time": (Load(300, 1), 1.1),
-    "20 requests of 16 glosses, just after loading": (Load(320, 16, is_fresh=True), None),
-    "300 glosses, one at a time, just after loading": (Load(300, 1, is_fresh=True), None),
+    "1,000 glosses in one call": Load(1000, 1000),
+    "100 paragraphs of 8 glosses in one call": Load(100, 100, 8),
+    "20 requests of 16 glosses": Load(320, 16),
+    "300 glosses, one at a time": Load(300, 1),
+    "20 requests of 16 glosses, just after loading": Load(320, 16, is_fresh=True),
+    "300 glosses, one at a time, just after loading": Load(300, 1, is_fresh=True),
 }
 
 

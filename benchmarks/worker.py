@@ -42,6 +42,8 @@ class Server:
 
     def prepare(self, case: Case, duration: float = 0.1) -> tuple[str, list[np.ndarray]] | None:
         """Picks the library's fastest mode, and returns its name and a sample of its results."""
+        if case.precision and case.precision not in getattr(self.module, "PRECISIONS", {}).get(case.kind, ()):
+            return None
         modes = []
         for name, step, results in getattr(self.module, case.kind, lambda _: ())(case):
             samples = [np.array(result).ravel() for result in results()]

@@ -14,10 +14,18 @@ from networks import BY_NAME, initial_state
 import fastops as fo
 from libraries import Modes
 
+PRECISIONS = dict.fromkeys(["serve", "imported", "text"], ("int8", "bfloat16"))
+PRECISIONS.update(dict.fromkeys(["train_step", "users_model", "network"], ("bfloat16",)))
+
 
 def start(threads: int) -> str:
     fo.set_num_threads(threads)
     return f"{fo.__version__} ({fo.get_isa()})"
+
+
+def _allowed(case: Case) -> dict[str, str]:
+    """No keyword for float32, since an earlier release has none."""
+    return {"precision": case.precision} if case.precision else {}
 
 
 def build(network: Network, dtype: str) -> fo.Sequential:
@@ -149,7 +157,9 @@ def train(case: Case) -> Modes:
 
 def train_step(case: Case) -> Modes:
     model, (x, labels) = model_of(case), case.batch()
-    step = fo.train_step(lambda x, labels: fo.functional.cross_entropy(model(x), labels), fo.Adam(model.parameters()))
+    step = fo.train_step(
+        lambda x, labels: fo.functional.cross_entropy(model(x), labels), fo.Adam(model.parameters()), **_allowed(case)
+    )
     yield "", lambda: step(x, labels), lambda: [[step(x, labels), step(x, labels)]]
 
 
@@ -168,7 +178,7 @@ def users_model(case: Case) -> Modes:
     model = MODELS[case.name]
     arrays, batch = model.arrays(case.dtype)
     weights = [fo.Parameter(array) for array in arrays]
-    step = fo.train_step(lambda *batch: model.loss(ops, weights, *batch), fo.Adam(weights))
+    step = fo.train_step(lambda *batch: model.loss(ops, weights, *batch), fo.Adam(weights), **_allowed(case))
     yield "", lambda: step(*batch), lambda: [[step(*batch), step(*batch)]]
 
 
@@ -182,7 +192,7 @@ def network(case: Case) -> Modes:
     model.dtype = case.dtype
     shapes = {key: p.shape for key, p in model.named_parameters()}
     model.load_state_dict(initial_state(shapes, case.dtype), strict=False)
-    step = fo.train_step(model, fo.Adam(model.parameters()))
+    step = fo.train_step(model, fo.Adam(model.parameters()), **_allowed(case))
     yield "", lambda: step(*next(batches)), lambda: [[step(*next(batches)) for _ in range(2)]]
 
 
@@ -222,7 +232,7 @@ def export(case: Case, path: str) -> None:
 
 
 def serve(case: Case, path: str | None = None) -> Modes:
-    predict, x = fo.freeze(fo.load_model(path) if path else model_of(case)), case.batch()[0]
+    predict, x = fo.freeze(fo.load_model(path) if path else model_of(case), **_allowed(case)), case.batch()[0]
     yield "", lambda: predict(x), lambda: [predict(x)]
 
 
@@ -247,11 +257,11 @@ def attention(case: Case) -> Modes:
     yield "", step, step
 
 
-def embedders(folder: str | None = None) -> dict[str, Any]:
+def embedders(folder: str | None = None, precision: str | None = None) -> dict[str, Any]:
     from fastops.text import freeze
 
-    return {"": partial(freeze, folder or texts.checkpoint_folder())}
+    return {"": partial(freeze, folder or texts.checkpoint_folder(), precision=precision)}
 
 
 def text(case: Case) -> Modes:
-    return case.sizes[0].modes(embedders() if case.dtype == "float32" else {})
+    return case.sizes[0].modes(embedders(precision=case.precision) if case.dtype == "float32" else {})

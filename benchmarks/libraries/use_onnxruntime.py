@@ -9,6 +9,7 @@ from cases import Case
 from libraries import Modes, onnx_models
 
 OPTIONS = onnxruntime.SessionOptions()
+PRECISIONS = {"serve": ("int8",), "text": ("int8",)}
 export = onnx_models.export
 
 
@@ -20,7 +21,7 @@ def start(threads: int) -> str:
 
 def serve(case: Case, path: str | None = None) -> Modes:
     if case.dtype == "float32":  # it has no float64 convolution
-        session = onnxruntime.InferenceSession(path or onnx_models.serialised(case), OPTIONS)
+        session = onnxruntime.InferenceSession(path or onnx_models.source(case), OPTIONS)
         feed = {session.get_inputs()[0].name: case.batch()[0]}
         yield "", lambda: session.run(None, feed), lambda: session.run(None, feed)
 
@@ -45,11 +46,24 @@ def _with_fused_attention(folder: str) -> str:
     return str(path)
 
 
-def embedders(folder: str | None = None) -> dict[str, Any]:
+def _in_int8(name: str, plain: str) -> str:
+    """By its dynamic quantiser, which it recommends for transformers."""
+    path = texts.CACHE / f"minilm-int8-{name.replace(' ', '-')}-{onnxruntime.__version__}.onnx"
+    if not path.exists():
+        from onnx import TensorProto
+        from onnxruntime.quantization import quantize_dynamic
+
+        quantize_dynamic(plain, path, per_channel=True, extra_options={"DefaultTensorType": TensorProto.FLOAT})
+    return str(path)
+
+
+def embedders(folder: str | None = None, precision: str | None = None) -> dict[str, Any]:
     folder = folder or texts.onnx_folder()
     paths = {"as exported": f"{folder}/onnx/model.onnx", "optimised": _with_fused_attention(folder)}
-    return {name: partial(_embedder, folder, path) for name, path in paths.items()}
+    return {
+        name: partial(_embedder, folder, _in_int8(name, path) if precision else path) for name, path in paths.items()
+    }
 
 
 def text(case: Case) -> Modes:
-    return case.sizes[0].modes(embedders() if case.dtype == "float32" else {})
+    return case.sizes[0].modes(embedders(precision=case.precision) if case.dtype == "float32" else {})

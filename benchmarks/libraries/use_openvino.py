@@ -16,6 +16,7 @@ SETTINGS = {
     name: {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": pinned, "ENABLE_HYPER_THREADING": True}
     for name, pinned in [("pinned", True), ("unpinned", False)]
 }
+PRECISIONS = {"serve": ("int8", "bfloat16"), "text": ("bfloat16",)}
 export = onnx_models.export
 
 
@@ -25,10 +26,15 @@ def start(threads: int) -> str:
     return openvino.__version__.split("-")[0]
 
 
+def _settings(precision: str | None) -> dict[str, dict[str, Any]]:
+    hint = {"INFERENCE_PRECISION_HINT": "bf16"} if precision == "bfloat16" else {}
+    return {name: settings | hint for name, settings in SETTINGS.items()}
+
+
 def serve(case: Case, path: str | None = None) -> Modes:
     if case.dtype != "float32":
         return
-    model, x = CORE.read_model(path or onnx_models.serialised(case)), case.batch()[0]
+    model, x = CORE.read_model(path or onnx_models.source(case)), case.batch()[0]
 
     if path:  # it is faster on fixed shapes
         model.reshape(x.shape)
@@ -36,7 +42,7 @@ def serve(case: Case, path: str | None = None) -> Modes:
     def step(request: Any) -> list[Any]:
         return [request.infer([x], share_inputs=True, share_outputs=True)[0]]
 
-    for name, settings in SETTINGS.items():
+    for name, settings in _settings(case.precision).items():
         request = CORE.compile_model(model, "CPU", settings).create_infer_request()
         yield name, partial(step, request), partial(step, request)
 
@@ -50,9 +56,10 @@ def _embedder(folder: str, settings: dict[str, Any]) -> texts.Embed:
     return texts.padding(folder, lambda feed: request.infer(feed, share_inputs=True, share_outputs=True)[0])
 
 
-def embedders(folder: str | None = None) -> dict[str, Any]:
-    return {name: partial(_embedder, folder or texts.onnx_folder(), settings) for name, settings in SETTINGS.items()}
+def embedders(folder: str | None = None, precision: str | None = None) -> dict[str, Any]:
+    folder = folder or texts.onnx_folder()
+    return {name: partial(_embedder, folder, settings) for name, settings in _settings(precision).items()}
 
 
 def text(case: Case) -> Modes:
-    return case.sizes[0].modes(embedders() if case.dtype == "float32" else {})
+    return case.sizes[0].modes(embedders(precision=case.precision) if case.dtype == "float32" else {})

@@ -12,6 +12,8 @@ from torch.nn import functional as F
 
 from libraries import Modes
 
+PRECISIONS = {"train_step": ("bfloat16",)}
+
 
 def start(threads: int) -> str:
     torch.set_num_threads(threads)
@@ -174,7 +176,11 @@ def _training(make: Any, can_compile: bool = True, sparse: int = 0) -> Modes:
 def train(case: Case) -> Modes:
     def make() -> tuple[Any, Any]:
         (model, x), labels = _in_layout(case, model_of(case)), torch.from_numpy(case.batch()[1])
-        return lambda: F.cross_entropy(model(x), labels), model.parameters()
+
+        def loss() -> torch.Tensor:
+            return F.cross_entropy(model(x), labels)
+
+        return torch.autocast("cpu", torch.bfloat16)(loss) if case.precision else loss, model.parameters()
 
     return _training(make)
 
