@@ -215,10 +215,12 @@ def test_memory_does_not_grow_with_the_texts(original):
     assert vectors.shape == (30_000, 24) and peak < 1.25 * vectors.nbytes + 2e6
 
 
-def test_a_server_plans_few_sizes_and_then_wastes_few_rows():
-    padded, texts = _batches.Padding(256), [_batches.Tokens([7] * length, [0] * length) for length in range(2, 257)]
-    sizes = [[len(padded([each])[0]) for each in texts] for _ in range(130)]
-    assert len(set(sizes[0])) < 50 and len(set(sizes[0][:63])) < 12
+@pytest.mark.parametrize(("rounds", "passes", "first_sizes"), [(False, 130, 11), (True, 515, 3)])
+def test_a_server_plans_few_sizes_and_then_wastes_few_rows(rounds, passes, first_sizes):
+    padded = _batches.Padding(256, rounds)
+    texts = [_batches.Tokens([7] * length, [0] * length) for length in range(2, 257)]
+    sizes = [[len(padded([each])[0]) for each in texts] for _ in range(passes)]
+    assert len(set(sizes[0])) < 50 and len(set(sizes[0][:63])) <= first_sizes
     assert all(len(each.ids) <= size < 17 / 16 * len(each.ids) for each, size in zip(texts, sizes[-1]))
 
 

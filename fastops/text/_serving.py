@@ -13,9 +13,10 @@ from fastops.text._tokenizer import Text
 class TextPredictor:
     """What `text.freeze` gives. Many threads may call it at once, and it pickles."""
 
-    def __init__(self, model: TextModel, predict: Predictor) -> None:
+    def __init__(self, model: TextModel, predict: Predictor, precision: str | None = None) -> None:
         self.labels, self.max_length = model.labels, model.max_length
-        self._predict, self._tokenizer, self._padded = predict, model._tokenizer, Padding(model.max_length)
+        self._predict, self._tokenizer = predict, model._tokenizer
+        self._padded = Padding(model.max_length, rounds=precision is not None)
         self._width, self._dtype = len(self.labels) or model.design.width, model.dtype
 
     def __call__(self, texts: Iterable[Text], *, progress: bool = False) -> np.ndarray:
