@@ -10,6 +10,7 @@ import numpy as np
 from fastops import _checks
 from fastops._core import native
 from fastops._plan.buffer import FLOAT32, Prepared, even_block
+from fastops._plan.pipeline import Pipeline, Primitive
 from fastops._plan.stored import StandIn, StoredWeights
 from fastops._run.calls import CALLS, tap_keys
 from fastops._run.model import Arrays
@@ -61,6 +62,7 @@ class Predictor:
         # A NumPy layer keeps state on itself, so each running call borrows a copy.
         self._idle_copies: dict[str, list[Layer]] = {}
         self._runs_backward: set[str] = set()  # the NumPy layers whose forward calls a child's backward
+        self.pipeline = Pipeline()  # of the last call; where that ran in parts, as it would be for the whole batch
 
     def __call__(self, /, *args: Any, taps: Sequence[str] | None = None, **kwargs: Any) -> Any:
         """The output or, with `taps`, the output and a dict of those children's outputs."""
@@ -75,10 +77,18 @@ class Predictor:
         keys = () if taps is None else tap_keys(taps)
         stage, arrays, form = self._planner.first_stage(model, args, kwargs, keys)
         if stage.cut is None:
+            self.pipeline = stage.pipeline_fwd
             return stage.results.pack(self._run_stage(form, keys, stage, arrays, 0)[0], taps is not None)
-        relay = Relay()
-        next_stage = partial(self._planner.stage, model, None, keys)
-        outputs = relay.run(stage, arrays, keys, next_stage, partial(self._run_stage, None, keys), self._run_layer)
+        relay, primitives = Relay(), list[Primitive]()
+
+        def run_stage(stage: Stage, arrays: Arrays, number: int) -> tuple[Arrays, Arrays]:
+            primitives.extend(stage.pipeline_fwd)
+            return self._run_stage(None, keys, stage, arrays, number)
+
+        outputs = relay.run(
+            stage, arrays, keys, partial(self._planner.stage, model, None, keys), run_stage, self._run_layer
+        )
+        self.pipeline = Pipeline(primitives)
         return relay.results.pack(outputs, taps is not None)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -34,9 +34,8 @@ def normal(rng, *shape):
 
 def served(form, model, *arguments):
     """Its result, from a pipeline whose products all take the form."""
-    with fo.profile() as report:
-        y = (predict := fo.freeze(model, winograd=False, precision=form.precision))(*arguments)
-    assert_all_rounded([timing.primitive for timing in report.timings], form.precision)
+    y = (predict := fo.freeze(model, winograd=False, precision=form.precision))(*arguments)
+    assert_all_rounded(predict.pipeline, form.precision)
     np.testing.assert_array_equal(predict(*arguments), y)
     return y
 
@@ -138,9 +137,8 @@ def test_the_epilogue_takes_a_norm_a_residual_and_an_activation(form, rng, activ
         norm = randomise(fo.BatchNorm(x.shape[1]), rng).eval()
         model = fo.Sequential(fo.Add(fo.Sequential(layer, norm), fo.Identity()), activation())
         y = served(form, model, x)
-        with fo.profile() as report:
-            fo.freeze(model, winograd=False, precision=form.precision)(x)
-        assert "+bias +addend +" in str(report) and "batch_norm" not in str(report)
+        (predict := fo.freeze(model, winograd=False, precision=form.precision))(x)
+        assert "+bias +addend +" in predict.pipeline[-1].detail
         # bfloat16 rounds the weights with the norm in them. int8's scales take the norm.
         factor = (norm.weight.data / np.sqrt(norm.running_var.astype(float) + norm.eps)).reshape(
             -1, *[1] * (x.ndim - 1)

@@ -44,9 +44,7 @@ def cnn(rng):
 def taken(run, *arguments):
     """The precision of each product in a call."""
     run(*arguments)
-    with fo.profile() as report:
-        run(*arguments)
-    details = [timing.primitive.detail.split() for timing in report.timings if timing.primitive.flops]
+    details = [primitive.detail.split() for primitive in run.pipeline if primitive.flops]
     return [next((word for word in words if word in forms.WORDS), None) for words in details]
 
 
@@ -79,10 +77,8 @@ def test_a_form_that_is_no_faster_is_not_chosen(monkeypatch, bfloat16):
 
 def test_products_that_read_one_array_round_it_once(form):
     model = fo.Add(*(fo.FC(256, 256) for _ in range(3)))
-    (predict := fo.freeze(model, precision=form.precision))(x := np.ones((2, 256), np.float32))
-    with fo.profile() as report:
-        predict(x)
-    assert sum(timing.primitive.kernel in ("quantise", "round_pairs") for timing in report.timings) == 1
+    (predict := fo.freeze(model, precision=form.precision))(np.ones((2, 256), np.float32))
+    assert sum(primitive.kernel in ("quantise", "round_pairs") for primitive in predict.pipeline) == 1
 
 
 @pytest.mark.parametrize("suffix", [None, "safetensors"])

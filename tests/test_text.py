@@ -166,7 +166,7 @@ def test_lower_precision_keeps_the_vectors(use_form, precision, least):
     use_form(native[0] if native else {"int8": "avx2_int8", "bfloat16": "avx512_bf16"}[precision])
     texts, embed = TEXTS[:5], text.freeze(from_hub(MINILM), precision=precision)
     vectors, exact = embed(texts), text.freeze(MINILM)(texts)
-    assert (vectors * exact).sum(1).mean() >= least and not np.array_equal(vectors, exact)
+    assert (vectors * exact).sum(1).mean() >= least and precision in str(embed.pipeline)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(embed))(texts[3]), vectors[3])
     with pytest.raises(ValueError, match="text.freeze: precision must be None, 'bfloat16' or 'int8', got 'int4'"):
         text.freeze("no such model", precision="int4")

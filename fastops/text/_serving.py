@@ -1,6 +1,6 @@
 """Runs a frozen model on any number of texts, a ragged batch at a time."""
 
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Sequence, Sized
 
 import numpy as np
 
@@ -18,6 +18,11 @@ class TextPredictor:
         self._predict, self._tokenizer = predict, model._tokenizer
         self._padded = Padding(model.max_length, rounds=precision is not None)
         self._width, self._dtype = len(self.labels) or model.design.width, model.dtype
+
+    @property
+    def pipeline(self) -> Sequence[object]:
+        """The primitives of the last batch."""
+        return self._predict.pipeline
 
     def __call__(self, texts: Iterable[Text], *, progress: bool = False) -> np.ndarray:
         """A row for each text or pair, in their order; or for one string, just its vector or logits."""
