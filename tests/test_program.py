@@ -55,7 +55,7 @@ MEMORY = np.zeros(64, np.float32)
         (MEMORY[31::-1], MEMORY[32:], False),
         (MEMORY[::21], MEMORY[63:], True),
         (MEMORY.reshape(8, 8).T[:4], MEMORY[56:], True),
-        (MEMORY.view(np.uint8)[127:129], MEMORY[32:], True),
+        (MEMORY.view(np.uint8)[125:129].view(np.float32), MEMORY[32:], True),
         (np.broadcast_to(MEMORY[:4], (9, 4)), MEMORY[4:], False),
         (MEMORY, MEMORY.copy(), False),
     ],
