@@ -160,7 +160,8 @@ def test_the_largest_sums_are_exact(form, rng, depth):
     layer = fo.FC(depth, 12, bias=False)
     layer.weight.data = w
     y = served(form, layer, x)
-    np.testing.assert_allclose(y, reference.as_int8_samples(x) @ reference.as_int8_weights(w).T, 1e-6)
+    expected = reference.as_int8_samples(x) @ reference.as_int8_weights(w).T
+    np.testing.assert_allclose(y, expected, 1e-6, 1e-15)  # where we sum to exactly 0, BLAS's float64 may not
     np.testing.assert_allclose(y[:2], x[:2] @ w.T, 0.02)
 
 
