@@ -35,7 +35,9 @@ INLINE vec vmin(vec a, vec b) { return vselect(vless(a, b), a, b); }
 
 INLINE real vsum(vec x) {
     FOR_UNROLLED (level, __builtin_ctz(LANES)) {
-        FOR_UNROLLED (i, LANES >> (level + 1)) x[i] += x[i + (LANES >> (level + 1))];
+        // Outside the loop's bound, where a sanitizer's check of the shift would stop the unrolling.
+        const int half = LANES >> (level + 1);
+        FOR_UNROLLED (i, half) x[i] += x[i + half];
     }
     return x[0];
 }
