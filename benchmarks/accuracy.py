@@ -30,9 +30,9 @@ NETWORKS = {  # each with its highest learning rate
 TRAININGS = [
     ("ResNet-8", "direct", {"winograd": False}),
     ("ResNet-8", "Winograd", {}),
-    *((name, label, options) for name in ("MLP 784-1024-1024-10", "ResNet-18")
-      for label, options in [("float32", {}), ("bfloat16", {"precision": "bfloat16"})]),
-]  # fmt: skip
+    ("MLP 784-1024-1024-10", "float32", {}),
+    ("MLP 784-1024-1024-10", "bfloat16", {"precision": "bfloat16"}),
+]
 
 
 def errors(channels: int, side: int, winograd: bool) -> list[float]:
