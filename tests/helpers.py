@@ -15,8 +15,10 @@ import numpy as np
 import pytest
 
 import fastops as fo
+from fastops._core import native
 
 ROOT = Path(__file__).resolve().parents[1]
+threaded = pytest.mark.skipif(not native.openmp_version(), reason="built without OpenMP")
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
 PATIENCE = 10 if SANITIZED else 1  # time limits only catch hangs, and sanitizers slow the kernels many times over
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc, affinity masks or Linux's resource limits")

@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import LAYOUTS, Formula, assert_close, finite_difference, kernels_of
+from helpers import LAYOUTS, Formula, assert_close, finite_difference, kernels_of, threaded
 
 import fastops as fo
 import fastops.functional as F
@@ -81,6 +81,7 @@ def test_any_layout_gives_the_same_bits(isa, rng, name, layout):
         np.testing.assert_array_equal(one, other)
 
 
+@threaded
 @pytest.mark.parametrize("name", ["blocks", "causal", "learned_mask", "learned_key_mask", "ragged", "ragged_causal"])
 def test_any_thread_count_gives_the_same_bits(rng, name):
     (model, arrays), results, passes = build(name, np.float32, rng, dropout_p=0.3), [], set()

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from helpers import assert_close, channels_last, small_integers
+from helpers import assert_close, channels_last, small_integers, threaded
 
 import fastops as fo
 from fastops import reference
@@ -119,6 +119,7 @@ def test_dx_widened_to_the_outputs(isa, dtype, monkeypatch, rng, room):
         assert_exact(layer, (3, channels, 9, 11), rng)
 
 
+@threaded
 def test_small_depthwise_gradients_are_shared_by_channels(isa, dtype, rng):
     fo.set_num_threads(3)
     for multiplier in 1, 3:

@@ -9,7 +9,7 @@ import pytest
 import test_attention
 import test_more_layers
 import test_narrow_kernels
-from helpers import Formula, batches, leaves, small_cnn, train
+from helpers import Formula, batches, leaves, small_cnn, threaded, train
 from test_convolution import random_problem, step_gradients
 from test_layers import LAYERS, build
 from test_losses import cases
@@ -171,6 +171,7 @@ def test_every_kernel_stays_within_its_operands(isa, dtype, rng, kernels_run, mo
     assert set(registry.table(native.current_isa(), dtype.itemsize).kernel_names()) - kernels_run == {"fma_peak"}
 
 
+@threaded  # sample_ranges runs only where there are more threads than images
 def test_every_narrow_kernel_stays_within_its_operands(form, any_size, rng, kernels_run):
     fo.set_num_threads(3)
     for m, k, n in *rng.integers(1, 70, (8, 3)), (1, 1, 1), (50, 1031, 81):

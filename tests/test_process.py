@@ -8,13 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import ROOT, SANITIZED, assert_same_state, batches, needs, on_linux, run_python, small_cnn, train
+from helpers import ROOT, SANITIZED, assert_same_state, batches, needs, on_linux, run_python, small_cnn, threaded, train
 
 import fastops as fo
 from fastops import _cores, inference
 from fastops._core import native
 
-threaded = pytest.mark.skipif(not native.openmp_version(), reason="built without OpenMP")
 NO_LIMIT = {"OMP_NUM_THREADS": None}
 
 
