@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from helpers import assert_close, channels_last, small_integers, threaded
+from oracle import check_model
 
 import fastops as fo
 from fastops import reference
@@ -231,3 +232,19 @@ def test_a_step_takes_winograds_form_unless_told_not_to(isa, rng):
     assert not [kernel for kernel in plain if "winograd" in kernel]
     with pytest.raises(TypeError, match="train_step: winograd"):
         fo.train_step(np.sum, fo.SGD(layer.parameters(), 1.0), winograd="no")
+
+
+@pytest.mark.parametrize("groups", [1, 2, 16])
+@pytest.mark.parametrize("kernel", [1, 3])
+@pytest.mark.parametrize("shape", [(2, 16, 1, 1), (5, 16, 3, 1), (5, 16, 1, 3), (1, 16, 4, 1)])
+def test_the_strides_of_axes_of_one_element_do_not_matter(isa, dtype, rng, shape, kernel, groups):
+    conv = fo.Conv2d(16, 16, kernel, padding=kernel // 2, groups=groups, dtype=dtype)
+    for model in conv, fo.Sequential(fo.ReLU(), conv, fo.ReLU()):
+        for stride in 0, 1, 7:
+
+            def layout(array, stride=stride):
+                array = channels_last(array)
+                strides = [own if size > 1 else stride * array.itemsize for size, own in zip(shape, array.strides)]
+                return np.lib.stride_tricks.as_strided(array, shape, strides)
+
+            check_model(model, rng.normal(size=shape).astype(dtype), rng, layout=layout)

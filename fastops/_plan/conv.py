@@ -86,7 +86,7 @@ def _cut(table: Table, x: Shape, y: Shape, g: Geometry, depthwise: bool, most_pi
 
 
 def _window(blocks: Blocks, x: Buffer, y: Buffer) -> dict[str, Any]:
-    return dict(blocks.arguments, x=x, out_image=y.strides[0], out_row=y.strides[2], out_pixel=y.strides[3])
+    return dict(blocks.arguments, x=x, out_image=y.strides[0], out_row=y.strides[2], out_pixel=window.pixel_stride(y))
 
 
 def _in_steps(table: Table, x: Buffer, y: Buffer, g: Geometry, axis: int) -> dict[str, Any]:

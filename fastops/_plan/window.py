@@ -46,6 +46,11 @@ def visits(x: Shape, y: Shape, g: Geometry) -> int:
     return x[0] * prod(g.visits(axis, x[2 + axis], y[2 + axis]) for axis in (0, 1))
 
 
+def pixel_stride(image: Buffer) -> int:
+    """The elements from one pixel to the next. The strides of axes of one element mean nothing."""
+    return next((image.strides[axis] for axis in (3, 2, 0) if image.shape[axis] > 1), image.shape[1])
+
+
 def patches(x: Buffer, y: Shape, g: Geometry) -> Buffer:
     """A view of x as (images, rows of y, columns of y, channels, taps_y, taps_x). There must be no padding."""
     shape, (image, channel, *pixel) = (x.shape[0], *y[2:], x.shape[1], *g.taps), x.strides

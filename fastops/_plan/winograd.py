@@ -66,18 +66,13 @@ def _scratch(table: Table, side: int, *elements: int) -> list[int]:
     return [(side + 2) ** 2 * _point(table, each) * table.itemsize for each in elements]
 
 
-def _pixel(image: Buffer) -> int:
-    """The elements from one pixel to the next. The strides of axes of one element mean nothing."""
-    return next((image.strides[axis] for axis in (3, 2, 0) if image.shape[axis] > 1), image.shape[1])
-
-
 def _tiling(b: Builder, x: Buffer, y: Buffer, g: Geometry, side: int) -> dict[str, Any]:
     (images, channels, height, width), (_, outputs, out_height, out_width) = x.shape, y.shape
     description = window.describe(x.shape, y.shape, g)
     return dict(
         description, detail=f"{description['detail']}, tiles of {side}", x=x, images=images, height=height, width=width,
         channels=channels, out_height=out_height, out_width=out_width, columns=outputs, pad_y=g.padding[0],
-        pad_x=g.padding[1], x_pixel=_pixel(x), y_pixel=_pixel(y), side=side,
+        pad_x=g.padding[1], x_pixel=window.pixel_stride(x), y_pixel=window.pixel_stride(y), side=side,
         fetch_images=x.nbytes + y.nbytes > b.target.resident_bytes,
     )  # fmt: skip
 
