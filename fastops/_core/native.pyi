@@ -1,4 +1,5 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -93,3 +94,78 @@ class Gate:
     def __init__(self, name: str) -> None: ...
     def __enter__(self) -> None: ...
     def __exit__(self, kind: object, error: object, traceback: object) -> None: ...
+
+def checksum(array: np.ndarray, earlier: int = 0) -> int:
+    """The CRC-32C of its bytes in C order, after bytes whose checksum was `earlier`."""
+
+ABSENT: Any  # what a guard finds where there is no value
+
+def class_attribute(kind: type, name: str) -> Any:
+    """As the class or a base stores it, or ABSENT. No descriptor runs."""
+
+def instance_dict(thing: object) -> dict[str, Any] | None:
+    """Its `__dict__`, without running any code of its class's."""
+
+class Guard:
+    """Holds while `fetch` gives what it gave at first: that object, or an equal number, text or tuple."""
+
+    holder: Any
+    key: Any
+    expected: Any
+    def __init__(self, holder: Any, key: Any = None) -> None: ...
+    def fetch(self) -> Any: ...
+
+class ItemGuard(Guard):
+    """Of a dict and a key."""
+
+class CellGuard(Guard):
+    """Of a closure's cell."""
+
+class ClassGuard(Guard):
+    """Of `class_attribute(holder, key)`."""
+
+class AttributeGuard(Guard):
+    """Of `getattr(holder, key)`."""
+
+class CallGuard(Guard):
+    """Of `key(holder)`."""
+
+class FunctionGuard(Guard):
+    """Of a Python function's code and defaults."""
+
+class ContentsGuard(Guard):
+    """Of a collection's items, or of a dict's keys and values."""
+
+class LayoutGuard(Guard):
+    """Of an array's address, dtype, shape and strides."""
+
+class ChecksumGuard(Guard):
+    """Of an array's contents."""
+
+class Guards:
+    passes: int  # how often `hold` was true
+    def __init__(self, members: Iterable[Guard] = ()) -> None: ...
+    def hold(self) -> bool: ...
+    def failed(self) -> Guard | None: ...
+    def clear(self, *_: object) -> None:
+        """Lets go of all that they refer to. They never hold again."""
+
+class Attention(IntEnum):
+    """What a Watcher reports of a module's functions."""
+
+    IGNORED = 0
+    BUILTINS = 1  # the built-in functions that they call
+    WATCHED = 2  # those, and their own calls
+    MUTED = 3  # nothing, not even of the functions that they call
+    AS_CALLER = 4
+
+class Watcher:
+    """Reports this thread's calls to its subclass, by the `attention` for each module's name.
+
+    `attention_for(frame)` is asked about other modules. `entered(frame)` is called as a watched function starts or
+    resumes, and returns the attention for it. `called_builtin(frame, function)` is called before that runs.
+    """
+
+    def __init__(self, attention: dict[Any, Attention]) -> None: ...
+    def run(self, function: Callable[[], Any]) -> tuple[Any, bool]:
+        """Its result, and whether all of it was seen. Under a debugger's prompt, for one, Python calls no hooks."""

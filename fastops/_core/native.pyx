@@ -1,8 +1,9 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, auto_pickle=False
 """The one extension module. native.pyi documents what it exports."""
 
+cimport cython
 cimport numpy as cnp
-from libc.stdint cimport int32_t, int64_t
+from libc.stdint cimport int32_t, int64_t, uint32_t
 
 cnp.import_array()
 
@@ -11,3 +12,6 @@ include "arrays.pxi"
 include "executable.pxi"
 include "dispatch.pxi"
 include "gate.pxi"
+include "checksum.pxi"
+include "guards.pxi"
+include "watcher.pxi"

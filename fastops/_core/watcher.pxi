@@ -1,0 +1,74 @@
+# A profile hook. In Python it would double the time of a trace, nearly all of whose calls are our own.
+
+cdef extern from "Python.h":
+    """
+    #include "frameobject.h"
+    static PyObject *globals_of(PyFrameObject *frame) {
+    #if PY_VERSION_HEX >= 0x030b0000
+        return PyFrame_GetGlobals(frame);
+    #else
+        Py_INCREF(frame->f_globals);
+        return frame->f_globals;
+    #endif
+    }
+    """
+    ctypedef struct PyFrameObject:
+        pass
+    ctypedef int (*Py_tracefunc)(PyObject *, PyFrameObject *, int, PyObject *) except -1
+    ctypedef struct ThreadState "PyThreadState":
+        Py_tracefunc c_profilefunc
+        PyObject *c_profileobj
+    ThreadState *PyThreadState_Get()
+    void PyEval_SetProfile(Py_tracefunc hook, PyObject *argument)
+    object globals_of(PyFrameObject *frame)
+    int PyTrace_CALL, PyTrace_RETURN, PyTrace_C_CALL
+
+cpdef enum Attention:
+    IGNORED, BUILTINS, WATCHED, MUTED, AS_CALLER
+
+
+cdef class Watcher:
+    cdef dict attention
+    cdef list stack
+    cdef bint saw_a_call
+    cdef Py_tracefunc earlier_hook  # a profiler goes on getting its events
+    cdef PyObject *earlier_argument
+
+    def __init__(self, dict attention not None):
+        self.attention, self.stack = attention, []
+
+    def run(self, function):
+        cdef ThreadState *thread = PyThreadState_Get()
+        self.earlier_hook, self.earlier_argument = thread.c_profilefunc, thread.c_profileobj
+        keep_alive = or_absent(self.earlier_argument)
+        PyEval_SetProfile(watch, <PyObject *>self)
+        try:
+            result = function()
+            return result, self.saw_a_call and thread.c_profileobj == <PyObject *>self
+        finally:
+            PyEval_SetProfile(self.earlier_hook, self.earlier_argument)
+
+    cdef int enter(self, PyFrameObject *frame, int caller) except -1:
+        if caller == MUTED:
+            return MUTED
+        module = dict.get(globals_of(frame), "__name__")
+        found = self.attention.get(module)
+        cdef int attention = self.attention_for(<object><PyObject *>frame) if found is None else found
+        if attention == AS_CALLER:
+            attention = caller
+        return self.entered(<object><PyObject *>frame) if attention == WATCHED else attention
+
+
+cdef int watch(PyObject *argument, PyFrameObject *frame, int event, PyObject *detail) except -1:
+    cdef Watcher self = <Watcher>argument
+    cdef int innermost = self.stack[len(self.stack) - 1] if self.stack else IGNORED
+    if self.earlier_hook != NULL:
+        self.earlier_hook(self.earlier_argument, frame, event, detail)
+    if event == PyTrace_CALL:
+        self.saw_a_call = True
+        self.stack.append(self.enter(frame, innermost))
+    elif event == PyTrace_RETURN and self.stack:
+        self.stack.pop()
+    elif event == PyTrace_C_CALL and (innermost == WATCHED or innermost == BUILTINS):
+        self.called_builtin(<object><PyObject *>frame, <object>detail)
+    return 0
