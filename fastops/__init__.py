@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from fastops import functional, reference
     from fastops._run.eager import eager
     from fastops._run.randomness import seed, seeded
+    from fastops._run.retracing import PerformanceWarning
     from fastops.files.checkpoints import load, save
     from fastops.files.models import export, load_model
     from fastops.functions import fc, fc_grad, fsp, fsp_grad, softplus, softplus_grad
@@ -51,10 +52,10 @@ __all__ = [
     "ELU", "FC", "FSP", "GELU", "GRU", "LRN", "LSTM", "SGD", "Adam", "AdamW", "AdaptiveAvgPool2d", "Add", "AvgPool1d",
     "AvgPool2d", "BatchNorm", "Concat", "Conv1d", "Conv2d", "ConvTranspose2d", "Dropout", "Embedding", "Flatten",
     "GlobalAvgPool2d", "GroupNorm", "Hardsigmoid", "Hardswish", "Identity", "Layer", "LayerNorm", "LeakyReLU",
-    "MaxPool1d", "MaxPool2d", "Module", "MultiheadAttention", "Parameter", "RMSNorm", "ReLU", "ReLU6", "Sequential",
-    "SiLU", "Sigmoid", "Softmax", "Softplus", "Tanh", "TransformerEncoderLayer", "Upsample", "__version__",
-    "available_isas", "bce_with_logits", "clip_grad_norm", "cross_entropy", "eager", "export", "fc", "fc_grad",
-    "freeze", "fsp", "fsp_grad", "fsp_loss", "functional", "get_isa", "get_num_threads", "kd_loss", "load",
+    "MaxPool1d", "MaxPool2d", "Module", "MultiheadAttention", "Parameter", "PerformanceWarning", "RMSNorm", "ReLU",
+    "ReLU6", "Sequential", "SiLU", "Sigmoid", "Softmax", "Softplus", "Tanh", "TransformerEncoderLayer", "Upsample",
+    "__version__", "available_isas", "bce_with_logits", "clip_grad_norm", "cross_entropy", "eager", "export", "fc",
+    "fc_grad", "freeze", "fsp", "fsp_grad", "fsp_loss", "functional", "get_isa", "get_num_threads", "kd_loss", "load",
     "load_model", "mse_loss", "profile", "reference", "save", "seed", "seeded", "set_isa", "set_num_threads",
     "show_config", "softplus", "softplus_grad", "train_step",
 ]  # fmt: skip
@@ -63,6 +64,7 @@ __all__ = [
 __getattr__ = _lazy.names_of(globals(), {
     "_run.eager": ["eager"],
     "_run.randomness": ["seed", "seeded"],
+    "_run.retracing": ["PerformanceWarning"],
     "files.checkpoints": ["load", "save"],
     "files.models": ["export", "load_model"],
     "functions": ["fc", "fc_grad", "fsp", "fsp_grad", "softplus", "softplus_grad"],

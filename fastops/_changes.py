@@ -33,6 +33,8 @@ def copying(name: str, target: np.ndarray, source: ArrayLike | StoredTensor) -> 
         # A copy, since it may be a view of a target.
         return partial(np.copyto, target, _checks.shaped_array(name, source, target.shape, target.dtype).copy())
     _checks.same_shape(name, source.shape, target.shape)
-    for _ in source.pieces():  # a read that fails must do so now, and keeping the values would double the memory
-        pass
-    return partial(source.read_into, target)
+    if not source.file.is_leased:  # it could change before a second reading, so the values are kept
+        source.read_into(values := np.empty_like(target))
+        return partial(np.copyto, target, values)
+    source.verify()  # a read that fails must do so now, and keeping the values would double the memory
+    return partial(source._replace(checksum=None).read_into, target)

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, wraps
@@ -63,7 +64,20 @@ def _as_array(value: Any) -> np.ndarray:
     return array
 
 
+def _is_masked(value: Any, depth: int = 2) -> bool:
+    """Also of the rows in a list."""
+    if isinstance(value, (list, tuple)):
+        kinds = set(map(type, value)) - {int, float, bool, np.ndarray} if depth else ()
+        return bool(kinds) and any(_is_masked(row, depth - 1) for row in value)
+    return isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value)
+
+
 def real_array(name: str, value: Any) -> np.ndarray:
+    if type(value) is not np.ndarray and "numpy.ma" in sys.modules and _is_masked(value):  # importing it is slow
+        raise TypeError(
+            f"{name} has masked values, which would count like any others. Leave those rows out; "
+            "or pass x.filled(0) and ~np.ma.getmaskarray(x), and choose with np.where"
+        )
     try:
         array = _as_array(value)
     except ValueError as error:

@@ -5,6 +5,7 @@ Each takes traced values or plain arrays, and returns one result. docs/api.md li
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from math import inf, nan
 from typing import Any
 
 import numpy as np
@@ -260,7 +261,8 @@ def _logsumexp(x: Value, axis: Any, keepdims: bool) -> Value:
 
 
 def _normalize(x: Value, axis: Any, eps: Value | float) -> Value:
-    return ew.divide(x, ew.at_least(reductions.norm(x, _checks.axes(axis, x.shape), True), _number("eps", eps)))
+    norm = reductions.norm(x, _checks.axes(axis, x.shape), True)
+    return ew.divide(x, ew.at_least(ew.where(ew.equal(norm, inf), nan, norm), _number("eps", eps)))  # not zeros
 
 
 def _check_bias(bias: Value | None, w: Value) -> None:

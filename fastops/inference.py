@@ -19,8 +19,10 @@ from fastops._run.planner import Planner
 from fastops._run.relay import Relay, checked
 from fastops._run.runner import KeptNothing, Lean
 from fastops._run.stage import Stage
+from fastops._run.tuples import forward_on_own
 from fastops.layers.base import Layer
 from fastops.layers.embedding import Embedding
+from fastops.layers.snapshot import evaluate_unregistered, held, snapshot
 from fastops.parameter import Parameter
 
 PRECISIONS = None, "bfloat16", "int8"
@@ -39,26 +41,27 @@ def freeze(model: Layer, *, winograd: bool = True, precision: str | None = None)
     with _checks.blaming("freeze"):
         winograd = _checks.flag("winograd", winograd)
         precision = _checks.choice("precision", precision, PRECISIONS)
-    parameters = [thing for _, thing in model._reachable() if isinstance(thing, Parameter)]
+    parameters = [thing for _, thing in held(model) if isinstance(thing, Parameter)]
     known: dict[int, Any] = {id(p._storage): None for p in parameters}  # so deepcopy leaves the gradients out
     known.update((id(p._data), p._data) for p in parameters)  # and the data to the constructor, which copies it
-    return Predictor(copy.deepcopy(model, known).eval(), winograd, precision)
+    return Predictor(snapshot(model, known).eval(), winograd, precision)
 
 
 class Predictor:
     """Takes any batch and image size, from many threads at once, and pickles."""
 
-    def __init__(self, snapshot: Layer, winograd: bool, precision: str | None = None) -> None:
-        registered = {id(layer) for _, layer in snapshot._walk()}
-        for _, thing in snapshot._reachable():
-            if isinstance(thing, Layer) and id(thing) not in registered:  # in a NumPy layer's list
-                thing.eval()
+    def __init__(self, model: Layer, winograd: bool, precision: str | None = None) -> None:
+        """The model becomes its own."""
+        evaluate_unregistered(model)
         if precision == "int8":
-            _store_weights(snapshot)
+            _store_weights(model)
         prepared: Prepared = {}
-        self._model = snapshot
-        self._frozen = Frozen(dict.fromkeys(map(id, snapshot._live_state().values()), prepared), winograd, precision)
-        self._planner, self._workspace = Planner(snapshot.name, self._frozen), native.Workspace(16 * LARGEST_VALUE)
+        plain_arrays = frozenset(id(thing) for _, thing in held(model) if type(thing) is np.ndarray)
+        self._model = model
+        self._frozen = Frozen(
+            dict.fromkeys(map(id, model._live_state().values()), prepared), winograd, precision, plain_arrays
+        )
+        self._planner, self._workspace = Planner(model.name, self._frozen), native.Workspace(16 * LARGEST_VALUE)
         # A NumPy layer keeps state on itself, so each running call borrows a copy.
         self._idle_copies: dict[str, list[Layer]] = {}
         self._runs_backward: set[str] = set()  # the NumPy layers whose forward calls a child's backward
@@ -78,12 +81,12 @@ class Predictor:
         stage, arrays, form = self._planner.first_stage(model, args, kwargs, keys)
         if stage.cut is None:
             self.pipeline = stage.pipeline_fwd
-            return stage.results.pack(self._run_stage(form, keys, stage, arrays, 0)[0], taps is not None)
+            return stage.results.pack(self._run_stage(form, keys, stage, arrays, 0), taps is not None)
         relay, primitives = Relay(), list[Primitive]()
 
-        def run_stage(stage: Stage, arrays: Arrays, number: int) -> tuple[Arrays, Arrays]:
+        def run_stage(stage: Stage, arrays: Arrays, number: int) -> tuple[Arrays, None]:
             primitives.extend(stage.pipeline_fwd)
-            return self._run_stage(None, keys, stage, arrays, number)
+            return self._run_stage(None, keys, stage, arrays, number), None
 
         outputs = relay.run(
             stage, arrays, keys, partial(self._planner.stage, model, None, keys), run_stage, self._run_layer
@@ -100,9 +103,9 @@ class Predictor:
             layer: Any = idle.pop()
         except IndexError:
             layer = copy.deepcopy(cut.layer())
-        lean = cut.path not in self._runs_backward
+        lean, forward = cut.path not in self._runs_backward, partial(forward_on_own, layer, x)
         try:
-            result = Lean(self._workspace).in_charge_of(lambda: layer.forward(x)) if lean else layer.forward(x)
+            result = Lean(self._workspace).in_charge_of(forward) if lean else forward()
         except KeptNothing:
             if not lean:
                 raise
@@ -112,10 +115,8 @@ class Predictor:
         idle.append(layer)
         return y
 
-    def _run_stage(
-        self, form: Any, taps: tuple[str, ...], stage: Stage, arrays: Arrays, number: int
-    ) -> tuple[Arrays, Arrays]:
-        if stage.largest_batched_bytes <= LARGEST_VALUE:
+    def _run_stage(self, form: Any, taps: tuple[str, ...], stage: Stage, arrays: Arrays, number: int) -> Arrays:
+        if stage.largest_batched_bytes <= LARGEST_VALUE or not stage.reads.is_steady():
             return stage.forward(arrays, None, self._workspace)
         batched = [value is not None and value.ndim > 0 for value in stage.graph.inputs]
         samples = len(arrays[batched.index(True)])
@@ -129,12 +130,12 @@ class Predictor:
         outputs: list[Any] = [None] * len(stage.outputs)
         for start, plan, part in parts:
             assert plan is not None
-            for index, y in enumerate(plan.forward(part, None, self._workspace)[0]):
+            for index, y in enumerate(plan.forward(part, None, self._workspace)):
                 if y is not None:
                     if outputs[index] is None:
                         outputs[index] = np.empty((samples, *y.shape[1:]), y.dtype)
                     outputs[index][start : start + size] = y
-        return tuple(outputs), ()
+        return tuple(outputs)
 
     def _plan_part(self, form: Any, taps: tuple[str, ...], arrays: Arrays, number: int) -> Stage | None:
         try:

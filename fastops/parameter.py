@@ -106,7 +106,7 @@ class Parameter(Operand):
     __isub__ = __imul__ = __itruediv__ = __iadd__
 
     def _in_trace(self, trace: Trace) -> Traced:
-        return Traced(cast(trace.parameter(self), trace.dtype))
+        return Traced(cast(trace.parameter(self), trace.dtype), owner="a Parameter")
 
     def _outside_trace(self) -> np.ndarray:
         return self._data_view

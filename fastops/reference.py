@@ -47,13 +47,17 @@ def as_int8_weights(w: Any) -> Array:
     """Of (outputs, inputs, ...). Each output has a scale, at which no four neighbouring inputs can overflow int16.
 
     Those are inputs {0, 1, 4, 5} of each eight, and {2, 3, 6, 7}. Their weights of one sign come to 126 at most.
+    The scale is then fitted to the integers by least squares.
     """
     w = np.asarray(w, np.float32)
     eights = np.pad(np.moveaxis(w, 1, -1), [(0, 0)] * (w.ndim - 1) + [(0, -w.shape[1] % 8)]).reshape(len(w), -1, 8)
     fours = [eights[..., [k, k + 2]] * np.float32(1 / 126) for k in (0, 1, 4, 5)]
     largest = np.max([sum(np.maximum(sign * each, 0) for each in fours) for sign in (1, -1)], (0, 2, 3))
     scale = np.maximum(largest, np.finfo(np.float32).tiny).reshape(-1, *[1] * (w.ndim - 1))
-    return _f64(np.rint(w * (1 / scale))) * scale
+    exact, axes = _f64(w * (1 / scale)), tuple(range(1, w.ndim))
+    whole = np.rint(exact)
+    squares = np.maximum((whole * whole).sum(axes, keepdims=True), 1)
+    return whole * scale * (1 + (whole * (exact - whole)).sum(axes, keepdims=True) / squares)
 
 
 # FC, softplus and FSP

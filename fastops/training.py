@@ -18,7 +18,7 @@ from fastops._run import arguments
 from fastops._run.arguments import CallForm
 from fastops._run.calls import CALLS
 from fastops._run.model import Arrays
-from fastops._run.model_trace import ModelTrace
+from fastops._run.model_trace import ModelTrace, is_traced
 from fastops._run.randomness import MaskStream
 from fastops._run.reads import TracedPlans
 from fastops._run.runner import Lean, Owner
@@ -146,7 +146,7 @@ class Step:
         self._winograd, self._precision = winograd, precision
         self._loss, self._optimizers, self._clip_norm, self._group = loss, optimizers, clip_norm, group
         self._parameters = list(dict.fromkeys(p for each in optimizers for p in each._params))
-        self._plans: TracedPlans[_StepPlan] = TracedPlans()
+        self._plans: TracedPlans[_StepPlan] = TracedPlans("train_step")
         self._owner, self._vetting, self._workspace = Owner("train_step"), Vetting("train_step"), native.Workspace()
         self._pipeline = Pipeline()
         if group is not None:
@@ -194,7 +194,7 @@ class Step:
         key = (native.signature(arrays), form, *trained)
         if (plan := self._plans.find(key)) is None:
             trace = self._vetting.trace(lambda: self._record(arrays, form))
-            self._plans.add(key, plan := _StepPlan(self, trace, arrays))
+            self._plans.add(key, plan := _StepPlan(self, trace, arrays), form)
         return plan, arrays
 
     def _run(self, plan: _StepPlan, arrays: Arrays) -> Arrays:
@@ -223,9 +223,8 @@ class Step:
         def run_loss() -> Any:
             trace.entries = [arguments.as_input(trace, x, trace.dtype) for x in arrays]
             args, kwargs = arguments.join(form, trace.entries)
-            trace.ran_users_code = True
             with reporting_reads(), trace.users_code(trace.dtype, self._optimizers[0]._stream):
-                result = self._loss(*args, **kwargs)
+                result = trace.watching(lambda: self._loss(*args, **kwargs), self._loss)
                 with _checks.blaming("train_step: the result of loss"):
                     return trace.traced_result(result)
 
@@ -239,7 +238,7 @@ class Step:
             )
         if trace.parameters.keys().isdisjoint(self._parameters):
             raise ValueError("train_step: loss uses none of the optimizer's parameters, so it would train nothing")
-        trace.forms = structure.flatten(result, trace.exits, lambda x: isinstance(x, Traced)), {}
+        trace.forms = structure.flatten(result, trace.exits, is_traced), {}
         trace.finish(floats_too=False)
         return trace
 

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 
 from fastops._compile.liveness import prune
+from fastops._core import native
 from fastops._graph.graph import Graph
 from fastops._graph.value import Value
 
@@ -11,7 +12,7 @@ def outline(graph: Graph, results: Sequence[Value | None]) -> list[Hashable]:
     """Equal for graphs that compute the same function of their inputs, whatever the length of axis 0."""
     constants, names = set(map(id, graph.constants())), dict[Value | None, Hashable]()
     for value, (array, _) in graph.held.items():
-        names[value] = (array.shape, hash(array.tobytes())) if id(array) in constants else array.shape
+        names[value] = (array.shape, native.checksum(array)) if id(array) in constants else array.shape
     names.update((value, index) for index, value in enumerate(graph.inputs))
     lines: list[Hashable] = []
     for node in prune(graph.nodes, filter(None, results)):

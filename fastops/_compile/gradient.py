@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
-from fastops._graph.graph import Composite, Graph, Node, current
+from fastops._graph.graph import Composite, Gradients, Graph, Node, NoSecondDerivative, current
 from fastops._graph.value import Value
 from fastops._ops import shapes, sums
 from fastops._ops.elementwise import add
@@ -13,13 +13,16 @@ from fastops._plan.buffer import INT64
 Seed = tuple[Value, Value | None]  # a value and its gradient; None stands for ones
 
 
-def gradient(graph: Graph, seeds: Iterable[Seed], sources: Sequence[Value]) -> list[Value | None]:
-    """The gradient of each source, or None where no seed reaches it."""
+def gradient(graph: Graph, seeds: Iterable[Seed], sources: Sequence[Value], partly: bool = False) -> list[Value | None]:
+    """The gradient of each source, or None where no seed reaches it.
+
+    `partly` leaves out the terms that have no derivative. The rest reads all that any backward which can run does.
+    """
     before = graph.simplifying, graph.layers
     try:
         graph.simplifying = True
         with graph.building():
-            return _Backward(graph, sources).derive(seeds)
+            return _Backward(graph, sources, partly).derive(seeds)
     finally:
         graph.simplifying, graph.layers = before
 
@@ -39,8 +42,8 @@ GRAD = Grad("grad")
 
 
 class _Backward:
-    def __init__(self, graph: Graph, sources: Sequence[Value]) -> None:
-        self.graph, self.sources, self.wanted = graph, sources, set(sources)
+    def __init__(self, graph: Graph, sources: Sequence[Value], partly: bool) -> None:
+        self.graph, self.sources, self.wanted, self.partly = graph, sources, set(sources), partly
         self.path: list[Node] = []  # the nodes that a source reaches
         for node in graph.nodes:
             if node.op.differentiable and not self.wanted.isdisjoint(node.operands):
@@ -56,11 +59,21 @@ class _Backward:
             self.graph.layers = node.layers
             gradients = [self.total(value) for value in node.outputs]
             if any(gradients):
-                wanted = [value in self.wanted for value in node.inputs]
-                for value, term in zip(node.inputs, node.op.vjp(node, wanted, *gradients)):
+                for value, term in zip(node.inputs, self.terms(node, gradients)):
                     if term is not None:
                         self.give(value, term)
         return [self.total(source) for source in self.sources]
+
+    def terms(self, node: Node, gradients: list[Value | None]) -> Gradients:
+        try:
+            return node.op.vjp(node, [value in self.wanted for value in node.inputs], *gradients)
+        except NoSecondDerivative:
+            if not self.partly:
+                raise
+        # The outputs that only its gradient reads come last.
+        given = [place for place, each in enumerate(gradients) if each]
+        fewer = [None if place == given[-1] else each for place, each in enumerate(gradients)]
+        return self.terms(node, fewer) if any(fewer) else ()
 
     def give(self, value: Value, term: Value) -> None:
         if value not in self.wanted:

@@ -1,10 +1,10 @@
 """Runs the passes over a graph's nodes, and has each node that is left emit its primitives."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from fastops._compile import chains, concatenations, epilogues, liveness, norm_pool, residuals
+from fastops._compile import casts, chains, concatenations, epilogues, liveness, norm_pool, residuals
 from fastops._graph.graph import Graph, Node
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
@@ -32,7 +32,8 @@ class Compilation:
     ) -> None:
         """Makes the `kept` values, and writes each of `stores` to its array."""
         b, kept = self.b, [*kept, *(value for value, _ in stores)]
-        nodes = epilogues.fuse(self.graph, norm_pool.fuse(liveness.prune(nodes, kept), kept), kept)
+        nodes = liveness.prune(casts.postpone(self.graph, nodes), kept)
+        nodes = epilogues.fuse(self.graph, norm_pool.fuse(nodes, kept), kept)
         nodes = chains.join(self.graph, residuals.fuse(nodes, kept), kept)
         b.needed = {*kept, *(value for node in nodes for value in node.inputs)}
         targets: dict[Value, list[Buffer]] = {}
@@ -48,6 +49,16 @@ class Compilation:
                 b.ends[value] = b.emitted
         for value, remaining in targets.items():
             self._store(value, remaining)
+
+    def keep(self, values: Sequence[Value], editable: Collection[Value]) -> None:
+        """Saves values for backward. What lies in the memory of an `editable` value is copied there."""
+        b, users = self.b, {self.buffer(value).storage for value in editable}
+        copies: dict[Buffer, Buffer] = {}
+        b.layers = ()  # no layer computes anything here
+        for value in values:
+            if (x := self.buffer(value)).storage in users:
+                self.buffers[value] = copies[x] = copies.get(x) or moves.copy_of(b, x)
+            b.save(self.buffers[value])
 
     def assemble(self, results: Sequence[Value | None]) -> Program:
         return self.b.assemble(moves.deliver(self.b, [self.buffer(value) if value else None for value in results]))

@@ -4,13 +4,13 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 
 READER_SECONDS = 2  # how long a FIFO's reader may take to arrive
 
 
-def write(path: str, parts: Sequence[bytes | memoryview]) -> None:
+def write(path: str, parts: Iterable[bytes | memoryview]) -> None:
     """Replaces a regular file atomically. A FIFO or a character device is written to, and stays."""
     try:
         try:
@@ -26,7 +26,7 @@ def write(path: str, parts: Sequence[bytes | memoryview]) -> None:
         raise OSError(error.errno, error.strerror or str(error), path) from None
 
 
-def _replace(target: str, parts: Sequence[bytes | memoryview], mode: int | None) -> None:
+def _replace(target: str, parts: Iterable[bytes | memoryview], mode: int | None) -> None:
     """After a kill or a full disk, `target` holds either its earlier contents or all of the new ones."""
     folder = os.path.dirname(target)
     temporary = os.path.join(folder, f".fastops-{os.urandom(8).hex()}.tmp")

@@ -2,11 +2,11 @@
 
 import json
 import os
-import stat
 from contextlib import ExitStack
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from fastops import _checks
+from fastops._disk.source import Source
 from fastops._disk.tensor_file import StoredTensor, read_header
 
 SUFFIXES = (".safetensors.index.json", ".safetensors")
@@ -25,18 +25,12 @@ class Weights(NamedTuple):
 def open_weights(path: str, open_files: ExitStack) -> Weights:
     """Only headers are read. The tensors can be read until `open_files` closes."""
     if os.path.isdir(path):
-        path = os.path.join(path, _pick(os.listdir(path)))
-    file = open_files.enter_context(open_regular(path))
+        path = os.path.join(path, _pick([name for name in os.listdir(path) if os.path.exists(os.path.join(path, name))]))
+    file = open_files.enter_context(Source(path))
     # A checkpoint may have any name, but its first bytes are a length, which has zeros where JSON has none.
     if path.endswith(".json") and b"\0" not in file.read(8):
         return _open_shards(file, os.path.dirname(path), open_files)
     return Weights(*read_header(file))
-
-
-def open_regular(path: str) -> BinaryIO:
-    if not stat.S_ISREG(os.stat(path).st_mode):
-        raise ValueError("it is not a regular file; copy a stream to one first")
-    return open(path, "rb")
 
 
 def _pick(names: list[str]) -> str:
@@ -52,7 +46,7 @@ def _pick(names: list[str]) -> str:
     raise ValueError(f"the folder holds no *{' or *'.join(SUFFIXES)} file")
 
 
-def _open_shards(index_file: BinaryIO, folder: str, open_files: ExitStack) -> Weights:
+def _open_shards(index_file: Source, folder: str, open_files: ExitStack) -> Weights:
     index_file.seek(0)
     try:
         index = json.load(index_file)
@@ -69,7 +63,7 @@ def _open_shards(index_file: BinaryIO, folder: str, open_files: ExitStack) -> We
                 raise ValueError("it must lie in the index's folder")
             if not os.path.exists(os.path.join(folder, name)):
                 raise ValueError("it is missing")
-            shards[name], notes = read_header(open_files.enter_context(open_regular(os.path.join(folder, name))))
+            shards[name], notes = read_header(open_files.enter_context(Source(os.path.join(folder, name))))
         metadata.update(notes)
     if isinstance(index.get("metadata"), dict):
         metadata.update((key, text) for key, text in index["metadata"].items() if isinstance(text, str))

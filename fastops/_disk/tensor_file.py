@@ -6,17 +6,21 @@ The safetensors package is not used because it copies or maps whole files, and a
 import json
 import os
 from collections.abc import Iterator
+from itertools import chain
 from math import prod
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+
+from fastops._core import native
+from fastops._disk.source import Source
 
 DTYPES = {
     "F64": "<f8", "F32": "<f4", "F16": "<f2", "BOOL": "?",
     "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U64": "<u8", "U32": "<u4", "U16": "<u2", "U8": "u1",
 }  # fmt: skip
 READABLE = {"BF16": "<u2", **DTYPES}
-METADATA = "__metadata__"
+METADATA, CHECKSUMS = "__metadata__", "fastops_crc32c"
 LARGEST_HEADER = 100_000_000  # bytes; other readers refuse more. Ours does not, since users have stored more
 PIECE_BYTES = 256 << 10  # what is read at once stays in L2 while it is converted
 HOW_TO_CONVERT = (
@@ -30,40 +34,53 @@ HOW_TO_CONVERT = (
 class StoredTensor(NamedTuple):
     """A tensor whose values are still in an open file."""
 
-    file: BinaryIO
+    file: Source
     name: str
     dtype: str
     shape: tuple[int, ...]
     start: int
     end: int
+    checksum: int | None = None  # other libraries' files have none
 
     def check_dtype(self) -> None:
         if self.dtype not in READABLE:
             raise ValueError(f"tensor {self.name!r} has dtype {self.dtype}; expected one of {', '.join(READABLE)}")
 
-    def pieces(self) -> Iterator[np.ndarray]:
-        """The values in C order, some at a time, with bfloat16 widened to float32."""
-        self.check_dtype()
-        self.file.seek(self.start)
-        for start in range(self.start, self.end, PIECE_BYTES):
-            wanted = min(PIECE_BYTES, self.end - start)
-            content = self.file.read(wanted)
-            if len(content) < wanted:
-                raise ValueError(f"the file was truncated while {self.name!r} was being read")
-            piece = np.frombuffer(content, READABLE[self.dtype])
-            yield widen_bfloat16(piece) if self.dtype == "BF16" else piece
+    def verify(self) -> None:
+        """Reads it, and keeps nothing."""
+        for _ in self._pieces():
+            pass
 
     def read_into(self, target: np.ndarray) -> None:
         if target.flags.c_contiguous and self.dtype in DTYPES and target.dtype == DTYPES[self.dtype]:
-            self.file.seek(self.start)
-            if self.file.readinto(target.reshape(-1).view(np.uint8)) < target.nbytes:  # type: ignore[attr-defined]
-                raise ValueError(f"the file was truncated while {self.name!r} was being read")
+            for _ in self._pieces(target.reshape(-1).view(np.uint8)):
+                pass
             return
         flat, start = target.reshape(-1) if target.flags.c_contiguous else target.flat, 0
         with np.errstate(all="ignore"):
-            for piece in self.pieces():
-                flat[start : start + len(piece)] = piece
+            for content in self._pieces():
+                piece = content.view(READABLE[self.dtype])
+                flat[start : start + len(piece)] = widen_bfloat16(piece) if self.dtype == "BF16" else piece
                 start += len(piece)
+
+    def _pieces(self, whole: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        """Its bytes, some at a time: in their places in `whole`, or else each over the last. Damage raises at the end."""
+        self.check_dtype()
+        size, checksum = self.end - self.start, 0
+        reused = np.empty(min(size, PIECE_BYTES) if whole is None else 0, np.uint8)
+        for at in range(0, size, PIECE_BYTES):
+            piece = reused[: size - at] if whole is None else whole[at : at + PIECE_BYTES]
+            if not self.file.fill(piece.data, self.start + at):
+                raise ValueError(f"the file was truncated while {self.name!r} was being read")
+            if self.checksum is not None:
+                checksum = native.checksum(piece, checksum)
+            yield piece
+        self.file.check_unchanged()
+        if self.checksum not in (None, checksum):
+            raise ValueError(
+                f"the file is damaged: tensor {self.name!r} does not match its checksum. "
+                f"If it was edited on purpose, leave {CHECKSUMS!r} out of the metadata"
+            )
 
 
 def widen_bfloat16(bits: np.ndarray) -> np.ndarray:
@@ -73,19 +90,21 @@ def widen_bfloat16(bits: np.ndarray) -> np.ndarray:
     return wide.view(np.float32)
 
 
-def encode(tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> list[bytes | memoryview]:
-    """A file's contents, in parts that share the arrays' memory."""
+def encode(tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> Iterator[bytes | memoryview]:
+    """A file's contents, in parts that share the arrays' memory. All is checked before the first."""
     names = {np.dtype(code): name for name, code in DTYPES.items()}
-    header: dict[str, object] = {METADATA: metadata}
-    parts: list[bytes | memoryview] = []
+    header: dict[str, object] = {}
+    contents: dict[str, np.ndarray] = {}
     start = 0
     for key, array in sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0])):  # so each is aligned
         dtype = array.dtype.newbyteorder("<")
         if dtype not in names or key == METADATA:
             raise ValueError(f"safetensors cannot hold {key!r}, of dtype {array.dtype}")
         header[key] = {"dtype": names[dtype], "shape": array.shape, "data_offsets": (start, start + array.nbytes)}
-        parts.append(np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8).data)
+        contents[key] = np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8)
         start += array.nbytes
+    checksums = {key: native.checksum(content) for key, content in contents.items()}
+    header = {METADATA: {**metadata, CHECKSUMS: json.dumps(checksums, separators=(",", ":"))}, **header}
     text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
     padding = b" " * (-len(text) % 8)
     if (length := len(text) + len(padding)) > LARGEST_HEADER:
@@ -93,10 +112,18 @@ def encode(tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> list[byt
             f"extra is too large: the header would have {length:,} bytes, and safetensors allows {LARGEST_HEADER:,}. "
             "Keep large arrays in a layer's buffers, or in a file of their own"
         )
-    return [length.to_bytes(8, "little"), text, padding, *parts]
+    return chain([length.to_bytes(8, "little"), text, padding], _unchanged(contents, checksums))
 
 
-def read_header(file: BinaryIO) -> tuple[dict[str, StoredTensor], dict[str, str]]:
+def _unchanged(contents: dict[str, np.ndarray], checksums: dict[str, int]) -> Iterator[memoryview]:
+    """Otherwise the file would replace a sound one, and never load."""
+    for key, content in contents.items():
+        yield content.data
+        if native.checksum(content) != checksums[key]:
+            raise RuntimeError(f"{key!r} was changed while it was being saved; from another thread, save a deepcopy")
+
+
+def read_header(file: Source) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     """The tensors and the metadata. Raises ValueError unless the header accounts for every byte of the file."""
     file.seek(0)
     start, size = file.read(9), os.fstat(file.fileno()).st_size
@@ -110,19 +137,25 @@ def read_header(file: BinaryIO) -> tuple[dict[str, StoredTensor], dict[str, str]
     try:
         if header_end > size:
             raise ValueError(f"its header claims {header_end} bytes, but it holds {size}")
-        file.seek(8)
-        header = json.loads(file.read(header_end - 8).decode())
+        file.fill(memoryview(text := bytearray(header_end - 8)), 8)
+        header = json.loads(text.decode())
         metadata = header.pop(METADATA, None) or {}
         if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
             raise ValueError("its metadata must map names to text")
-        tensors = {name: _entry(file, name, header[name], header_end) for name in sorted(header)}
+        checksums = json.loads(metadata.get(CHECKSUMS, "{}"))
+        if not isinstance(checksums, dict) or not all(type(each) is int for each in checksums.values()):
+            raise ValueError("its checksums must map names to integers")
+        tensors = {
+            name: _entry(file, name, header[name], header_end)._replace(checksum=checksums.get(name))
+            for name in sorted(header)
+        }
         _check_coverage(list(tensors.values()), header_end, size)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"the file is truncated or damaged: {error}") from None
     return tensors, metadata
 
 
-def _entry(file: BinaryIO, name: str, entry: object, header_end: int) -> StoredTensor:
+def _entry(file: Source, name: str, entry: object, header_end: int) -> StoredTensor:
     match entry:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [start, end]} if (
             all(type(number) is int and number >= 0 for number in (*shape, start, end)) and start <= end

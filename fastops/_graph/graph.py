@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from fastops import _sizes
+from fastops._core import native
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Held, Value
 from fastops._plan.buffer import INT64, Buffer, Prepared, aligned_copy
@@ -87,8 +88,12 @@ class Composite(Op):
         raise NotImplementedError
 
 
+class NoSecondDerivative(TypeError):
+    """A gradient has reached the kernel of another gradient, which has none of its own."""
+
+
 def no_second_derivative(name: str) -> TypeError:
-    return TypeError(
+    return NoSecondDerivative(
         f"F.grad: the gradient through {name.removesuffix('_grad')} cannot be differentiated again; only products, "
         "elementwise operations, activations, reductions and shapes can. F.detach makes the gradient a constant"
     )
@@ -124,11 +129,16 @@ class Graph:
         return self._known[key][0]
 
     def constant(self, array: np.ndarray, dtype: np.dtype) -> Value:
-        """The value that an array has now."""
+        """The value that an array has now. Equal ones are held once."""
         if array.ndim == 0:
             return self.number(array.item(), dtype)
         with np.errstate(over="ignore"):
-            return self.hold(aligned_copy(array, dtype), self._prepared)
+            own = aligned_copy(array, dtype)
+        key = "constant", own.shape, dtype, native.checksum(own)
+        earlier = self.held[self._known[key][0]].array if key in self._known else None
+        if earlier is None or not np.array_equal(earlier.view(np.uint8), own.view(np.uint8)):
+            self._known[key] = (self.hold(own, self._prepared),)
+        return self._known[key][0]
 
     def number(self, number: float | _sizes.Size, dtype: np.dtype) -> Value:
         if isinstance(number, _sizes.Size):  # it has no memory, since only a file will hold it

@@ -12,6 +12,8 @@ from fastops._ops.elementwise import (
     absolute,
     add,
     cast,
+    chain,
+    chain_both,
     clip,
     equal,
     exp,
@@ -34,21 +36,21 @@ def _is_input(x: Value) -> bool:
 
 def _scaled_softplus_curvature(dy: Value, y: Value, x: Value, alpha: float, threshold: float) -> Value:
     z = multiply(x, alpha)
-    return where(less(threshold, z), 0, multiply(dy, multiply(sigmoid_slope(z), alpha)))
+    return where(less(threshold, z), 0, chain(dy, multiply(sigmoid_slope(z), alpha)))
 
 
 def _gelu_curvature(dy: Value, y: Value, x: Value) -> Value:
     density = multiply(exp(multiply(square(x), -0.5)), 1 / sqrt(2 * pi))
-    return multiply(dy, weighted(density, subtract(2, square(x))))
+    return chain(dy, weighted(density, subtract(2, square(x))))
 
 
 def _silu_curvature(dy: Value, y: Value, x: Value) -> Value:
-    return multiply(dy, weighted(sigmoid_slope(x), subtract(2, multiply(x, tanh(multiply(x, 0.5))))))
+    return chain(dy, weighted(sigmoid_slope(x), subtract(2, multiply(x, tanh(multiply(x, 0.5))))))
 
 
 def _first_share(dy: Value, y: Value, a: Value, b: Value) -> Value:
     same_infinity = multiply(equal(a, b), equal(absolute(a), inf))
-    return multiply(dy, sigmoid(where(same_infinity, 0, subtract(a, b))))
+    return chain(dy, sigmoid(where(same_infinity, 0, subtract(a, b))))
 
 
 # fmt: off
@@ -58,34 +60,34 @@ plain_softplus: Elementwise = Elementwise(
     "softplus", COSTLY, lambda dy, y, x: softplus_grad(x, dy) if _is_input(x) else softplus_gate(y, dy))
 softplus_grad: Elementwise = Elementwise(
     "softplus_grad", COSTLY,
-    lambda g, _, x, dy: multiply(multiply(g, dy), sigmoid_slope(x)), lambda g, _, x, dy: softplus_grad(x, g))
+    lambda g, _, x, dy: chain(chain_both(g, dy), sigmoid_slope(x)), lambda g, _, x, dy: softplus_grad(x, g))
 # dy times the slope of softplus where it gave y.
 softplus_gate: Elementwise = Elementwise(
     "softplus_gate", COSTLY,
-    lambda g, _, y, dy: multiply(multiply(g, dy), exp(negative(y))), lambda g, _, y, dy: softplus_gate(y, g))
+    lambda g, _, y, dy: chain(chain_both(g, dy), exp(negative(y))), lambda g, _, y, dy: softplus_gate(y, g))
 scaled_softplus: Elementwise = Elementwise(
-    "scaled_softplus", 2 * COSTLY, lambda dy, y, x, **settings: multiply(scaled_softplus_slope(x, **settings), dy))
+    "scaled_softplus", 2 * COSTLY, lambda dy, y, x, **settings: chain(dy, scaled_softplus_slope(x, **settings)))
 scaled_softplus_slope: Elementwise = Elementwise("scaled_softplus_slope", 2 * COSTLY, _scaled_softplus_curvature)
-tanh: Elementwise = Elementwise("tanh", COSTLY, lambda dy, y, x: multiply(tanh_slope(x), dy))
+tanh: Elementwise = Elementwise("tanh", COSTLY, lambda dy, y, x: chain(dy, tanh_slope(x)))
 tanh_slope: Elementwise = Elementwise(
-    "tanh_slope", COSTLY, lambda dy, y, x: multiply(dy, multiply(y, multiply(tanh(x), -2))))
-sigmoid: Elementwise = Elementwise("sigmoid", COSTLY, lambda dy, y, x: multiply(sigmoid_slope(x), dy))
+    "tanh_slope", COSTLY, lambda dy, y, x: chain(dy, multiply(y, multiply(tanh(x), -2))))
+sigmoid: Elementwise = Elementwise("sigmoid", COSTLY, lambda dy, y, x: chain(dy, sigmoid_slope(x)))
 sigmoid_slope: Elementwise = Elementwise(
-    "sigmoid_slope", COSTLY, lambda dy, y, x: multiply(dy, multiply(y, tanh(multiply(x, -0.5)))))
-elu: Elementwise = Elementwise("elu", COSTLY, lambda dy, y, x, alpha: multiply(elu_slope(x, alpha=alpha), dy))
+    "sigmoid_slope", COSTLY, lambda dy, y, x: chain(dy, multiply(y, tanh(multiply(x, -0.5)))))
+elu: Elementwise = Elementwise("elu", COSTLY, lambda dy, y, x, alpha: chain(dy, elu_slope(x, alpha=alpha)))
 elu_slope: Elementwise = Elementwise(
-    "elu_slope", COSTLY, lambda dy, y, x, alpha: where(less(0, x), 0, multiply(dy, y)))
+    "elu_slope", COSTLY, lambda dy, y, x, alpha: where(less(0, x), 0, chain(dy, y)))
 erf: Elementwise = Elementwise(
-    "erf", 3 * COSTLY, lambda dy, y, x: multiply(dy, multiply(exp(negative(square(x))), 2 / sqrt(pi))))
-gelu: Elementwise = Elementwise("gelu", 2 * COSTLY, lambda dy, y, x: multiply(gelu_slope(x), dy))
+    "erf", 3 * COSTLY, lambda dy, y, x: chain(dy, multiply(exp(negative(square(x))), 2 / sqrt(pi))))
+gelu: Elementwise = Elementwise("gelu", 2 * COSTLY, lambda dy, y, x: chain(dy, gelu_slope(x)))
 gelu_slope: Elementwise = Elementwise("gelu_slope", 2 * COSTLY, _gelu_curvature)
-silu: Elementwise = Elementwise("silu", COSTLY, lambda dy, y, x: multiply(silu_slope(x), dy))
+silu: Elementwise = Elementwise("silu", COSTLY, lambda dy, y, x: chain(dy, silu_slope(x)))
 silu_slope: Elementwise = Elementwise("silu_slope", COSTLY, _silu_curvature)
 logaddexp: Elementwise = Elementwise(
     "logaddexp", 2 * COSTLY, _first_share, lambda dy, y, a, b: _first_share(dy, y, b, a))
 hardsigmoid: Elementwise = Elementwise(
     "hardsigmoid", 2 * CHEAP, lambda dy, y, x: where(less(absolute(x), 3), multiply(dy, 1 / 6), 0))
-hardswish: Elementwise = Elementwise("hardswish", 2 * CHEAP, lambda dy, y, x: multiply(hardswish_slope(x), dy))
+hardswish: Elementwise = Elementwise("hardswish", 2 * CHEAP, lambda dy, y, x: chain(dy, hardswish_slope(x)))
 hardswish_slope: Elementwise = Elementwise(
     "hardswish_slope", 2 * CHEAP, lambda dy, y, x: where(less(absolute(x), 3), multiply(dy, 1 / 3), 0))
 # min(x, bound), where x has no gradient at the bound.

@@ -9,7 +9,7 @@ from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._ops import indexing, sums, weights
 from fastops._ops.elementwise import add
-from fastops._ops.shapes import arrange, place, reshape
+from fastops._ops.shapes import arrange, place, reshape, resized
 from fastops._plan import conv, conv_dx, conv_patches, int8_filter, moves, rounding, winograd
 from fastops._plan.buffer import CHANNELS_LAST, Buffer, Shape
 from fastops._plan.builder import Builder
@@ -24,11 +24,10 @@ def _winograd_side(b: Builder, node: Node, x: Buffer, y: Buffer, g: Geometry, pr
 def _convolve_int8(
     b: Builder, x: Buffer, weight: Buffer, factor: Buffer | None, y: Buffer, g: Geometry, post: dict[str, Any]
 ) -> None:
-    x, scales = rounding.quantised(b, x)
-    form = conv.best_form(b.table(x.dtype), x.shape, y.shape, g)
-    packed, scaling = int8_filter.prepare(b, conv.as_filter(weight, 1), factor, form.panel)
+    form = conv.best_form(b.table(INT8_WORD), resized(x.shape, 1, rounding.int8_words(x.shape[1])), y.shape, g)
+    x, packed, scaling = int8_filter.operands(b, x, conv.as_filter(weight, 1), factor, form.panel)
     if y.size:
-        conv.convolve(b, form, x, packed, y, g, sample_scales=scales, **scaling, **post)
+        conv.convolve(b, form, x, packed, y, g, **scaling, **post)
 
 
 def _attributes(weight: Value, g: Geometry, allow_winograd: bool) -> dict[str, Any]:

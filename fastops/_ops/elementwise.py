@@ -1,6 +1,7 @@
 """Arithmetic, elementary functions, comparisons and casts. fastops/kernels/operations.h computes them."""
 
 from collections.abc import Callable, Sequence
+from math import isfinite
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._ops import shapes, sums
 from fastops._plan import maps, moves
-from fastops._plan.buffer import FLOAT64, INT64, Buffer, Shape
+from fastops._plan.buffer import FLOAT64, INT64, Buffer
 from fastops._plan.target import Target
 
 # One operand's gradient, from (dy, y, *operands, **attributes); None where there is none.
@@ -74,6 +75,21 @@ class Divide(Elementwise):
         return current().number(numbers[a] / numbers[b], a.dtype) if a in numbers and numbers.get(b) else None
 
 
+class Chained(Elementwise):
+    """A step of the chain rule: dy times or over something. Where dy is 0 it stays so, even beside NaN.
+
+    That keeps the branch that `where` did not take out of the gradient.
+    """
+
+    def __init__(self, plain: Elementwise, *rules: Rule) -> None:
+        super().__init__(f"chain_{plain.name}", plain.cycles + CHEAP, *rules)
+        self.plain = plain
+
+    def shortcut(self, *inputs: Value) -> Value | None:
+        dy, other = (current().numbers.get(x) for x in inputs)
+        return self.plain(*inputs) if dy or (other and isfinite(other)) else None
+
+
 class Negative(Elementwise):
     def shortcut(self, *inputs: Value) -> Value | None:
         (x,), numbers = inputs, current().numbers
@@ -110,9 +126,8 @@ class Cast(Op):
         return [cast(dy, node.inputs[0].dtype)]
 
     def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
-        shape: Shape = tuple(size if stride else min(size, 1) for size, stride in zip(x.shape, x.strides))
-        converted = moves.cast(b, x._replace(shape=shape), node.outputs[0].dtype)  # a broadcast stays one
-        return converted if shape == x.shape else converted.broadcast_to(x.shape)
+        converted = moves.cast(b, moves.unrepeated(x), node.outputs[0].dtype)  # a broadcast stays one
+        return converted if converted.shape == x.shape else converted.broadcast_to(x.shape)
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
         return True
@@ -143,12 +158,16 @@ def passed(dy: Value, *_: Any) -> Value:
 
 
 def _power_for_base(dy: Value, y: Value, a: Value, b: Value) -> Value:
-    return multiply(dy, multiply(b, power(a, subtract(b, logical_not(equal(b, 0))))))  # 0 ** 0 has the slope 0
+    return chain(dy, chain(b, power(a, subtract(b, 1))))  # 0 ** 0 has the slope 0
+
+
+def _weighted_share(dy: Value, weight: Value) -> Value:
+    return weighted(weight, dy) if weight in current().numbers else chain(dy, weight)
 
 
 def _root_grad(dy: Value, y: Value, x: Value) -> Value:
     at_zero = equal(y, 0)
-    return where(at_zero, 0, divide(dy, where(at_zero, 1, add(y, y))))
+    return where(at_zero, 0, chain_divide(dy, where(at_zero, 1, add(y, y))))
 
 
 less, less_equal, equal = Comparison("less", CHEAP), Comparison("less_equal", CHEAP), Comparison("equal", CHEAP)
@@ -156,19 +175,23 @@ less, less_equal, equal = Comparison("less", CHEAP), Comparison("less_equal", CH
 add: Elementwise = Elementwise("add", CHEAP, passed, passed)
 subtract: Elementwise = Elementwise("subtract", CHEAP, passed, lambda dy, y, a, b: negative(dy))
 negative: Elementwise = Negative("negative", CHEAP, lambda dy, y, x: negative(dy))
-multiply: Elementwise = Multiply(
-    "multiply", CHEAP, lambda dy, y, a, b: multiply(dy, b), lambda dy, y, a, b: multiply(dy, a))
-square: Elementwise = Elementwise(
-    "square", CHEAP, lambda dy, y, x: multiply(x, multiply(dy, 2)), computed_as="multiply")
+multiply: Elementwise = Multiply("multiply", CHEAP, lambda dy, y, a, b: chain(dy, b), lambda dy, y, a, b: chain(dy, a))
+square: Elementwise = Elementwise("square", CHEAP, lambda dy, y, x: chain(multiply(dy, 2), x), computed_as="multiply")
 # a * b, where an `a` of 0 gives 0 for an infinite b too.
 weighted: Elementwise = Elementwise(
-    "weighted", 4, lambda dy, y, a, b: weighted(dy, b), lambda dy, y, a, b: weighted(a, dy))
+    "weighted", 4, lambda dy, y, a, b: chain(dy, b), lambda dy, y, a, b: _weighted_share(dy, a))
 divide: Elementwise = Divide(
-    "divide", 6, lambda dy, y, a, b: divide(dy, b), lambda dy, y, a, b: negative(multiply(divide(dy, b), y)))
+    "divide", 6, lambda dy, y, a, b: chain_divide(dy, b), lambda dy, y, a, b: negative(chain(chain_divide(dy, b), y)))
+chain: Elementwise = Chained(multiply, lambda g, y, dy, b: chain(g, b), lambda g, y, dy, b: chain_both(g, dy))
+chain_divide: Elementwise = Chained(
+    divide, lambda g, y, dy, b: chain_divide(g, b), lambda g, y, dy, b: negative(chain_divide(chain_both(g, y), b)))
+# The product of two gradients, in a second derivative. A 0 in either stays.
+chain_both: Elementwise = Elementwise(
+    "chain_both", 2 * CHEAP, lambda g, y, a, b: chain_both(g, b), lambda g, y, a, b: chain_both(g, a))
 floor_divide: Elementwise = Elementwise("floor_divide", 200)
 remainder: Elementwise = Elementwise(
-    "remainder", 200, passed, lambda dy, y, a, b: negative(multiply(dy, floor_divide(a, b))))
-absolute: Elementwise = Elementwise("absolute", CHEAP, lambda dy, y, x: multiply(dy, sign(x)))
+    "remainder", 200, passed, lambda dy, y, a, b: negative(chain(dy, floor_divide(a, b))))
+absolute: Elementwise = Elementwise("absolute", CHEAP, lambda dy, y, x: chain(dy, sign(x)))
 sign: Elementwise = Elementwise("sign", 4)
 # Equal operands share the gradient.
 maximum: Elementwise = Elementwise(
@@ -187,17 +210,17 @@ at_most: Elementwise = Elementwise(
     lambda dy, y, x, bound: where(less(bound, x), dy, 0), computed_as="minimum")
 where: Elementwise = Elementwise(
     "where", 3, None, lambda dy, y, c, a, b: where(c, dy, 0), lambda dy, y, c, a, b: where(c, 0, dy))
-sqrt: Elementwise = Elementwise("sqrt", 8, lambda dy, y, x: divide(dy, add(y, y)))
+sqrt: Elementwise = Elementwise("sqrt", 8, lambda dy, y, x: chain_divide(dy, add(y, y)))
 # The square root in a norm, whose gradient at 0 is taken to be 0.
 root: Elementwise = Elementwise("root", 8, _root_grad, computed_as="sqrt")
-exp: Elementwise = Elementwise("exp", COSTLY, lambda dy, y, x: multiply(dy, y))
-expm1: Elementwise = Elementwise("expm1", COSTLY, lambda dy, y, x: multiply(dy, exp(x)))
-log: Elementwise = Elementwise("log", COSTLY, lambda dy, y, x: divide(dy, x))
-log1p: Elementwise = Elementwise("log1p", 2 * COSTLY, lambda dy, y, x: divide(dy, add(x, 1)))
+exp: Elementwise = Elementwise("exp", COSTLY, lambda dy, y, x: chain(dy, y))
+expm1: Elementwise = Elementwise("expm1", COSTLY, lambda dy, y, x: chain(dy, exp(x)))
+log: Elementwise = Elementwise("log", COSTLY, lambda dy, y, x: chain_divide(dy, x))
+log1p: Elementwise = Elementwise("log1p", 2 * COSTLY, lambda dy, y, x: chain_divide(dy, add(x, 1)))
 power: Elementwise = Elementwise(
-    "power", 3 * COSTLY, _power_for_base, lambda dy, y, a, b: multiply(dy, multiply(y, log(where(equal(a, 0), 1, a)))))
-sin: Elementwise = Elementwise("sin", 2 * COSTLY, lambda dy, y, x: multiply(dy, cos(x)))
-cos: Elementwise = Elementwise("cos", 2 * COSTLY, lambda dy, y, x: multiply(dy, negative(sin(x))))
+    "power", 3 * COSTLY, _power_for_base, lambda dy, y, a, b: chain(dy, multiply(y, log(where(equal(a, 0), 1, a)))))
+sin: Elementwise = Elementwise("sin", 2 * COSTLY, lambda dy, y, x: chain(dy, cos(x)))
+cos: Elementwise = Elementwise("cos", 2 * COSTLY, lambda dy, y, x: chain(dy, negative(sin(x))))
 DETACH_STEP: Elementwise = Elementwise("detach", CHEAP, computed_as="copy")
 # fmt: on
 

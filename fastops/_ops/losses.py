@@ -52,14 +52,14 @@ def huber(prediction: Value, target: Value, delta: Scalar, reduction: str) -> Va
 # fmt: off
 binary: ew.Elementwise = ew.Elementwise(
     "binary_cross_entropy", 2 * ew.COSTLY,
-    lambda dy, y, x, on, off: ew.multiply(_binary_slope(x, on, off), dy),
-    lambda dy, y, x, on, off: ew.multiply(dy, activations.softplus(ew.negative(x))),
-    lambda dy, y, x, on, off: ew.multiply(dy, activations.softplus(x)))
+    lambda dy, y, x, on, off: ew.chain(dy, _binary_slope(x, on, off)),
+    lambda dy, y, x, on, off: ew.chain(dy, activations.softplus(ew.negative(x))),
+    lambda dy, y, x, on, off: ew.chain(dy, activations.softplus(x)))
 _binary_slope: ew.Elementwise = ew.Elementwise(
     "binary_cross_entropy_slope", ew.COSTLY,
-    lambda dy, y, x, on, off: ew.multiply(dy, ew.multiply(ew.add(on, off), activations.sigmoid_slope(x))),
-    lambda dy, y, x, on, off: ew.multiply(dy, ew.negative(activations.sigmoid(ew.negative(x)))),
-    lambda dy, y, x, on, off: ew.multiply(dy, activations.sigmoid(x)))
+    lambda dy, y, x, on, off: ew.chain(dy, ew.multiply(ew.add(on, off), activations.sigmoid_slope(x))),
+    lambda dy, y, x, on, off: ew.chain(dy, ew.negative(activations.sigmoid(ew.negative(x)))),
+    lambda dy, y, x, on, off: ew.chain(dy, activations.sigmoid(x)))
 # fmt: on
 
 
@@ -90,7 +90,7 @@ class RowLoss(Op):
             raise no_second_derivative(self.name)
         slope = node.outputs[1]
         scale = ew.cast(reshape(dy, (dy.size, 1)) if dy.ndim else dy, slope.dtype)
-        return [ew.multiply(slope, scale), self.for_target(node, scale) if wanted[1] else None]
+        return [ew.chain(scale, slope), self.for_target(node, scale) if wanted[1] else None]
 
     def for_target(self, node: Node, scale: Value) -> Value | None:
         return None

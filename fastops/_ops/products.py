@@ -73,9 +73,8 @@ def _operands(
         return left, right
     panel = b.table(word or left.dtype).panel(columns)
     if word == INT8_WORD:
-        left, scales = rounding.quantised(b, left)
-        panels, scaling = int8_filter.prepare(b, right.reshape(1, 1, depth, columns), factor, panel)
-        return left, gemm.Packed(panels, columns, dict(scaling, sample_scales=scales))
+        left, panels, scaling = int8_filter.operands(b, left, right.reshape(1, 1, depth, columns), factor, panel)
+        return left, gemm.Packed(panels, columns, scaling)
     like = left._replace(shape=(1, 1, left.shape[1], columns))
 
     def make(b: Builder) -> Buffer:

@@ -5,23 +5,31 @@ from typing import Any
 import numpy as np
 
 from fastops._core import native
-from fastops._plan import gemm, rounding
-from fastops._plan.buffer import FLOAT32, INT32, Buffer, aligned_empty, ceil_div, round_up
+from fastops._plan import gemm, maps, rounding
+from fastops._plan.buffer import FLOAT32, INT32, Buffer, aligned_empty, ceil_div, channels_last, round_up
 from fastops._plan.builder import Builder
 from fastops._plan.forms import INT8_WORD
 from fastops._plan.stored import Quantised, View
 from fastops._plan.target import Target
 
+FEWEST_WEIGHTS = 16  # of a channel; fewer could be small by chance
+LEAST_IMBALANCE = 3  # in doublings from the median channel; less does not repay a pass over the inputs
 
-def prepare(b: Builder, w: Buffer, factor: Buffer | None, panel: int) -> tuple[Buffer, dict[str, Any]]:
-    """Of weights (1, taps, channels, columns), times a factor for each column: the panels, and their `scaling`."""
+
+def operands(
+    b: Builder, x: Buffer, w: Buffer, factor: Buffer | None, panel: int
+) -> tuple[Buffer, Buffer, dict[str, Any]]:
+    """The words of x, the panels of the weights, and the `scaling` of both.
+
+    x is (rows, channels, ...). w is (1, taps, channels, columns), and is to be multiplied by a factor for each column.
+    """
     storage, columns = w.storage, w.shape[3]
     view = View(w.offset, w.shape[1:], w.strides[1:])
     pieces: Any = storage.stored.pieces if storage.stored else storage.prepared
     key = view if storage.stored else (storage.offset, view)
     if (piece := pieces.get(key)) is None:
         floats = storage.stored.floats() if storage.stored else storage.contents()
-        piece = pieces.setdefault(key, _quantise(w._replace(storage=b.fixed(floats).storage), panel))
+        piece = pieces.setdefault(key, _quantise(view.of(floats), panel))
     if piece.panels.shape[2] != panel or native.address_of(piece.panels) % 64:  # from another CPU, or from a pickle
         piece = pieces[key] = _repacked(piece, columns, panel)
     scales = piece.scales
@@ -29,7 +37,31 @@ def prepare(b: Builder, w: Buffer, factor: Buffer | None, panel: int) -> tuple[B
         scales = scales.copy()
         with np.errstate(all="ignore"):
             scales[:columns] *= factor.storage.contents()
-    return b.fixed(piece.panels), dict(column_scales=b.fixed(scales), column_sums=b.fixed(piece.sums))
+    x, sample_scales = rounding.quantised(b, x if piece.balance is None else _balanced(b, x, piece.balance))
+    scaling = dict(sample_scales=sample_scales, column_scales=b.fixed(scales), column_sums=b.fixed(piece.sums))
+    return x, b.fixed(piece.panels), scaling
+
+
+def _balance(weights: np.ndarray) -> np.ndarray | None:
+    """A power of two for each channel of (taps, channels, columns), if their weights differ much in size.
+
+    A trained weight is small where its input is large. A row's inputs share one scale, so they are made alike first.
+    """
+    with np.errstate(all="ignore"):
+        sizes = np.sqrt(np.einsum("tcn,tcn->c", weights, weights))
+        if weights[:, 0].size < FEWEST_WEIGHTS or not np.isfinite(sizes).all() or not sizes.any():
+            return None
+        steps = np.log2(sizes / np.median(sizes[sizes > 0]))
+    if np.abs(steps).max() < LEAST_IMBALANCE:
+        return None
+    return np.exp2(np.rint(steps).clip(-60, 60))
+
+
+def _balanced(b: Builder, x: Buffer, balance: np.ndarray) -> Buffer:
+    y, rank = b.temp(x.shape, x.dtype, channels_last(len(x.shape))), len(x.shape)
+    factors = b.fixed(balance.reshape(-1, *[1] * (rank - 2)))
+    maps.emit(b, x.dtype, [maps.Step("multiply", (0, 1), Target.CHEAP_CYCLES)], [x, factors], [], {2: y})
+    return y
 
 
 def _room(taps: int, words: int, columns: int, panel: int) -> Quantised:
@@ -39,13 +71,14 @@ def _room(taps: int, words: int, columns: int, panel: int) -> Quantised:
     return Quantised(panels, np.zeros(lanes, FLOAT32), np.zeros((taps, lanes), INT32))
 
 
-def _quantise(w: Buffer, panel: int) -> Quantised:
-    (_, taps, channels, columns), workspace = w.shape, native.Workspace()
-    piece = _room(taps, taps * rounding.int8_words(channels), columns, panel)
-    at_once = max(Target.QUANTISED_BYTES // (w.nbytes // columns * panel), 1) * panel  # their floats stay in the cache
+def _quantise(weights: np.ndarray, panel: int) -> Quantised:
+    (taps, channels, columns), workspace, balance = weights.shape, native.Workspace(), _balance(weights)
+    piece = _room(taps, taps * rounding.int8_words(channels), columns, panel)._replace(balance=balance)
+    # So many columns' floats stay in the cache.
+    at_once = max(Target.QUANTISED_BYTES // (weights.nbytes // columns * panel), 1) * panel
     for start in range(0, columns, at_once):
-        b = Builder()
-        _emit(b, w.slice(3, start, min(at_once, columns - start)), piece, start)
+        b, part = Builder(), weights[None, ..., start : start + at_once]
+        _emit(b, b.fixed(part if balance is None else part / balance[:, None]), piece, start)
         b.assemble([]).run((), workspace)
     return piece
 
@@ -67,4 +100,4 @@ def _repacked(piece: Quantised, columns: int, panel: int) -> Quantised:
     for index, start in enumerate(range(0, columns, panel)):
         other.panels.view(np.int32)[index, :, : columns - start] = words[:, start : start + panel]
     other.scales[:columns], other.sums[:, :columns] = piece.scales[:columns], piece.sums[:, :columns]
-    return other
+    return other._replace(balance=piece.balance)

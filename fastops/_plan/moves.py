@@ -74,6 +74,17 @@ def dense(b: Builder, x: Buffer, order: Shape | None = None) -> Buffer:
     return y
 
 
+def unrepeated(x: Buffer) -> Buffer:
+    """With one element along each axis that is a broadcast."""
+    return x._replace(shape=tuple(size if stride else min(size, 1) for size, stride in zip(x.shape, x.strides)))
+
+
+def copy_of(b: Builder, x: Buffer) -> Buffer:
+    """In the same memory order. A broadcast stays one."""
+    copy(b, source := unrepeated(x), y := b.temp_like(source))
+    return y if y.shape == x.shape else y.broadcast_to(x.shape)
+
+
 def cast(b: Builder, x: Buffer, dtype: np.dtype) -> Buffer:
     if x.dtype == dtype:
         return x

@@ -28,10 +28,11 @@ class Quantised(NamedTuple):
     panels: np.ndarray  # (panels, taps * words, panel)
     scales: np.ndarray  # (columns,), and then up to a whole vector
     sums: np.ndarray  # (taps, as many): of each tap's integers
+    balance: np.ndarray | None = None  # (channels,): the weights were divided by these, so inputs are multiplied
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in self)
+        return sum(part.nbytes for part in self if part is not None)
 
     def words(self, columns: int) -> np.ndarray:
         """(taps * words, columns), as int32."""
@@ -40,7 +41,8 @@ class Quantised(NamedTuple):
     def floats(self, shape: Shape) -> np.ndarray:
         taps, channels, columns = shape
         integers = self.words(columns)[..., None].view(np.int8).transpose(0, 2, 1).reshape(taps, -1, columns)
-        return integers[:, :channels] * self.scales[:columns]
+        weights = integers[:, :channels] * self.scales[:columns]
+        return weights if self.balance is None else weights * self.balance[:, None]
 
 
 class StoredWeights:

@@ -88,9 +88,7 @@ def as_input(trace: Trace, array: np.ndarray | None, dtype: np.dtype) -> Traced 
 
 def map_data(thing: Any, convert: Callable[[Any], Any]) -> Any:
     """The same structure with each array or float converted."""
-    leaves: list[Any] = []
-    form = structure.flatten(thing, leaves, is_data)
-    return structure.build(form, map(convert, leaves))
+    return structure.map_leaves(thing, is_data, convert)
 
 
 def first_shape(thing: Any) -> tuple[int, ...]:

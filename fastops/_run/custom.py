@@ -63,7 +63,7 @@ def _outermost(around: Callable[..., Any], method: Method, name: str) -> Method:
             calls.admit(layer)
         record = layer._custom_record or vars(layer).setdefault("_custom_record", CustomRecord(layer.name))
         with record.gate:
-            return around(layer, record, lambda: method(layer, *args, **kwargs), args, kwargs)
+            return around(layer, record, functools.partial(method, layer), args, kwargs)
 
     return wrapper
 
@@ -72,10 +72,13 @@ def _forward(layer: NumPyLayer, record: CustomRecord, call: Method, args: Any, k
     if record.checked_at != (now := _clock.now):
         randomness.separate(layer._mask_streams())
         record.checked_at = now
+    is_outermost = tuples.RUNNING.get() is None  # then the caller may edit arrays that it keeps for backward
+    if is_outermost:
+        args, kwargs = _with_copies((args, kwargs))
     x = args[0] if args else kwargs.get("x")
     running = tuples.RUNNING.set((layer.name, x))
     try:
-        result = call()
+        result = call(*args, **kwargs)
     finally:
         tuples.RUNNING.reset(running)
     shapes = [tuples.first_shape(x), tuples.first_shape(result)]
@@ -84,7 +87,18 @@ def _forward(layer: NumPyLayer, record: CustomRecord, call: Method, args: Any, k
         record.last_shapes, record.ran_backward = shapes, False
         if logger := debug_logger():
             logger.debug("%s", layer.size_info())
-    return result
+    return _with_copies(result) if is_outermost else result
+
+
+def _with_copies(thing: Any) -> Any:
+    """Of the arrays in plain tuples, lists and dicts."""
+    if isinstance(thing, np.ndarray):
+        return thing.copy(order="K")
+    if type(thing) in (tuple, list) and any(isinstance(part, (np.ndarray, tuple, dict)) for part in thing[:2]):
+        return type(thing)(map(_with_copies, thing))
+    if type(thing) is dict and any(isinstance(part, np.ndarray) for part in thing.values()):
+        return {key: _with_copies(part) for key, part in thing.items()}
+    return thing
 
 
 def _backward(layer: NumPyLayer, record: CustomRecord, call: Method, args: Any, kwargs: Any) -> Any:
@@ -100,7 +114,7 @@ def _backward(layer: NumPyLayer, record: CustomRecord, call: Method, args: Any, 
     if not accumulate:
         layer.zero_grad()
     try:
-        result = call()
+        result = call(*args, **kwargs)
     except BaseException:
         for parameter, grad in before.items():
             parameter._grad = grad

@@ -36,7 +36,8 @@ class Eager(Calls):
         if not self._nested and not any(each._is_module for _, each in layer._walk()):
             return layer._run_as_model(args, kwargs, taps)
         try:
-            return super().call(layer, args, kwargs, taps)
+            result = super().call(layer, args, kwargs, taps)
+            return arguments.map_data(result, _own) if self._nested else result
         finally:
             if not self._nested:
                 self.log.clear()
@@ -65,8 +66,8 @@ class Eager(Calls):
         def clean(x: Any) -> Any:
             if isinstance(x, float):
                 return x
-            array = _checks.real_array("an argument", x)  # copied, since `x += y` must stay a rebinding
-            return array.astype({"f": dtype or array.dtype, "b": array.dtype}.get(array.dtype.kind, INT64))
+            array = _checks.real_array("an argument", x)
+            return _own(array, {"f": dtype or array.dtype, "b": array.dtype}.get(array.dtype.kind, INT64))
 
         with _checks.blaming(module.name):
             args, kwargs = arguments.map_data((args, kwargs), clean)
@@ -86,6 +87,12 @@ def noise_state() -> Traced | np.ndarray:
     stream = getattr(CALLS.get(), "stream", None) or randomness.loose_noise()
     stream.refresh()
     return stream.state
+
+
+def _own(x: Any, dtype: np.dtype | None = None) -> Any:
+    """A copy, or a scalar: an in-place operator on a layer's argument or result reaches nothing else."""
+    array = np.array(x, dtype)
+    return array if array.ndim else array[()]
 
 
 def _narrowed(y: Any, dtype: np.dtype | None) -> np.ndarray:

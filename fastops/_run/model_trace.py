@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -16,8 +17,10 @@ import numpy as np
 from fastops import _checks
 from fastops._compile.liveness import count_readers
 from fastops._graph.value import Value
-from fastops._ops.elementwise import CAST
-from fastops._plan.buffer import FLOAT32, INT64, Prepared, Shape
+from fastops._guards.recorder import Recorder
+from fastops._ops import shapes
+from fastops._ops.elementwise import CAST, cast
+from fastops._plan.buffer import FLOAT32, FLOAT64, INT64, Prepared, Shape
 from fastops._run import arguments, tuples
 from fastops._run.calls import Calls
 from fastops._run.model import Arrays, Model, Module, child_path, label, outside_numpy_layers
@@ -36,6 +39,7 @@ class Frozen(NamedTuple):
     prepared: dict[int, Prepared]  # by the id of each of its arrays; it is one dict for all
     winograd: bool
     precision: str | None = None
+    plain_arrays: frozenset[int] = frozenset()  # the ids of all other arrays that the snapshot holds
 
 
 class Cut:
@@ -55,13 +59,14 @@ class ModelTrace(Trace, Calls):
         self.members: dict[str, ref[Model]] = {}  # the layers whose sizes and pipelines this trace answers for
         self.input_shapes: dict[str, Shape] = {}
         self.output_shapes: dict[str, Shape] = {}
-        self.made_here: dict[int, object] = {}  # the layers that the traced code has constructed, by id
+        self.made_here: dict[int, Any] = {}  # the layers that the traced code has constructed, by id
         self.in_users_code = self.ran_users_code = self.holds_modules = False
         self.exits: list[Traced] = []  # what the stage hands out
         self.entries: list[Traced | None] = []  # what it is handed
         self.cut: Cut | None = None
         self.cuts_ahead = 0  # NumPy layers before the stage begins; negative once it has ended
         self.forms: tuple[Form, dict[str, Form]] = LEAF, {}  # of the result and of each tap, in `exits`
+        self._recorder = Recorder()
         self._stream: MaskStream | None = None
         self._serving = False
         self._kept: list[list[Any]] = []
@@ -70,7 +75,32 @@ class ModelTrace(Trace, Calls):
         self._dtypes: dict[int, np.dtype | None] = {}
 
     def record(self, function: Callable[[], Result]) -> Result:
-        return super().record(lambda: self.in_charge_of(function))
+        try:
+            result = super().record(lambda: self.in_charge_of(function))
+            self.reads.take_guards(self._recorder.finish())
+            return result
+        finally:
+            self._recorder.close()
+
+    def watching(self, function: Callable[[], Result], callee: Any, *also_called: Any) -> Result:
+        """Runs a function that calls users' code, and guards the Python state which that reads."""
+        self.ran_users_code = True
+        return self._recorder.watch(function, callee, *also_called)
+
+    def constant(self, array: np.ndarray, dtype: np.dtype) -> Value:
+        """An array from outside is read in place, in every run, where that saves comparing it before each."""
+        is_readable = array.dtype in (FLOAT32, FLOAT64, INT64) and array.flags.aligned and array.ndim and array.size
+        if not is_readable or self.graph.for_file or not self._recorder.may_hold(array):
+            return super().constant(array, dtype)
+        self.editable.add(value := self.graph.hold(array))
+        return cast(value, dtype)
+
+    def is_outside(self, array: np.ndarray) -> bool:
+        return self._recorder.is_outside(array)
+
+    def call(self, layer: Model, args: Arrays, kwargs: dict[str, Any], taps: Any) -> Any:
+        """The results are the caller's own, so an in-place operator reaches no other result, and no tap."""
+        return structure.map_leaves(super().call(layer, args, kwargs, taps), is_traced, lambda y: y.like(y.value))
 
     def watch(self, root: Model, path: str | None = None) -> None:
         """Makes the plan depend on a layer and on all inside it, and names them."""
@@ -165,9 +195,10 @@ class ModelTrace(Trace, Calls):
             widths = [x.dtype for x in found if isinstance(x, Traced) and x.dtype.kind == "f"]
             dtype = self._dtypes[id(module)] or max(widths, default=self.dtype if self.depth else module.dtype)
             args, kwargs = structure.build(form, (_as_argument(x, dtype) for x in found))
-        self.ran_users_code |= module._has_users_code
+        forward, functions = partial(module._users_forward, *args, **kwargs), module._users_functions()
         with module._reporting_reads(), self.users_code(dtype, module._noise_stream()):
-            result = module._users_forward(*args, **kwargs)
+            callee = type(module) if id(module) in self.made_here else module  # whose attributes are the trace's own
+            result = self.watching(forward, callee, *functions) if functions else forward()
             with _checks.blaming(f"{module.name}: the result of forward"):
                 return self.traced_result(result)
 
@@ -176,9 +207,9 @@ class ModelTrace(Trace, Calls):
         """The same structure, with a traced value for each array and number."""
         if result is None:
             raise TypeError("expected an array, or a tuple, list or dict of arrays, got None; is a return missing?")
-        leaves: list[Any] = []
-        form = structure.flatten(result, leaves, lambda x: not (x is None or isinstance(x, (tuple, list, dict))))
-        return structure.build(form, map(traced.lift, leaves))
+        return structure.map_leaves(
+            result, lambda x: not (x is None or isinstance(x, (tuple, list, dict))), traced.lift
+        )
 
     @contextmanager
     def users_code(self, dtype: np.dtype, stream: MaskStream | None) -> Iterator[None]:
@@ -194,6 +225,7 @@ class ModelTrace(Trace, Calls):
         """For the layers of a predictor."""
         before = self._serving, self.winograd, self.graph.precision
         self.frozen.update(frozen.prepared)
+        self._recorder.trust(frozen.plain_arrays)
         self._serving, self.winograd, self.graph.precision = True, frozen.winograd, frozen.precision
         try:
             yield
@@ -251,7 +283,14 @@ class ModelTrace(Trace, Calls):
                 graph.nodes.remove(graph.producers.pop(y))
 
 
+def is_traced(x: Any) -> bool:
+    return isinstance(x, Traced)
+
+
 def _as_argument(x: Traced | np.ndarray | float, dtype: np.dtype) -> Any:
     if isinstance(x, float):
         return x
-    return Traced(traced.as_dtype(x, dtype)) if x.dtype.kind == "f" else traced.lift(x).like(traced.lift(x).value)
+    if x.dtype.kind != "f":
+        return (x := traced.lift(x)).like(x.value)
+    value = traced.as_dtype(x, dtype)
+    return Traced(value if isinstance(x, Traced) else shapes.ALIAS(value))  # F.grad tells equal constants apart

@@ -13,7 +13,7 @@ from fastops._run import arguments
 from fastops._run.arguments import CallForm
 from fastops._run.calls import every_tap, find_taps
 from fastops._run.model import Arrays, Model, debug_logger, size_info
-from fastops._run.model_trace import Frozen, ModelTrace
+from fastops._run.model_trace import Frozen, ModelTrace, is_traced
 from fastops._run.reads import TracedPlans
 from fastops._run.stage import Results, Stage
 from fastops._run.vetting import Vetting
@@ -26,7 +26,7 @@ class Planner:
 
     def __init__(self, name: str, frozen: Frozen | None = None, keeps: bool = True) -> None:
         self._frozen, self._keeps = frozen, keeps and frozen is None
-        self._stages: TracedPlans[Stage] = TracedPlans()
+        self._stages: TracedPlans[Stage] = TracedPlans(name)
         self._vetting = Vetting(name)
 
     def first_stage(
@@ -47,10 +47,10 @@ class Planner:
             trace = self._vetting.trace(lambda: self._record(model, arrays, form, taps, index))
             passed = _passed_on(trace) if trace.cut or index else {}
             kinds = [(y.shape, y.dtype if y.dtype.kind == "f" else None) for y in trace.exits]
-            stage = Stage(trace, arrays, Results(*trace.forms, kinds), passed, self._keeps)
+            stage = Stage(trace, arrays, Results(*trace.forms, kinds), passed, self._keeps, is_first=not index)
             if form is not None:
                 stage.is_argument = tuple(not is_float for is_float in form.floats)
-            self._stages.add(key, stage)
+            self._stages.add(key, stage, form)
             _log_sizes(trace)
         return stage
 
@@ -76,10 +76,6 @@ class Planner:
             trace.record(walk)
         trace.finish(floats_too=not model._is_module)
         return trace
-
-
-def is_traced(x: Any) -> bool:
-    return isinstance(x, Traced)
 
 
 def as_entry(trace: ModelTrace, x: np.ndarray | None, model: Model) -> Traced | None:

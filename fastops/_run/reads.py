@@ -7,12 +7,15 @@ from weakref import ref
 import numpy as np
 
 from fastops import _clock
+from fastops._guards.recorder import Outside
 from fastops._run import randomness
+from fastops._run.arguments import CallForm
 from fastops._run.cache import Cached, Plans
 from fastops._run.randomness import MaskStream
+from fastops._run.retracing import Retracing
 from fastops.parameter import Parameter
 
-KEPT_MODES = 4  # plans for one signature that differ in which layers are training
+KEPT_MODES = 4  # plans for one signature that differ in which layers are training, or in outside state
 
 
 class Versioned(Protocol):
@@ -31,6 +34,23 @@ class Reads:
         self.streams: dict[MaskStream, None] = {}  # in the order in which they take new keys
         self.before_each_call: list[Callable[[], object]] = []  # for edits that no assignment reports
         self.checked_at = -1  # the clock when all was last found unchanged
+        self.take_guards(Outside())
+
+    def take_guards(self, outside: Outside) -> None:
+        self.outside, self.guards = outside, outside.guards  # on the Python state that users' code has read
+
+    def is_steady(self) -> bool:
+        """False if the traced code has changed what it reads, or has read what cannot be watched."""
+        return not self.outside.unwatchable and not self.outside.change()
+
+    def change(self) -> str | None:
+        """The name of something that is no longer as it was read."""
+        changed = (
+            thing
+            for watched, version, _ in self.marks.values()
+            if (thing := watched()) is not None and thing._version != version
+        )
+        return self.outside.change() or next((f"an attribute of a {type(each).__name__}" for each in changed), None)
 
     def watch(self, thing: Versioned) -> None:
         self.marks[id(thing)] = ref(thing), thing._version, thing._training
@@ -48,7 +68,7 @@ class Reads:
         return any(now != then for now, then in versions) or not self.has_its_arrays()
 
     def hold(self) -> bool:
-        """Whether the plan is right for the next call. If so, all is made ready for that."""
+        """Whether the layers are as the plan needs them. If so, all is made ready for that."""
         for notice in self.before_each_call:
             notice()
         if self.checked_at == (now := _clock.now):
@@ -82,26 +102,28 @@ class _Modes(list[Plan]):
 class TracedPlans(Generic[Plan]):
     """Plans that hold only while what their traces read is unchanged."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
         self._plans: Plans[_Modes[Plan]] = Plans()
-        self._swept_at = -1
+        self._entries, self._retracing, self._swept_at = self._plans.entries, Retracing(name), -1
 
     def find(self, key: Hashable) -> Plan | None:
-        for plan in self._plans.entries.get(key, ()):
+        for plan in self._entries.get(key, ()):
             reads = plan.reads
-            if (reads.checked_at == _clock.now and not reads.before_each_call) or reads.hold():
+            if (
+                (reads.checked_at == _clock.now and not reads.before_each_call) or reads.hold()
+            ) and reads.guards.hold():
                 return plan
         return None
 
-    def add(self, key: Hashable, plan: Plan) -> None:
+    def add(self, key: Hashable, plan: Plan, form: CallForm | None) -> None:
+        """The plan is right for the call that it was traced in, which has this form."""
+        self._retracing.note(plan.reads, form and form.parts)
         plan.reads.hold()
-        entries = self._plans.entries
+        entries = self._entries
         if self._swept_at != _clock.now:  # outdated plans may keep old weights alive
             self._swept_at = _clock.now
             for other, modes in entries.copy().items():
                 if any(each.reads.is_outdated() for each in modes):
-                    self.discard(other)
-        self._plans.add(key, _Modes([plan, *entries.get(key, [])][:KEPT_MODES]))
-
-    def discard(self, key: Hashable) -> None:
-        self._plans.entries.pop(key, None)
+                    entries.pop(other, None)
+        if plan.reads.is_steady():
+            self._plans.add(key, _Modes([plan, *entries.get(key, [])][:KEPT_MODES]))

@@ -39,7 +39,7 @@ class Relay:
 
     def __init__(self) -> None:
         self.stages: list[Stage] = []
-        self._kept: list[Arrays] = []
+        self._kept: list[np.ndarray | None] = []  # each stage's saved arena
         self._handovers: list[_Handover] = []
         self._sources: list[tuple[int, int]] = []  # the stage and the exit of each output
         self.results: Results
@@ -50,10 +50,12 @@ class Relay:
         arrays: Arrays,
         taps: tuple[str, ...],
         next_stage: Callable[[Arrays, int], Stage],
-        run_stage: Callable[[Stage, Arrays, int], tuple[Arrays, Arrays]],
+        run_stage: Callable[[Stage, Arrays, int], tuple[Arrays, Any]],
         run_layer: Callable[[Cut, np.ndarray], Any] | None = None,
     ) -> Arrays:
         """The model's results and then its taps."""
+        callers = arrays[0]
+        self._dx_kind = callers.shape, _checks.compute_dtype([callers])
         exits: list[list[Any]] = []
         tapped: dict[str, tuple[Form, list[tuple[int, int]]]] = {}
         while True:
@@ -70,6 +72,8 @@ class Relay:
             if stage.cut is None:
                 break
             x = exits[-1][0]
+            if run_layer is None and np.may_share_memory(x, callers):  # the layer may keep it for backward
+                x = x.copy(order="K")
             arrays = (checked(stage.cut, "forward", (run_layer or self._hand_over)(stage.cut, x)), *exits[-1][1:handed])
             stage = next_stage(arrays, number + 1)
         tapped = every_tap(tapped, taps)
@@ -86,7 +90,7 @@ class Relay:
     def _hand_over(self, cut: Cut, x: np.ndarray) -> Any:
         layer = cut.layer()
         assert layer is not None
-        result = layer.forward(x)
+        result = tuples.forward_on_own(layer, x)
         self._handovers.append(_Handover(layer, layer._run_marks(), x.shape, isinstance(result, tuple)))
         return result
 
@@ -115,9 +119,8 @@ class Relay:
     def is_argument(self) -> tuple[bool, ...]:
         return self.stages[0].is_argument
 
-    def is_current(self, _: object) -> bool:
-        stages = all(stage.is_current(kept) for stage, kept in zip(self.stages, self._kept))
-        return stages and all(each.layer._run_marks() == each.marks for each in self._handovers)
+    def is_current(self) -> bool:
+        return all(each.layer._run_marks() == each.marks for each in self._handovers)
 
     def prepare_backward(self, seeds: Arrays, names: Sequence[str], wanted: tuple[bool, ...], accumulate: bool) -> Any:
         return self.results.clean_seeds(seeds, names), wanted, accumulate
@@ -140,7 +143,9 @@ class Relay:
                 dx = self._layer_backward(number - 1, gradients[0], wanted[number - 1], accumulate)
                 given[number - 1][: len(gradients)] = dx, *gradients[1:]
         self._kept, self._handovers = [], []
-        return (None if gradients[0] is None else np.array(gradients[0]),)  # a NumPy layer may hand back its dy
+        if gradients[0] is None:
+            return (np.zeros(*self._dx_kind) if wanted[0][0] and self.stages[0].takes_gradient[0] else None,)
+        return (np.array(gradients[0]),)  # a NumPy layer may hand back its dy
 
     def _wanted_entries(self, first: tuple[bool, ...]) -> list[tuple[bool, ...]]:
         wanted = [first]

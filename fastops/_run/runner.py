@@ -81,7 +81,7 @@ class Runner(Owner):
         self._workspace = native.Workspace()
         self._arenas: dict[int, np.ndarray] = {}  # what each stage saves; each grows to the largest need
         self._first_arena = 0  # or -1, the spare one
-        self._kept: Any = None  # for backward, while one is permitted
+        self._kept: Any = None  # while a backward is permitted: the saved arena, or for a Relay ()
         self._reads: Reads
         self._why_not = NO_FORWARD
 
@@ -97,7 +97,7 @@ class Runner(Owner):
             plan: Stage | Relay = stage
             if lean is None and stage.cut is None and stage.program.checks and self._kept is not None:
                 # A check may fail, and must then leave the earlier forward its backward.
-                outputs, kept = stage.forward(arrays, self._arena(~self._first_arena, stage), self._workspace)
+                outputs, kept = self._run_stage(stage, arrays, ~self._first_arena, None)
                 self._first_arena = ~self._first_arena
             else:
                 self._kept, self._why_not = None, NO_FORWARD if lean is None else KEPT_NOTHING
@@ -117,12 +117,11 @@ class Runner(Owner):
             self._arenas[number] = aligned_empty((nbytes,), np.dtype(np.uint8))
         return self._arenas[number]
 
-    def _run_stage(
-        self, stage: Stage, arrays: Arrays, arena: int, lean: native.Workspace | None
-    ) -> tuple[Arrays, Arrays]:
+    def _run_stage(self, stage: Stage, arrays: Arrays, arena: int, lean: native.Workspace | None) -> tuple[Arrays, Any]:
+        """Its outputs, and the arena that it has saved to."""
         if lean is not None:
-            return stage.forward(arrays, None, lean)[0], ()
-        return stage.forward(arrays, self._arena(arena, stage), self._workspace)
+            return stage.forward(arrays, None, lean), None
+        return stage.forward(arrays, saved := self._arena(arena, stage), self._workspace), saved
 
     def _run_relay(
         self, relay: Relay, planner: Planner, model: Model, first: Stage, arrays: Arrays, taps: tuple[str, ...],
@@ -130,7 +129,7 @@ class Runner(Owner):
     ) -> Arrays:  # fmt: skip
         before: list[tuple[np.ndarray, np.ndarray]] = []  # a late stage may reject its input after an early one has run
 
-        def run_stage(stage: Stage, arrays: Arrays, number: int) -> tuple[Arrays, Arrays]:
+        def run_stage(stage: Stage, arrays: Arrays, number: int) -> tuple[Arrays, Any]:
             before.extend((array, array.copy()) for array in stage.program.written)
             return self._run_stage(stage, arrays, number, lean)
 
@@ -157,10 +156,9 @@ class Runner(Owner):
             if kept is None:
                 error = KeptNothing if self._why_not is KEPT_NOTHING else RuntimeError
                 raise error(f"{model.name}: cannot run backward: {self._why_not}")
-            if not plan.is_current(kept):
+            if type(plan) is Relay and not plan.is_current():
                 raise RuntimeError(
-                    f"{model.name}: cannot run backward: since the forward, the input has been resized, "
-                    "or a custom layer has run or changed mode"
+                    f"{model.name}: cannot run backward: since the forward, a custom layer has run or changed mode"
                 )
             if not isinstance(wanted, tuple):
                 wanted = plan.is_argument if wanted else (False,) * len(plan.is_argument)

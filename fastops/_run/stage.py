@@ -13,7 +13,7 @@ from fastops._compile import compare, liveness
 from fastops._compile.gradient import gradient
 from fastops._compile.lower import Compilation
 from fastops._core import native
-from fastops._graph.graph import Graph, Node
+from fastops._graph.graph import Graph, Node, NoSecondDerivative
 from fastops._graph.value import Value
 from fastops._ops import sums
 from fastops._ops.elementwise import add
@@ -52,7 +52,7 @@ class Results(NamedTuple):
 
 
 class Backward(NamedTuple):
-    program: Program  # takes the forward program's inputs and then the seeds; gives the inputs' gradients
+    program: Program  # takes the saved arena and then the seeds; gives the inputs' gradients
     written: list[Parameter]
 
     @property
@@ -102,7 +102,7 @@ class Stage(TracedPlan):
     """`program` takes the saved arena and then the arrays. Unless it `keeps`, there is no backward."""
 
     def __init__(
-        self, trace: ModelTrace, arrays: Arrays, results: Results, passed: dict[int, int], keeps: bool
+        self, trace: ModelTrace, arrays: Arrays, results: Results, passed: dict[int, int], keeps: bool, is_first: bool
     ) -> None:
         super().__init__(trace, arrays)
         self.results, self.cut, self.graph = results, trace.cut, trace.graph
@@ -116,35 +116,30 @@ class Stage(TracedPlan):
             if keeps
             else []
         )
+        self._is_first = is_first
         self._fullest: Derivation | None = None  # until the first backward, which can mostly be cut from it
         self.takes_gradient = [each is not None and each.dtype.kind == "f" for each in trace.entries]
         self.is_argument = tuple(each is not None for each in trace.entries)  # not None, nor a single float
 
         compilation = Compilation(self.graph, earlier_inputs=1)
-        compilation.take_inputs(self.graph.inputs, arrays := self.convert(arrays))
-        read, laid_out = self._read_by_backward() if keeps else ([], [])
+        compilation.take_inputs(self.graph.inputs, self.convert(arrays))
+        editable = {*filter(None, self.graph.inputs), *trace.editable}
+        read, laid_out = self._read_by_backward(editable) if keeps else ([], [])
         compilation.lower(self.graph.nodes, [*filter(None, self.outputs), *read, *laid_out])
-        for value in read:
-            compilation.b.save(compilation.buffer(value))
+        compilation.keep(read, editable)
         self.program = compilation.assemble(self.outputs)
         self._buffers = {x: compilation.buffer(x) for x in [*read, *laid_out, *filter(None, self.graph.inputs)]}
         self._buffers.update(
             (x, compilation.buffers[x]) for x in self.learned.values() if keeps and x in compilation.buffers
         )
-        self._input_bytes = [x is not None and x.nbytes for x in arrays]
         self._backwards: Plans[Backward] = Plans()
         self.pipeline_fwd, self.pipeline_bwd, self.need_reset_bwd = self.program.primitives, Pipeline(), True
         self.nbytes = self.program.nbytes + self.graph.constant_bytes() + NODE_BYTES * (len(self.graph.nodes) + 4)
 
-    def forward(self, arrays: Arrays, saved: np.ndarray | None, workspace: native.Workspace) -> tuple[Arrays, Arrays]:
-        """The outputs, and what backward needs."""
-        kept = (saved,) + (arrays if self.dtypes is None else self.convert(arrays))
-        outputs = self.program.run(kept, workspace)
-        return self.narrow(outputs) if self.narrowed else outputs, kept
-
-    def is_current(self, kept: Arrays) -> bool:
-        """False if an input has been resized in place, so that backward would read past its end."""
-        return [x is not None and x.nbytes for x in kept[1:]] == self._input_bytes
+    def forward(self, arrays: Arrays, saved: np.ndarray | None, workspace: native.Workspace) -> Arrays:
+        """All that backward needs goes into `saved`."""
+        outputs = self.program.run((saved,) + (arrays if self.dtypes is None else self.convert(arrays)), workspace)
+        return self.narrow(outputs) if self.narrowed else outputs
 
     def prepare_backward(self, seeds: Arrays, names: Sequence[str], wanted: tuple[bool, ...], accumulate: bool) -> Any:
         """Checks the outputs' gradients, any of which may be None, and plans for them. Nothing else changes."""
@@ -161,9 +156,9 @@ class Stage(TracedPlan):
                 self._backwards.add(key, backward := self._plan_backward(seeds, wanted, accumulate))
         return backward, seeds, accumulate
 
-    def backward(self, prepared: Any, kept: Arrays, workspace: native.Workspace) -> Arrays:
+    def backward(self, prepared: Any, saved: np.ndarray | None, workspace: native.Workspace) -> Arrays:
         (program, written), seeds, accumulate = prepared
-        gradients = program.run(kept + seeds, workspace)
+        gradients = program.run((saved,) + seeds, workspace)
         if not accumulate and len(written) < len(self.parameters):
             for parameter in self.parameters:
                 parameter._grad = None
@@ -181,26 +176,29 @@ class Stage(TracedPlan):
     def outline(self) -> object:
         return compare.outline(self.graph, self.outputs)
 
-    def _derive(self, seeded: Sequence[bool], sources: Sequence[Value]) -> Derivation:
+    def _derive(self, seeded: Sequence[bool], sources: Sequence[Value], partly: bool = False) -> Derivation:
         fullest, self._fullest = self._fullest, None
         if fullest and [seed is not None for seed in fullest.seeds] == seeded:
             return fullest
         graph = self.graph.branch()
         seeds = [Value(y.shape, y.dtype) if y and given else None for y, given in zip(self.outputs, seeded)]
-        found = gradient(graph, [(y, seed) for y, seed in zip(self.outputs, seeds) if y and seed], sources)
+        found = gradient(graph, [(y, seed) for y, seed in zip(self.outputs, seeds) if y and seed], sources, partly)
         return Derivation(graph, seeds, dict(zip(sources, found)))
 
     def _backward_nodes(self, graph: Graph, wanted: Sequence[Value | None]) -> list[Node]:
         nodes = liveness.prune(graph.nodes[len(self.graph.nodes) :], filter(None, wanted))
         return liveness.recompute(self.graph.nodes, [*filter(None, self.outputs)], nodes)
 
-    def _read_by_backward(self) -> tuple[list[Value], list[Value]]:
-        """The forward values that the fullest backward reads, and those whose memory order it only follows."""
+    def _read_by_backward(self, editable: set[Value]) -> tuple[list[Value], list[Value]]:
+        """The forward and `editable` values that the fullest backward reads; and those whose layout it follows."""
         inputs = [x for x, is_float in zip(self.graph.inputs, self.takes_gradient) if x and is_float]
         seeded = [dtype is not None for _, dtype in self.results.kinds]
-        self._fullest = graph, _, gradients = self._derive(seeded, [*inputs, *self.learned.values()])
+        try:
+            self._fullest = graph, _, gradients = self._derive(seeded, sources := [*inputs, *self.learned.values()])
+        except NoSecondDerivative:  # it is for a backward to raise, if one comes
+            graph, _, gradients = self._derive(seeded, sources, partly=True)
         nodes, made = self._backward_nodes(graph, [*gradients.values()]), self.graph.producers
-        read = dict.fromkeys(value for node in nodes for value in node.operands if value in made)
+        read = dict.fromkeys(value for node in nodes for value in node.operands if value in made or value in editable)
         return list(read), [value for node in nodes for value in node.inputs if value in made and value not in read]
 
     def _plan_backward(self, given: Arrays, wanted: tuple[bool, ...], accumulate: bool) -> Backward:
@@ -212,14 +210,16 @@ class Stage(TracedPlan):
         seeded, stores = [seed is not None for seed in given], {}
         graph, seeds, gradients = self._derive(seeded, [*filter(None, inputs), *trained.values()])
         with graph.building():
-            results = [x and (gradients[x] or sums.filled(x.shape, 0, x.dtype)) for x in inputs]
+            results = [x and gradients[x] for x in inputs]
+            if self._is_first:  # callers get zeros, but a NumPy layer that no gradient reaches is left out
+                results = [x and (dx or sums.filled(x.shape, 0, x.dtype)) for x, dx in zip(inputs, results)]
             for parameter, value in trained.items():
                 if (total := gradients[value]) is not None:
                     if accumulate and parameter._grad is not None:
                         graph.layers = graph.producers[total].layers if total in graph.producers else ("",)
                         total = add(total, graph.hold(parameter._grad_storage()))
                     stores[parameter] = total
-        compilation = Compilation(graph, self._buffers, earlier_inputs=1 + len(inputs))
+        compilation = Compilation(graph, self._buffers, earlier_inputs=1)
         compilation.take_inputs(seeds, given)
         nodes = self._backward_nodes(graph, [*results, *stores.values()])
         compilation.lower(nodes, [*filter(None, results)], [(value, p._grad_storage()) for p, value in stores.items()])

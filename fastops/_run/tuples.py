@@ -12,6 +12,15 @@ RUNNING: ContextVar[tuple[str, object] | None] = ContextVar("running NumPy layer
 ADVICE = "join them into one array, as with np.concatenate"
 
 
+def forward_on_own(layer: Any, x: np.ndarray) -> Any:
+    """A NumPy layer's forward, whose input and result nobody else can change."""
+    running = RUNNING.set((layer.name, x))
+    try:
+        return layer.forward(x)
+    finally:
+        RUNNING.reset(running)
+
+
 def first_shape(value: Any) -> Shape:
     """A tuple has the sizes of its first array."""
     while isinstance(value, tuple) and value:

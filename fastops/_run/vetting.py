@@ -1,4 +1,4 @@
-"""Finds users' code that a trace would silently freeze."""
+"""Finds users' code whose changes no guard has seen."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,10 @@ from fastops._run.model_trace import ModelTrace
 
 
 class Vetting:
-    """Users' code is traced twice at first. If the traces differ, it computes something that a plan would freeze."""
+    """Users' code is traced twice at first. If the traces differ, it computes something that a plan would freeze.
+
+    Code that changes what it reads is left alone: it runs once for each call, and a second run would show.
+    """
 
     MOST_STATES = 64
 
@@ -16,21 +19,24 @@ class Vetting:
 
     def trace(self, record: Callable[[], ModelTrace]) -> ModelTrace:
         first = record()
-        if first.ran_users_code and first.reads.state not in self._states:
-            second = record()
-            if first.parameters.keys() != second.parameters.keys():
-                raise TypeError(
-                    f"{self._name}: it uses other Parameters each time it runs; make layers and Parameters in __init__"
-                )
-            if _outline(first) != _outline(second):
-                raise TypeError(
-                    f"{self._name}: it computes something else each time it runs, but is traced once. NumPy's random "
-                    "numbers would be the same at every step: use F.randn_like or F.rand_like, or pass them in"
-                )
+        is_new = first.reads.state not in self._states or any(each.parameters() for each in first.made_here.values())
+        if first.ran_users_code and is_new and first.reads.is_steady():
+            self.compare(first, record())
             if len(self._states) >= self.MOST_STATES:
                 self._states.clear()
             self._states.add(first.reads.state)
         return first
+
+    def compare(self, first: ModelTrace, second: ModelTrace) -> None:
+        if first.parameters.keys() != second.parameters.keys():
+            raise TypeError(
+                f"{self._name}: it uses other Parameters each time it runs; make layers and Parameters in __init__"
+            )
+        if _outline(first) != _outline(second):
+            raise TypeError(
+                f"{self._name}: it computes something else each time it runs, but is traced once. Pass in what "
+                "changes, and for random numbers use F.randn_like or F.rand_like"
+            )
 
 
 def _outline(trace: ModelTrace) -> object:

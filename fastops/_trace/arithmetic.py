@@ -10,10 +10,31 @@ from fastops._graph.value import Value
 from fastops._ops import activations, shapes, sums
 from fastops._ops import elementwise as ew
 from fastops._plan.buffer import FLOAT32, FLOAT64, INT64
-from fastops._trace.traced import FUNCTIONS, Traced, alike, condition, floats, implements, lift, operand
+from fastops._trace.traced import (
+    FUNCTIONS,
+    Traced,
+    alike,
+    as_dtype,
+    condition,
+    float_dtype,
+    floats,
+    implements,
+    lift,
+    operand,
+)
 
 Formula = Callable[..., Value]
 LARGEST_MULTIPLIED_POWER = 8  # beyond, exp(b log a) is as fast
+
+
+def _rounding_last(rule: Callable[..., Traced], *things: Any) -> Traced:
+    """Traced integers enter the rule as float64. In float32 a timestamp would lose its seconds before it is used."""
+    operands = [operand(x) for x in things]
+    integers = [isinstance(x, Traced) and x.dtype == INT64 for x in operands]
+    if not any(integers) or (len(operands) > 1 and not any(x.dtype.kind == "f" for x in operands)):
+        return rule(*operands)
+    y = rule(*(Traced(as_dtype(x, FLOAT64)) if wide else x for x, wide in zip(operands, integers)))
+    return y if y.is_bool else Traced(ew.cast(y.value, float_dtype(operands)))
 
 
 def _of_floats(formula: Formula, *operands: Any) -> Traced:
@@ -75,7 +96,6 @@ def _integer_sign(x: Value) -> Value:
 OF_FLOATS: dict[np.ufunc, Formula] = {
     np.exp: ew.exp, np.expm1: ew.expm1, np.log: ew.log, np.log1p: ew.log1p, np.sqrt: ew.sqrt, np.sin: ew.sin,
     np.cos: ew.cos, np.tanh: activations.tanh, np.logaddexp: activations.logaddexp, np.divide: ew.divide,
-    np.reciprocal: partial(ew.divide, 1),
 }
 OF_NUMBERS: dict[np.ufunc, tuple[Formula, Formula]] = {  # for floats, and for integers
     np.subtract: (ew.subtract, ew.subtract), np.square: (ew.square, ew.square),
@@ -103,6 +123,16 @@ FUNCTIONS.update({function: partial(_of_anything, *formulas) for function, formu
 FUNCTIONS.update({function: partial(_comparing, formula) for function, formula in COMPARISONS.items()})
 FUNCTIONS.update({function: partial(_logical, formula) for function, _, formula in LOGIC})
 FUNCTIONS.update({function: partial(_bitwise, formula) for _, function, formula in LOGIC})
+# These can magnify an operand's rounding error without bound.
+for _function in np.add, np.subtract, np.floor_divide, np.remainder, np.sin, np.cos, *COMPARISONS:
+    FUNCTIONS[_function] = partial(_rounding_last, FUNCTIONS[_function])
+
+
+@implements(np.reciprocal)
+def reciprocal(x: Any) -> Traced:
+    if operand(x).dtype.kind != "f":
+        raise TypeError("NumPy's reciprocal of an integer is an integer, and mostly 0; write 1 / x")
+    return _of_floats(partial(ew.divide, 1), x)
 
 
 @implements(np.power)
@@ -141,14 +171,19 @@ def clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
     ):
         if (bound := other_name if bound is None else bound) is not None:
             x = _of_numbers(*formulas, x, bound)
-    return lift(x)
+    return (x := lift(x)).like(x.value)
 
 
 @implements("astype", getattr(np, "astype", "astype"))
 def astype(x: Any, dtype: Any, copy: bool = True) -> Traced:
     x, dtype = lift(x), np.dtype(dtype)
+    if not copy and dtype == x.dtype:
+        return x
     if dtype.kind == "b":
         return Traced(condition(x), is_bool=True)
     if dtype not in (FLOAT32, FLOAT64) and (dtype.kind != "i" or dtype.itemsize < 4):
         raise TypeError(f"astype: a traced value is float32, float64, int64 or bool, and cannot become {dtype}")
-    return Traced(ew.cast(x.value, INT64 if dtype.kind == "i" else dtype))
+    value = ew.cast(x.value, INT64 if dtype.kind == "i" else dtype)
+    if dtype == np.int32 and not x.is_bool:  # it wraps around as NumPy's does, and then counts as int64
+        value = ew.subtract(ew.remainder(ew.add(value, 2**31), 2**32), 2**31)
+    return Traced(value)

@@ -11,7 +11,7 @@ from fastops._ops import elementwise as ew
 from fastops._ops import products, shapes, sums
 from fastops._plan.buffer import FLOAT64, INT64
 from fastops._trace import selecting
-from fastops._trace.traced import Traced, alike, condition, implements
+from fastops._trace.traced import Operand, Traced, alike, condition, implements, lift
 
 Term = tuple[Value, list[str]]  # an operand of einsum, with a letter for each axis
 
@@ -48,7 +48,11 @@ def dot(a: Any, b: Any) -> Traced:
 def einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Traced:
     if not isinstance(subscripts, str) or len(operands) not in (1, 2):
         raise TypeError("only a string with one or two operands can be traced; chain several calls")
-    return _in_floats(lambda *values: _contract(subscripts.replace(" ", ""), values), operands)
+    y = _in_floats(lambda *values: _contract(subscripts.replace(" ", ""), values), operands)
+    if len(operands) == 1 and isinstance(operands[0], Operand):
+        ((_, letters),), result = _parse(subscripts.replace(" ", ""), [(x := lift(operands[0])).value])
+        return x.view(y.value) if set(letters) == set(result) and x.value.dtype == y.value.dtype else y
+    return y
 
 
 def _contract(subscripts: str, operands: Sequence[Value]) -> Value:

@@ -9,9 +9,9 @@ import numpy as np
 
 from fastops import _checks, _sizes
 from fastops._ops import indexing, shapes, sums
-from fastops._plan.buffer import INT64, Shape
+from fastops._plan.buffer import FLOAT32, FLOAT64, INT64, Shape
 from fastops._trace import arithmetic, selecting
-from fastops._trace.traced import FUNCTIONS, Traced, alike, as_dtype, implements, lift, operand
+from fastops._trace.traced import FUNCTIONS, Traced, alike, as_dtype, implements, lift, operand, unread
 
 FUNCTIONS.update({np.shape: lambda x: x.shape, np.ndim: lambda x: x.ndim})
 FUNCTIONS[np.size] = lambda x, axis=None: x.size if axis is None else x.shape[axis]
@@ -23,14 +23,14 @@ def _shape(given: Any, least: int = 0) -> Shape:
 
 
 def _reshaped(x: Traced, shape: Shape) -> Traced:
-    return x.like(shapes.reshape(x.value, shape))
+    return x.view(shapes.reshape(x.value, shape))
 
 
 @implements(np.reshape)
 def reshape(x: Any, shape: Any, order: str = "C") -> Traced:
     if _checks.choice("order", order, ("C", "F")) == "F":
         return transpose(reshape(transpose(x), _shape(shape, -1)[::-1]))
-    x, shape = lift(x), _shape(shape, -1)
+    x, shape = unread(x), _shape(shape, -1)
     if -1 in shape:
         known = -prod(shape)
         if shape.count(-1) > 1 or not known or _sizes.example(x.size) % _sizes.example(known):
@@ -50,11 +50,11 @@ def copy(x: Any) -> Traced:
 
 @implements(np.transpose)
 def transpose(x: Any, axes: Any = None) -> Traced:
-    x = lift(x)
+    x = unread(x)
     order = tuple(reversed(range(x.ndim))) if axes is None else _checks.axes(axes, x.shape)
     if len(order) != x.ndim:
         raise ValueError(f"axes must name every axis of shape {x.shape}, got {axes}")
-    return x.like(shapes.transpose(x.value, order))
+    return x.view(shapes.transpose(x.value, order))
 
 
 @implements(np.swapaxes)
@@ -79,20 +79,20 @@ def squeeze(x: Any, axis: Any = None) -> Traced:
     axes = [a for a, size in enumerate(x.shape) if size == 1] if axis is None else _checks.axes(axis, x.shape)
     if not all(_sizes.agree(x.shape[a], 1) for a in axes):
         raise ValueError(f"axis {axis} of shape {x.shape} must have one element")
-    return _reshaped(lift(x), tuple(size for a, size in enumerate(x.shape) if a not in axes))
+    return _reshaped(unread(x), tuple(size for a, size in enumerate(x.shape) if a not in axes))
 
 
 @implements(np.expand_dims)
 def expand_dims(x: Any, axis: Any) -> Traced:
     rank = x.ndim + (len(axis) if isinstance(axis, (tuple, list)) else 1)
     axes, sizes = _checks.axes(axis, (*x.shape, *[1] * (rank - x.ndim))), iter(x.shape)
-    return _reshaped(lift(x), tuple(1 if a in axes else next(sizes) for a in range(rank)))
+    return _reshaped(unread(x), tuple(1 if a in axes else next(sizes) for a in range(rank)))
 
 
 @implements(np.broadcast_to)
 def broadcast_to(x: Any, shape: Any) -> Traced:
-    x = lift(x)
-    return x.like(sums.broadcast(x.value, _shape(shape)))
+    x = unread(x)
+    return x.view(sums.broadcast(x.value, _shape(shape)))
 
 
 def _parts(arrays: Any) -> list[Traced]:
@@ -119,14 +119,14 @@ def stack(arrays: Any, axis: Any = 0) -> Traced:
 
 @implements(np.split)
 def split(x: Any, indices_or_sections: Any, axis: Any = 0) -> list[Traced]:
-    x = lift(x)
+    x = unread(x)
     axis = _checks.axis(axis, x.shape)
     size, cuts = x.shape[axis], indices_or_sections
     if not isinstance(cuts, (Sequence, np.ndarray)):
         if not _sizes.agree(size % (count := _checks.count("the number of parts", cuts)), 0):
             raise ValueError(f"axis {axis} of shape {x.shape} does not divide into {count} equal parts")
         cuts = [size // count * part for part in range(1, count)]
-    return [x.like(shapes.cut(x.value, axis, slice(a, b))) for a, b in zip([0, *cuts], [*cuts, size])]
+    return [x.view(shapes.cut(x.value, axis, slice(a, b))) for a, b in zip([0, *cuts], [*cuts, size])]
 
 
 @implements(np.flip)
@@ -152,15 +152,16 @@ def pad(x: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any 
         else:
             ends = [full_like(x, fills[axis, end], shape=shapes.resized(x.shape, axis, widths[end])) for end in (0, 1)]
             x = concatenate([ends[0], x, ends[1]], axis)
-    return x
+    return x.like(x.value)
 
 
 @implements(np.full_like)
 def full_like(x: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Traced:
-    dtype, fill = lift(x).dtype if dtype is None else np.dtype(dtype), operand(fill_value, "fill_value")
-    if isinstance(fill, np.ndarray) and dtype.kind in "fi" and dtype.itemsize >= 4:  # it need not pass another dtype
-        fill = Traced(as_dtype(fill, INT64 if dtype.kind == "i" else dtype))
-    return broadcast_to(arithmetic.astype(fill, dtype), x.shape if shape is None else shape)
+    dtype, fill = unread(x).dtype if dtype is None else np.dtype(dtype), operand(fill_value, "fill_value")
+    if isinstance(fill, np.ndarray) and dtype in (FLOAT32, FLOAT64, INT64):  # it need not pass another dtype
+        fill = Traced(as_dtype(fill, dtype))
+    filled = broadcast_to(arithmetic.astype(fill, dtype), x.shape if shape is None else shape)
+    return filled.like(filled.value)
 
 
 @implements(np.zeros_like)

@@ -1,7 +1,5 @@
 """Indexing in a trace, by NumPy's rules."""
 
-import os
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,18 +10,10 @@ from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
 from fastops._ops import indexing, shapes, sums
 from fastops._plan.buffer import INT64, Shape
-from fastops._trace.traced import Traced, as_dtype, implements, lift, operand
+from fastops._trace.trace import users_frame
+from fastops._trace.traced import Traced, as_dtype, implements, lift, operand, unread
 
 Indices = Traced | np.ndarray
-PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-
-
-def _users_line() -> str:
-    """A run-time error has no traceback into the traced code, so its message says where that is."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
 
 
 def _indices(given: Any) -> Indices:
@@ -41,7 +31,8 @@ def _indices(given: Any) -> Indices:
 def _checked(indices: Indices, axis: int, size: int, name: str) -> Value:
     """Counted from the start. Constants are checked now, and other indices in every run."""
     if isinstance(indices, Traced) or isinstance(size, _sizes.Size):
-        culprit = f"{name} in {_users_line()}"
+        frame = users_frame()  # a run-time error has no traceback into the traced code
+        culprit = f"{name} in {frame.f_code.co_filename}, line {frame.f_lineno}"
         return indexing.check_indices(as_dtype(indices, INT64), axis=axis, size=size, culprit=culprit)
     for index in (indices.min(), indices.max()) if indices.size else ():
         if not -size <= int(index) < size:
@@ -65,9 +56,10 @@ def grid(shape: Shape) -> list[Value]:
 
 @implements("index")
 def index(x: Any, key: Any) -> Traced:
-    x, items = lift(x), list(key) if isinstance(key, tuple) else [key]
+    items = list(key) if isinstance(key, tuple) else [key]
     items = [i if i is None or i is ... or isinstance(i, slice) or _sizes.is_whole(i) else _indices(i) for i in items]
     has_arrays = any(isinstance(item, (Traced, np.ndarray)) for item in items)
+    x = lift(x) if has_arrays else unread(x)
     choosing = [place for place, i in enumerate(items) if not (i is None or i is ... or isinstance(i, slice))]
     spare = x.ndim - sum(item is not None and item is not ... for item in items)
     if spare < 0 or sum(item is ... for item in items) > 1:
@@ -93,7 +85,7 @@ def index(x: Any, key: Any) -> Traced:
         axis += 1
     value = shapes.reshape(value, tuple(shape))
     if not arrays:
-        return x.like(value)
+        return x.view(value)
     with _checks.blaming("indexing"):
         sums.broadcast_shapes(*(indices.shape for indices in arrays.values()))
     if choosing[-1] - choosing[0] < len(choosing):  # side by side, the arrays' axes stay where they are

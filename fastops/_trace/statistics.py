@@ -10,6 +10,7 @@ from fastops import _checks
 from fastops._ops import elementwise as ew
 from fastops._ops import reductions, shapes, sums
 from fastops._ops.reductions import MAX, MIN, Extreme, PlaceOfExtreme
+from fastops._plan.buffer import FLOAT64, INT64
 from fastops._trace import arithmetic
 from fastops._trace.traced import FUNCTIONS, Traced, alike, floats, implements, lift
 
@@ -23,13 +24,15 @@ def _in_dtype(x: Any, dtype: Any) -> Any:
 
 
 def _as_float(x: Any, dtype: Any = None) -> Traced:
+    if dtype is not None and np.dtype(dtype).kind != "f":
+        raise TypeError(f"dtype={np.dtype(dtype)} cannot be traced; leave it out, and convert the result with astype")
     return Traced(floats([_in_dtype(x, dtype)])[0])
 
 
 @implements(np.sum)
 def sum_(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
     (x,) = alike([_in_dtype(x, dtype)], bools=False)
-    return Traced(sums.sum_over(x.value, _axes(axis, x), keepdims))
+    return _in_dtype(Traced(sums.sum_over(x.value, _axes(axis, x), keepdims)), dtype)
 
 
 @implements(np.mean)
@@ -40,8 +43,10 @@ def mean(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False)
 
 @implements(np.var)
 def var(x: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Traced:
-    x = _as_float(x, dtype)
-    return Traced(reductions.variance(x.value, _axes(axis, x), keepdims, _checks.number("ddof", ddof)))
+    rounded = _as_float(x, dtype)
+    x = _as_float(x, FLOAT64) if dtype is None and lift(x).dtype == INT64 else rounded  # large integers would cancel
+    variance = reductions.variance(x.value, _axes(axis, x), keepdims, _checks.number("ddof", ddof))
+    return Traced(ew.cast(variance, rounded.dtype))
 
 
 @implements(np.std)

@@ -39,6 +39,12 @@ def build(form: Form, leaves: Iterator[Any]) -> Any:
     return kind(*built) if hasattr(kind, "_fields") else kind(built)
 
 
+def map_leaves(thing: Any, is_leaf: Callable[[Any], bool], convert: Callable[[Any], Any]) -> Any:
+    leaves: list[Any] = []
+    form = flatten(thing, leaves, is_leaf)
+    return build(form, map(convert, leaves))
+
+
 def match(form: Form, thing: Any, name: str) -> list[tuple[str, Any]]:
     """The name and the part of `thing` for each leaf of `form`. None, or a missing key, stands for all below it."""
     kind, keys, parts = form

@@ -1,9 +1,13 @@
 """One recording of a function, and the arrays that it reads without being passed them."""
 
+import os
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from functools import partial
+from types import FrameType
 from typing import Protocol, TypeVar
+from weakref import ref
 
 import numpy as np
 
@@ -13,6 +17,7 @@ from fastops._graph.value import Value
 from fastops._plan.buffer import FLOAT32, FLOAT64, INT64, Prepared, aligned_copy
 
 Result = TypeVar("Result")
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Learned(Protocol):
@@ -31,6 +36,8 @@ class Trace:
         self.parameters: dict[Learned, Value] = {}  # those that are not frozen
         self.narrowed: dict[Value, np.dtype] = {}  # the dtypes of integer results that callers do not get as int64
         self.refreshes: list[partial[None]] = []  # to be called before each run
+        self.editable: set[Value] = set()  # the held arrays of users', which may change between forward and backward
+        self.overwritten: list[tuple[ref[np.ndarray], str, FrameType]] = []  # by `array += x`, with that line
 
     def parameter(self, parameter: Learned) -> Value:
         value = self.graph.hold(parameter._data, self.frozen.get(id(parameter._data)))
@@ -51,6 +58,10 @@ class Trace:
     def constant(self, array: np.ndarray, dtype: np.dtype) -> Value:
         return self.graph.constant(_checks.integers("an integer", array) if dtype == INT64 else array, dtype)
 
+    def is_outside(self, array: np.ndarray) -> bool:
+        """Whether the traced code has reached a plain array, rather than made it."""
+        return False
+
     def noise_state(self) -> Value:
         """The state of the stream that noise is drawn from."""
         raise NotImplementedError
@@ -64,6 +75,13 @@ class Trace:
                 return function()
 
         return copy_context().run(recorded)
+
+
+def users_frame() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
+        frame = frame.f_back
+    return frame
 
 
 ACTIVE: ContextVar[Trace | None] = ContextVar("the trace that is being recorded", default=None)

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import partialmethod
 from math import prod
 from opcode import opname
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from weakref import ref
 
 import numpy as np
 
 from fastops import _checks, _sizes
 from fastops._graph.value import Value
+from fastops._guards.recorder import quote
+from fastops._guards.state import owner_of
 from fastops._ops import elementwise as ew
 from fastops._ops import shapes
 from fastops._plan.buffer import INT64, Shape
-from fastops._trace.trace import ACTIVE, Trace
+from fastops._trace.aliases import Memory
+from fastops._trace.trace import ACTIVE, Trace, users_frame
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # what each of NumPy's functions does in a trace
@@ -101,7 +106,9 @@ class Operand:
         return _call(np.clip, self, min, max)
 
     def astype(self, dtype: Any, copy: bool = True) -> Any:
-        return self._outside_trace().astype(dtype) if ACTIVE.get() is None else FUNCTIONS["astype"](self, dtype)
+        if ACTIVE.get() is None:
+            return self._outside_trace().astype(dtype)
+        return FUNCTIONS["astype"](self, dtype, copy)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _call(function, *args, **kwargs)
@@ -111,7 +118,7 @@ class Operand:
             caller = sys._getframe(1)
             # `array += x` rebinds the name, so its result may be a new value. A call with `out=` would lose it.
             if opname[caller.f_code.co_code[caller.f_lasti]].startswith(("BINARY_OP", "INPLACE_")):
-                kwargs = {}
+                return _overwrite_plain(ufunc, *inputs)
         return _call(ufunc if method == "__call__" else getattr(ufunc, method), *inputs, **kwargs)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -174,10 +181,12 @@ _add_methods()
 class Traced(Operand):
     """Stands for an array in a trace. A bool one has a float `value` that is 0 or 1."""
 
-    __slots__ = ("is_bool", "token", "value")
+    __slots__ = ("is_bool", "memory", "token", "value")
 
-    def __init__(self, value: Value, is_bool: bool = False) -> None:
+    def __init__(self, value: Value, is_bool: bool = False, owner: str = "") -> None:
+        """`owner` names what it is, if NumPy would write into state that outlives the call."""
         self.value, self.is_bool, self.token = value, is_bool, active().token
+        self.memory = Memory(value, owner) if owner else None  # otherwise made when it is first shared or written
 
     @property
     def shape(self) -> Shape:  # type: ignore[override]
@@ -190,6 +199,29 @@ class Traced(Operand):
     def like(self, value: Value) -> Traced:
         """Another value with elements of the same kind."""
         return Traced(value, self.is_bool)
+
+    def view(self, value: Value) -> Traced:
+        """Another value that in NumPy would share this one's memory. One of shape () is a scalar there, and a copy."""
+        if not value.shape:
+            return lift(self.with_memory(value)).like(value)
+        return self.with_memory(value)
+
+    def with_memory(self, value: Value) -> Traced:
+        self.memory = self.memory or Memory(self.value)
+        other = self.like(value)
+        other.memory = self.memory
+        return other
+
+    def _overwrite(self, other: Any, *, ufunc: np.ufunc) -> Traced:
+        result = _call(ufunc, self, other)
+        if not self.shape:  # NumPy's scalars never change
+            return result
+        self.memory = self.memory or Memory(self.value)
+        if self.memory.owner:
+            raise _writes_outside(self.memory.owner)
+        result = _fitted(result, self)
+        self.memory.overwrite(self.value, _users_line())
+        return result
 
     def _in_trace(self, trace: Trace) -> Traced:
         if trace.token is not self.token:
@@ -232,14 +264,66 @@ class Traced(Operand):
             raise AttributeError(f"a traced value has no attribute {name!r}")
         raise UntraceableAttribute(f"ndarray.{name} cannot be traced. Use the operations that docs/tracing.md lists")
 
-    def __deepcopy__(self, _: object) -> Traced:
-        return self  # it never changes
+    def __deepcopy__(self, _: object = None) -> Traced:
+        return self if ACTIVE.get() is None else lift(self).like(self.value)
+
+    __copy__ = __deepcopy__
 
     def __repr__(self) -> str:
         return f"Traced(shape={self.shape}, dtype={self.dtype})"
 
     def __format__(self, _: str) -> str:
         return repr(self)
+
+
+for _name, _ufunc in OPERATORS.items():
+    setattr(Traced, f"__i{_name}__", partialmethod(Traced._overwrite, ufunc=_ufunc))
+
+
+def _users_line() -> str:
+    frame = users_frame()
+    return quote(frame, frame.f_lineno)
+
+
+def _fitted(result: Traced, target: Traced | np.ndarray) -> Traced:
+    """The result of an in-place operator, which must fit where NumPy would put it."""
+    advice = "NumPy refuses that too; write x = x + y for x += y"
+    if not _sizes.agree(result.shape, target.shape):
+        raise ValueError(f"a result of shape {result.shape} cannot go into an array of {target.shape}. {advice}")
+    if result.dtype.kind != target.dtype.kind.replace("u", "i"):
+        raise TypeError(f"a result of dtype {result.dtype} cannot go into an array of {target.dtype}. {advice}")
+    return result.like(ew.cast(result.value, target.value.dtype)) if isinstance(target, Traced) else result
+
+
+def _writes_outside(owner: str) -> TypeError:
+    return TypeError(
+        f"{_users_line()}: an in-place operator would change {owner}, which traced code cannot do. "
+        "For a new value write x = x + y; to keep it, return it and assign it outside"
+    )
+
+
+def _overwrite_plain(ufunc: np.ufunc, array: np.ndarray, other: Any) -> Traced:
+    if active().is_outside(array):
+        raise _writes_outside("an array from outside the trace")
+    result = _fitted(_call(ufunc, array, other), array)
+    active().overwritten.append((ref(owner_of(array)), _users_line(), users_frame()))
+    return result
+
+
+def check_overwritten(trace: Trace) -> None:
+    """Plain NumPy's reads cannot be seen, so after `array += x` nothing may still refer to the array."""
+    overwritten, trace.overwritten = trace.overwritten, []
+    for array, line, frame in overwritten:  # the frame keeps its variables, even if it has returned
+        _ = frame.f_locals  # up to Python 3.12, this renews a copy of them
+        if array() is not None:
+            raise _stale(line, "another name, a list or a view still holds its old value at")
+
+
+def _stale(write: str, how: str) -> TypeError:
+    return TypeError(
+        f"{write} changes an array in place, and {how} {_users_line()}. NumPy would show the change there, and a "
+        "trace cannot. Write y = x + 1 for x += 1, and go on with y wherever you mean the new value"
+    )
 
 
 class UntraceableAttribute(TypeError, AttributeError):
@@ -258,8 +342,13 @@ def holds_operands(x: Any) -> bool:
 
 def operand(x: Any, name: str = "an operand") -> Traced | np.ndarray:
     """A traced value, or the array that is to become a constant."""
+    if (trace := active()).overwritten:
+        check_overwritten(trace)
     if isinstance(x, Operand):
-        return x._in_trace(active())
+        x = x._in_trace(trace)
+        if x.memory and x.memory.lines and (write := x.memory.last_write(x.value)):
+            raise _stale(write, "its old value is read through another name, a list or a view at")
+        return x
     if isinstance(x, _sizes.Size):
         return Traced(active().graph.number(x, INT64 if _sizes.is_whole(x) else active().dtype))
     if holds_operands(x):
@@ -299,6 +388,11 @@ def alike(things: Sequence[Any], bools: bool = True) -> list[Traced]:
 def lift(x: Any) -> Traced:
     found = operand(x)
     return found if isinstance(found, Traced) else alike([found])[0]
+
+
+def unread(x: Any) -> Traced:
+    """As `lift`, for taking a view: only a use of that reads any elements."""
+    return x._in_trace(active()) if isinstance(x, Operand) else lift(x)
 
 
 def condition(x: Any) -> Value:

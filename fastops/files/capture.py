@@ -1,6 +1,5 @@
 """Traces a model with free sizes, and lists the graph as the steps of a file."""
 
-import copy
 from collections.abc import Sequence
 from inspect import signature
 from typing import Any, NoReturn
@@ -17,8 +16,8 @@ from fastops._plan import stored
 from fastops._plan.buffer import FLOAT32, FLOAT64, INT64
 from fastops._run import arguments
 from fastops._run.model import Arrays, Model, child_path, label
-from fastops._run.model_trace import Frozen, ModelTrace
-from fastops._run.planner import as_entry, is_traced
+from fastops._run.model_trace import Frozen, ModelTrace, is_traced
+from fastops._run.planner import as_entry
 from fastops._run.vetting import Vetting
 from fastops._trace import structure, traced
 from fastops._trace.traced import Traced
@@ -26,6 +25,7 @@ from fastops.files.listing import Capture, Listing, Port, Step, Tensor, check_no
 from fastops.files.loaded import LoadedModel
 from fastops.files.operations import step_of
 from fastops.layers.base import Layer
+from fastops.layers.snapshot import evaluate_unregistered, snapshot
 
 
 class _ExportTrace(ModelTrace):
@@ -51,7 +51,8 @@ class _ExportTrace(ModelTrace):
 
 
 def capture(model: Layer, examples: Arrays, dynamic: Sequence[Sequence[int]] | None) -> Capture:
-    model = copy.deepcopy(model, {id(p): p for p in model.parameters()}).eval()  # the user's keeps its mode
+    model = snapshot(model, {id(p): p for p in model.parameters()}).eval()  # the user's keeps its mode
+    evaluate_unregistered(model)
     if not model._is_module and len(examples) != model._input_count:
         raise TypeError(f"export: {model.name} takes {model._input_count} example(s), got {len(examples)}")
     arrays, form = model._clean_arguments(examples, {})
@@ -67,7 +68,8 @@ def capture(model: Layer, examples: Arrays, dynamic: Sequence[Sequence[int]] | N
         trace.finish(floats_too=not model._is_module)
         return trace
 
-    Vetting(model.name).trace(lambda: record([()] * len(names)))  # an error of the model itself is raised as it is
+    if (plain := record([()] * len(names))).ran_users_code:  # an error of the model itself is raised as it is
+        Vetting(model.name).compare(plain, record([()] * len(names)))
     try:
         trace = record(free_axes)
     except ValueError as error:
@@ -171,7 +173,7 @@ def _tensors(model: Layer, trace: _ExportTrace, read: list[Value]) -> dict[Value
     for key, array in model._live_state().items():
         value = values.setdefault(id(array), Value(array.shape, array.dtype))
         earlier = tensors[value].keys if value in tensors else ()
-        tensors[value] = Tensor(array, roles.get(id(array), "buffer"), (*earlier, key))
+        tensors[value] = Tensor(stored.contents(array), roles.get(id(array), "buffer"), (*earlier, key))
     return tensors | {
         x: Tensor(stored.contents(trace.graph.held[x].array), "constant") for x in read if x not in tensors
     }

@@ -12,6 +12,7 @@ import numpy as np
 
 from fastops import _checks
 from fastops._changes import Change, commit
+from fastops._core import native
 from fastops._disk import output, shards, tensor_file
 from fastops._disk.tensor_file import StoredTensor
 from fastops._run.randomness import MaskStream, NoiseStream
@@ -25,10 +26,10 @@ from fastops.files.metadata import (
 )
 from fastops.layers import state
 from fastops.layers.base import Layer
+from fastops.layers.snapshot import unregistered_parameters
 from fastops.optimizers import Optimizer
-from fastops.parameter import Parameter
 
-TRAINING_KEY, EXTRA_KEY = "fastops_training", "fastops_extra"
+TRAINING_KEY, EXTRA_KEY, CHECKSUM_KEY = "fastops_training", "fastops_extra", "fastops_metadata_crc32c"
 FOR_PADDLE = "pass framework='paddle'"
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -42,6 +43,7 @@ def save(path: str | os.PathLike[str], model: Layer, optimizer: Optimizers = Non
     """
     with _checks.blaming("save"):
         path, optimizers = _checked_arguments(path, model, optimizer)
+        _check_all_is_registered(model)
         tensors, metadata = model._live_state(), dict(VERSION_METADATA)
         with _checks.blaming("extra must be a JSON value"):
             metadata[EXTRA_KEY] = json.dumps(extra, default=_plain_number)
@@ -55,14 +57,8 @@ def save(path: str | os.PathLike[str], model: Layer, optimizer: Optimizers = Non
             streams = _streams(model, optimizers)
             states = {kind: {key: stream.snapshot() for key, stream in streams[kind].items()} for kind in streams}
             metadata[TRAINING_KEY] = json.dumps({"optimizers": records, **states})
+        metadata[CHECKSUM_KEY] = _checksum(metadata)
         parts = tensor_file.encode(tensors, metadata)
-    saved = set(model.parameters())
-    if left_out := [key for key, thing in model._reachable() if isinstance(thing, Parameter) and thing not in saved]:
-        warnings.warn(
-            f"save: the file leaves out {state.listed(left_out)}, because a NumPy layer does not register what is in "
-            "its lists and dicts. Make that layer a Module, or give each of them an attribute",
-            stacklevel=2,
-        )
     output.write(path, parts)
 
 
@@ -87,6 +83,8 @@ def load(
         paddle = _checks.choice("framework", framework, ("pytorch", "paddle")) == "paddle"
         if rename is not None and not callable(rename):
             raise TypeError(f"rename must be a function of a key, got {type(rename).__name__}")
+        if strict:
+            _check_all_is_registered(model)
     with _checks.blaming(f"load: {path}"), ExitStack() as open_files:
         weights = shards.open_weights(path, open_files)
         check_version(weights.metadata)
@@ -100,6 +98,8 @@ def load(
             tensor.check_dtype()
         found = model._match_paddle(tensors, strict) if paddle else model._match_state(tensors, strict, FOR_PADDLE)
         training = _training_changes(weights, keys, model, optimizers, strict) if optimizers else []
+        if CHECKSUM_KEY in weights.metadata and weights.metadata[CHECKSUM_KEY] != _checksum(weights.metadata):
+            raise ValueError(f"the file is damaged: extra or the optimizers' settings do not match {CHECKSUM_KEY!r}")
         if found.missing:
             hint = "" if paddle else model._paddle_hint(tensors, FOR_PADDLE)
             message = f"load: {path} lacks {state.listed(found.missing)}, which keep their values{hint}"
@@ -117,6 +117,20 @@ def _checked_arguments(path: Any, model: Any, optimizer: Any) -> tuple[str, list
         if not isinstance(each, Optimizer):
             raise TypeError(f"optimizer must be an optimizer or a list of them, got {type(each).__name__}")
     return path, optimizers
+
+
+def _check_all_is_registered(model: Layer) -> None:
+    if keys := unregistered_parameters(model):
+        raise ValueError(
+            f"the model holds {state.listed(keys)}, which its state dict leaves out. Make each such layer or "
+            "Parameter an attribute, or put it into a list or dict of a Module. What is no part of the model, such "
+            "as a teacher, can be held as a predictor from freeze"
+        )
+
+
+def _checksum(metadata: dict[str, str]) -> str:
+    text = metadata.get(EXTRA_KEY, "") + metadata.get(TRAINING_KEY, "")
+    return str(native.checksum(np.frombuffer(text.encode(errors="replace"), np.uint8)))
 
 
 def _plain_number(value: Any) -> Any:

@@ -2,13 +2,14 @@
 
 import json
 import math
-from collections.abc import Hashable, Sequence
-from typing import Any, BinaryIO
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from fastops import _checks, _sizes
 from fastops._disk import tensor_file
+from fastops._disk.source import Source
 from fastops._disk.tensor_file import StoredTensor
 from fastops._graph.value import Value
 from fastops._plan.buffer import aligned_empty
@@ -103,7 +104,7 @@ def _size_step(operator: str, /, *inputs: Any, a: Any, b: Any = 0) -> Sequence[A
 # Writing.
 
 
-def encode(captured: Capture) -> list[bytes | memoryview]:
+def encode(captured: Capture) -> Iterable[bytes | memoryview]:
     listing, writer = captured.listing, _Writer([x for x, _ in captured.listing.inputs])
     inputs = [
         {**writer.port(x, port), "example": [_sizes.example(size) for size in x.shape]} for x, port in listing.inputs
@@ -180,7 +181,7 @@ def _check_grads(steps: list[Step]) -> None:
 # Reading.
 
 
-def read(file: BinaryIO) -> StoredModel:
+def read(file: Source) -> StoredModel:
     stored, metadata = tensor_file.read_header(file)
     check_version(metadata)
     if GRAPH_KEY not in metadata:

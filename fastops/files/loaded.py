@@ -36,7 +36,6 @@ class LoadedModel(Module):
     Its state has the file's keys, which are any text, so they are not attributes.
     """
 
-    _has_users_code = False
     _shaping_inputs: Collection[Name] = ()  # their values decide shapes, so they are part of a plan's signature
 
     def __init__(self, listing: Listing, tensors: dict[Name, Tensor]) -> None:

@@ -9,7 +9,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from fastops import _checks
-from fastops._disk import output, shards
+from fastops._disk import output
+from fastops._disk.source import Source
 from fastops.files.loaded import LoadedModel
 from fastops.inference import Predictor
 from fastops.layers.base import Layer
@@ -47,7 +48,7 @@ def load_model(path: str | os.PathLike[str]) -> LoadedModel:
     """The Module in a file from `export`, or in an ONNX file. Nothing in the file is run as code."""
     with _checks.blaming("load_model"):
         path = _checks.path(path)
-    with _checks.blaming(f"load_model: {path}"), shards.open_regular(path) as file:
+    with _checks.blaming(f"load_model: {path}"), Source(path) as file:
         if _holds_onnx(os.pread(file.fileno(), 9, 0), path):
             _check_onnx_is_there(path)
             from fastops.files.onnx import reading

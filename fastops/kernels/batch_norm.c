@@ -84,7 +84,7 @@ KERNEL(batch_norm_moments, {
                 add_term(&squares, vfma(gap * gap, vset((real)min_dim(s.row_slab, s.rows - row)),
                                         vload_n(partial + s.channels, n)));
             }
-            variance = lane_sums(squares);
+            variance = vfinite_or_nan(lane_sums(squares));
             real origins[LANES];
             for (dim lane = 0; lane < n; lane++) origins[lane] = s.x[(c + lane) * max_dim(s.plane, 1)];
             mean += vload_n(origins, n);

@@ -37,7 +37,7 @@ INLINE void finish_smooth_each(const int N, const epilogue *e, vec *value, const
         vec minus_slope[BUNCH];
         EACH(minus_slope[v] = -vload_n(e->gate + at[v], n[v]));
         vexpm1_each(N, minus_slope);
-        EACH(value[v] *= -minus_slope[v]);
+        EACH(value[v] = vchained(value[v], value[v] * -minus_slope[v]));
     }
 }
 

@@ -35,7 +35,7 @@ static void group_moments(const grouping *g, const real *x, dim count, double ep
         for (dim c = first; c < end; c++)
             spread += (mean[c] - centre) * (mean[c] - centre), squares += square[c];
         const real inverse =
-            (real)(1 / sqrt((spread + squares / (double)g->pixels) / (double)g->group_size + eps));
+            inverse_deviation((spread + squares / (double)g->pixels) / (double)g->group_size, eps);
         for (dim c = first; c < end; c++) means[c] = (real)(x[first] + centre), inverses[c] = inverse;
     }
 }

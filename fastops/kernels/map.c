@@ -64,7 +64,7 @@ NOINLINE void run_step(const map_step *step, const map_place *places, dim count,
             EACH((x[v] = MAP_OPERAND(first, v), decay[v] = vnegative_abs(x[v])));
             vexp_each(N, decay);
             EACH(x[v] = MAP_OPERAND(second, v) * vsigmoid_of(x[v], decay[v]));
-            EACH(put(y + i + v * LANES, x[v], streaming));
+            EACH(put(y + i + v * LANES, vchained(MAP_OPERAND(second, v), x[v]), streaming));
         }
     }
 }

@@ -76,6 +76,9 @@ INLINE vec condition(vmask m) { return vselect(m, vset(1), vzero()); }
     X(divide, 2, a / b) \
     X(negative, 4, -a) \
     X(weighted, 2, vweighted(a, b)) \
+    X(chain_multiply, 4, vchained(a, a * b)) \
+    X(chain_divide, 2, vchained(a, a / b)) \
+    X(chain_both, 2, vchained(a, vchained(b, a * b))) \
     X(floor_divide, 1, vdivide_floored(a, b, 0)) \
     X(remainder, 1, vdivide_floored(a, b, 1)) \
     X(absolute, 4, vabs(a)) \
@@ -98,7 +101,7 @@ INLINE vec condition(vmask m) { return vselect(m, vset(1), vzero()); }
     X(cos, 1, vsine(a, 1)) \
     X(relu, 4, relu(a)) \
     X(relu_grad, 4, relu_grad(b, a)) \
-    X(softplus_gate, 1, b * -vexpm1(-a)) \
+    X(softplus_gate, 1, vchained(b, b * -vexpm1(-a))) \
     X(scaled_softplus, 1, scaled_softplus(s, a)) \
     X(scaled_softplus_slope, 1, scaled_softplus_slope(s, a)) \
     X(tanh, 1, vtanh(a)) \

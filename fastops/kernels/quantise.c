@@ -1,4 +1,5 @@
 // Makes int8 operands: activations as they pass, and weights once.
+#include "long_sum.h"
 #include "tile.h"
 
 // Adding this rounds a small number to an integer, whose low bits are then the sum's own.
@@ -109,7 +110,8 @@ INLINE void load_group(vec *w, const real *tap, dim channel, dim channels, dim p
 // Without VNNI, steps {0, 1, 4, 5} of each eight meet in one int16, and so do {2, 3, 6, 7}. A column's scale
 // keeps the positive weights of any such four, and the negative ones, to WEIGHT_SUM together. Rounding adds
 // at most 2, and 128 * 255 fits. All CPUs scale alike, so that weights which one has quantised suit any
-// other.
+// other. The scale that is stored is then fitted to the integers by least squares: weights that are alike all
+// round the same way, and their errors would add up.
 KERNEL(quantise_filter, {
     const real *w; // (panels, taps * channels, panel)
     word *packed;  // (panels, taps * words, panel)
@@ -136,7 +138,7 @@ KERNEL(quantise_filter, {
     }
     const vec scale = vmax(largest, vset(FLT_MIN)) + poison, inverse = vset(1) / scale;
     const vmask finite = vless_equal(poison, vzero());
-    vstore(p->scales + column, scale);
+    long_sum along = empty_sum(), squares = empty_sum(); // of integer * its rounding error, and integer^2
     word *to = p->packed + column / panel * p->taps * words * panel + column % panel;
     for (dim tap = 0; tap < p->taps; tap++) {
         vbits sum = {0};
@@ -144,12 +146,15 @@ KERNEL(quantise_filter, {
             load_group(w, from + tap * p->channels * panel, channel, p->channels, panel);
             vbits packed[2] = {{0}, {0}};
             FOR_UNROLLED (k, GROUP_STEPS) {
-                const vbits whole =
-                    (vbits)(vselect(finite, w[k] * inverse, vzero()) + vset(ROUNDER)) - (vbits)vset(ROUNDER);
+                const vec exact = vselect(finite, w[k] * inverse, vzero()), shifted = exact + vset(ROUNDER);
+                const vec rounded = shifted - vset(ROUNDER);
+                const vbits whole = (vbits)shifted - (vbits)vset(ROUNDER);
+                add_term(&along, rounded * (exact - rounded)), add_term(&squares, rounded * rounded);
                 sum += whole, packed[k / 4] |= (whole & 255) << k % 4 * 8;
             }
             vstore(to, (vec)packed[0]), vstore(to + panel, (vec)packed[1]);
         }
         memcpy(p->sums + tap * p->sums_tap + column, &sum, sizeof sum);
     }
+    vstore(p->scales + column, scale + scale * (lane_sums(along) / vmax(lane_sums(squares), vset(1))));
 }

@@ -43,7 +43,7 @@ KERNEL(layer_norm, {
         for (dim i = first; i < end; i++)
             q.moments[2 * i + 1] = row_mean(1, q.x + i * q.columns, q.columns, q.moments[2 * i]);
         for (dim i = first; i < end; i++)
-            q.moments[2 * i + 1] = (real)(1 / sqrt(q.moments[2 * i + 1] + q.eps));
+            q.moments[2 * i + 1] = inverse_deviation(q.moments[2 * i + 1], q.eps);
         for (dim i = first; i < end; i++) {
             const vec mean = vset(q.moments[2 * i]), inverse = vset(q.moments[2 * i + 1]);
             FOR_VECTORS (j, n, 0, q.columns) {

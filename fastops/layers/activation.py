@@ -35,7 +35,7 @@ class _InPlace(Layer, built_in=True):
                 given = x.dtype if isinstance(x, np.ndarray) else type(x).__name__
                 raise TypeError(f"with inplace=True, x must be a float32 or float64 ndarray, got {given}")
             check_writable("with inplace=True, x", x)
-        result = Layer.forward(self, x.copy(order="K"), taps=taps)  # backward reads the copy
+        result = Layer.forward(self, x, taps=taps)
         x[...] = result if taps is None else result[0]
         return x if taps is None else (x, result[1])
 

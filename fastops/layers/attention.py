@@ -17,6 +17,7 @@ from fastops._run.function import Function, Operand, Role
 from fastops._trace.trace import ACTIVE
 from fastops._trace.traced import Traced
 from fastops.layers.activation import GELU, Dropout, ReLU
+from fastops.layers.base import Layer
 from fastops.layers.dense import FC
 from fastops.layers.module import BuiltInModule
 from fastops.layers.normalization import LayerNorm
@@ -234,6 +235,10 @@ class TransformerEncoderLayer(BuiltInModule):
             self.norm1, self.norm2 = (LayerNorm(d_model, layer_norm_eps, bias=bias, dtype=dtype) for _ in range(2))
             self.dropout1, self.dropout2 = Dropout(dropout), Dropout(dropout)
         self.activation = activation
+
+    def _users_functions(self) -> list[Any]:
+        activation = vars(self)["activation"]
+        return super()._users_functions() + ([] if isinstance(activation, Layer) else [activation])
 
     def forward(  # type: ignore[override]
         self,

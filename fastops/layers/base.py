@@ -20,6 +20,7 @@ from fastops._run.model import Arrays, size_info, sizes
 from fastops._run.runner import Owner, Runner
 from fastops._trace import traced
 from fastops._trace.trace import Trace
+from fastops.layers.kept import without_kept
 from fastops.layers.state import Stateful
 from fastops.parameter import Parameter
 
@@ -45,6 +46,7 @@ class Layer(Stateful):
     _never_copied: ClassVar[tuple[str, ...]] = (
         "_runner", "_owner", "_owner_key", "_custom_record", "_traced_reads", "_live_arrays"
     )  # fmt: skip
+    _bookkeeping = (*_never_copied, "_version")
     _runner: Runner | None = None  # runs this layer as a model
     _owner: Owner | None = None  # ran it last, as its own model or at `_owner_key` in another
     _owner_key = ""
@@ -63,10 +65,7 @@ class Layer(Stateful):
     @overload
     def forward(self, x: ArrayLike, *, taps: Sequence[str]) -> tuple[np.ndarray, dict[str, np.ndarray]]: ...
     def forward(self, x: ArrayLike, *, taps: Sequence[str] | None = None) -> Any:
-        """The output or, with `taps`, the output and a dict of those children's outputs.
-
-        Leave `x` unchanged until `backward`.
-        """
+        """The output or, with `taps`, the output and a dict of those children's outputs."""
         if (calls := CALLS.get()) is not None:
             return calls.call(self, (x,), {}, taps)
         return (self._runner or self._new_runner()).forward(self, (x,), None, taps)
@@ -123,7 +122,10 @@ class Layer(Stateful):
         return head + "".join(f"\n{key}: {child!r}" for key, child in self._children().items()).replace("\n", "\n  ")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in self._never_copied}
+        state = {key: value for key, value in vars(self).items() if key not in self._never_copied}
+        if not self._is_custom:
+            return state
+        return without_kept(type(self), state, {*self._buffers, *self._children(), *self._own_parameters()})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

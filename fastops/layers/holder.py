@@ -17,6 +17,7 @@ LONGEST_LAYER_LIST = 1000  # a longer list holds data, such as a history, unless
 
 class Holder:
     _is_custom: ClassVar[bool] = False  # a NumPy layer
+    _bookkeeping: ClassVar[tuple[str, ...]] = ()  # the attributes that are no part of the model
     _buffers: tuple[str, ...] = ()  # names
 
     @property

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from operator import is_not
-from typing import Any, ClassVar
+from typing import Any
 from weakref import WeakMethod
 
 import numpy as np
@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 
 from fastops import _checks
 from fastops._changes import commit
+from fastops._guards import kinds
 from fastops._run import arguments
 from fastops._run.calls import CALLS, Calls
 from fastops._run.model import Arrays, label
@@ -36,8 +37,8 @@ class Module(Layer, built_in=True):
     """
 
     _is_module = True
-    _has_users_code: ClassVar[bool] = True  # that is traced twice, to see that it does the same
     _never_copied = (*Layer._never_copied, "_known_parts", "_known_lists")
+    _bookkeeping = (*_never_copied, "_version")
     _known_parts: dict[str, Tree | Parameter] | None = {}  # as last found; None just after unpickling
     _known_lists: list[_Seen] = []
 
@@ -98,6 +99,10 @@ class Module(Layer, built_in=True):
     def _users_forward(self, /, *args: Any, **kwargs: Any) -> Any:
         forward = type(self).forward
         return getattr(forward, "__wrapped__", forward)(self, *args, **kwargs)
+
+    def _users_functions(self) -> list[Any]:
+        """What a call runs that is not our own code."""
+        return [] if kinds.is_fixed(type(self)) else [type(self).forward]
 
     def _clean_arguments(self, args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, Any]:
         try:

@@ -36,8 +36,8 @@ def _report(layer: Any, name: str) -> Any:
     if name not in attributes.get("_buffers", ()):
         return object.__getattribute__(layer, name)
     array = attributes[name]
-    value = trace.buffer(array)
-    return Traced(cast(value, trace.dtype) if array.dtype.kind == "f" else value, array.dtype.kind == "b")
+    trace.editable.add(value := trace.buffer(array))
+    return Traced(cast(value, trace.dtype) if array.dtype.kind == "f" else value, array.dtype.kind == "b", "a buffer")
 
 
 @contextmanager

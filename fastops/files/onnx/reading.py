@@ -13,7 +13,7 @@ import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
 
-from fastops._disk import shards
+from fastops._disk.source import Source
 from fastops._plan.buffer import FLOAT32, aligned_copy
 from fastops.files.listing import MOST_AXES, Listing, Name, Port, Step, Tensor, check_node_count, unique
 from fastops.files.onnx.arithmetic import DTYPES
@@ -147,7 +147,7 @@ class _Reader:
             raise ValueError(f"its weight file {location!r} is missing")
         if not 0 <= offset <= os.path.getsize(target) - nbytes or int(entries.get("length", nbytes)) != nbytes:
             raise ValueError(f"its weight file {location!r} is truncated, or belongs to another model")
-        with shards.open_regular(target) as file:
+        with Source(target) as file:
             return np.fromfile(file, dtype.newbyteorder("<"), prod(shape), offset=offset).reshape(shape)
 
     def keep(self, name: str, array: np.ndarray, learned: bool = False) -> None:

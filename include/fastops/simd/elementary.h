@@ -27,6 +27,15 @@ INLINE vec vif_equal(vec a, vec b, vec yes, vec no) {
 }
 
 INLINE vec vif_nan(vec x, vec yes, vec no) { return vselect(vless_equal(x, x), no, yes); }
+
+// A gradient dy after one more step of the chain rule. If it is 0 it stays so, whatever the slope was.
+INLINE vec vchained(vec dy, vec result) { return vselect(vless_equal(vabs(dy), vzero()), dy, result); }
+
+// x, or NaN where it has overflowed. An infinite variance would silently normalise all values to 0.
+INLINE vec vfinite_or_nan(vec x) { return x + x * vzero(); }
+INLINE real inverse_deviation(double variance, double eps) {
+    return isinf(variance) ? (real)NAN : (real)(1 / sqrt(variance + eps));
+}
 INLINE int vany(vmask m) { return vsum(vselect(m, vset(1), vzero())) != 0; }
 
 // Within 2 ULP. A positive x takes half the power first, since 2^n can overflow where the result does not.

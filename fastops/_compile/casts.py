@@ -1,0 +1,33 @@
+"""Converts only the part of a held array that is used, such as a few rows of a float64 table in a float32 model."""
+
+from collections.abc import Sequence
+
+from fastops._graph.graph import Graph, Node
+from fastops._graph.value import Value
+from fastops._ops import indexing, shapes
+from fastops._ops.elementwise import CAST
+
+VIEWS = (shapes.ALIAS, shapes.DETACH, shapes.RESHAPE, shapes.TRANSPOSE)
+SELECTIONS = (shapes.SLICE, indexing.take)
+
+
+def postpone(graph: Graph, nodes: Sequence[Node]) -> list[Node]:
+    """Selects before it casts. The nodes that this leaves without a reader are still there."""
+    uncast: dict[Value, Value] = {}
+    result: list[Node] = []
+    for node in nodes:
+        x, y = next(iter(node.inputs), None), next(iter(node.outputs), None)
+        if node.op is CAST and x in graph.held and y:
+            uncast[y] = x
+        elif (
+            x in uncast
+            and y
+            and node.op in (*VIEWS, *SELECTIONS)
+            and not (node.op is indexing.take and y.size >= x.size)
+        ):
+            uncast[y] = twin = Value(y.shape, uncast[x].dtype)
+            result.append(node._replace(inputs=(uncast[x], *node.inputs[1:]), outputs=(twin,)))
+            if node.op in SELECTIONS:
+                node = Node(CAST, (twin,), {"dtype": y.dtype.name}, (y,), node.layers)
+        result.append(node)
+    return result

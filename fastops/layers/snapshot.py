@@ -1,0 +1,154 @@
+"""All that a model holds, registered or not, and a copy of it that no longer refers to the original."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import is_dataclass
+from functools import partial
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fastops._guards import kinds
+from fastops._run.model import child_path
+from fastops.layers.holder import Holder, is_searched
+from fastops.layers.tree import Tree
+from fastops.parameter import Parameter
+
+Model = TypeVar("Model", bound=Holder)
+
+
+def held(model: Holder, closures: bool = False) -> Iterator[tuple[str, Any]]:
+    """Each object once, with its key: through layers, collections, users' own objects and perhaps `closures`."""
+    pending: list[tuple[str, Any]] = [("", model)]
+    seen: dict[int, Any] = {}
+    while pending:
+        path, thing = pending.pop()
+        if id(thing) not in seen:
+            seen[id(thing)] = thing
+            yield path, thing
+            inside = _closure(thing) if closures and _is_users_function(thing) else _contents(thing)
+            parts = [(key, part) for key, part in inside.items() if type(part) not in kinds.CONSTANTS]
+            pending += [(child_path(path, str(key)), part) for key, part in reversed(parts)]
+
+
+def unregistered_parameters(model: Any) -> list[str]:
+    """The keys of those that it holds, but that its state dict lacks."""
+    registered = set(model.parameters())
+    return [key for key, thing in held(model, True) if isinstance(thing, Parameter) and thing not in registered]
+
+
+def snapshot(model: Model, known: dict[int, Any]) -> Model:
+    """As `copy.deepcopy(model, known)`, but a function in it that refers to the model's parts gets their copies."""
+    things = [thing for _, thing in held(model)]
+    parts = {id(thing) for thing in things if not isinstance(thing, (FunctionType, ModuleType, type, tuple))}
+    rebinding = _Rebinding(parts, known)
+    for function in filter(_is_users_function, things):
+        rebinding.leads_to_model(function)
+    twin = copy.deepcopy(model, known)
+    rebinding.fill()
+    return twin
+
+
+def evaluate_unregistered(model: Holder) -> None:
+    """Puts the layers into eval mode that the model's own `eval` does not reach, as in a NumPy layer's list."""
+    registered = {id(layer) for _, layer in model._walk()}
+    for _, thing in held(model):
+        if isinstance(thing, Tree) and id(thing) not in registered:
+            thing.eval()
+
+
+class _Globals(dict[str, Any]):
+    """Those of a rebound function: a few of its own, and otherwise its module's as they are now."""
+
+    def __init__(self, outer: dict[str, Any]) -> None:
+        super().__init__({name: value for name, value in outer.items() if name.startswith("__")})
+        self.outer = outer
+
+    def __missing__(self, name: str) -> Any:
+        return self.outer[name]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in self.outer
+
+
+class _Rebinding:
+    """`deepcopy` shares functions. This puts twins for some into its memo, and fills them once it has run."""
+
+    def __init__(self, parts: set[int], memo: dict[int, Any]) -> None:
+        self.leads, self.memo = dict.fromkeys(parts, True), memo
+        self.twins: list[tuple[FunctionType, FunctionType]] = []
+
+    def leads_to_model(self, thing: Any) -> bool:
+        if id(thing) in self.leads or type(thing) in kinds.CONSTANTS:
+            return self.leads.get(id(thing), False)
+        self.leads[id(thing)] = False  # for cycles
+        if _is_users_function(thing):
+            inside = [*_closure(thing).values(), *_globals(thing).values()]
+        else:
+            inside = [*_contents(thing).values()] if is_searched(thing) or type(thing) in (MethodType, partial) else []
+        self.leads[id(thing)] = leads = any([self.leads_to_model(part) for part in inside])
+        if leads and type(thing) is FunctionType:
+            cells = [CellType() if self.leads_to_model(_value(cell)) else cell for cell in thing.__closure__ or ()]
+            scope = _Globals(thing.__globals__) if any(map(self.leads_to_model, _globals(thing).values())) else None
+            self.memo[id(thing)] = FunctionType(thing.__code__, scope or thing.__globals__, closure=tuple(cells))
+            self.twins.append((thing, self.memo[id(thing)]))
+        return leads
+
+    def fill(self) -> None:
+        for function, twin in self.twins:
+            vars(twin).update(vars(function))
+            twin.__defaults__ = function.__defaults__ and tuple(map(self.copied, function.__defaults__))
+            twin.__kwdefaults__ = {name: self.copied(x) for name, x in (function.__kwdefaults__ or {}).items()}
+            for cell, own in zip(function.__closure__ or (), twin.__closure__ or ()):
+                if own is not cell:
+                    own.cell_contents = self.copied(cell.cell_contents)
+            for name, value in _globals(function).items():
+                if self.leads_to_model(value):
+                    twin.__globals__[name] = self.copied(value)
+
+    def copied(self, thing: Any) -> Any:
+        return copy.deepcopy(thing, self.memo) if self.leads.get(id(thing)) else thing
+
+
+def _is_users_function(thing: Any) -> bool:
+    return type(thing) is FunctionType and not kinds.is_fixed(thing) and not kinds.is_standard(thing.__code__)
+
+
+def _value(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # its variable has not been assigned
+        return None
+
+
+def _closure(function: FunctionType) -> dict[Any, Any]:
+    cells = zip(function.__code__.co_freevars, map(_value, function.__closure__ or ()))
+    return {**dict(cells), **dict(enumerate(function.__defaults__ or ())), **(function.__kwdefaults__ or {})}
+
+
+def _globals(function: FunctionType) -> dict[str, Any]:
+    """Those that it names, but for other modules' functions, which cannot name this module's model."""
+    codes, scope, found = [function.__code__], function.__globals__, dict[str, Any]()
+    for code in codes:
+        codes += [each for each in code.co_consts if isinstance(each, CodeType)]
+        found.update((name, scope[name]) for name in code.co_names if name in scope)
+    return {name: x for name, x in found.items() if type(x) is not FunctionType or x.__globals__ is scope}
+
+
+def _contents(thing: Any) -> dict[Any, Any]:
+    kind = type(thing)
+    if isinstance(thing, Holder):
+        own = {name: part for name, part in vars(thing).copy().items() if name not in thing._bookkeeping}
+        return {**thing._children(), **own}
+    if issubclass(kind, kinds.COLLECTIONS) or (kind is np.ndarray and thing.dtype == object):
+        return dict(thing if isinstance(thing, dict) else enumerate(thing.flat if kind is np.ndarray else thing))
+    if kind is MethodType:
+        return {"__self__": thing.__self__}
+    if kind is partial:
+        return {"func": thing.func, **dict(enumerate(thing.args)), **thing.keywords}
+    is_record = issubclass(kind, SimpleNamespace) or is_dataclass(kind) or kind.__name__ in ("UserDict", "UserList")
+    if isinstance(thing, type) or (kinds.is_library(kind) and not is_record):
+        return {}
+    slots = [name for base in kind.__mro__ for name, each in vars(base).items() if type(each) is MemberDescriptorType]
+    return {name: getattr(thing, name, None) for name in slots if name != "__dict__"} | getattr(thing, "__dict__", {})
