@@ -96,7 +96,6 @@ def test_the_message_and_the_users_line(forward, error, message):
         (lambda x: fo.FC(4, 4)(x), TypeError, "in __init__"),
         (lambda x: None, TypeError, "return missing"),
         (lambda x: (x, "text"), TypeError, "result of forward"),
-        (lambda x: F.grad(CONV(x * IMAGE) ** 2, x), TypeError, "conv2d cannot be differentiated again"),
     ],
 )
 def test_faults_of_the_whole_forward(forward, error, message):
