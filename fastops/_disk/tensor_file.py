@@ -64,7 +64,7 @@ class StoredTensor(NamedTuple):
                 start += len(piece)
 
     def _pieces(self, whole: np.ndarray | None = None) -> Iterator[np.ndarray]:
-        """Its bytes, some at a time: in their places in `whole`, or else each over the last. Damage raises at the end."""
+        """Its bytes in pieces: in their places in `whole`, or else each over the last. Damage raises at the end."""
         self.check_dtype()
         size, checksum = self.end - self.start, 0
         reused = np.empty(min(size, PIECE_BYTES) if whole is None else 0, np.uint8)

@@ -1,4 +1,4 @@
-"""A checkpoint's small files: where they are, what they say, and all that is refused in them.
+"""A checkpoint's small files: what they say, and all that is refused in them.
 
 Only JSON, vocabularies and safetensors are ever read, so no code of a checkpoint's can run.
 """
@@ -12,15 +12,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from fastops.text import _files
 from fastops.text._encoder import ACTIVATIONS, Design
 from fastops.text._families import FAMILIES, Config
-
-SMALL_FILES = [
-    "config.json", "modules.json", "sentence_*_config.json", "config_sentence_transformers.json",
-    "[0-9]_*/config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-    "vocab.txt", "vocab.json", "merges.txt", "sentencepiece.bpe.model",
-]  # fmt: skip
-WEIGHTS, INDEX, SHARDS = "model.safetensors", "model.safetensors.index.json", "model-*.safetensors"
+from fastops.text._files import ADAPTER, INDEX, SENTENCE_SETTINGS, WEIGHTS
 
 CLASSIFIER, ENCODERS = "ForSequenceClassification", ("Model", "ForMaskedLM", "ForPreTraining")  # after a family's stem
 POOLINGS = {
@@ -36,10 +31,22 @@ PLAIN_MODEL: Config = {
     "position_embedding_type": "absolute",
     **dict.fromkeys(["auto_map", "is_decoder", "add_cross_attention", "pruned_heads", "quantization_config"]),
 }
-PLAIN_SENTENCES: Config = {
-    "module_input_name": "sentence_embedding",
-    **dict.fromkeys(["default_prompt_name", "truncate_dim", "processing_kwargs", "query_length", "document_length"]),
-    **dict.fromkeys(["query_expansion", "model_args", "tokenizer_args", "config_args", "tokenizer_name_or_path"]),
+PLAIN_MODEL |= dict.fromkeys(["configuration_files", "is_causal", "transformers_weights"])
+# sentence-transformers passes a module's settings to its constructor, so there any but these is refused.
+ANY: Any = object()
+OF_TRANSFORMER: Config = dict.fromkeys(["do_lower_case", "max_seq_length", "unpad_inputs"], ANY)
+OF_POOLING: Config = dict.fromkeys(["embedding_dimension", "pooling_mode", "word_embedding_dimension"], ANY)
+OF_NORMALIZE: Config = dict.fromkeys(["module_input_name", "module_output_name"], "sentence_embedding")
+TASKS = {  # the settings of a Transformer, by whether it classifies
+    classifies: {
+        "transformer_task": task,
+        "modality_config": {"text": {"method": "forward", "method_output_name": result}},
+        "module_output_name": name,
+    }
+    for classifies, task, result, name in [
+        (False, "feature-extraction", "last_hidden_state", "token_embeddings"),
+        (True, "sequence-classification", "logits", "scores"),
+    ]
 }
 
 
@@ -64,16 +71,17 @@ class Checkpoint:
         config = self.json("config.json")
         with blaming("config.json"):
             self.family = FAMILIES[_one_of("model_type", config.get("model_type"), [*FAMILIES])]
-            _check_plain(config, PLAIN_MODEL)
+            check_plain(config, PLAIN_MODEL)
             known = [self.family.stem + ending for ending in (CLASSIFIER, *ENCODERS)]
             classifies = _one_of("the architecture", (config.get("architectures") or known[1:])[0], known) == known[0]
             settings = self.family.design(config)
+            check_plain(config, {"num_attention_heads": settings["heads"]})  # DistilBERT's other name for them
             _one_of("the activation", settings["activation"], [*ACTIVATIONS])
             if settings["heads"] < 1 or settings["width"] % settings["heads"]:
                 raise ValueError(f"the width, {settings['width']}, does not divide into {settings['heads']} heads")
             labels = len(config.get("id2label") or ()) or config.get("num_labels", 2)
         default = dict(pooling="first", labels=labels) if classifies else dict(pooling="mean")
-        self.design = Design(**settings, **(self._sentence_modules() or default))
+        self.design = Design(**settings, **(self._sentence_modules(classifies) or default))
 
     def __deepcopy__(self, _: object) -> Checkpoint:
         return self
@@ -88,11 +96,13 @@ class Checkpoint:
         if on_hub:
             if name is not name_or_folder or name.startswith((".", "/", "~")) or name.count("/") > 1 or folder.exists():
                 raise FileNotFoundError(f"text.load: {name} is not a folder")
-            folder = _download(name, SMALL_FILES)
+            folder = _files.download_settings(name)
         with blaming(f"text.load: {name}"):
-            checkpoint = cls({path.relative_to(folder).as_posix(): path.read_bytes() for path in _small_files(folder)})
+            if (folder / ADAPTER).exists():
+                raise ValueError(f"{ADAPTER} is not supported; merge the adapter into the weights first")
+            checkpoint = cls(_files.own_files(_files.reader(folder)))
         if on_hub:
-            folder = _download(name, [WEIGHTS, INDEX, SHARDS], revision=folder.name)
+            folder = _files.download_weights(name, revision=folder.name)
         for weights in folder / WEIGHTS, folder / INDEX:
             if weights.exists():
                 return checkpoint, weights
@@ -106,10 +116,9 @@ class Checkpoint:
             return json.loads(self.files[name]) if name in self.files else default or {}
 
     def sentence_settings(self) -> Config:
-        names = [name for name in self.files if name.startswith("sentence_") and name.endswith("_config.json")]
-        return self.json(min(names)) if names else {}
+        return next(filter(None, map(self.json, SENTENCE_SETTINGS)), {})
 
-    def _sentence_modules(self) -> Config:
+    def _sentence_modules(self, classifies: bool) -> Config:
         """What sentence-transformers does after the encoder, if anything."""
         with blaming("modules.json"):
             modules = [(each["type"], each["path"]) for each in self.json("modules.json")]
@@ -120,11 +129,19 @@ class Checkpoint:
                     raise ValueError(f"the encoder must lie in the checkpoint's own folder, not in {path}")
         with blaming("the settings of sentence-transformers"):
             own = [self.json(f"{path}/config.json") for _, path in modules[1:]]
-            for settings in self.sentence_settings(), self.json("config_sentence_transformers.json"), *own:
-                _check_plain(settings, PLAIN_SENTENCES)
+            _check_known(self.sentence_settings(), OF_TRANSFORMER | TASKS[classifies and not own])
+            self._check_model_settings(self.json("config_sentence_transformers.json"))
         if not own:
             return {}
+        for (_, path), settings in zip(modules[2:], own[1:]):
+            with blaming(f"{path}/config.json"):
+                _check_known(settings, OF_NORMALIZE)
         with blaming(f"{modules[1][1]}/config.json"):
+            if not own[0].get("include_prompt", True):
+                raise ValueError("include_prompt = False is not supported, since a prefix here is part of its text")
+            _check_known(
+                {key: x for key, x in own[0].items() if "_mode_" not in key}, OF_POOLING | {"include_prompt": ANY}
+            )
             flagged = [
                 key.removeprefix("pooling_mode_") for key, on in own[0].items() if on is True and "_mode_" in key
             ]
@@ -132,32 +149,25 @@ class Checkpoint:
             mode = _one_of("the pooling", modes if isinstance(modes, str) else " and ".join(modes), [*POOLINGS])
         return dict(pooling=POOLINGS[mode], normalises=len(own) == 2)
 
-    def write(self, folder: Path, blocks: int, labels: int, dtype: str) -> None:
-        """For a model that now has so many blocks and labels. What an earlier checkpoint left there goes."""
+    @staticmethod
+    def _check_model_settings(settings: Config) -> None:
+        _one_of("model_type", settings.get("model_type", "CrossEncoder"), ["SentenceTransformer", "CrossEncoder"])
+        check_plain(settings, {"truncate_dim": None})
+        name, prompts = settings.get("default_prompt_name"), settings.get("prompts") or {}
+        if name and (name not in prompts or prompts[name]):
+            raise ValueError(f"default_prompt_name = {name!r} is not supported, unless that prompt is empty")
+
+    def files_for(self, blocks: int, labels: int, dtype: str) -> dict[str, bytes]:
+        """For a model that now has so many blocks and labels."""
         config = self.json("config.json")
         config.update({self.family.depth_setting: blocks, "dtype": dtype})
         config["architectures"] = [self.family.stem + (CLASSIFIER if labels else "Model")]
         config.pop("torch_dtype", None)
         if labels != self.design.labels:
-            config.pop("num_labels", None)
+            config = {key: value for key, value in config.items() if key not in ("num_labels", "problem_type")}
             config["id2label"] = {index: f"LABEL_{index}" for index in range(labels)}
             config["label2id"] = {name: index for index, name in config["id2label"].items()}
-        files = {**self.files, "config.json": json.dumps(config, indent=2).encode()}
-        for path in _small_files(folder):
-            path.unlink()  # writing through it could change a file in the Hub's cache, to which it may be a link
-        for name, contents in files.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_bytes(contents)
-
-
-def _small_files(folder: Path) -> list[Path]:
-    return [path for pattern in SMALL_FILES for path in folder.glob(pattern)]
-
-
-def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
-    from huggingface_hub import snapshot_download  # a folder's model starts sooner without it
-
-    return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return {**_files.own_files(self.files.get), "config.json": json.dumps(config, indent=2).encode()}
 
 
 def _one_of(what: str, given: Any, known: list[str]) -> str:
@@ -166,7 +176,11 @@ def _one_of(what: str, given: Any, known: list[str]) -> str:
     return given
 
 
-def _check_plain(settings: Config, plain: Config) -> None:
+def _check_known(settings: Config, known: Config) -> None:
+    check_plain(settings, {key: known.get(key) for key in settings if known.get(key) is not ANY})
+
+
+def check_plain(settings: Config, plain: Config) -> None:
     for key, followed in plain.items():
         if settings.get(key) and settings[key] != followed:
             raise ValueError(f"{key} = {settings[key]!r:.200} is not supported")

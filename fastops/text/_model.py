@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import fastops as fo
 from fastops._run.randomness import blank_weights
 from fastops.text._batches import Batch, filler, joined, rows_in
-from fastops.text._checkpoint import WEIGHTS, Checkpoint, blaming
+from fastops.text._checkpoint import Checkpoint, blaming
 from fastops.text._encoder import Encoder
 from fastops.text._families import POOLER, UNUSED
-from fastops.text._tokenizer import Text, Tokenizer
+from fastops.text._files import replacing_checkpoint
+from fastops.text._tokenizer import Tokenizer, is_one
 
 OLD_NAMES = {"gamma": "weight", "beta": "bias"}  # of a LayerNorm's parameters
 
@@ -22,7 +22,7 @@ class TextModel(Encoder):
     """What `text.load` gives. It is called as `model(*model.tokenize(texts))`."""
 
     def __init__(self, checkpoint: Checkpoint, keeps_pooler: bool) -> None:
-        tokenizer = Tokenizer(checkpoint)
+        tokenizer = Tokenizer(checkpoint, refuses=True)
         super().__init__(checkpoint.design, keeps_pooler)
         self._checkpoint, self._tokenizer = checkpoint, tokenizer
 
@@ -55,12 +55,12 @@ class TextModel(Encoder):
         count, named = self._logit_count(), self._checkpoint.json("config.json").get("id2label") or {}
         return [named[str(index)] if len(named) == count else f"LABEL_{index}" for index in range(count)]
 
-    def tokenize(self, texts: Iterable[Text], *, pad: bool = False) -> Batch:
+    def tokenize(self, texts: Any, *, pad: bool = False) -> Batch:
         """(ids, offsets, type_ids) of texts, or of pairs of texts.
 
         Each number of tokens needs a plan. With `pad` there are few such numbers, and the last result is a filler's.
         """
-        tokens = [*self._tokenizer.each([texts] if isinstance(texts, str) else texts)]
+        tokens = [*self._tokenizer.each([texts] if is_one(texts, self.design.labels > 0) else texts)]
         return joined([*tokens, filler(rows_in(tokens), self.max_length)] if pad else tokens)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
@@ -78,9 +78,9 @@ class TextModel(Encoder):
         renamed = fo.Module(dtype=self.dtype)
         for name, parts in nested.items():
             setattr(renamed, name, parts)
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        fo.save(Path(folder, WEIGHTS), renamed)
-        self._checkpoint.write(Path(folder), len(self.blocks), self._logit_count(), self.dtype.name)
+        files = self._checkpoint.files_for(len(self.blocks), self._logit_count(), self.dtype.name)
+        with replacing_checkpoint(Path(folder).expanduser(), files) as weights:
+            fo.save(weights, renamed)
 
     def _logit_count(self) -> int:
         return self.classifier.out_features if self.design.labels else 0

@@ -1,32 +1,47 @@
 """Runs a frozen model on any number of texts, a ragged batch at a time."""
 
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Sequence, Sized
+from typing import Any
 
 import numpy as np
 
 from fastops.inference import Predictor
 from fastops.text._batches import Padding, groups
 from fastops.text._model import TextModel
-from fastops.text._tokenizer import Text
+from fastops.text._tokenizer import is_one
 
 
 class TextPredictor:
     """What `text.freeze` gives. Many threads may call it at once, and it pickles."""
 
     def __init__(self, model: TextModel, predict: Predictor, precision: str | None = None) -> None:
-        self.labels, self.max_length = model.labels, model.max_length
+        self.labels = model.labels
         self._predict, self._tokenizer = predict, model._tokenizer
         self._padded = Padding(model.max_length, rounds=precision is not None)
         self._width, self._dtype = len(self.labels) or model.design.width, model.dtype
+
+    @property
+    def max_length(self) -> int:
+        """The tokens, special ones included, to which a text or a pair is cut. It may be assigned."""
+        return self._tokenizer.max_length
+
+    @max_length.setter
+    def max_length(self, tokens: int) -> None:
+        self._tokenizer = self._tokenizer.cutting_at(tokens)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("labels", "max_length") and not name.startswith("_"):
+            raise AttributeError(f"a TextPredictor has no setting {name!r}; max_length is its only one")
+        super().__setattr__(name, value)
 
     @property
     def pipeline(self) -> Sequence[object]:
         """The primitives of the last batch."""
         return self._predict.pipeline
 
-    def __call__(self, texts: Iterable[Text], *, progress: bool = False) -> np.ndarray:
-        """A row for each text or pair, in their order; or for one string, just its vector or logits."""
-        if isinstance(texts, str):
+    def __call__(self, texts: Any, *, progress: bool = False) -> np.ndarray:
+        """A row for each text or pair, in their order; or for one string or a classifier's pair, just its row."""
+        if is_one(texts, bool(self.labels)):
             return self([texts])[0]
         tokens, count = self._tokenizer.each(texts), len(texts) if isinstance(texts, Sized) else None
         if progress:

@@ -7,6 +7,7 @@ cuts off: 4 GB for two texts of 100 kB.
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,6 +27,7 @@ Cut = TypeVar("Cut", str, list[int])
 CHARACTERS_PER_TOKEN = 8  # so much of a long text is read at first, which is nearly always enough
 LONGEST_WORD = 128  # in tokens; cutting a text changes only those of its last word
 PAIR_CHARACTERS = 1 << 16  # of two long texts, the longer keeps one token more; up to here they are counted exactly
+LONG_RUN = 256  # characters; WordPiece makes one unknown token of a word of more than 100
 
 
 class Tokens(NamedTuple):
@@ -36,25 +38,34 @@ class Tokens(NamedTuple):
 class Tokenizer:
     """It never changes, and many threads may use it."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, refuses: bool = False) -> None:
         self._checkpoint, design = checkpoint, checkpoint.design
         with blaming("its tokenizer"):
-            described = json.dumps(_vocabulary.describe(checkpoint))
+            spec, has_types, self._cuts_left, length = _vocabulary.describe(checkpoint, refuses)
             try:
-                made: Any = tokenizers.Tokenizer.from_str(described)
+                made: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
             except Exception as error:  # 0.23 raises just that
                 raise ValueError(error) from None
             self._library = made.compile() if hasattr(made, "compile") else made
-            settings, of_sentences = checkpoint.json("tokenizer_config.json"), checkpoint.sentence_settings()
-            room = design.positions - (design.padding_id + 1) * design.positions_follow_padding
-            self.max_length = int(
-                min(of_sentences.get("max_seq_length") or settings.get("model_max_length") or room, room)
-            )
-            self._lowers, self._cuts_left = of_sentences.get("do_lower_case"), settings.get("truncation_side") == "left"
-            self._frames = {count: self._frame(count, typed=design.types > 1) for count in (1, 2)}
+            self._room = design.positions - (design.padding_id + 1 if design.positions_follow_padding else 0)
+            length = checkpoint.sentence_settings().get("max_seq_length") or length or self._room
+            self.max_length = int(min(length, self._room))
+            self._frames = {count: self._frame(count, typed=has_types and design.types > 1) for count in (1, 2)}
+            self._added = [token["content"].lower() for token in spec["added_tokens"]]
+            self._has_word_pieces = "max_input_chars_per_word" in spec["model"]
+
+    def cutting_at(self, tokens: int) -> Tokenizer:
+        least = sum(len(each.ids) for each in self._frames[2][0])
+        if isinstance(tokens, bool) or not isinstance(tokens, (int, np.integer)):
+            raise TypeError(f"max_length must be an integer, got {tokens!r}")
+        if not least <= tokens <= self._room:
+            raise ValueError(f"max_length must be from {least} to the model's {self._room} positions, got {tokens}")
+        other = object.__new__(Tokenizer)
+        vars(other).update(vars(self), max_length=int(tokens))
+        return other
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokenizer, (self._checkpoint,)
+        return Tokenizer, (self._checkpoint,), {"max_length": self.max_length}
 
     def __deepcopy__(self, _: object) -> Tokenizer:
         return self
@@ -82,7 +93,7 @@ class Tokenizer:
         return self._library.encode(("a", "a")) if as_one else self._library.encode(*"a" * count)
 
     def _ids(self, text: str) -> list[int]:
-        return self._library.encode(text.lower() if self._lowers else text, add_special_tokens=False).ids
+        return self._library.encode(text, add_special_tokens=False).ids
 
     def _cut(self, whole: Cut, length: int) -> Cut:
         return whole[max(len(whole) - length, 0) :] if self._cuts_left else whole[:length]
@@ -93,7 +104,25 @@ class Tokenizer:
             ids = self._ids(self._cut(text, characters))
             if len(text) <= characters or len(ids) >= self.max_length + LONGEST_WORD:
                 return ids, len(ids) * max(len(text) / characters, 1)
+            if len(text) > 4 * characters:
+                text = self._without_long_runs(text, set(self._cut(text, characters)))
             characters *= 4
+
+    def _without_long_runs(self, text: str, characters: set[str]) -> str:
+        """Shortens the runs of these characters whose length changes no token: blanks, and overlong words."""
+        if len(characters) > LONG_RUN:
+            return text
+        dropped, blank, letters = set[str](), set[str](), set[str]()
+        for character in characters:
+            if not (run := self._ids(character * LONG_RUN)):
+                (dropped if self._ids(f"a{character}a") == self._ids("aa") else blank).add(character)
+            elif self._has_word_pieces and run == self._ids(character * 2 * LONG_RUN):
+                letters.add(character)
+        if any(set(token) <= {each.lower() for each in letters} for token in self._added):  # it could lie in a word
+            letters.clear()
+        for counted in filter(None, [dropped, blank, letters]):
+            text = _shortened(text, counted, dropped - counted)
+        return text
 
     def _tokens(self, texts: Sequence[str]) -> Tokens:
         specials, types = self._frames[len(texts)]
@@ -112,6 +141,24 @@ class Tokenizer:
             tokens.ids.extend(ids + after.ids)
             tokens.types.extend([kind] * len(ids) + after.types)
         return tokens
+
+
+def _shortened(text: str, counted: set[str], among: set[str]) -> str:
+    """Of each long run of both kinds of character, it keeps the end, and a start with LONG_RUN counted ones."""
+    one, either = (f"[{re.escape(''.join(each))}]" for each in (counted, counted | among))
+    start = re.compile(f"(?:[^{one[1:]}*{one}){{{LONG_RUN}}}")
+
+    def shorten(run: re.Match[str]) -> str:
+        head = start.match(run[0])
+        return head[0] + run[0][head.end() :][-LONG_RUN:] if head else run[0]
+
+    return re.sub(f"(?<!{either}){either}{{{2 * LONG_RUN},}}", shorten, text)
+
+
+def is_one(texts: Any, classifies: bool) -> bool:
+    """Whether it is one text or, for a classifier, one pair."""
+    is_pair = isinstance(texts, tuple) and len(texts) == 2 and all(isinstance(part, str) for part in texts)
+    return isinstance(texts, str) or (classifies and is_pair)
 
 
 def _checked(index: int, text: Any) -> Sequence[str]:
