@@ -74,9 +74,8 @@ class BaseMLP(Settings):
     def _fit(self, X: Any, y: Any, sample_weight: Any, incremental: bool) -> Any:
         hidden, random = self._checked_settings(incremental), check_random_state(self.random_state)
         afresh = not (hasattr(self, "coefs_") and (self.warm_start or incremental))
-        x, y = validate_data(
-            self, X, y, reset=afresh, accept_sparse="csr", dtype=self.dtype, order="C", multi_output=True,
-        )  # fmt: skip
+        dtype = np.float64 if self.solver == "lbfgs" else self.dtype  # its line search stalls on a rounded loss
+        x, y = validate_data(self, X, y, reset=afresh, accept_sparse="csr", dtype=dtype, order="C", multi_output=True)
         y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
         samples, outputs, output = self._encode(x, y, sample_weight, afresh and not incremental)
         if not afresh and (outputs, output) != (self.n_outputs_, self.out_activation_):
@@ -88,6 +87,7 @@ class BaseMLP(Settings):
         if not incremental or self._descent is None:
             self._descent = self._new_descent()
         with self._trainer_for(samples, random, incremental) as trainer:
+            trainer.objective.bounds[...] = _loss_bounds(X)
             if self._descent is None:
                 self._run_lbfgs(trainer, samples)
             else:
@@ -136,7 +136,9 @@ class BaseMLP(Settings):
         try:
             yield trainer
         finally:
-            self.coefs_, self.intercepts_ = [w.copy() for w in self.coefs_], [b.copy() for b in self.intercepts_]
+            self.coefs_, self.intercepts_ = (
+                [x.astype(self.dtype) for x in xs] for xs in (self.coefs_, self.intercepts_)
+            )
         count = len(samples.targets)
         if trainer.can_be_shared(count if self._descent is None else min(count, self._batch_size())):
             _trainers.give_back(trainer)
@@ -178,8 +180,9 @@ class BaseMLP(Settings):
         with self._progress(epochs := 1 if incremental else self.max_iter, "epoch") as bar:
             try:
                 for _ in range(epochs):
-                    if self.shuffle and count > batch_size:
-                        order = order[random.permutation(count)]
+                    if self.shuffle:  # one batch needs no order, but a RandomState must move on as scikit-learn's does
+                        places = random.permutation(count)
+                        order = order[places] if count > batch_size else order
                     self.loss_ = descent.run_epoch(trainer, samples, order, batch_size)
                     self.n_iter_, self.t_ = self.n_iter_ + 1, self.t_ + count
                     if self._record_epoch(held_out, bar):
@@ -227,6 +230,13 @@ class BaseMLP(Settings):
     def _outputs_for(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "coefs_")
         return self._outputs(validate_data(self, X, reset=False, accept_sparse="csr", dtype=[np.float64, np.float32]))
+
+
+def _loss_bounds(X: Any) -> tuple[float, float]:
+    """Of a log loss. scikit-learn clips probabilities by the precision of its input."""
+    is_single = all(dtype == np.float32 for dtype in getattr(X, "dtypes", [getattr(X, "dtype", None)]))
+    eps = float(np.finfo(np.float32 if is_single else np.float64).eps)
+    return -np.log1p(-eps), -np.log(eps)
 
 
 def _advance(bar: tqdm, **figures: float) -> None:

@@ -82,7 +82,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         if (y.ndim == 2) != (kind == "multilabel-indicator"):
             raise ValueError(f"the classifier was fitted on {kind} targets, but y has shape {y.shape}")
         if y.ndim == 2:
-            targets = self._label_binarizer.transform(y)
+            targets = self._label_binarizer.transform(y).astype(bool).astype(int)
             factors = None if self.class_weight is None else compute_sample_weight(self.class_weight, targets)
         else:
             targets = np.searchsorted(classes, y)

@@ -67,17 +67,23 @@ class Network(fo.Module):
         return x
 
 
+def _weighted_sum(losses: Array, weights: Array | None) -> Array:
+    return (losses if weights is None else losses * F.detach(weights)[:, None]).sum()
+
+
 class Objective(fo.Module):
     """A batch's weighted sum of losses. The solvers add the penalty's gradient, which so costs no pass of its own."""
 
-    alpha: Any  # these two are buffers, so a new value needs no new plan
+    alpha: Any  # these three are buffers, so a new value needs no new plan
     scale: Any
+    bounds: Any  # of a log loss's value, but not of its gradient, as in scikit-learn
 
     def __init__(self, network: Network, output: str) -> None:
         super().__init__(dtype=network.dtype)
         self.network, self.output = network, output
         for name in "alpha", "scale":
             self.register_buffer(name, np.ones((), network.dtype))
+        self.register_buffer("bounds", np.array([0, np.inf], network.dtype))
 
     def forward(  # type: ignore[override]
         self, x: Array, targets: Array, weights: Array | None, rows: Array | None, multiplied: bool = False
@@ -89,10 +95,12 @@ class Objective(fo.Module):
         if rows is not None:
             x, targets, weights = x[rows], targets[rows], None if weights is None else weights[rows]
         losses = LOSSES[self.output](self.network(x, multiplied), F.detach(targets))
-        total = (losses if weights is None else losses * F.detach(weights)[:, None]).sum()
+        total = value = _weighted_sum(losses, weights)
+        if self.output in ("softmax", "logistic"):
+            value = _weighted_sum(F.detach(losses).clip(self.bounds[0], self.bounds[1]), weights)
         first, *others = (np.dot(flat, flat) for flat in (F.detach(w).ravel() for w in self.network.coefs))
         # scikit-learn descends on the sum of several outputs' squared errors, and reports their mean.
-        reported = total / losses.shape[1] if self.output == "identity" else total
+        reported = value / losses.shape[1] if self.output == "identity" else value
         return total * self.scale, reported + self.alpha / 2 * sum(others, first)
 
     def differentiate(self, x: Any, targets: np.ndarray, weights: np.ndarray | None) -> tuple[float, float]:

@@ -132,10 +132,10 @@ def lbfgs(
         return objective.differentiate(*samples)
 
     def value_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
-        value, coefs = evaluate(point)[0], point[:penalised]
+        (value, reported), coefs = evaluate(point), point[:penalised]
         gradient = np.concatenate([p.grad.ravel() for p in parameters], dtype=np.float64)
         gradient[:penalised] += decay * coefs
-        return value + decay / 2 * (coefs @ coefs), gradient
+        return value + decay / 2 * (coefs @ coefs) if objective.output == "identity" else reported * share, gradient
 
     def keep(intermediate_result: OptimizeResult) -> None:
         nonlocal best, iterations
@@ -145,8 +145,7 @@ def lbfgs(
     try:
         with _thread_pools().limit(limits=1, user_api="blas"):  # its idle threads would spin on the cores
             result = minimize(value_and_gradient, best, method="L-BFGS-B", jac=True, callback=keep, options=options)
-        # In float32, a line search that finds nothing lower has reached the loss's rounding error.
-        if result.status == 1 or (result.status and not (iterations and objective.dtype == np.float32)):
+        if result.status:
             message = f"lbfgs failed to converge after {iterations} iteration(s): {result.message}"
             warnings.warn(f"{message}. Raise max_iter, or scale the data.", ConvergenceWarning, stacklevel=2)
     except KeyboardInterrupt:
