@@ -1,4 +1,4 @@
-"""Gradients and dtypes at the edges of a trace: zeros beside NaN, large integers, and gradients that are only returned."""
+"""Gradients and dtypes at the edges of a trace: zeros beside NaN, large integers, and returned gradients."""
 
 import numpy as np
 import pytest

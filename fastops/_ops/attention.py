@@ -24,7 +24,7 @@ class Attention(Op):
     queries, keys). For the gradient it also gives each query's largest score, and the inverse of its softmax's sum.
     """
 
-    def infer(self, q: Value, k: Value, v: Value, *others: Value | None, scale: float, causal: bool) -> Sequence[Value]:
+    def infer(self, q: Value, k: Value, v: Value, *others: Value | None, **settings: Any) -> Sequence[Value]:
         return [Value(shape, q.dtype) for shape in ((*q.shape[:3], v.shape[3]), q.shape[:3], q.shape[:3])]
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, *inner: Value | None) -> Gradients:
@@ -88,8 +88,12 @@ def as_terms(allowed: Value) -> Value:
 def attention(
     q: Value, k: Value, v: Value, mask: Value | None = None, offsets: Value | None = None,
     dropping: Dropping = (None, None), scale: Value | float | None = None, causal: bool = False,
+    replaces: bool = False,
 ) -> Value:  # fmt: skip
-    """On (..., rows, features), whose leading axes broadcast; or with `offsets` on (rows, heads, features)."""
+    """On (..., rows, features), whose leading axes broadcast; or with `offsets` on (rows, heads, features).
+
+    With `replaces`, which no file holds, a term of -1e30 or less takes its score's place.
+    """
     _check_shapes(q, k, v, offsets is not None)
     if isinstance(scale, Value) or _sizes.any_free(q.shape[-1] if scale is None else scale):
         q, scale = ew.multiply(q, _default_scale(q) if scale is None else scale), 1.0
@@ -104,7 +108,7 @@ def attention(
     leading = sums.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     q, k, v = (_with_four_axes(sums.broadcast(x, leading + x.shape[-2:])) for x in (q, k, v))
     mask = mask and _fitted_mask(mask, (*leading, q.shape[2], k.shape[2]))
-    y = ATTENTION(q, k, v, mask, None, *dropping, **settings)[0]
+    y = ATTENTION(q, k, v, mask, None, *dropping, **settings, **{"replaces": True} if replaces else {})[0]
     return shapes.reshape(y, leading + y.shape[2:])
 
 

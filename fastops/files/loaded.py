@@ -30,6 +30,14 @@ from fastops.parameter import Parameter
 MOST_TRACED_NODES = 5 * MOST_NODES  # that the steps come to: a gradient or an unrolled recurrence makes many
 
 
+class _TryOut(ModelTrace):
+    """Checks a file as it loads."""
+
+
+class _TooCostly(Exception):
+    pass
+
+
 class LoadedModel(Module):
     """Takes its `inputs` by position or by name, and returns an array or a tuple. It always has eval behaviour.
 
@@ -37,6 +45,7 @@ class LoadedModel(Module):
     """
 
     _shaping_inputs: Collection[Name] = ()  # their values decide shapes, so they are part of a plan's signature
+    _optional_inputs: dict[str, Port] = {}  # each has a tensor as its default, and can be given by name
 
     def __init__(self, listing: Listing, tensors: dict[Name, Tensor]) -> None:
         """The arrays of parameters and buffers must be aligned and contiguous, and become its own."""
@@ -88,6 +97,12 @@ class LoadedModel(Module):
         """One of those, for a result or a tap."""
         raise NotImplementedError
 
+    def _decides_shapes(self, name: Name) -> bool:
+        return False
+
+    def _is_cheap_to_try(self, step: Step, inputs: list[Any]) -> bool:
+        return True
+
     # Tracing.
 
     def _float_dtype(self, stored: np.dtype) -> np.dtype:
@@ -101,7 +116,9 @@ class LoadedModel(Module):
                 values[name] = Traced(trace.parameter(self._parameters[key]))
             else:
                 values[name] = Traced(trace.buffer(self._arrays[key]), self._arrays[key].dtype.kind == "b")
-        for (name, port), x in zip(self._listing.inputs, given):
+        optional = given[-1] if len(given) > len(self.inputs) else {}
+        ports = [*self._listing.inputs, *((name, self._optional_inputs[name]) for name in optional)]
+        for (name, port), x in zip(ports, [*given[: len(self.inputs)], *optional.values()]):
             with _checks.blaming(f"{self.name}: input {port.name!r}"):
                 values[name] = self._argument(x, port)
         return values
@@ -119,8 +136,11 @@ class LoadedModel(Module):
         graph, (path,), before = trace.graph, trace.graph.layers, len(trace.graph.nodes)
         for index, step in enumerate(self._listing.steps):
             graph.layers = (child_path(path, step.label),)
+            inputs = [values[name] for name in step.inputs]
+            if isinstance(trace, _TryOut) and not self._is_cheap_to_try(step, inputs):
+                raise _TooCostly
             try:
-                outputs = self._apply(step, [values[name] for name in step.inputs], values)
+                outputs = self._apply(step, inputs, values)
                 if any(name is not None for name in step.outputs[len(outputs) :]):
                     raise ValueError(f"it has {len(outputs)} outputs, but {len(step.outputs)} are listed")
                 if any(getattr(y, "ndim", 0) > MOST_AXES for y in outputs):
@@ -144,7 +164,7 @@ class LoadedModel(Module):
 
     def _try_out(self, shapes: Sequence[Shape]) -> None:
         """Traces it for inputs of these shapes, so that every step is checked now. Nothing is planned."""
-        trace = ModelTrace(self.dtype)
+        trace = _TryOut(self.dtype)
         trace.graph.for_file = True
 
         def run() -> None:
@@ -153,25 +173,31 @@ class LoadedModel(Module):
 
         try:
             trace.record(run)
+        except _TooCostly:  # the first call checks the rest
+            return
         except (TypeError, ValueError) as error:
             raise ValueError(f"its graph is damaged or not supported: {error}") from None
 
     # Being a Module.
 
     def _bind(self, args: Arrays, kwargs: dict[str, Any]) -> Arrays:
-        """One argument for each input, in order."""
+        """One argument for each input, in order, and then a dict of any optional ones."""
         ports, given = self._listing.inputs, list[Any]()
+        if self._optional_inputs and args and isinstance(args[-1], dict):  # they have been bound before
+            args, kwargs = args[:-1], {**args[-1], **kwargs}
+        optional = {name: x for name, x in kwargs.items() if name in self._optional_inputs}
         structure.flatten(args, given, lambda x: x is not None and not isinstance(x, tuple))  # as an LSTM's (h, c)
         names = [port.name for _, port in ports]
-        if len(given) > len(ports) or kwargs.keys() != set(names[len(given) :]):
+        if len(given) > len(ports) or kwargs.keys() - optional.keys() != set(names[len(given) :]):
             got = f"{len(given)} by position" + f" and {list(kwargs)}" * bool(kwargs)
             raise TypeError(f"{self.name}: it takes the inputs {names}, got {got}")
         given += [kwargs[name] for name in names[len(given) :]]
         with _checks.blaming(self.name):
-            return tuple(
-                _Known.of(port.name, x) if name in self._shaping_inputs else _as_data(port.name, x)
-                for (name, port), x in zip(ports, given)
-            )
+            bound = tuple(self._bound(name, port.name, x) for (name, port), x in zip(ports, given))
+            return (*bound, {name: self._bound(name, name, x) for name, x in optional.items()}) if optional else bound
+
+    def _bound(self, name: Name, label: str, x: Any) -> Any:
+        return _Known.of(label, x) if self._decides_shapes(name) else _as_data(label, x)
 
     def _clean_arguments(self, args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, Any]:
         return super()._clean_arguments(self._bind(args, kwargs), {})

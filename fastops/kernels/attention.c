@@ -119,12 +119,16 @@ static void score_gradients(const attending *a, const score_block *b, real *d, c
         FOR_VECTORS (i, n, 0, b->queries) {
             real *weights = b->scores + j * QUERY_BLOCK + i, *ds = d + j * QUERY_BLOCK + i;
             const vec share = vload_n(inverse + i, n), mean = vload(along + i);
+            const vec top = vload_n(largest + i, n);
+            const vmask constant =
+                vless_equal(top, vset(a->replaces ? HIDING : -INFINITY)); // all were replaced
             vec e[BUNCH];
-            exponentiate_keys(e, weights, vload_n(largest + i, n));
+            exponentiate_keys(e, weights, top);
             FOR_UNROLLED (v, N) {
                 const vec weight = e[v] * share, factor = dropping ? vload(factors[v] + i) : vset(1);
                 vstore(weights + v * QUERY_BLOCK, weight * factor);
-                vstore(ds + v * QUERY_BLOCK, weight * vfma(vload(ds + v * QUERY_BLOCK), factor, -mean));
+                const vec gradient = weight * vfma(vload(ds + v * QUERY_BLOCK), factor, -mean);
+                vstore(ds + v * QUERY_BLOCK, vselect(constant, vzero(), gradient));
             }
         }
     }

@@ -12,6 +12,7 @@
 // fastops/_plan/attention.py has the same numbers. They shape the sums and the dropout masks.
 #define QUERY_BLOCK 64
 #define KEY_BLOCK 96
+#define HIDING ((real) - 1e30) // as in fastops/files/onnx/attention.py
 
 // Strides are for (sequence, head, row); features are contiguous. With `offsets` all sequences lie along the
 // rows of a single one, and `queries` and `keys` both count all of those.
@@ -22,6 +23,7 @@ RECORD(attending, {
     const uint64_t *key; // of the dropout, if there is one
     const double *rate;
     dim sequences, heads, queries, keys, depth, width; // `depth` features in q and k, and `width` in v and y
+    dim replaces; // a term of HIDING or less takes its score's place, as after a `where`
     dim causal, row_block, head_block, panel;
     double scale;
 });
@@ -161,6 +163,22 @@ INLINE dim begin_queries(const attending *a, score_block *b, dim query) {
     return a->causal ? min_dim(b->h.keys, query + b->queries) : b->h.keys;
 }
 
+// The sum has done that already, except where a score was NaN or infinite.
+static void replace_hidden_scores(const attending *a, const score_block *b) {
+    vec odd = vzero();
+    for (dim j = 0; j < b->keys; j++) {
+        for (dim i = 0; i < b->lanes; i += LANES)
+            odd = vselect(vless(vload(b->scores + j * QUERY_BLOCK + i), vset(INFINITY)), odd, vset(1));
+    }
+    for (dim j = 0, keys = vsum(odd) != 0 ? b->keys : 0; j < keys; j++) {
+        for (dim i = 0; i < b->queries; i++) {
+            const real term =
+                a->mask[row_of(a->mask_strides, b->h, b->query + i) + (b->key + j) * a->mask_strides[3]];
+            if (term <= HIDING) b->scores[j * QUERY_BLOCK + i] = term;
+        }
+    }
+}
+
 // Moves to the keys from `key` on, and makes their scores. Hidden ones are -infinity, as are the rows that
 // fill the last bunch.
 static void score_keys(const attending *a, score_block *b, dim key, dim seen) {
@@ -172,6 +190,7 @@ static void score_keys(const attending *a, score_block *b, dim key, dim seen) {
     }
     const left_matrix keys = {a->k + row_of(a->k_strides, b->h, key), b->keys, a->k_strides[2], a->depth, 1};
     multiply_block(a, b, b->scores, QUERY_BLOCK, keys, b->turned_q, (real)a->scale, a->mask != NULL);
+    if (a->replaces) replace_hidden_scores(a, b);
     for (dim j = max_dim(b->query + 1 - key, 0); a->causal && j < b->keys; j++) {
         FOR_VECTORS (i, n, 0, key + j - b->query) // the queries before this key
             vstore_n(b->scores + j * QUERY_BLOCK + i, vset(-INFINITY), n);

@@ -12,7 +12,7 @@ from fastops._plan.buffer import Shape
 from fastops.files.onnx.patterns import either_way, operands
 
 MOST_MASKS = 3  # that are applied to the scores in turn
-HIDING = -1e30  # a score is lost in a term this low, so adding that is the same as putting it in the score's place
+HIDING = -1e30  # the kernel can put a term this low in its score's place
 
 
 class Scores(NamedTuple):
@@ -22,6 +22,7 @@ class Scores(NamedTuple):
     k: Value
     scale: float
     mask: Value | None = None
+    replaces: bool = False  # a Where has hidden some
 
 
 def fused(y: Value) -> Value:
@@ -34,8 +35,11 @@ def fused(y: Value) -> Value:
     scores = _scores(softmax.inputs[0], MOST_MASKS)
     if not scores or not isfinite(scores.scale) or _sizes.same(scores.q.shape[-1], 0):
         return y
-    v = _stacked(v, scores.q.shape[:-2])
-    return shapes.reshape(attention.attention(scores.q, scores.k, v, scores.mask, scale=scores.scale), y.shape)
+    if scores.replaces and current().for_file:
+        return y
+    q, k, scale, mask, replaces = scores
+    result = attention.attention(q, k, _stacked(v, q.shape[:-2]), mask, scale=scale, replaces=replaces)
+    return shapes.reshape(result, y.shape)
 
 
 def _number(x: Value) -> float | None:
@@ -93,16 +97,19 @@ def _unscaled(x: Value) -> tuple[Value, float]:
     return x, 1.0
 
 
-def _masked(y: Value) -> list[tuple[Value, Value]]:
-    """The ways to read y as scores plus a term."""
-    ways = [(scores, term) for scores, term in either_way(y, ew.add)]
-    if chosen := operands(y, ew.where):
-        condition, yes, no = chosen
-        if (fill := _number(yes)) is not None and fill <= HIDING:
-            ways.append((no, ew.where(_unspread(condition), current().number(fill, y.dtype), 0)))
-        elif (fill := _number(no)) is not None and fill <= HIDING:
-            ways.append((yes, ew.where(_unspread(condition), 0, current().number(fill, y.dtype))))
-    return [(scores, _unspread(term)) for scores, term in ways if _sizes.same(scores.shape, y.shape)]
+def _masked(y: Value, masks_left: int) -> Scores | None:
+    """Reads y as earlier scores plus a term, or with a fill in the place of some."""
+    for earlier, term in either_way(y, ew.add):
+        if _sizes.same(earlier.shape, y.shape) and (found := _scores(earlier, masks_left)):
+            return found._replace(mask=ew.add(found.mask, _unspread(term)) if found.mask else _unspread(term))
+    condition, *branches = operands(y, ew.where) or (y,)
+    for place, branch in enumerate(branches):
+        fill, earlier = _number(branch), branches[1 - place]
+        hides = fill is not None and fill <= HIDING and _sizes.same(earlier.shape, y.shape)
+        if hides and fill and (found := _scores(earlier, masks_left)):
+            terms = current().number(fill, y.dtype), found.mask or current().number(0, y.dtype)
+            return found._replace(mask=ew.where(_unspread(condition), *terms[:: -1 if place else 1]), replaces=True)
+    return None
 
 
 def _scores(y: Value, masks_left: int) -> Scores | None:
@@ -115,7 +122,4 @@ def _scores(y: Value, masks_left: int) -> Scores | None:
         else:
             k = shapes.swap_last_two(turned_k)
         return Scores(_stacked(q, y.shape[:-2]), _stacked(k, y.shape[:-2]), scale * of_q * of_k)
-    for scores, term in _masked(y) if masks_left else ():
-        if found := _scores(scores, masks_left - 1):
-            return found._replace(mask=ew.add(found.mask, term) if found.mask else term)
-    return None
+    return _masked(y, masks_left - 1) if masks_left else None

@@ -259,7 +259,10 @@ def resize(
     def resampled(images: Value, pair: list[resampling.Interpolation]) -> Any:
         return resizing.resample(images, **resizing.attributes_of(pair))
 
-    return _separably(x, settings, resampling.unchanged, resampled)
+    if x.dtype.kind == "f":
+        return _separably(x, settings, resampling.unchanged, resampled)
+    y = _separably(lifted(x).astype(np.float64), settings, resampling.unchanged, resampled)
+    return y.astype(bool if x.dtype == bool else np.int64)  # towards zero, as in ONNX Runtime
 
 
 def _scaled(size: int, scale: float) -> int:

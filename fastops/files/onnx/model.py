@@ -1,13 +1,14 @@
 """The Module that an ONNX file becomes."""
 
 from collections.abc import Collection, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from fastops import _sizes
 from fastops._trace.traced import Traced
-from fastops.files.listing import Listing, Name, Step, Tensor
+from fastops.files.listing import Listing, Name, Port, Step, Tensor
 from fastops.files.loaded import LoadedModel
 from fastops.files.onnx import arithmetic, attention, free_sizes, layers, patterns, rearranging, recurrent
 from fastops.files.onnx.table import RULES, lifted
@@ -15,6 +16,8 @@ from fastops.files.onnx.table import RULES, lifted
 __all__ = ["OnnxModel", "arithmetic", "layers", "rearranging", "recurrent"]  # those fill in RULES
 
 OF_SHAPES = ("Shape", "Size")  # they read no values
+GROWING = ("Pad", "Range", "Tile")  # their known inputs count the elements that they add
+LARGEST_TRIED = 1 << 22  # elements of an array of constants, when a file is checked as it loads
 # The operators in which a spelled-out operation can end, and what recognises it.
 END_PATTERNS = {**dict.fromkeys(["Add", "Div", "Mul", "Sub"], patterns.fused), "MatMul": attention.fused}
 
@@ -22,10 +25,29 @@ END_PATTERNS = {**dict.fromkeys(["Add", "Div", "Mul", "Sub"], patterns.fused), "
 class OnnxModel(LoadedModel):
     """Its values are traced, or are plain arrays where they follow from shapes and constants alone."""
 
-    def __init__(self, listing: Listing, tensors: dict[Name, Tensor], shaping: Collection[Name]) -> None:
+    def __init__(
+        self, listing: Listing, tensors: dict[Name, Tensor], shaping: Collection[Name], optional: dict[str, Port]
+    ) -> None:
         super().__init__(listing, tensors)
         self._shaping = frozenset(shaping)  # the values that decide shapes
         self._shaping_inputs = self._shaping & {name for name, _ in listing.inputs}
+        self._optional_inputs = optional
+
+    def _decides_shapes(self, name: Name) -> bool:
+        return name in self._shaping
+
+    def _is_cheap_to_try(self, step: Step, inputs: list[Any]) -> bool:
+        """A few bytes can ask for a huge array of constants, which NumPy would compute at once."""
+        plain = [(place, x) for place, x in enumerate(inputs) if isinstance(x, np.ndarray)]
+        if any(0 in x.strides and x.size > LARGEST_TRIED for _, x in plain):
+            return False
+        if any(isinstance(x, Traced) for x in inputs):
+            return True
+        growth = [float(max(x.size, 1)) for _, x in plain]
+        for place, x in plain if step.operator in GROWING else ():
+            sizes = np.abs(x[x != 0].astype(float)) if place in RULES[step.operator].known else np.ones(1)
+            growth += np.maximum(sizes, 1 / sizes).tolist()
+        return prod(growth) <= LARGEST_TRIED
 
     def _apply(self, step: Step, inputs: list[Any], values: dict[Name, Any]) -> Sequence[Any]:
         rule, attributes = RULES[step.operator], step.attributes

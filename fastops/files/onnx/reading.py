@@ -1,64 +1,47 @@
 """Reads an ONNX file into a listing, and refuses in one message all that the table does not support."""
 
+import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache
 from inspect import signature
 from math import prod
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from fastops._disk.source import Source
 from fastops._plan.buffer import FLOAT32, aligned_copy
-from fastops.files.listing import MOST_AXES, Listing, Name, Port, Step, Tensor, check_node_count, unique
+from fastops.files.listing import MOST_AXES, ROLES, Listing, Name, Port, Step, Tensor, unique
 from fastops.files.onnx.arithmetic import DTYPES
+from fastops.files.onnx.functions import STANDARD, inlined, standard_opset
 from fastops.files.onnx.model import OF_SHAPES, OnnxModel
-from fastops.files.onnx.table import NEWEST_OPSET, OLDEST_OPSET, RULES, Facts
+from fastops.files.onnx.table import NEWEST_OPSET, OLDEST_OPSET, ROLES_KEY, RULES, Facts
 
-STANDARD = ("", "ai.onnx")  # the names of its domain
-MOST_NESTED_FUNCTIONS = 32
-LARGEST_FILLED_BYTES = 2 << 30  # of all weights that ConstantOfShape nodes make; it is ONNX's own limit for a file
+LARGEST_FILLED_BYTES = 1 << 30  # of all arrays that ConstantOfShape nodes make from constants; VGG-19's are 575 MB
+EARLY_OPERATORS = {"LayerNormalization": 17}  # ONNX Runtime's optimiser writes these in opsets before their first
+FIRST_IR_WITH_DEFAULTS = 4  # before it, every initializer was listed as an input
 # float16 and the small integers, by ONNX's numbers. Only a Cast may read them, since we would not round as they do.
 CAST_ONLY = {2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 10: "float16", 12: "uint32"}
 CONSTANT_FORMS = {"value": None, "value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
 
-def read(file: BinaryIO, path: str) -> OnnxModel:
+def read(file: Source, path: str) -> OnnxModel:
     try:
         return _Reader(_parsed(file), path).model()
     except (DecodeError, onnx.checker.ValidationError, TypeError, LookupError, AttributeError, RuntimeError) as error:
         raise ValueError(f"it is not an ONNX model, or it is truncated or damaged: {error}") from None
 
 
-def _parsed(file: BinaryIO) -> onnx.ModelProto:
+def _parsed(file: Source) -> onnx.ModelProto:
     proto = onnx.load_model(file, "protobuf", load_external_data=False)
+    file.check_unchanged()
     if not proto.HasField("graph") or not proto.opset_import:
         raise DecodeError("it has no graph, or no opset")
-    functions = {(each.domain, each.name, getattr(each, "overload", "")): each for each in proto.functions}
-
-    @cache
-    def inlined_nodes(key: tuple[str, str, str], depth: int) -> int:
-        if depth > MOST_NESTED_FUNCTIONS:
-            raise ValueError(
-                f"its functions are cyclic, or nest more than {MOST_NESTED_FUNCTIONS} deep, which is the limit"
-            )
-        return count(functions[key].node, depth + 1) if key in functions else 1
-
-    def count(nodes: Sequence[onnx.NodeProto], depth: int) -> int:
-        check_node_count(len(nodes))
-        inner = [
-            graph.node for node in nodes if functions for each in node.attribute for graph in (each.g, *each.graphs)
-        ]
-        own = sum(inlined_nodes((node.domain, node.op_type, getattr(node, "overload", "")), depth) for node in nodes)
-        return own + sum(count(each, depth + 1) for each in inner if each)
-
-    check_node_count(count(proto.graph.node, 0))
-    return onnx.inliner.inline_local_functions(proto) if functions else proto
+    return proto
 
 
 @cache
@@ -69,14 +52,16 @@ def _parameters(operator: str) -> frozenset[str]:
 class _Reader:
     def __init__(self, proto: onnx.ModelProto, path: str) -> None:
         self.graph, self.path = proto.graph, path
-        self.opset = next((each.version for each in proto.opset_import if each.domain in STANDARD), OLDEST_OPSET)
-        self.context = onnx.checker.C.CheckerContext()
-        self.context.ir_version, self.context.opset_imports = onnx.IR_VERSION, {"": self.opset}
+        self.nodes = inlined(proto, standard_opset(proto, OLDEST_OPSET))
+        self.has_defaults = proto.ir_version >= FIRST_IR_WITH_DEFAULTS
+        roles = next((each.value for each in proto.metadata_props if each.key == ROLES_KEY), None)
+        self.roles = None if roles is None else {name: x for name, x in json.loads(roles).items() if x in ROLES[:-1]}
+        self.folded: set[str] = set()  # the arrays whose values have been used while reading
         self.facts = Facts({}, {})
         self.learned: set[str] = set()  # the arrays that come from initializers
         self.unsupported: dict[str, None] = {}
         self.readers: dict[str, set[str]] = {each.name: {"an output"} for each in self.graph.output}
-        for node in self.graph.node:
+        for node, _ in self.nodes:
             for name in node.input:
                 self.readers.setdefault(name, set()).add(node.op_type)
 
@@ -85,8 +70,6 @@ class _Reader:
 
     def model(self) -> OnnxModel:
         graph = self.graph
-        if self.opset > onnx.defs.onnx_opset_version():
-            self.refuse(f"opset {self.opset}, which is newer than the installed onnx package; upgrade that")
         if graph.sparse_initializer:
             self.refuse("sparse initializers")
         for each in *graph.value_info, *graph.input:
@@ -95,7 +78,7 @@ class _Reader:
             self.keep(tensor.name, self.array(tensor, tensor.name), learned=True)
         inputs = [(each.name, self.port(each)) for each in graph.input if each.name not in self.learned]
         outputs = [(each.name, self.port(each)) for each in graph.output]
-        steps = [step for node in graph.node if (step := self.step(node))]
+        steps = [step for node, opset in self.nodes if (step := self.step(node, opset))]
         shaping = self.shaping(steps, dict(inputs))
         if self.unsupported:
             raise ValueError(f"fastops does not support {'; '.join(self.unsupported)}. docs/onnx.md lists what it does")
@@ -104,7 +87,9 @@ class _Reader:
         dtype = max([FLOAT32, *(dtype for dtype in floats if dtype.kind == "f")])
         names = [*(name for name, _ in inputs), *(name for step in steps for name in step.outputs if name)]
         listing = Listing(graph.name or "OnnxModel", dtype, inputs, steps, outputs, dict(zip(names, names)))
-        model = OnnxModel(listing, tensors, shaping)
+        optional = [each for each in graph.input if self.has_defaults and each.name in self.learned - self.folded]
+        ports = {each.name: self.port(each) for each in optional}
+        model = OnnxModel(listing, tensors, shaping, ports)
         shapes: list[Any] = [port.shape for _, port in inputs]
         if not model._shaping_inputs and all(shape is not None and None not in shape for shape in shapes):
             model._try_out(shapes)
@@ -148,7 +133,9 @@ class _Reader:
         if not 0 <= offset <= os.path.getsize(target) - nbytes or int(entries.get("length", nbytes)) != nbytes:
             raise ValueError(f"its weight file {location!r} is truncated, or belongs to another model")
         with Source(target) as file:
-            return np.fromfile(file, dtype.newbyteorder("<"), prod(shape), offset=offset).reshape(shape)
+            array = np.fromfile(file, dtype.newbyteorder("<"), prod(shape), offset=offset)
+            file.check_unchanged()
+        return array.reshape(shape)
 
     def keep(self, name: str, array: np.ndarray, learned: bool = False) -> None:
         if name in self.facts.arrays:
@@ -156,39 +143,46 @@ class _Reader:
         self.facts.arrays[name], self.facts.ranks[name] = array, array.ndim
         self.learned.update([name] * learned)
 
-    def step(self, node: onnx.NodeProto) -> Step | None:
+    def step(self, node: onnx.NodeProto, opset: int) -> Step | None:
         """None if it is refused, or is only an array."""
         name = node.op_type
         if node.domain not in STANDARD or (name not in RULES and name != "Constant"):
             self.refuse(name if node.domain in STANDARD else f"{node.domain}.{name}")
             return None
-        if self.opset > onnx.defs.onnx_opset_version() or not self.fits_schema(node):
+        if not self.fits_schema(node, opset := max(opset, EARLY_OPERATORS.get(name, 0))):
             return None
         attributes = {each.name: self.attribute(each, node) for each in node.attribute}
         outputs = tuple(each if each and each in self.readers else None for each in node.output)
         step = Step(name, tuple(each or None for each in node.input), attributes, outputs, node.name or node.output[0])
-        if self.is_array(step, node.output[0]):
+        if (is_array := self.is_array(step, node.output[0])) or name == "Dropout":
+            self.folded.update(node.input[0 if is_array else 2 :])
+        if is_array:
             return None
-        for what in self.refusals(step):
+        for what in self.refusals(step, opset):
             self.refuse(f"{name} with {what}")
-        asked = {"opset": self.opset, "outputs": len(outputs)}
+        asked = {"opset": opset, "outputs": len(outputs)}
         attributes.update((key, each) for key, each in asked.items() if key in _parameters(name))
         return step._replace(outputs=(node.output[0] or None, *outputs[1:]))
 
-    def fits_schema(self, node: onnx.NodeProto) -> bool:
+    def fits_schema(self, node: onnx.NodeProto, opset: int) -> bool:
         """An older opset will do for an operator that has not changed since."""
         name = node.op_type
-        if not onnx.defs.has(name, self.opset):
-            raise ValueError(f"the file is damaged: opset {self.opset} has no operator {name}")
-        schema = onnx.defs.get_schema(name, self.opset)
-        oldest = onnx.defs.get_schema(name, max(self.opset, OLDEST_OPSET)).since_version
+        if opset > onnx.defs.onnx_opset_version():
+            self.refuse(f"opset {opset}, which is newer than the installed onnx package; upgrade that")
+            return False
+        if not onnx.defs.has(name, opset):
+            raise ValueError(f"the file is damaged: opset {opset} has no operator {name}")
+        schema = onnx.defs.get_schema(name, opset)
+        oldest = onnx.defs.get_schema(name, max(opset, OLDEST_OPSET)).since_version
         faults = [f"{name} with {each.name}" for each in node.attribute if each.name not in schema.attributes]
         if not oldest <= schema.since_version <= NEWEST_OPSET:
-            faults = [f"{name} of opset {self.opset}, which is not among opsets {OLDEST_OPSET} to {NEWEST_OPSET}"]
+            faults = [f"{name} of opset {opset}, which is not among opsets {OLDEST_OPSET} to {NEWEST_OPSET}"]
         self.unsupported.update(dict.fromkeys(faults))
-        if not faults and name != "Constant":  # its tensor may be large, or in another file
-            node.domain = ""
-            onnx.checker.check_node(node, self.context)
+        # A Constant's tensor may be large, or in another file. The checker refuses a form that has been deprecated.
+        if not faults and name != "Constant" and not schema.deprecated:
+            node.domain, context = "", onnx.checker.C.CheckerContext()
+            context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
+            onnx.checker.check_node(node, context)
         return not faults
 
     def attribute(self, attribute: onnx.AttributeProto, node: onnx.NodeProto) -> Any:
@@ -216,7 +210,7 @@ class _Reader:
             return False
         return True
 
-    def refusals(self, step: Step) -> Iterator[str]:
+    def refusals(self, step: Step, opset: int) -> Iterator[str]:
         rule = RULES[step.operator]
         for name, value in step.attributes.items():
             if name not in _parameters(step.operator):
@@ -225,7 +219,7 @@ class _Reader:
                 yield f"{name}={onnx.TensorProto.DataType.Name(value).lower() if name == 'to' else value}"
         for place, output in enumerate(step.outputs):
             if output and place >= rule.outputs:
-                yield f"its output {onnx.defs.get_schema(step.operator, self.opset).outputs[place].name}"
+                yield f"its output {onnx.defs.get_schema(step.operator, opset).outputs[place].name}"
         yield from rule.refusals(step, self.facts)
 
     def shaping(self, steps: list[Step], inputs: dict[str, Port]) -> set[Name]:
@@ -244,16 +238,20 @@ class _Reader:
         return found
 
     def tensors(self, steps: list[Step], shaping: set[Name]) -> dict[Name, Tensor]:
-        """Initializers and weights are Parameters, and statistics buffers, if they are floats and have an axis."""
+        """Initializers and weights are Parameters, and statistics buffers, if they are floats and have an axis.
+
+        Our own exports say what each array is.
+        """
         arrays, weights, taken = self.facts.arrays, set(self.learned), {"__metadata__", *self.readers}
         statistics, uses = set(), Counter(name for step in steps for name in step.inputs)
         for index, step in enumerate(steps):
             rule, inputs = RULES[step.operator], list(step.inputs)
             weights.update(name for place, name in enumerate(inputs) if place in rule.weights)
             for place in (place for place in rule.statistics if inputs[place] in arrays):
-                if uses[inputs[place]] > 1:
+                if uses[inputs[place]] > 1 and self.roles is None:
                     # An exporter has merged it with an equal array, which training would change.
                     arrays[twin := unique(f"{inputs[place]}.statistic", taken)] = arrays[inputs[place]]
+                    self.folded.add(inputs[place])
                     inputs[place] = twin
                 statistics.add(inputs[place])
             steps[index] = step._replace(inputs=tuple(inputs))
@@ -267,11 +265,15 @@ class _Reader:
         tensors: dict[Name, Tensor] = {}
         for name in list(arrays):
             array = arrays.pop(name)
-            state = name in weights or name in statistics
-            if state and array.dtype.kind == "f" and array.ndim and name not in shaping:
+            role = None
+            if self.roles is not None:
+                role = self.roles.get(name)
+            elif array.dtype.kind == "f" and array.ndim:
+                role = "buffer" if name in statistics else "parameter" if name in weights else None
+            if role and name not in shaping and (role == "buffer" or array.dtype.kind == "f"):
                 key = unique(name.lstrip("."), taken) if name.startswith(".") or name == "__metadata__" else name
-                array = aligned_copy(array, np.promote_types(array.dtype, FLOAT32))
-                tensors[name] = Tensor(array, "buffer" if name in statistics else "parameter", (key,))
+                dtype = np.promote_types(array.dtype, FLOAT32) if array.dtype.kind == "f" else array.dtype
+                tensors[name] = Tensor(aligned_copy(array, dtype), role, (key,))
             else:
                 tensors[name] = Tensor(array, "constant")
         return tensors

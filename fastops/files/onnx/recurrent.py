@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import fastops.functional as F
+from fastops._ops import indexing
 from fastops._trace.traced import Traced
 from fastops.files.listing import Step
 from fastops.files.onnx.table import Array, Facts, lifted, operator, values
@@ -91,12 +92,16 @@ def _layer(
 
 
 def _unrolled(cell: Cell, gates: Array, states: list[Array], lengths: Array, reverse: bool) -> list[Array]:
-    """Past a sample's length its outputs are zeros, and its states stay."""
+    """Past a sample's length its outputs are zeros, and its states stay. An empty one's are zeros, as ORT's."""
     if len(gates) > MOST_UNROLLED_STEPS:
         raise ValueError(
             f"this form is traced step by step, for at most {MOST_UNROLLED_STEPS:,} steps; got {len(gates):,}"
         )
     outputs = []
+    if lengths is not None:
+        culprit = "sequence_lens, as a place among the possible lengths"
+        lengths = Traced(indexing.check_indices(lifted(lengths).value, axis=None, size=len(gates) + 1, culprit=culprit))
+        states = [np.where((lengths > 0)[:, None], state, 0) for state in states]
     for step in range(len(gates))[:: -1 if reverse else 1]:
         new, running = cell(gates[step], states), True if lengths is None else (lengths > step)[:, None]
         states = new if lengths is None else [np.where(running, *pair) for pair in zip(new, states)]

@@ -164,6 +164,9 @@ def reshape(o: Emitter, x: str, shape: Shape) -> str:
 @translates("slice")
 def _slice(o: Emitter, x: Named, axis: int, start: int, count: int, step: int) -> str:
     """Going down, it may have to end before place 0, which only counting from the end can say."""
+    if _sizes.any_free(start, x.shape[axis]) and _sizes.same(count, 1):  # an index: Gather checks it, and Slice clips
+        beyond = (x.shape[axis] - start) * _sizes.minimum(_sizes.maximum(-start, 0), 1)
+        return o.Gather(x, (start + beyond,), axis=axis)
     start -= x.shape[axis] * (step < 0)
     return o.Slice(x, (start,), (start + count * step,), (axis,), (step,))
 
@@ -173,8 +176,10 @@ TRANSLATIONS["pad"] = lambda o, x, axis, before, after: o.Pad(x, (before, after)
 
 @translates("check_indices")
 def _check_indices(o: Emitter, x: str, axis: int | None, size: int) -> str:
-    """Gather does the checking."""
-    return x if axis is None else o.Where(o.Less(x, 0), o.Add(x, size), x)
+    """One that is out of range looks up the second of one zero, at which a runtime stops."""
+    places = x if axis is None else o.Where(o.Less(x, 0), o.Add(x, size), x)
+    is_bad = o.Or(o.Less(places, 0), o.GreaterOrEqual(places, size))
+    return o.Add(places, o.Gather((0,), o.Cast(is_bad, to=INT64)))
 
 
 @translates("places")

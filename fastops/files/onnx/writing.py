@@ -1,5 +1,6 @@
 """Writes a captured model as ONNX."""
 
+import json
 import operator
 from typing import Any
 
@@ -13,6 +14,7 @@ from fastops._version import __version__
 from fastops.files.listing import Capture, Port, unique
 from fastops.files.onnx import layer_translations  # noqa: F401 - it adds to TRANSLATIONS
 from fastops.files.onnx.emitter import Emitter, OnnxNode
+from fastops.files.onnx.table import ROLES_KEY
 from fastops.files.onnx.translations import OPSET, REFUSED, TRANSLATIONS, Named
 
 IR_VERSION = 9  # the oldest that has the opset
@@ -41,6 +43,8 @@ def encode(captured: Capture) -> list[bytes | memoryview]:
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
     model.producer_name, model.producer_version = "fastops", __version__
+    roles = {key: captured.tensors[x].role for x, key in writer.keys.items() if key in arrays}
+    helper.set_model_props(model, {ROLES_KEY: json.dumps(roles)})
     return [model.SerializeToString()]
 
 
