@@ -66,3 +66,18 @@ def any_size(monkeypatch):
     for name in "SMALLEST_FOURFOLD", "SMALLEST_TWOFOLD", "SMALLEST_ROUNDED_ANEW":
         monkeypatch.setattr(Target, name, (1, 1))
     monkeypatch.setattr(Target, "FEWEST_ROUNDED_CHANNELS", 1)
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Saves a graph in ONNX's text form, with arrays as initializers."""
+    import onnx
+
+    def written(text, opset=20, functions="", **arrays):
+        header = f'<ir_version: 10, opset_import: ["": {opset}, "own": 1]>'
+        model = onnx.parser.parse_model(f"{header} model {text} {functions}")
+        model.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in arrays.items())
+        onnx.save(model, tmp_path / "model.onnx")
+        return str(tmp_path / "model.onnx")
+
+    return written

@@ -7,6 +7,7 @@ import pytest
 from helpers import LAYOUTS, Formula, assert_close
 
 import fastops as fo
+import fastops.functional as F
 from fastops import reference as ref
 from fastops._ops import activations
 from fastops._trace.traced import Traced
@@ -162,3 +163,21 @@ def test_any_strides(isa, dtype, rng, layout):
     assert_close(fo.softplus(LAYOUTS[layout](x), 2, 1), ref.softplus(x, 2, 1))
     for other in LAYOUTS.values():
         assert_close(fo.softplus_grad(other(dy), LAYOUTS[layout](x)), ref.softplus_grad(dy, x))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: fo.LayerNorm(4),
+        lambda: fo.RMSNorm(4),
+        lambda: fo.Sequential(Formula(lambda x: x[..., None]), fo.GroupNorm(1, 4)),
+        lambda: fo.Sequential(Formula(np.transpose), fo.BatchNorm(1)),
+        lambda: Formula(F.normalize),
+    ],
+)
+def test_a_norm_whose_squares_overflow_is_right_or_nan(isa, dtype, make):
+    model, x = fo.Sequential(make(), dtype=dtype), np.array([[1, 2, 3, 4]], dtype)
+    expected = model(1000 * x)
+    for size in np.sqrt(np.finfo(dtype).max) * np.array([0.01, 0.3, 5, 1e10], dtype):
+        y = model(size * x)
+        assert np.isnan(y).all() or np.allclose(y, expected, 1e-4)

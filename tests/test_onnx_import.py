@@ -7,13 +7,11 @@ import warnings
 
 import numpy as np
 import pytest
-from helpers import ROOT, assert_close, kernels_of, needs, run_python
+from helpers import ROOT, assert_close, kernels_of, run_python
+from onnx_graphs import check, normal, onnx, onnxruntime
 
 import fastops as fo
 from fastops.files.onnx.model import RULES
-
-onnx, onnxruntime = needs("onnx"), needs("onnxruntime")
-onnxruntime.set_default_logger_severity(3)
 
 
 def as_array(x):
@@ -53,42 +51,6 @@ def test_the_node_cases(tmp_path):
 def test_the_docs_list_the_table():
     listed = re.findall(r"\| `([\w ]+)` \|$", (ROOT / "docs/onnx.md").read_text(encoding="utf-8"), re.MULTILINE)
     assert sorted(" ".join(listed).split()) == sorted([*RULES, "Constant"])
-
-
-@pytest.fixture
-def write(tmp_path):
-    """Saves a graph in ONNX's text form, with arrays as initializers."""
-
-    def written(text, opset=20, functions="", **arrays):
-        header = f'<ir_version: 10, opset_import: ["": {opset}, "own": 1]>'
-        model = onnx.parser.parse_model(f"{header} model {text} {functions}")
-        model.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in arrays.items())
-        onnx.save(model, tmp_path / "model.onnx")
-        return str(tmp_path / "model.onnx")
-
-    return written
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
-
-
-def check(path, *inputs):
-    """Loaded, frozen, and exported again as either kind. Returns the frozen one's primitives."""
-    session, model = onnxruntime.InferenceSession(path), fo.load_model(path)
-    expected = session.run(None, {port.name: x for port, x in zip(model.inputs, inputs)})
-    runs = [model, predict := fo.freeze(model)]
-    for again in path + ".safetensors", path + ".onnx":
-        fo.export(again, model, *inputs)
-        runs.append(fo.load_model(again))
-    for run in runs:
-        outputs = run(*inputs)
-        for y, wanted in zip(outputs if isinstance(outputs, tuple) else [outputs], expected, strict=True):
-            assert y.dtype == wanted.dtype
-            assert_close(y, wanted, slack=5)
-    with fo.profile() as report:
-        predict(*inputs)
-    return [timing.primitive for timing in report.timings]
 
 
 WINDOWS = [

@@ -71,3 +71,8 @@ def test_minilm(tmp_path, rng):
         fo.export(again, model, *example.values())
         check(path, fo.freeze(fo.load_model(again)), **tokens(3, 17))
     check(str(again), model, **tokens(2, 9))
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    onnxruntime.InferenceSession(path, options)
+    check(path, fo.load_model(options.optimized_model_filepath), **tokens(2, 9))

@@ -107,8 +107,9 @@ def test_layers_in_a_numpy_layers_list(tmp_path):
     for predict in fo.freeze(model), pickle.loads(pickle.dumps(fo.freeze(model))):
         assert_close(predict(x), model.blocks[0](x))
     assert model.blocks[1].training
-    with pytest.warns(UserWarning, match="leaves out 'blocks.0.weight', 'blocks.0.bias'"):
+    with pytest.raises(ValueError, match="holds 'blocks.0.weight', 'blocks.0.bias', which its state dict leaves out"):
         fo.save(tmp_path / "m", model)
+    assert not list(tmp_path.iterdir())
 
 
 def test_frozen_numpy_layers_keep_nothing_for_backward():

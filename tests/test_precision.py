@@ -261,3 +261,21 @@ def test_show_config_lists_the_forms_and_a_variable_limits_them():
         shown = run_python(code, env={"FASTOPS_FORMS": form.name, "FASTOPS_ISA": form.isa}).stdout
         assert f"form chosen for {form.precision}: {form.name}\n" in shown
     assert "FASTOPS_FORMS must be one of" in run_python(code, env={"FASTOPS_FORMS": "amx"}, check=False).stderr
+
+
+@pytest.mark.parametrize("weight", [1, -0.3])
+def test_weights_that_all_round_the_same_way(form, any_size, weight):
+    layer = fo.FC(4095, 64, bias=False)
+    layer.weight.data[...] = weight
+    y = fo.freeze(layer, precision="int8")(np.ones((16, 4095), np.float32))
+    np.testing.assert_allclose(y, 4095 * weight, 0.005)
+
+
+@pytest.mark.parametrize("shape", [(50, 64), (2, 64, 5, 5)])
+def test_an_input_channel_on_a_scale_of_its_own(form, any_size, rng, shape):
+    layer, x = fo.Conv2d(64, 64, 1) if shape[2:] else fo.FC(64, 128), rng.normal(size=shape).astype(np.float32)
+    x[:, 7] = 5000 + 1000 * x[:, 7]
+    layer.weight.data[:, 7] /= 5000
+    predict = fo.freeze(layer, precision="int8")
+    for each in predict, pickle.loads(pickle.dumps(predict)):
+        assert np.linalg.norm(each(x) - layer(x)) < 0.05 * np.linalg.norm(layer(x))

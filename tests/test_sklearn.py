@@ -292,3 +292,31 @@ def test_bad_continuations():
     with pytest.raises(ValueError, match="y needs 2"):
         MLPRegressor().partial_fit(X, X[:, 0]).partial_fit(X, X[:, :2])
     assert not hasattr(MLPClassifier(solver="lbfgs"), "partial_fit")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_lbfgs_on_a_column_of_another_scale(seed):
+    x = X[:300, :5] * [1, 1, 1, 1, 1000] + [0, 0, 0, 0, 5000]
+    y = X[:300, :5] @ [1, -2, 3, 1, 1]
+    ours, wide = (MLPRegressor(solver="lbfgs", random_state=seed, dtype=kind).fit(x, y) for kind in ("f4", "f8"))
+    assert ours.n_iter_ == wide.n_iter_ > 20 and ours.coefs_[0].dtype == np.float32
+    assert ours.score(x, y) == pytest.approx(wide.score(x, y), abs=1e-3) and ours.score(x, y) > 0.9
+
+
+def test_multilabel_targets_of_0_and_255():
+    ours, theirs, y = twins("multilabel")
+    assert_alike(ours.fit(X, 255 * y), theirs.fit(X, 255 * y))
+    assert_close(ours.predict_proba(X), twins("multilabel")[0].fit(X, y).predict_proba(X))
+
+
+@pytest.mark.parametrize("task", ["binary", "multiclass", "multilabel"])
+def test_the_loss_is_clipped_on_unscaled_data(task):
+    ours, theirs, y = twins(task, max_iter=3)
+    assert_close(ours.fit(1000 * X, y).loss_curve_, theirs.fit(1000 * X, y).loss_curve_, slack=1e9)
+
+
+def test_a_random_state_for_two_fits_of_one_batch():
+    ours, theirs, y = twins("regression", batch_size=450)
+    for each in ours, theirs:
+        each.set_params(random_state=np.random.RandomState(0)).fit(X, y).fit(X, y)
+    assert_alike(ours, theirs)

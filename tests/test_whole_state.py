@@ -73,12 +73,14 @@ def test_arrays_cannot_be_moved_or_reshaped_under_a_plan():
 
 
 @pytest.mark.parametrize("last", [fo.Identity, lambda: Scale(5)])
-def test_an_input_that_was_resized_ends_the_backward(last):
+def test_an_input_may_be_resized_before_the_backward(last):
     model, x = fo.Sequential(fo.FC(4, 5), last()), X.astype(np.float32)
-    y = model(x)
+    model.backward(y := model(x))
+    expected = model[0].weight.grad.copy()
+    model(x)
     x.resize(1, refcheck=False)
-    with pytest.raises(RuntimeError, match="resized"):
-        model.backward(y)
+    model.backward(y)
+    assert np.array_equal(model[0].weight.grad, expected)
 
 
 def small(kind=fo.Adam, steps=0, seed=0):

@@ -176,10 +176,8 @@ TRANSLATIONS["pad"] = lambda o, x, axis, before, after: o.Pad(x, (before, after)
 
 @translates("check_indices")
 def _check_indices(o: Emitter, x: str, axis: int | None, size: int) -> str:
-    """One that is out of range looks up the second of one zero, at which a runtime stops."""
-    places = x if axis is None else o.Where(o.Less(x, 0), o.Add(x, size), x)
-    is_bad = o.Or(o.Less(places, 0), o.GreaterOrEqual(places, size))
-    return o.Add(places, o.Gather((0,), o.Cast(is_bad, to=INT64)))
+    """Each looks itself up, since Gather checks. It also counts from the end, which only an axis allows."""
+    return o.Gather(o.Range(0, size, 1), x if axis is not None else o.Where(o.Less(x, 0), o.Sub(x, size), x))
 
 
 @translates("places")

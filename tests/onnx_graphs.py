@@ -1,0 +1,31 @@
+"""Compares small ONNX graphs with ONNX Runtime."""
+
+import numpy as np
+from helpers import assert_close, needs
+
+import fastops as fo
+
+onnx, onnxruntime = needs("onnx"), needs("onnxruntime")
+onnxruntime.set_default_logger_severity(3)
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+
+
+def check(path, *inputs):
+    """Loaded, frozen, and exported again as either kind. Returns the frozen one's primitives."""
+    session, model = onnxruntime.InferenceSession(path), fo.load_model(path)
+    expected = session.run(None, {port.name: x for port, x in zip(model.inputs, inputs)})
+    runs = [model, predict := fo.freeze(model)]
+    for again in path + ".safetensors", path + ".onnx":
+        fo.export(again, model, *inputs)
+        runs.append(fo.load_model(again))
+    for run in runs:
+        outputs = run(*inputs)
+        for y, wanted in zip(outputs if isinstance(outputs, tuple) else [outputs], expected, strict=True):
+            assert y.dtype == wanted.dtype
+            assert_close(y, wanted, slack=5)
+    with fo.profile() as report:
+        predict(*inputs)
+    return [timing.primitive for timing in report.timings]
