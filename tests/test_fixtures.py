@@ -1,32 +1,43 @@
 """What users stored with a release opens whole. Never write these files anew.
 
-Pickles name private classes and attributes, so renaming one needs a migration. tools/write_fixtures.py wrote the
-folder 38f40c7 with that commit.
+Pickles name private classes and attributes, so renaming one needs a migration. tools/write_fixtures.py wrote
+each folder with the commit that it is named for.
 """
 
 import pickle
 
 import numpy as np
 import pytest
-from helpers import ROOT, Several, assert_close, assert_same_state, train
+from helpers import ROOT, Several, assert_close, assert_same_state, needs, train
+from stored_layers import Tagger, Trainer
 
 import fastops as fo
 from fastops._core import native
 from fastops._plan import forms
 
 FIXTURES = ROOT / "tests/fixtures"
-RELEASE = FIXTURES / "38f40c7"
+RELEASES = [FIXTURES / "38f40c7", FIXTURES / "85bf80b"]
+releases = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 
-def cases(name):
-    pickles = pickle.loads((RELEASE / f"{name}.pickle").read_bytes())
-    return pytest.mark.parametrize("pickled", pickles.values(), ids=pickles)
+def pickles_in(release, name):
+    path = release / f"{name}.pickle"
+    return pickle.loads(path.read_bytes()) if path.exists() else {}
+
+
+def cases(name, with_release=False):
+    found = {f"{each.name} {key}": (each, case) for each in RELEASES for key, case in pickles_in(each, name).items()}
+    values = [pair if with_release else pair[1] for pair in found.values()]
+    return pytest.mark.parametrize("release, pickled" if with_release else "pickled", values, ids=found)
 
 
 def assert_alike(actual, expected):
     """Another instruction set rounds differently, and some of the models mix float32 into float64."""
     assert (actual is None) == (expected is None)
-    if expected is not None:
+    if isinstance(expected, tuple):
+        for pair in zip(actual, expected, strict=True):
+            assert_alike(*pair)
+    elif expected is not None:
         assert np.asarray(actual).dtype == np.asarray(expected).dtype
         assert_close(actual, expected, np.float32, scale=1)
 
@@ -47,9 +58,8 @@ def test_layers(pickled):
         assert_alike(array, case["next_state"][key])
 
 
-def test_every_layer_of_the_release_has_a_pickle():
-    names = set(pickle.loads((RELEASE / "layers.pickle").read_bytes())) & set(fo.__all__)
-    assert len(names) == 22
+def test_every_layer_of_a_release_has_a_pickle():
+    assert [len(set(pickles_in(each, "layers")) & set(fo.__all__)) for each in RELEASES] == [22, 41]
 
 
 @cases("optimizers")
@@ -72,20 +82,65 @@ def test_predictors(pickled):
         assert_alike(maps[key], expected_maps[key])
 
 
-def test_a_parameter_and_a_pipeline():
-    stored = pickle.loads((RELEASE / "others.pickle").read_bytes())
+@releases
+def test_a_parameter_and_a_pipeline(release):
+    stored = pickle.loads((release / "others.pickle").read_bytes())
     parameter, values = stored["parameter"], stored["values"]
     assert np.array_equal(parameter.data, values) and np.array_equal(parameter.grad, 2 * values)
     assert not parameter.requires_grad and repr(stored["pipeline"]) == stored["text"]
 
 
-def test_a_checkpoint_from_an_interrupted_first_step():
-    """It holds only one of the first parameter's two moments."""
-    case = pickle.loads(pickle.loads((RELEASE / "optimizers.pickle").read_bytes())["interrupted"])
+@releases
+def test_a_checkpoint_from_an_interrupted_first_step(release):
+    """It may hold only one of the first parameter's two moments."""
+    case = pickle.loads(pickles_in(release, "optimizers")["interrupted"])
     model = fo.Sequential(fo.FC(4, 2), dtype=np.float64)
     optimizer = fo.Adam(model.parameters())
-    fo.load(RELEASE / "interrupted.safetensors", model, optimizer)
+    fo.load(release / "interrupted.safetensors", model, optimizer)
     assert_close(train(model, optimizer, [(case["x"], case["labels"])] * 3), case["losses"], slack=1e3)
+
+
+@cases("narrow")
+def test_predictors_of_a_lower_precision(isa, tmp_path, pickled):
+    case = pickle.loads(pickled)
+    fo.export(tmp_path / "model", case["predict"], case["x"])
+    for run in case["predict"], fo.load_model(tmp_path / "model"):
+        assert np.linalg.norm(run(case["x"]) - case["exact"]) < 0.02 * np.linalg.norm(case["exact"])
+
+
+@cases("modules", with_release=True)
+def test_a_module_with_its_step_and_its_files(release, pickled):
+    needs("onnx")
+    case, model = pickle.loads(pickled), Tagger()
+    resumed = Trainer(model, fo.AdamW(model.parameters()))
+    assert fo.load(release / "checkpoint.safetensors", model, resumed.optimizer) == {"epoch": 1}
+    for run in *case["served"], *(fo.load_model(release / name) for name in ("model.safetensors", "model.onnx")):
+        assert_alike(run(case["ids"]), case["y"])
+    for trainer in case["trainer"], resumed:
+        assert_close([trainer.step(case["ids"], case["labels"]) for _ in range(3)], case["losses"], np.float32, 100)
+
+
+@cases("text", with_release=True)
+def test_text_models(release, pickled):
+    needs("tokenizers")
+    from fastops import text
+
+    case = pickle.loads(pickled)
+    folder = release / ("RobertaForSequenceClassification" if case["model"].labels else "BertModel")
+    for predict in *case["predictors"], text.freeze(case["model"]), text.freeze(folder):
+        assert predict.max_length == 40
+        assert_close(predict(case["texts"]), case["results"][0], slack=10)
+
+
+@cases("estimators")
+@pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
+def test_estimators(pickled):
+    needs("sklearn")
+    case = pickle.loads(pickled)
+    estimator, expected = case["estimator"], case["predictions"]
+    (assert_alike if expected.dtype.kind == "f" else np.testing.assert_equal)(estimator.predict(case["x"]), expected)
+    if case["later_coefs"]:
+        assert_alike(tuple(estimator.partial_fit(case["x"], case["y"]).coefs_), tuple(case["later_coefs"]))
 
 
 def test_a_checkpoint_of_format_1():
