@@ -269,3 +269,19 @@ SUITES["precision"] = [
     *allowing("int8", SUITES["text"] + SUITES["serve"][:4]),
     *allowing("bfloat16", SUITES["text"][:4] + SUITES["serve"][:4] + SUITES["step"][1::5]),
 ]
+
+# What guards, the kept input and checksums cost shows against an earlier release.
+TINY, LOADED = (
+    mlp(64, 64, 64, 10),
+    [("MLP of 64 MB", mlp(*[2048] * 5), (1, 2048)), ("ResNet-20", resnet(3), (1, 1, 8, 8))],
+)
+SUITES["overhead"] = [
+    Case("Overhead", f"{what}, batch {batch}", kind, (TINY, (batch, 64)))
+    for what, kind, batch in [
+        ("train_step", "train_step", 32), ("train_step of a Module", "module_step", 32), ("training loop", "train", 32),
+        ("frozen", "serve", 1), ("frozen Module", "serve_module", 1),
+    ]
+] + [
+    Case("Overhead", f"{kind}, {name}", kind, (network, shape))
+    for kind in ("load", "load_model") for name, network, shape in LOADED
+]  # fmt: skip

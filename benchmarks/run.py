@@ -27,6 +27,7 @@ SPEED_SUITES = [
     "attention",
     "text",
     "precision",
+    "overhead",
 ]
 SWEEPS = ["shapes", "convs", "axes"]
 PEERS = ["numpy", "torch", "jax", "onnxruntime", "openvino", "sklearn"]

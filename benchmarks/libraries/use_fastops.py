@@ -1,3 +1,4 @@
+import tempfile
 from functools import partial
 from itertools import cycle
 from time import perf_counter
@@ -234,6 +235,42 @@ def export(case: Case, path: str) -> None:
 def serve(case: Case, path: str | None = None) -> Modes:
     predict, x = fo.freeze(fo.load_model(path) if path else model_of(case), **_allowed(case)), case.batch()[0]
     yield "", lambda: predict(x), lambda: [predict(x)]
+
+
+class _Written(fo.Module):
+    """An MLP as a user writes one, so that its loop, its settings and its globals are guarded."""
+
+    def __init__(self, case: Case) -> None:
+        super().__init__(dtype=case.dtype)
+        self.layers, self.beta = list(model_of(case))[::2], 1.0
+
+    def forward(self, x: Any) -> Any:
+        for layer in self.layers[:-1]:
+            x = fo.functional.softplus(layer(x), self.beta)
+        return self.layers[-1](x)
+
+
+def serve_module(case: Case) -> Modes:
+    predict, x = fo.freeze(_Written(case)), case.batch()[0]
+    yield "", lambda: predict(x), lambda: [predict(x)]
+
+
+def module_step(case: Case) -> Modes:
+    model, (x, labels) = _Written(case), case.batch()
+    step = fo.train_step(lambda x, labels: fo.functional.cross_entropy(model(x), labels), fo.Adam(model.parameters()))
+    yield "", lambda: step(x, labels), lambda: [[step(x, labels), step(x, labels)]]
+
+
+def load(case: Case) -> Modes:
+    """From the page cache, where a checksum's share is largest. The file lasts as long as the step."""
+    model, file = model_of(case), tempfile.NamedTemporaryFile()  # noqa: SIM115
+    fo.save(file.name, model)
+    yield "", lambda: fo.load(file.name, model), lambda: [model.parameters()[-1].data]
+
+
+def load_model(case: Case) -> Modes:
+    export(case, (file := tempfile.NamedTemporaryFile()).name)  # noqa: SIM115
+    yield "", lambda: fo.load_model(file.name), lambda: [fo.load_model(file.name)(case.batch()[0])]
 
 
 def imported(case: Case) -> Modes:

@@ -8,5 +8,4 @@ sys.path.insert(0, os.environ["FASTOPS_RELEASE"])
 from libraries import use_fastops  # noqa: E402
 
 assert use_fastops.fo.__file__.startswith(os.path.abspath(sys.path[0])), "FASTOPS_RELEASE holds no fastops"
-KINDS = ["start", "fc", "fc_with_grad", "softplus", "softplus_grad", "fsp", "convolution", "train", "serve", "plan"]
-globals().update({name: getattr(use_fastops, name) for name in KINDS})
+globals().update({name: kind for name, kind in vars(use_fastops).items() if not name.startswith("_")})
