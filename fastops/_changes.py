@@ -10,6 +10,7 @@ from fastops import _checks
 from fastops._disk.tensor_file import StoredTensor
 
 Change = Callable[[], object]  # it has been checked, has its memory, and does no harm if it is made twice
+LARGEST_KEPT = 64 << 10  # bytes of a tensor that is quicker to keep than to read twice
 
 
 def commit(*changes: Change) -> None:
@@ -33,7 +34,7 @@ def copying(name: str, target: np.ndarray, source: ArrayLike | StoredTensor) -> 
         # A copy, since it may be a view of a target.
         return partial(np.copyto, target, _checks.shaped_array(name, source, target.shape, target.dtype).copy())
     _checks.same_shape(name, source.shape, target.shape)
-    if not source.file.is_leased:  # it could change before a second reading, so the values are kept
+    if target.nbytes <= LARGEST_KEPT or not source.file.is_leased:  # it could then change before a second reading
         source.read_into(values := np.empty_like(target))
         return partial(np.copyto, target, values)
     source.verify()  # a read that fails must do so now, and keeping the values would double the memory

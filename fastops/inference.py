@@ -81,6 +81,8 @@ class Predictor:
         stage, arrays, form = self._planner.first_stage(model, args, kwargs, keys)
         if stage.cut is None:
             self.pipeline = stage.pipeline_fwd
+            if stage.largest_batched_bytes <= LARGEST_VALUE:  # a small model notices every call on this path
+                return stage.results.pack(stage.forward(arrays, None, self._workspace), taps is not None)
             return stage.results.pack(self._run_stage(form, keys, stage, arrays, 0), taps is not None)
         relay, primitives = Relay(), list[Primitive]()
 

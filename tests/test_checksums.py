@@ -10,7 +10,6 @@ from helpers import assert_same_state, needs, train
 
 import fastops as fo
 from fastops._core import native
-from fastops._disk.source import Source
 from fastops._disk.tensor_file import StoredTensor
 
 
@@ -40,6 +39,21 @@ def test_the_checksum_is_crc32c(isa, rng):
     for start, stop in (0, 0), (1, 8), (3, 1000), (5, 12_293), (0, 40_000):
         assert native.checksum(data[start:stop]) == crc32c(data[start:stop].tobytes())
     assert native.checksum(data[777:], native.checksum(data[:777])) == native.checksum(data)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 11])
+def test_threads_share_a_read(tmp_path, rng, threads):
+    fo.set_num_threads(threads)
+    (data := rng.integers(0, 256, 5_000_003, np.uint8)).tofile(tmp_path / "bytes")
+    with open(tmp_path / "bytes", "rb") as file:
+        for target in None, np.zeros(len(data) - 5, np.uint8):
+            total = native.read(file.fileno(), 5, len(data) - 5, target, native.checksum(data[:5]))
+            assert total == native.checksum(data)
+        assert np.array_equal(target, data[5:])
+        with pytest.raises(EOFError):
+            native.read(file.fileno(), 6, len(data) - 5, target, None)
+    with open(tmp_path / "bytes", "ab") as file, pytest.raises(OSError, match="Bad file descriptor"):
+        native.read(file.fileno(), 0, len(data), None, 0)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -87,23 +101,23 @@ def test_other_readers_see_format_1_and_may_edit_it(tmp_path):
     assert values_in(model) == {3}
 
 
-@pytest.mark.parametrize("reads_before", range(1, 14))
+@pytest.mark.parametrize("reads_before", range(1, 8))
 def test_a_writer_that_already_has_the_file_open(tmp_path, monkeypatch, reads_before):
     """It overwrites the file after so many reads, and hides that by restoring its time."""
-    path, target, reads, fill = tmp_path / "model", filled(2), [], Source.fill
+    path, target, reads, read = tmp_path / "model", filled(2), [], native.read
     fo.save(path, filled(3))
     newer = path.read_bytes()
     fo.save(path, filled(1))
     status = path.stat()
 
-    def overwriting(self, memory, start):
-        reads.append(start)
+    def overwriting(*args):
+        reads.append(args)
         if len(reads) == reads_before + 1:
             os.pwrite(writer.fileno(), newer[-600_000:], status.st_size - 600_000)
             os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-        return fill(self, memory, start)
+        return read(*args)
 
-    monkeypatch.setattr(Source, "fill", overwriting)
+    monkeypatch.setattr(native, "read", overwriting)
     with open(path, "r+b") as writer:
         try:
             fo.load(path, target)

@@ -1,6 +1,12 @@
+from libc.string cimport strerror
+
 cdef extern from "fastops/checksum.h":
     void fo_checksum_init()
     uint32_t fo_checksum(uint32_t earlier, const void *bytes, size_t count) nogil
+
+cdef extern from "fastops/reading.h":
+    int FO_TRUNCATED
+    int fo_read(int file, int64_t start, size_t count, void *target, uint32_t *checksum, int threads) nogil
 
 fo_checksum_init()
 
@@ -18,3 +24,21 @@ cpdef uint32_t checksum(cnp.ndarray array, uint32_t earlier=0) except? 0:
     with nogil:
         earlier = fo_checksum(earlier, start, count)
     return earlier
+
+
+def read(int file, int64_t start, size_t count, cnp.ndarray target, earlier):
+    cdef uint32_t total = earlier or 0
+    cdef uint32_t *wanted = NULL if earlier is None else &total
+    cdef void *memory = NULL
+    cdef int error, threads = fo_team_size(0)
+    if target is not None:
+        assert cnp.PyArray_IS_C_CONTIGUOUS(target) and cnp.PyArray_ISWRITEABLE(target)
+        assert <size_t>cnp.PyArray_NBYTES(target) >= count
+        memory = cnp.PyArray_DATA(target)
+    with nogil:
+        error = fo_read(file, start, count, memory, wanted, threads)
+    if error == FO_TRUNCATED:
+        raise EOFError
+    if error:
+        raise OSError(error, strerror(error).decode())
+    return None if earlier is None else total

@@ -95,6 +95,9 @@ class Gate:
     def __enter__(self) -> None: ...
     def __exit__(self, kind: object, error: object, traceback: object) -> None: ...
 
+def read(file: int, start: int, count: int, target: np.ndarray | None, earlier: int | None) -> int | None:
+    """Reads bytes into `target`, or drops them. An `earlier` checksum goes on over them. Raises EOFError or OSError."""
+
 def checksum(array: np.ndarray, earlier: int = 0) -> int:
     """The CRC-32C of its bytes in C order, after bytes whose checksum was `earlier`."""
 
@@ -167,5 +170,6 @@ class Watcher:
     """
 
     def __init__(self, attention: dict[Any, Attention]) -> None: ...
+    def unwatched(self, function: Callable[..., Any], *args: Any) -> Any: ...
     def run(self, function: Callable[[], Any]) -> tuple[Any, bool]:
         """Its result, and whether all of it was seen. Under a debugger's prompt, for one, Python calls no hooks."""

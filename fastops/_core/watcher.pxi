@@ -1,5 +1,7 @@
 # A profile hook. In Python it would double the time of a trace, nearly all of whose calls are our own.
 
+from enum import IntEnum
+
 cdef extern from "Python.h":
     """
     #include "frameobject.h"
@@ -11,20 +13,28 @@ cdef extern from "Python.h":
         return frame->f_globals;
     #endif
     }
+    #if PY_VERSION_HEX < 0x030b0000
+    #define PyThreadState_EnterTracing(thread) (void)(thread)
+    #define PyThreadState_LeaveTracing(thread) (void)(thread)
+    #endif
     """
     ctypedef struct PyFrameObject:
         pass
     ctypedef int (*Py_tracefunc)(PyObject *, PyFrameObject *, int, PyObject *) except -1
     ctypedef struct ThreadState "PyThreadState":
-        Py_tracefunc c_profilefunc
+        Py_tracefunc c_profilefunc, c_tracefunc
         PyObject *c_profileobj
     ThreadState *PyThreadState_Get()
     void PyEval_SetProfile(Py_tracefunc hook, PyObject *argument)
+    void PyThreadState_EnterTracing(ThreadState *thread)
+    void PyThreadState_LeaveTracing(ThreadState *thread)
     object globals_of(PyFrameObject *frame)
     int PyTrace_CALL, PyTrace_RETURN, PyTrace_C_CALL
 
-cpdef enum Attention:
+cdef enum:
     IGNORED, BUILTINS, WATCHED, MUTED, AS_CALLER
+
+Attention = IntEnum("Attention", "IGNORED BUILTINS WATCHED MUTED AS_CALLER", start=0)
 
 
 cdef class Watcher:
@@ -47,6 +57,17 @@ cdef class Watcher:
             return result, self.saw_a_call and thread.c_profileobj == <PyObject *>self
         finally:
             PyEval_SetProfile(self.earlier_hook, self.earlier_argument)
+
+    def unwatched(self, function, *args):
+        """For a long call that runs none of users' code. Any hook slows Python by half."""
+        cdef ThreadState *thread = PyThreadState_Get()
+        if thread.c_profileobj != <PyObject *>self or self.earlier_hook != NULL or thread.c_tracefunc != NULL:
+            return function(*args)
+        PyThreadState_EnterTracing(thread)  # as inside a hook, where none is called
+        try:
+            return function(*args)
+        finally:
+            PyThreadState_LeaveTracing(thread)
 
     cdef int enter(self, PyFrameObject *frame, int caller) except -1:
         if caller == MUTED:

@@ -16,13 +16,6 @@ class Source(FileIO):
         super().__init__(path)
         self._stamp = self._stamp_now()
 
-    def fill(self, memory: memoryview, start: int) -> bool:
-        """Whether the file had enough bytes from `start` on."""
-        self.seek(start)
-        while memory and (count := self.readinto(memory)):
-            memory = memory[count:]
-        return not memory
-
     def check_unchanged(self) -> None:
         if self._stamp_now() != self._stamp:
             raise ValueError("the file was overwritten while it was being read")

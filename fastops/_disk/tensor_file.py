@@ -5,10 +5,10 @@ The safetensors package is not used because it copies or maps whole files, and a
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,7 @@ READABLE = {"BF16": "<u2", **DTYPES}
 METADATA, CHECKSUMS = "__metadata__", "fastops_crc32c"
 LARGEST_HEADER = 100_000_000  # bytes; other readers refuse more. Ours does not, since users have stored more
 PIECE_BYTES = 256 << 10  # what is read at once stays in L2 while it is converted
+LARGEST_READ = 64 << 20  # bytes; Ctrl-C waits for it
 HOW_TO_CONVERT = (
     "it is a pickle or a zip archive, as .pt and .pdparams files are, and fastops never unpickles. To convert it "
     "with PyTorch: saved = torch.load(path, map_location='cpu'); state = saved.get('state_dict', saved); "
@@ -48,35 +49,35 @@ class StoredTensor(NamedTuple):
 
     def verify(self) -> None:
         """Reads it, and keeps nothing."""
-        for _ in self._pieces():
+        for _ in self._pieces(LARGEST_READ, lambda start, stop: None):
             pass
 
     def read_into(self, target: np.ndarray) -> None:
         if target.flags.c_contiguous and self.dtype in DTYPES and target.dtype == DTYPES[self.dtype]:
-            for _ in self._pieces(target.reshape(-1).view(np.uint8)):
+            whole = target.reshape(-1).view(np.uint8)
+            for _ in self._pieces(LARGEST_READ, lambda start, stop: whole[start:stop]):
                 pass
             return
-        flat, start = target.reshape(-1) if target.flags.c_contiguous else target.flat, 0
+        flat, done = target.reshape(-1) if target.flags.c_contiguous else target.flat, 0
         with np.errstate(all="ignore"):
-            for content in self._pieces():
+            for content in self._pieces(PIECE_BYTES, lambda start, stop: np.empty(stop - start, np.uint8)):
                 piece = content.view(READABLE[self.dtype])
-                flat[start : start + len(piece)] = widen_bfloat16(piece) if self.dtype == "BF16" else piece
-                start += len(piece)
+                flat[done : done + len(piece)] = widen_bfloat16(piece) if self.dtype == "BF16" else piece
+                done += len(piece)
 
-    def _pieces(self, whole: np.ndarray | None = None) -> Iterator[np.ndarray]:
-        """Its bytes in pieces: in their places in `whole`, or else each over the last. Damage raises at the end."""
+    def _pieces(self, most: int, place: Callable[[int, int], np.ndarray | None]) -> Iterator[Any]:
+        """Reads each range of its bytes into the array that `place` gives for it. Damage raises at the end."""
         self.check_dtype()
-        size, checksum = self.end - self.start, 0
-        reused = np.empty(min(size, PIECE_BYTES) if whole is None else 0, np.uint8)
-        for at in range(0, size, PIECE_BYTES):
-            piece = reused[: size - at] if whole is None else whole[at : at + PIECE_BYTES]
-            if not self.file.fill(piece.data, self.start + at):
-                raise ValueError(f"the file was truncated while {self.name!r} was being read")
-            if self.checksum is not None:
-                checksum = native.checksum(piece, checksum)
+        size, checksum = self.end - self.start, None if self.checksum is None else 0
+        for start in range(0, size, most):
+            piece = place(start, stop := min(start + most, size))
+            try:
+                checksum = native.read(self.file.fileno(), self.start + start, stop - start, piece, checksum)
+            except EOFError:
+                raise ValueError(f"the file was truncated while {self.name!r} was being read") from None
             yield piece
         self.file.check_unchanged()
-        if self.checksum not in (None, checksum):
+        if checksum != self.checksum:
             raise ValueError(
                 f"the file is damaged: tensor {self.name!r} does not match its checksum. "
                 f"If it was edited on purpose, leave {CHECKSUMS!r} out of the metadata"
@@ -137,8 +138,8 @@ def read_header(file: Source) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     try:
         if header_end > size:
             raise ValueError(f"its header claims {header_end} bytes, but it holds {size}")
-        file.fill(memoryview(text := bytearray(header_end - 8)), 8)
-        header = json.loads(text.decode())
+        native.read(file.fileno(), 8, header_end - 8, text := np.empty(header_end - 8, np.uint8), None)
+        header = json.loads(str(text.data, "utf-8"))
         metadata = header.pop(METADATA, None) or {}
         if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
             raise ValueError("its metadata must map names to text")
@@ -150,7 +151,7 @@ def read_header(file: Source) -> tuple[dict[str, StoredTensor], dict[str, str]]:
             for name in sorted(header)
         }
         _check_coverage(list(tensors.values()), header_end, size)
-    except (ValueError, RecursionError) as error:
+    except (ValueError, RecursionError, EOFError) as error:
         raise ValueError(f"the file is truncated or damaged: {error}") from None
     return tensors, metadata
 

@@ -17,6 +17,7 @@ import numpy as np
 from fastops import _checks
 from fastops._compile.liveness import count_readers
 from fastops._graph.value import Value
+from fastops._guards import kinds
 from fastops._guards.recorder import Recorder
 from fastops._ops import shapes
 from fastops._ops.elementwise import CAST, cast
@@ -100,7 +101,15 @@ class ModelTrace(Trace, Calls):
 
     def call(self, layer: Model, args: Arrays, kwargs: dict[str, Any], taps: Any) -> Any:
         """The results are the caller's own, so an in-place operator reaches no other result, and no tap."""
-        return structure.map_leaves(super().call(layer, args, kwargs, taps), is_traced, lambda y: y.like(y.value))
+        if taps is None and not kwargs and all(map(is_traced, args)) and self._is_all_built_in(layer):
+            result = self._recorder.unwatched(super().call, layer, args, kwargs, taps)
+        else:
+            result = super().call(layer, args, kwargs, taps)
+        return structure.map_leaves(result, is_traced, lambda y: y.like(y.value))
+
+    def _is_all_built_in(self, root: Model) -> bool:
+        layers = self._recorder.unwatched(list, root._walk())
+        return all(kinds.is_fixed(type(layer)) and not layer._is_module for _, layer in layers)
 
     def watch(self, root: Model, path: str | None = None) -> None:
         """Makes the plan depend on a layer and on all inside it, and names them."""

@@ -43,8 +43,8 @@ def save(path: str | os.PathLike[str], model: Layer, optimizer: Optimizers = Non
     """
     with _checks.blaming("save"):
         path, optimizers = _checked_arguments(path, model, optimizer)
-        _check_all_is_registered(model)
         tensors, metadata = model._live_state(), dict(VERSION_METADATA)
+        _check_all_is_registered(model, tensors)
         with _checks.blaming("extra must be a JSON value"):
             metadata[EXTRA_KEY] = json.dumps(extra, default=_plain_number)
         records = []
@@ -83,8 +83,9 @@ def load(
         paddle = _checks.choice("framework", framework, ("pytorch", "paddle")) == "paddle"
         if rename is not None and not callable(rename):
             raise TypeError(f"rename must be a function of a key, got {type(rename).__name__}")
+        live = model._live_state()
         if strict:
-            _check_all_is_registered(model)
+            _check_all_is_registered(model, live)
     with _checks.blaming(f"load: {path}"), ExitStack() as open_files:
         weights = shards.open_weights(path, open_files)
         check_version(weights.metadata)
@@ -93,7 +94,7 @@ def load(
         extra = parse_json(weights.metadata, EXTRA_KEY)
         of_model = (key for key in weights.tensors if not key.startswith((OPTIMIZER_PREFIX, CONSTANT_PREFIX)))
         keys = _renamed(of_model, rename)
-        tensors = _with_ties(weights, keys, rename, model._paddle_views() if paddle else model._live_state())
+        tensors = _with_ties(weights, keys, rename, model._paddle_views() if paddle else live)
         for tensor in tensors.values() if strict else ():
             tensor.check_dtype()
         found = model._match_paddle(tensors, strict) if paddle else model._match_state(tensors, strict, FOR_PADDLE)
@@ -119,8 +120,8 @@ def _checked_arguments(path: Any, model: Any, optimizer: Any) -> tuple[str, list
     return path, optimizers
 
 
-def _check_all_is_registered(model: Layer) -> None:
-    if keys := unregistered_parameters(model):
+def _check_all_is_registered(model: Layer, live: dict[str, np.ndarray]) -> None:
+    if keys := unregistered_parameters(model, live):
         raise ValueError(
             f"the model holds {state.listed(keys)}, which its state dict leaves out. Make each such layer or "
             "Parameter an attribute, or put it into a list or dict of a Module. What is no part of the model, such "

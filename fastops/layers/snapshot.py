@@ -16,6 +16,7 @@ from fastops.layers.tree import Tree
 from fastops.parameter import Parameter
 
 Model = TypeVar("Model", bound=Holder)
+_PLAIN = frozenset(kinds.CONSTANTS)
 
 
 def held(model: Holder, closures: bool = False) -> Iterator[tuple[str, Any]]:
@@ -28,14 +29,15 @@ def held(model: Holder, closures: bool = False) -> Iterator[tuple[str, Any]]:
             seen[id(thing)] = thing
             yield path, thing
             inside = _closure(thing) if closures and _is_users_function(thing) else _contents(thing)
-            parts = [(key, part) for key, part in inside.items() if type(part) not in kinds.CONSTANTS]
-            pending += [(child_path(path, str(key)), part) for key, part in reversed(parts)]
+            for key, part in reversed(inside.items()):
+                if type(part) not in _PLAIN and not (type(part) is tuple and _PLAIN.issuperset(map(type, part))):
+                    pending.append((child_path(path, str(key)), part))
 
 
-def unregistered_parameters(model: Any) -> list[str]:
-    """The keys of those that it holds, but that its state dict lacks."""
-    registered = set(model.parameters())
-    return [key for key, thing in held(model, True) if isinstance(thing, Parameter) and thing not in registered]
+def unregistered_parameters(model: Any, state: dict[str, np.ndarray]) -> list[str]:
+    """The keys of those that it holds, but that its live `state` lacks."""
+    known = set(map(id, state.values()))
+    return [key for key, thing in held(model, True) if isinstance(thing, Parameter) and id(thing._data) not in known]
 
 
 def snapshot(model: Model, known: dict[int, Any]) -> Model:
@@ -138,10 +140,12 @@ def _globals(function: FunctionType) -> dict[str, Any]:
 
 def _contents(thing: Any) -> dict[Any, Any]:
     kind = type(thing)
+    if kind is Parameter or (kind is np.ndarray and thing.dtype != object):
+        return {}
     if isinstance(thing, Holder):
         own = {name: part for name, part in vars(thing).copy().items() if name not in thing._bookkeeping}
         return {**thing._children(), **own}
-    if issubclass(kind, kinds.COLLECTIONS) or (kind is np.ndarray and thing.dtype == object):
+    if issubclass(kind, kinds.COLLECTIONS) or kind is np.ndarray:
         return dict(thing if isinstance(thing, dict) else enumerate(thing.flat if kind is np.ndarray else thing))
     if kind is MethodType:
         return {"__self__": thing.__self__}

@@ -11,4 +11,7 @@ void fo_checksum_init(void);
 // That of some earlier bytes, whose checksum is `earlier`, followed by these. No bytes have the checksum 0.
 uint32_t fo_checksum(uint32_t earlier, const void *bytes, size_t count);
 
+// That of two runs of bytes, one after the other, from the checksum of each.
+uint32_t fo_checksum_joined(uint32_t first, uint32_t second, size_t second_count);
+
 #endif

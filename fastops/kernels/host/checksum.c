@@ -5,11 +5,11 @@
 #include <string.h>
 
 #define POLYNOMIAL 0x82f63b78u
-#define STREAMS 4          // the instruction takes three cycles, and some cores start several in each
-#define STREAM_BYTES 16384 // long enough to hide the joining of the streams
+#define STREAMS 8       // the instruction takes three cycles, and some cores start three in each
+#define FEWEST_WORDS 64 // of a stream, to repay the joining
 
 static uint32_t of_byte[256];
-static uint32_t past_stream; // x^(8 STREAM_BYTES)
+static uint32_t past_bytes[64]; // x^(8 * 2^i)
 static int has_instruction;
 
 static uint32_t times_x(uint32_t a) { return a >> 1 ^ (-(a & 1) & POLYNOMIAL); }
@@ -18,6 +18,13 @@ static uint32_t times(uint32_t a, uint32_t b) {
     uint32_t product = 0;
     for (int bit = 31; bit >= 0; bit--, b = times_x(b)) product ^= -(a >> bit & 1) & b;
     return product;
+}
+
+// The remainder once `count` zero bytes have followed.
+static uint32_t shifted(uint32_t remainder, size_t count) {
+    for (int i = 0; count; i++, count >>= 1)
+        if (count & 1) remainder = times(remainder, past_bytes[i]);
+    return remainder;
 }
 
 static uint32_t take_byte(uint32_t remainder, uint8_t byte) {
@@ -56,23 +63,30 @@ void fo_checksum_init(void) {
         of_byte[byte] = byte;
         for (int bit = 0; bit < 8; bit++) of_byte[byte] = times_x(of_byte[byte]);
     }
-    past_stream = 1u << 31 >> 8;
-    for (int bytes = 1; bytes < STREAM_BYTES; bytes *= 2) past_stream = times(past_stream, past_stream);
+    past_bytes[0] = 1u << 31 >> 8;
+    for (int i = 1; i < 64; i++) past_bytes[i] = times(past_bytes[i - 1], past_bytes[i - 1]);
     has_instruction = finds_instruction();
 }
 
 uint32_t fo_checksum(uint32_t earlier, const void *bytes, size_t count) {
     const uint8_t *at = bytes;
     uint32_t remainder = ~earlier;
-    while (has_instruction && count >= STREAMS * STREAM_BYTES) {
+    size_t words = count / 8 / STREAMS;
+    if (has_instruction && words >= FEWEST_WORDS) {
+        words -= words % 128 == 0 ? 8 : 0; // or the streams would share their sets of L1
         uint64_t each[STREAMS] = {remainder};
-        for (size_t i = 0; i < STREAM_BYTES; i += 8)
-            for (int s = 0; s < STREAMS; s++) each[s] = take_word(each[s], at + s * STREAM_BYTES + i);
+        for (size_t i = 0; i < words; i++)
+            for (int s = 0; s < STREAMS; s++) each[s] = take_word(each[s], at + 8 * (s * words + i));
+        uint32_t past_stream = shifted(1u << 31, 8 * words);
         remainder = (uint32_t)each[0];
         for (int s = 1; s < STREAMS; s++) remainder = times(remainder, past_stream) ^ (uint32_t)each[s];
-        at += STREAMS * STREAM_BYTES, count -= STREAMS * STREAM_BYTES;
+        at += 8 * STREAMS * words, count -= 8 * STREAMS * words;
     }
     for (; has_instruction && count >= 8; at += 8, count -= 8) remainder = (uint32_t)take_word(remainder, at);
     for (; count; at++, count--) remainder = take_byte(remainder, *at);
     return ~remainder;
+}
+
+uint32_t fo_checksum_joined(uint32_t first, uint32_t second, size_t second_count) {
+    return shifted(first, second_count) ^ second;
 }

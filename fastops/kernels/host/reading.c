@@ -1,0 +1,56 @@
+// Copying from the page cache is bound by one core, and so are a new array's page faults. So threads share a
+// read.
+#define _DEFAULT_SOURCE
+#include "fastops/reading.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "fastops/checksum.h"
+
+#define PIECE_BYTES (256 << 10) // it stays in L2
+#define LEAST_SHARE (512 << 10) // bytes for which a thread is worth waking
+#define MOST_SHARES 8
+
+static int read_share(int file, int64_t start, size_t count, char *target, uint32_t *checksum) {
+    char *scratch = target ? NULL : malloc(PIECE_BYTES);
+    int error = target || scratch ? 0 : ENOMEM;
+    for (size_t done = 0; done < count && !error;) {
+        char *piece = target ? target + done : scratch;
+        ssize_t got =
+            pread(file, piece, count - done < PIECE_BYTES ? count - done : PIECE_BYTES, start + done);
+        if (got <= 0) {
+            error = got == 0 ? FO_TRUNCATED : errno == EINTR ? 0 : errno;
+            continue;
+        }
+        if (checksum) *checksum = fo_checksum(*checksum, piece, got);
+        done += got;
+    }
+    free(scratch);
+    return error;
+}
+
+int fo_read(int file, int64_t start, size_t count, void *target, uint32_t *checksum, int threads) {
+    size_t shares = threads < MOST_SHARES ? threads : MOST_SHARES;
+    if (shares > count / LEAST_SHARE) shares = count / LEAST_SHARE;
+    if (shares <= 1) return read_share(file, start, count, target, checksum);
+
+    int errors[MOST_SHARES];
+    uint32_t sums[MOST_SHARES] = {0};
+    size_t edges[MOST_SHARES + 1];
+    for (size_t s = 0; s <= shares; s++) edges[s] = s < shares ? count / shares * s & ~(size_t)63 : count;
+#ifdef _OPENMP
+#pragma omp parallel for num_threads(threads)
+#endif
+    for (size_t s = 0; s < shares; s++) {
+        char *own = target ? (char *)target + edges[s] : NULL;
+        errors[s] =
+            read_share(file, start + edges[s], edges[s + 1] - edges[s], own, checksum ? sums + s : NULL);
+    }
+    for (size_t s = 0; s < shares; s++) {
+        if (errors[s]) return errors[s];
+        if (checksum) *checksum = fo_checksum_joined(*checksum, sums[s], edges[s + 1] - edges[s]);
+    }
+    return 0;
+}
