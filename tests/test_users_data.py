@@ -238,3 +238,11 @@ def test_masked_arrays():
         with pytest.raises(TypeError, match="masked"):
             call(np.ma.masked_equal(targets, -9999))
     assert_same_state(model.state_dict(), state)
+
+
+def test_paddles_fp8_is_not_taken_for_integers():
+    layer = fo.FC(4, 2)
+    state = layer.state_dict()
+    with pytest.raises(TypeError, match="'weight' is int8"):
+        layer.convert_weights_from_paddle({"weight": np.full((4, 2), 56, np.int8), "bias": np.zeros(2)})
+    assert_same_state(layer.state_dict(), state)

@@ -13,7 +13,7 @@ ADVICE = "join them into one array, as with np.concatenate"
 
 
 def forward_on_own(layer: Any, x: np.ndarray) -> Any:
-    """A NumPy layer's forward, whose input and result nobody else can change."""
+    """A NumPy layer's forward on an input that nobody else can change, which so needs no copy."""
     running = RUNNING.set((layer.name, x))
     try:
         return layer.forward(x)

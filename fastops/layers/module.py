@@ -32,7 +32,7 @@ _Seen = tuple[Any, list[object]]  # a list or a dict, with the items that it had
 class Module(Layer, built_in=True):
     """Subclass this, and write `forward` with NumPy's functions, `fastops.functional` and other layers.
 
-    It is traced once for a signature, and then runs as one pipeline; `backward` is derived. Layers and Parameters are
+    It is traced, and runs as one pipeline until what it read changes; `backward` is derived. Layers and Parameters are
     registered as attributes, and inside lists, tuples and dicts. docs/tracing.md says what can be written.
     """
 

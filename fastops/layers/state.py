@@ -98,9 +98,11 @@ def _check_mapping(state: object) -> None:
 
 def _with_bfloat16(name: str, value: ArrayLike | StoredTensor) -> np.ndarray | StoredTensor:
     """NumPy has no bfloat16, so Paddle hands over its bits as uint16."""
-    if isinstance(value, StoredTensor):
-        return value._replace(dtype="BF16") if value.dtype == "U16" else value
-    array = _checks.real_array(name, value)
+    array = value if isinstance(value, StoredTensor) else _checks.real_array(name, value)
+    if str(array.dtype) in ("I8", "int8"):
+        raise TypeError(f"{name} is int8, as which Paddle hands over FP8; convert it to float32 in Paddle first")
+    if isinstance(array, StoredTensor):
+        return array._replace(dtype="BF16") if array.dtype == "U16" else array
     return widen_bfloat16(array) if (array.dtype.kind, array.itemsize) == ("u", 2) else array
 
 
