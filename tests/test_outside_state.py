@@ -24,7 +24,7 @@ import weakref
 import numpy as np
 import pytest
 import settings_elsewhere
-from helpers import Formula, assert_close, assert_same_state, kernels_of
+from helpers import Formula, assert_close, assert_same_state, kernels_of, needs
 
 import fastops as fo
 import fastops.functional as F
@@ -771,6 +771,8 @@ def test_a_matrix_in_many_products_is_held_once(tmp_path, made_inside):
     tracemalloc.stop()
     assert peak < 10 * matrix.nbytes
     for name in "model.safetensors", "model.onnx":
+        if name.endswith("onnx"):
+            needs("onnx")
         fo.export(tmp_path / name, model, x)
         assert (tmp_path / name).stat().st_size < 1.1 * matrix.nbytes
 

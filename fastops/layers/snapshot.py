@@ -1,9 +1,11 @@
 """All that a model holds, registered or not, and a copy of it that no longer refers to the original."""
 
 import copy
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import is_dataclass
 from functools import partial
+from operator import is_not
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
@@ -75,11 +77,11 @@ class _Globals(dict[str, Any]):
 
 
 class _Rebinding:
-    """`deepcopy` shares functions. This puts twins for some into its memo, and fills them once it has run."""
+    """`deepcopy` shares functions. This makes twins for some, and once that has run, fills them and swaps them in."""
 
     def __init__(self, parts: set[int], memo: dict[int, Any]) -> None:
         self.leads, self.memo = dict.fromkeys(parts, True), memo
-        self.twins: list[tuple[FunctionType, FunctionType]] = []
+        self.twins: dict[FunctionType, FunctionType] = {}
 
     def leads_to_model(self, thing: Any) -> bool:
         if id(thing) in self.leads or type(thing) in kinds.CONSTANTS:
@@ -93,12 +95,11 @@ class _Rebinding:
         if leads and type(thing) is FunctionType:
             cells = [CellType() if self.leads_to_model(_value(cell)) else cell for cell in thing.__closure__ or ()]
             scope = _Globals(thing.__globals__) if any(map(self.leads_to_model, _globals(thing).values())) else None
-            self.memo[id(thing)] = FunctionType(thing.__code__, scope or thing.__globals__, closure=tuple(cells))
-            self.twins.append((thing, self.memo[id(thing)]))
+            self.twins[thing] = FunctionType(thing.__code__, scope or thing.__globals__, closure=tuple(cells))
         return leads
 
     def fill(self) -> None:
-        for function, twin in self.twins:
+        for function, twin in self.twins.items():
             vars(twin).update(vars(function))
             twin.__defaults__ = function.__defaults__ and tuple(map(self.copied, function.__defaults__))
             twin.__kwdefaults__ = {name: self.copied(x) for name, x in (function.__kwdefaults__ or {}).items()}
@@ -108,9 +109,32 @@ class _Rebinding:
             for name, value in _globals(function).items():
                 if self.leads_to_model(value):
                     twin.__globals__[name] = self.copied(value)
+        for key, made in self.memo.items() if self.twins else ():
+            for name, part in _contents(made).items() if key != id(self.memo) else ():  # that entry has the originals
+                if (swapped := self.swapped(part)) is not part:
+                    _replace(made, name, swapped)
 
     def copied(self, thing: Any) -> Any:
-        return copy.deepcopy(thing, self.memo) if self.leads.get(id(thing)) else thing
+        return self.swapped(copy.deepcopy(thing, self.memo)) if self.leads.get(id(thing)) else thing
+
+    def swapped(self, thing: Any) -> Any:
+        if type(thing) is FunctionType:
+            return self.twins.get(thing, thing)
+        if isinstance(thing, tuple) and any(map(is_not, parts := [*map(self.swapped, thing)], thing)):
+            return tuple.__new__(type(thing), parts)
+        return thing
+
+
+def _replace(holder: Any, key: Any, part: Any) -> None:
+    """One of its `_contents`. A tuple is replaced whole, in what holds it."""
+    if type(holder) is partial:
+        parts = {**_contents(holder), key: part}
+        args = tuple(parts.pop(place) for place in range(len(holder.args)))
+        holder.__setstate__((parts.pop("func"), args, parts, vars(holder)))  # type: ignore[attr-defined]
+    elif isinstance(holder, (dict, list, deque, np.ndarray)):
+        (holder.flat if isinstance(holder, np.ndarray) else holder)[key] = part
+    elif not isinstance(holder, kinds.COLLECTIONS):
+        object.__setattr__(holder, key, part)
 
 
 def _is_users_function(thing: Any) -> bool:
