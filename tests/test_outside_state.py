@@ -808,3 +808,20 @@ def test_a_profiler_keeps_working_and_a_hidden_trace_stays_right():
     (lambda: None)()
     sys.settrace(earlier)
     assert results == [1, 2]
+
+
+def test_lazy_modules_are_not_asked_for_names_that_the_code_reads_elsewhere(monkeypatch):
+    class Lazy(types.ModuleType):
+        def __getattr__(self, name):
+            raise RuntimeError(f"there is no {name}")
+
+    monkeypatch.setitem(sys.modules, "lazy", lazy := Lazy("lazy"))
+    settings = [types.SimpleNamespace(beta=2), lazy]
+
+    def forward(x):
+        first, _ = settings
+        return x * getattr(first, "beta", 1) if len(x) else lazy.missing
+
+    for model in Formula(forward), Formula(lambda x: forward(x) * bool(sys.modules["".join("sys")])):
+        for settings[0].beta in 2, 3:
+            assert model(np.ones(1)) == settings[0].beta

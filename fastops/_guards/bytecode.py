@@ -161,7 +161,9 @@ class _Simulation:
         elif name == "STORE_ATTR":
             value, holder = self.pop(2)
             self.store(holder.then("attribute", each.argval) if isinstance(holder, Path) else holder, value)
-        elif name == "STORE_SUBSCR":
+        elif name in ("STORE_SUBSCR", "STORE_SLICE"):
+            if name == "STORE_SLICE":
+                stack.append(self.take(2))
             value, holder, key = self.pop(3)
             self.store(self.step(holder, "item", key), value)
         elif name.startswith(("BINARY_", "INPLACE_")):

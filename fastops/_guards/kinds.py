@@ -39,7 +39,7 @@ WRAPPERS: tuple[type, ...] = (
     types.MethodType, types.MappingProxyType, types.MethodWrapperType, partial, property, classmethod, staticmethod,
     slice, type({}.keys()), type({}.values()), type({}.items()),
 )  # fmt: skip
-_STATELESS_NAMES = {"ellipsis", "NotImplementedType", "lock", "RLock", "_lru_list_elem", "_tuplegetter"}
+_STATELESS_NAMES = {"ellipsis", "NotImplementedType", "lock", "RLock", "_abc_data", "_lru_list_elem", "_tuplegetter"}
 HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8  # Py_TPFLAGS
 
 
@@ -66,8 +66,11 @@ def is_layer(thing: Any) -> bool:
 
 
 def is_standard(code: types.CodeType) -> bool:
-    file = code.co_filename
-    return file.startswith(("<frozen ", STANDARD_LIBRARY)) and "-packages" + os.sep not in file
+    return code.co_filename.startswith(("<frozen ", STANDARD_LIBRARY)) and not is_installed(code)
+
+
+def is_installed(code: types.CodeType) -> bool:
+    return "-packages" + os.sep in code.co_filename
 
 
 def attention_for(module: Any, code: types.CodeType) -> Attention:

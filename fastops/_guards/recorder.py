@@ -123,7 +123,8 @@ class Recorder(native.Watcher):
                 "Use F.randn_like or F.rand_like, or draw them outside and pass them in",
             )
         for checksum, origin in self._held.items():
-            if id(owner_of(checksum.holder)) in state.compared_owners and checksum.fetch() != checksum.expected:
+            may_be_written = state.unwatchable or id(owner_of(checksum.holder)) in state.compared_owners
+            if may_be_written and checksum.fetch() != checksum.expected:
                 raise _refusal(origin, "traced code changes an array after this line has used it; pass a copy of it")
         return Outside(state)
 
@@ -139,7 +140,10 @@ class Recorder(native.Watcher):
         return _ATTENTION.setdefault(module, kinds.attention_for(module, frame.f_code))
 
     def entered(self, frame: FrameType) -> Attention:
-        code, state, variables = frame.f_code, self._state, dict(frame.f_locals)
+        code, state = frame.f_code, self._state
+        if state.unwatchable and kinds.is_installed(code):  # no guard is needed now, and a package has thousands
+            return Attention.BUILTINS
+        variables = dict(frame.f_locals)
         arguments: list[Any] = [variables.get(name) for name in bytecode.parameters(code)]
         if _is_incidental(code, arguments):
             return Attention.MUTED

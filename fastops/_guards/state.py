@@ -8,11 +8,13 @@ items are guarded, and each attribute that any of the code reads of values witho
 from __future__ import annotations
 
 import gc
+import sys
 import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from contextvars import ContextVar
 from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
@@ -122,7 +124,7 @@ class State:
             return self.read(native.CallGuard, holder, len)
         if base is dict and key is not UNKNOWN and (value := self.read(native.ItemGuard, holder, key)) is not ABSENT:
             return value
-        if base is dict and key is not UNKNOWN and kind == "get":
+        if base is dict and key is not UNKNOWN and (kind == "get" or type(holder) is dict):
             return UNKNOWN
         if base in (list, tuple) and type(key) is int and -len(holder) <= key < len(holder):
             if base is list:
@@ -131,7 +133,8 @@ class State:
         self.escape(self.attribute(holder, "get") if kind == "get" else None, holder)
         return UNKNOWN
 
-    def attribute(self, owner: Any, name: Any) -> Any:
+    def attribute(self, owner: Any, name: Any, is_named: bool = True) -> Any:
+        """Unless it `is_named` along a path, the code may never read it of this owner."""
         kind, own = type(owner), native.instance_dict(owner)
         if not isinstance(name, str):
             self.escape(*self._all_attributes(owner), owner)
@@ -151,8 +154,9 @@ class State:
                 self.require(self.note(native.CallGuard, owner, native.instance_dict))
             if name in own.get("_buffers", ()) and kinds.is_layer(owner):
                 return UNKNOWN  # it is read as a traced value
-            if name not in own and issubclass(kind, types.ModuleType):
-                getattr(owner, name, None)  # a package may import it at its first use
+            if name not in own and issubclass(kind, types.ModuleType) and is_named:
+                with suppress(Exception):  # the code itself will meet it, if it gets so far
+                    getattr(owner, name)  # a package may import it at its first use
             if (value := self.read(native.ItemGuard, own, name)) is not ABSENT:
                 return value
         return self._bound(owner, name, self.class_attribute(kind, name))
@@ -250,8 +254,9 @@ class State:
             self.read_names([ANY_NAME])
         if kinds.is_generator(thing):
             return []
-        if kind is types.BuiltinFunctionType and kinds.is_impure(thing):
+        if thing is sys.modules or (kind is types.BuiltinFunctionType and kinds.is_impure(thing)):
             self.give_up()
+            return []
         if issubclass(kind, np.ndarray):
             self.compare(thing)
             inside += thing.flat if thing.dtype == object else ()
@@ -294,11 +299,13 @@ class State:
                     self._functions[id(function.__code__)][function].append(self.note(native.ClassGuard, kind, name))
 
     def _attributes(self, owner: Any, names: Iterable[str]) -> list[Any]:
+        if self.unwatchable and issubclass(type(owner), types.ModuleType):  # it would lead to a whole package
+            return []
         present = _attribute_names(owner)
         if ANY_NAME in names or not kinds.REFLECTING_NAMES.isdisjoint(names):
             return self._all_attributes(owner)
         wanted = [name for name in names if name in present or name in self._probed or name == "__dict__"]
-        return [self.attribute(owner, name) for name in wanted]
+        return [self.attribute(owner, name, False) for name in wanted]
 
     def _all_attributes(self, owner: Any) -> list[Any]:
         """A library's module is left out, since from there every other would be reached."""
@@ -312,7 +319,7 @@ class State:
         return [] if kinds.has_hidden_state(owner) else self._named_attributes(owner)
 
     def _named_attributes(self, owner: Any) -> list[Any]:
-        return [self.attribute(owner, name) for name in _attribute_names(owner) if not name.startswith("__")]
+        return [self.attribute(owner, name, False) for name in _attribute_names(owner) if not name.startswith("__")]
 
 
 def owner_of(array: np.ndarray) -> np.ndarray:
