@@ -13,9 +13,9 @@
 #define LEAST_SHARE (512 << 10) // bytes for which a thread is worth waking
 #define MOST_SHARES 8
 
-static int read_share(int file, int64_t start, size_t count, char *target, uint32_t *checksum) {
-    char *scratch = target ? NULL : malloc(PIECE_BYTES);
-    int error = target || scratch ? 0 : ENOMEM;
+static int read_share(int file, int64_t start, size_t count, char *target, char *scratch,
+                      uint32_t *checksum) {
+    int error = 0;
     for (size_t done = 0; done < count && !error;) {
         char *piece = target ? target + done : scratch;
         ssize_t got =
@@ -27,27 +27,32 @@ static int read_share(int file, int64_t start, size_t count, char *target, uint3
         if (checksum) *checksum = fo_checksum(*checksum, piece, got);
         done += got;
     }
-    free(scratch);
     return error;
 }
 
 int fo_read(int file, int64_t start, size_t count, void *target, uint32_t *checksum, int threads) {
     size_t shares = threads < MOST_SHARES ? threads : MOST_SHARES;
     if (shares > count / LEAST_SHARE) shares = count / LEAST_SHARE;
-    if (shares <= 1) return read_share(file, start, count, target, checksum);
+    if (shares <= 1 && target) return read_share(file, start, count, target, NULL, checksum);
+    if (shares == 0) shares = 1;
+    // In a helper thread, malloc would reserve an arena of 64 MB.
+    char *scratch = target ? NULL : malloc(shares * PIECE_BYTES);
+    if (!target && !scratch) return ENOMEM;
 
     int errors[MOST_SHARES];
     uint32_t sums[MOST_SHARES] = {0};
     size_t edges[MOST_SHARES + 1];
     for (size_t s = 0; s <= shares; s++) edges[s] = s < shares ? count / shares * s & ~(size_t)63 : count;
 #ifdef _OPENMP
-#pragma omp parallel for num_threads(threads)
+#pragma omp parallel for num_threads(threads) if (shares > 1)
 #endif
     for (size_t s = 0; s < shares; s++) {
-        char *own = target ? (char *)target + edges[s] : NULL;
-        errors[s] =
-            read_share(file, start + edges[s], edges[s + 1] - edges[s], own, checksum ? sums + s : NULL);
+        char *own = target ? (char *)target + edges[s] : NULL,
+             *spare = target ? NULL : scratch + s * PIECE_BYTES;
+        errors[s] = read_share(file, start + edges[s], edges[s + 1] - edges[s], own, spare,
+                               checksum ? sums + s : NULL);
     }
+    free(scratch);
     for (size_t s = 0; s < shares; s++) {
         if (errors[s]) return errors[s];
         if (checksum) *checksum = fo_checksum_joined(*checksum, sums[s], edges[s + 1] - edges[s]);
