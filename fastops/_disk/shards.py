@@ -25,9 +25,9 @@ class Weights(NamedTuple):
 def open_weights(path: str, open_files: ExitStack) -> Weights:
     """Only headers are read. The tensors can be read until `open_files` closes."""
     if os.path.isdir(path):
-        path = os.path.join(
-            path, _pick([name for name in os.listdir(path) if os.path.exists(os.path.join(path, name))])
-        )
+        # A kill during `folder.replacing` can leave links that lead nowhere.
+        names = [name for name in os.listdir(path) if os.path.exists(os.path.join(path, name))]
+        path = os.path.join(path, _pick(names))
     file = open_files.enter_context(Source(path))
     # A checkpoint may have any name, but its first bytes are a length, which has zeros where JSON has none.
     if path.endswith(".json") and b"\0" not in file.read(8):

@@ -44,7 +44,8 @@ class LoadedModel(Module):
     Its state has the file's keys, which are any text, so they are not attributes.
     """
 
-    _shaping_inputs: Collection[Name] = ()  # their values decide shapes, so they are part of a plan's signature
+    _shaping: frozenset[Name] = frozenset()  # the values that decide shapes
+    _shaping_inputs: Collection[Name] = ()  # those among its inputs, which are so part of a plan's signature
     _optional_inputs: dict[str, Port] = {}  # each has a tensor as its default, and can be given by name
 
     def __init__(self, listing: Listing, tensors: dict[Name, Tensor]) -> None:
@@ -96,9 +97,6 @@ class LoadedModel(Module):
     def _handed_out(self, value: Any) -> Traced:
         """One of those, for a result or a tap."""
         raise NotImplementedError
-
-    def _decides_shapes(self, name: Name) -> bool:
-        return False
 
     def _is_cheap_to_try(self, step: Step, inputs: list[Any]) -> bool:
         return True
@@ -197,7 +195,7 @@ class LoadedModel(Module):
             return (*bound, {name: self._bound(name, name, x) for name, x in optional.items()}) if optional else bound
 
     def _bound(self, name: Name, label: str, x: Any) -> Any:
-        return _Known.of(label, x) if self._decides_shapes(name) else _as_data(label, x)
+        return _Known.of(label, x) if name in self._shaping else _as_data(label, x)
 
     def _clean_arguments(self, args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, Any]:
         return super()._clean_arguments(self._bind(args, kwargs), {})

@@ -29,12 +29,9 @@ class OnnxModel(LoadedModel):
         self, listing: Listing, tensors: dict[Name, Tensor], shaping: Collection[Name], optional: dict[str, Port]
     ) -> None:
         super().__init__(listing, tensors)
-        self._shaping = frozenset(shaping)  # the values that decide shapes
+        self._shaping = frozenset(shaping)
         self._shaping_inputs = self._shaping & {name for name, _ in listing.inputs}
         self._optional_inputs = optional
-
-    def _decides_shapes(self, name: Name) -> bool:
-        return name in self._shaping
 
     def _is_cheap_to_try(self, step: Step, inputs: list[Any]) -> bool:
         """A few bytes can ask for a huge array of constants, which NumPy would compute at once."""
