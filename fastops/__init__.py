@@ -1,9 +1,8 @@
 """Neural networks on NumPy arrays that train and serve fast on a CPU. docs/api.md is the reference."""
 
-from typing import TYPE_CHECKING
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-from fastops import _lazy
-from fastops._version import __version__
 from fastops.runtime import available_isas, get_isa, get_num_threads, set_isa, set_num_threads, show_config
 
 if TYPE_CHECKING:
@@ -61,7 +60,7 @@ __all__ = [
 ]  # fmt: skip
 
 # A module is imported when one of its names is first used, so a process that serves a file never reads the rest.
-__getattr__ = _lazy.names_of(globals(), {
+_HOMES = {
     "_run.eager": ["eager"],
     "_run.randomness": ["seed", "seeded"],
     "_run.retracing": ["PerformanceWarning"],
@@ -87,4 +86,18 @@ __getattr__ = _lazy.names_of(globals(), {
     "parameter": ["Parameter"],
     "profiling": ["profile"],
     "training": ["train_step"],
-})  # fmt: skip
+}  # fmt: skip
+_SUBMODULES = ("distributed", "functional", "reference", "sklearn", "text")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return import_module(f"fastops.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(import_module(f"fastops.{home}"), name))
+    raise AttributeError(f"module 'fastops' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from fastops import _checks, _cores, runtime
+from fastops import runtime
 from fastops._core import native
 from fastops._run.randomness import MaskStream
+from fastops._support import checks, machine
 from fastops.layers.base import Layer
 from fastops.parameter import Parameter
 
@@ -62,8 +63,8 @@ class DataParallel:
         """
         problem = None
         try:
-            with _checks.blaming("average_gradients"):
-                rows = _checks.integer("rows", rows, 0, 2**40)
+            with checks.blaming("average_gradients"):
+                rows = checks.integer("rows", rows, 0, 2**40)
         except (TypeError, ValueError) as error:
             problem, rows = error, 0
         self._average_or_raise("average_gradients", self._model.parameters(), rows, problem)
@@ -85,7 +86,7 @@ class DataParallel:
         for parameter in parameters:
             if not parameter.requires_grad:  # a rank that skipped backward, or accumulates, would step on an old one
                 parameter.grad = None
-        for dtype in _checks.FLOAT32, _checks.FLOAT64:
+        for dtype in checks.FLOAT32, checks.FLOAT64:
             self._average([p for p in trained if p.data.dtype == dtype], dtype, rows, total)
 
     def _average(self, parameters: list[Parameter], dtype: np.dtype, rows: int, total: int) -> None:
@@ -129,15 +130,15 @@ class DataParallel:
                     )
 
     def _share_cores(self) -> None:
-        machine = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
-        cpus = _cores.usable_cpus()
-        known = machine.allgather(cpus)
-        machine.Free()
+        neighbours = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
+        cpus = machine.usable_cpus()
+        known = neighbours.allgather(cpus)
+        neighbours.Free()
         # Ranks outside `comm` cannot be asked, since they need not make this call.
         ranks = max(len(known), *(int(os.environ.get(name) or 0) for name in LOCAL_RANKS))
         if ranks > 1 and not runtime._user_chose_threads():
-            launcher = _cores.usable_cpus(os.getppid())
-            threads = _cores.share(cpus, known, ranks, launcher, runtime._quota)
+            launcher = machine.usable_cpus(os.getppid())
+            threads = machine.share(cpus, known, ranks, launcher, runtime._quota)
             runtime._choose_threads(threads, f"DataParallel, as one of {ranks} ranks on this machine")
         if native.bound_cpus() and len(cpus) > 1 and known.count(cpus) > 1:
             warnings.warn(

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from fastops import _checks
 from fastops._compile.gradient import GRAD
 from fastops._graph.value import Value
 from fastops._ops import activations, convolution, noise, products, reductions, rowwise, sequences, shapes
@@ -18,6 +17,7 @@ from fastops._ops import elementwise as ew
 from fastops._run.attention import attend, dropout_rate
 from fastops._run.eager import noise_state
 from fastops._run.function import Function, Operand, Role
+from fastops._support import checks
 from fastops._trace import traced
 from fastops._trace.trace import ACTIVE
 from fastops._trace.traced import Traced
@@ -129,7 +129,7 @@ def attention(
 
     In a mask of bools, True lets a query see a key. A query that sees none gives zeros.
     """
-    with _checks.blaming("attention"):
+    with checks.blaming("attention"):
         rate = dropout_rate("dropout_p", dropout_p)
     return attend(q, k, v, mask, offsets, rate, scale, is_causal)[0]
 
@@ -141,8 +141,8 @@ def sequence_pool(x: Array, offsets: Array, mode: str = "mean") -> Array:
 
 def sequence_positions(x: Array, offsets: Array) -> Array:
     """The place of each row of x in its sequence, as integers."""
-    with _checks.blaming("sequence_positions"):
-        shape = np.shape(x) if traced.holds_operands(x) else _checks.real_array("x", x).shape
+    with checks.blaming("sequence_positions"):
+        shape = np.shape(x) if traced.holds_operands(x) else checks.real_array("x", x).shape
         rows = sequences.rows_of(shape)
         if ACTIVE.get() is not None:  # where the rows may be a free size, which is no setting
             return Traced(sequences.positions(traced.lift(offsets).value, rows))
@@ -203,9 +203,9 @@ def fsp_loss(student_pair: Sequence[Array], teacher_pair: Sequence[Array], *, re
 
 def detach(x: Array) -> Array:
     """x as a constant: no gradient passes it. In a trace, a plain array becomes a traced value."""
-    with _checks.blaming("detach"):
+    with checks.blaming("detach"):
         if ACTIVE.get() is None:
-            return np.array(_checks.real_array("x", x))
+            return np.array(checks.real_array("x", x))
         x = traced.lift(x)
         return x.like(ew.detach(x.value))
 
@@ -224,7 +224,7 @@ def grad(y: Array, x: Array) -> Array:
     """In a trace: the gradient of `y.sum()` for x. It can be trained through, and differentiated again."""
     if (trace := ACTIVE.get()) is None:
         raise TypeError("grad: it needs a trace, so call it in a Module's forward or a step's loss, outside fo.eager()")
-    with _checks.blaming("grad"):
+    with checks.blaming("grad"):
         for name, given in ("y", y), ("x", x):
             if not isinstance(given, (Traced, Parameter)) or given.dtype.kind != "f":
                 kind = given.dtype if isinstance(given, Traced) else type(given).__name__
@@ -243,31 +243,31 @@ def _scalar(result: Array) -> Array:
 
 
 def _number(name: str, x: Value | float) -> Value | float:
-    return x if isinstance(x, Value) else _checks.number(name, x)
+    return x if isinstance(x, Value) else checks.number(name, x)
 
 
 def _elu(x: Value, alpha: Value | float) -> Value:
     if isinstance(alpha, Value):
         return ew.where(ew.less(0, x), x, ew.multiply(activations.elu(x, alpha=1.0), alpha))
-    return activations.elu(x, alpha=_checks.number("alpha", alpha))
+    return activations.elu(x, alpha=checks.number("alpha", alpha))
 
 
 def _gelu(x: Value, approximate: str) -> Value:
-    return activations.GELU_FORMS[_checks.choice("approximate", approximate, (*activations.GELU_FORMS,))](x)
+    return activations.GELU_FORMS[checks.choice("approximate", approximate, (*activations.GELU_FORMS,))](x)
 
 
 def _logsumexp(x: Value, axis: Any, keepdims: bool) -> Value:
-    return reductions.logsumexp(x, _checks.axes(axis, x.shape), _checks.flag("keepdims", keepdims))
+    return reductions.logsumexp(x, checks.axes(axis, x.shape), checks.flag("keepdims", keepdims))
 
 
 def _normalize(x: Value, axis: Any, eps: Value | float) -> Value:
-    norm = reductions.norm(x, _checks.axes(axis, x.shape), True)
+    norm = reductions.norm(x, checks.axes(axis, x.shape), True)
     return ew.divide(x, ew.at_least(ew.where(ew.equal(norm, inf), nan, norm), _number("eps", eps)))  # not zeros
 
 
 def _check_bias(bias: Value | None, w: Value) -> None:
     if bias is not None:
-        _checks.same_shape("bias", bias.shape, w.shape[:1])
+        checks.same_shape("bias", bias.shape, w.shape[:1])
 
 
 def _linear(x: Value, w: Value, bias: Value | None) -> Value:
@@ -279,13 +279,13 @@ def _linear(x: Value, w: Value, bias: Value | None) -> Value:
 
 
 def _conv2d(x: Value, w: Value, bias: Value | None, stride: Any, padding: Any, dilation: Any, groups: Any) -> Value:
-    groups = _checks.count("groups", groups)
+    groups = checks.count("groups", groups)
     if w.ndim != 4 or not w.size or w.shape[0] % groups:
         raise ValueError(f"w must have shape (out, in / groups, H, W), with out a multiple of {groups}; got {w.shape}")
     _check_bias(bias, w)
-    stride, padding = _checks.pair("stride", stride), _checks.convolution_padding("padding", padding)
+    stride, padding = checks.pair("stride", stride), checks.convolution_padding("padding", padding)
     geometry = convolution.geometry_of(
-        (w.shape[2], w.shape[3]), stride, padding, _checks.pair("dilation", dilation), groups
+        (w.shape[2], w.shape[3]), stride, padding, checks.pair("dilation", dilation), groups
     )
     return convolution.conv2d(x, w, bias, geometry, traced.active().winograd)
 
@@ -313,8 +313,8 @@ _ELU, _GELU = Function("elu", _elu, "x"), Function("gelu", _gelu, "x")
 _SIGMOID = Function("sigmoid", activations.sigmoid, "x")
 _HARDSWISH = Function("hardswish", activations.hardswish, "x")
 _HARDSIGMOID = Function("hardsigmoid", activations.hardsigmoid, "x")
-_SOFTMAX = Function("softmax", lambda x, axis: rowwise.softmax(x, axis=_checks.axis(axis, x.shape)), "x")
-_LOG_SOFTMAX = Function("log_softmax", lambda x, axis: rowwise.log_softmax(x, axis=_checks.axis(axis, x.shape)), "x")
+_SOFTMAX = Function("softmax", lambda x, axis: rowwise.softmax(x, axis=checks.axis(axis, x.shape)), "x")
+_LOG_SOFTMAX = Function("log_softmax", lambda x, axis: rowwise.log_softmax(x, axis=checks.axis(axis, x.shape)), "x")
 _LOGSUMEXP, _NORMALIZE = Function("logsumexp", _logsumexp, "x"), Function("normalize", _normalize, "x")
 _LINEAR = Function("linear", _linear, "x", "w", Operand("bias", Role.OPTIONAL))
 _CONV2D = Function("conv2d", _conv2d, "x", "w", Operand("bias", Role.OPTIONAL))

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastops import _checks
 from fastops._compile.gradient import gradient
 from fastops._graph.graph import current
 from fastops._graph.value import Value
@@ -14,6 +13,7 @@ from fastops._ops import activations, products, sums
 from fastops._ops import elementwise as ew
 from fastops._ops.shapes import reshape, swap_last_two
 from fastops._run.function import Function, Operand, Role
+from fastops._support import checks
 
 Gradient = np.ndarray | None
 # Each with what gives its gradient from its result.
@@ -86,8 +86,8 @@ def fsp_grad(
 
 
 def _fc(x: Value, w: Value, bias: Value | None, in_num_col_dims: Any, weight_format: Any, activation: Any) -> Value:
-    _checks.choice("weight_format", weight_format, ("oi", "io"))
-    rows, features = products.split_rows(x.shape, _checks.integer("in_num_col_dims", in_num_col_dims))
+    checks.choice("weight_format", weight_format, ("oi", "io"))
+    rows, features = products.split_rows(x.shape, checks.integer("in_num_col_dims", in_num_col_dims))
     if w.ndim not in (2, 4):
         raise ValueError(f"w must have 2 or 4 axes, got shape {w.shape}")
     readings = {"oi": (prod(w.shape[1:]), w.shape[0]), "io": (prod(w.shape[:-1]), w.shape[-1])}
@@ -104,13 +104,11 @@ def _fc(x: Value, w: Value, bias: Value | None, in_num_col_dims: Any, weight_for
         raise ValueError(f"bias must have shape ({outputs},) or (1, {outputs}), got {bias.shape}")
     w = reshape(w, (inputs, outputs)) if weight_format == "io" else swap_last_two(reshape(w, (outputs, inputs)))
     y = products.product(reshape(x, (*rows, features)), w, bias)
-    return (
-        y if _checks.choice("activation", activation, (None, *ACTIVATIONS)) is None else ACTIVATIONS[activation][0](y)
-    )
+    return y if checks.choice("activation", activation, (None, *ACTIVATIONS)) is None else ACTIVATIONS[activation][0](y)
 
 
 def _gradients(y: Value, dy: Value, sources: dict[str, Value], needs: tuple[Any, ...]) -> list[Value | None]:
-    wanted = [x for (name, x), need in zip(sources.items(), needs) if _checks.flag(f"need_{name}", need)]
+    wanted = [x for (name, x), need in zip(sources.items(), needs) if checks.flag(f"need_{name}", need)]
     found = dict(zip(wanted, gradient(current(), [(y, dy)], wanted)))
     return [found.get(x) for x in sources.values()]
 
@@ -120,11 +118,11 @@ def _fc_grad(
 ) -> list[Value | None]:
     bias = sums.filled(_fc(x, w, None, k, weight_format, activation).shape[-1:], 0, x.dtype)
     plain = _fc(x, w, bias, k, weight_format, None)  # only its gradient is run
-    _checks.same_shape("dy", dy.shape, plain.shape, like="fc's result")
+    checks.same_shape("dy", dy.shape, plain.shape, like="fc's result")
     if activation is not None:
         if y is None:
             raise ValueError(f"activation={activation!r} needs fc's result as y, got None")
-        _checks.same_shape("y", y.shape, plain.shape, like="fc's result")
+        checks.same_shape("y", y.shape, plain.shape, like="fc's result")
         dy = ACTIVATIONS[activation][1](y, dy)
     return _gradients(plain, dy, dict(dx=x, dw=w, db=bias), needs)
 
@@ -132,17 +130,17 @@ def _fc_grad(
 def _softplus(x: Value, beta: Any, threshold: Any) -> Value:
     if isinstance(beta, Value):
         return ew.divide(_softplus(ew.multiply(x, beta), 1.0, threshold), beta)
-    return activations.softplus(x, _checks.non_zero("beta", beta), _checks.threshold("threshold", threshold))
+    return activations.softplus(x, checks.non_zero("beta", beta), checks.threshold("threshold", threshold))
 
 
 def _softplus_grad(dy: Value, x: Value, beta: Any, threshold: Any) -> list[Value | None]:
-    _checks.same_shape("dy", dy.shape, x.shape, like="x")
+    checks.same_shape("dy", dy.shape, x.shape, like="x")
     return gradient(current(), [(_softplus(x, beta, threshold), dy)], [x])
 
 
 def _fsp_grad(dout: Value, x: Value, y: Value, *needs: Any) -> list[Value | None]:
     result = products.fsp(x, y)
-    _checks.same_shape("dout", dout.shape, result.shape, like="fsp's result")
+    checks.same_shape("dout", dout.shape, result.shape, like="fsp's result")
     return _gradients(result, dout, dict(dx=x, dy=y), needs)
 
 

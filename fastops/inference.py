@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fastops import _checks
 from fastops._core import native
-from fastops._plan.buffer import FLOAT32, Prepared, even_block
+from fastops._plan.buffer import even_block
 from fastops._plan.pipeline import Pipeline, Primitive
 from fastops._plan.stored import StandIn, StoredWeights
 from fastops._run.calls import CALLS, tap_keys
@@ -20,6 +19,8 @@ from fastops._run.relay import Relay, checked
 from fastops._run.runner import KeptNothing, Lean
 from fastops._run.stage import Stage
 from fastops._run.tuples import forward_on_own
+from fastops._support import checks
+from fastops._support.arrays import FLOAT32, Prepared
 from fastops.layers.base import Layer
 from fastops.layers.embedding import Embedding
 from fastops.layers.snapshot import evaluate_unregistered, held, snapshot
@@ -38,9 +39,9 @@ def freeze(model: Layer, *, winograd: bool = True, precision: str | None = None)
     """
     if not isinstance(model, Layer) or model._input_count != 1:
         raise TypeError(f"freeze: model must be a Module, or a Layer with one input; got {type(model).__name__}")
-    with _checks.blaming("freeze"):
-        winograd = _checks.flag("winograd", winograd)
-        precision = _checks.choice("precision", precision, PRECISIONS)
+    with checks.blaming("freeze"):
+        winograd = checks.flag("winograd", winograd)
+        precision = checks.choice("precision", precision, PRECISIONS)
     parameters = [thing for _, thing in held(model) if isinstance(thing, Parameter)]
     known: dict[int, Any] = {id(p._storage): None for p in parameters}  # so deepcopy leaves the gradients out
     known.update((id(p._data), p._data) for p in parameters)  # and the data to the constructor, which copies it

@@ -7,19 +7,20 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fastops import _checks, _clock, _foreign_options
-from fastops._changes import Change, commit, copying
 from fastops._compile.lower import program_for
 from fastops._core import native
+from fastops._disk.loading import copying
 from fastops._graph.graph import Graph
 from fastops._graph.value import Value
 from fastops._ops import shapes, updates
 from fastops._ops.updates import Gradient
-from fastops._plan.buffer import aligned_copy, aligned_empty
 from fastops._plan.program import Program
 from fastops._run.cache import Plans
 from fastops._run.function import Function, Operand, Role
 from fastops._run.randomness import NoiseStream
+from fastops._support import checks, clock, foreign_options
+from fastops._support.arrays import aligned_copy, aligned_empty
+from fastops._support.changes import Change, commit
 from fastops.parameter import Parameter
 
 
@@ -38,7 +39,7 @@ def _parameter_list(params: Any) -> list[Parameter]:
 
 
 def _betas(name: str, value: Any) -> tuple[float, float]:
-    if np.shape(value) != (2,) or 1 in (betas := (_checks.fraction(name, value[0]), _checks.fraction(name, value[1]))):
+    if np.shape(value) != (2,) or 1 in (betas := (checks.fraction(name, value[0]), checks.fraction(name, value[1]))):
         raise ValueError(f"{name} must be two numbers from 0 up to but not including 1, got {value!r}")
     return betas
 
@@ -46,13 +47,13 @@ def _betas(name: str, value: Any) -> tuple[float, float]:
 def _step_count(value: Any) -> float:
     step = np.zeros(())
     copying("step", step, value)()
-    return _checks.number("step", step, 0, 2**62)
+    return checks.number("step", step, 0, 2**62)
 
 
 class Optimizer:
     """Its settings, such as `lr`, are attributes, and may be changed between steps."""
 
-    _settings: ClassVar[dict[str, _checks.Check]]
+    _settings: ClassVar[dict[str, checks.Check]]
     _moments: ClassVar[tuple[str, ...]]  # the arrays that it keeps for each parameter
     _derived = ("_gate", "_workspace", "_programs", "_version")  # the attributes that copies and pickles leave out
     _training = True  # plans watch it as they do a layer, but it has no modes
@@ -61,7 +62,7 @@ class Optimizer:
     weight_decay: float
 
     def __init__(self, params: Iterable[Parameter], **settings: Any) -> None:
-        with _checks.blaming(type(self).__name__):
+        with checks.blaming(type(self).__name__):
             self._params = _parameter_list(params)
             if not self._params:
                 raise ValueError("params must hold at least one Parameter, got none")
@@ -92,7 +93,7 @@ class Optimizer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes over the result of `state_dict`, or PyTorch's, all or none. An option that it cannot follow raises."""
-        with _checks.blaming(f"{type(self).__name__}.load_state_dict"):
+        with checks.blaming(f"{type(self).__name__}.load_state_dict"):
             changes = self._loading(state)
         commit(*changes)
 
@@ -104,7 +105,7 @@ class Optimizer:
             settings = {name: self._settings[name](name, value)}
             self._check_together({**vars(self), **settings})
         except (TypeError, ValueError):
-            with _checks.blaming(type(self).__name__):
+            with checks.blaming(type(self).__name__):
                 raise
         commit(partial(self._take_settings, settings, self._form()))
 
@@ -152,7 +153,7 @@ class Optimizer:
 
     def _end_plans(self) -> None:
         self._programs: Plans[Program] = Plans()
-        self._version = _clock.tick()
+        self._version = clock.tick()
 
     def _plan(self, key: tuple[Any, ...]) -> Program:
         with Graph().building() as graph:
@@ -195,7 +196,7 @@ class Optimizer:
         }
 
     def _check_options(self, group: Mapping[str, Any]) -> None:
-        _foreign_options.check(group, [*self._settings, "params"])
+        foreign_options.check(group, [*self._settings, "params"])
 
     def _loading(self, state: Any) -> list[Change]:
         """Checks a state dict, whose arrays may still be in a file, and returns what takes it over."""
@@ -211,7 +212,7 @@ class Optimizer:
                 raise ValueError(f"the state is for {count} parameters, but this optimizer has {len(self._params)}")
             moments, steps, copies = {}, np.zeros_like(self._steps), []
             for key, entry in entries:
-                index = _checks.integer("a parameter's index", key, 0, count - 1)
+                index = checks.integer("a parameter's index", key, 0, count - 1)
                 given = {name: value for name, value in entry.items() if value is not None}
                 if given and self._counts_steps:
                     steps[index] = _step_count(given["step"])
@@ -234,10 +235,10 @@ class SGD(Optimizer):
     """Stochastic gradient descent, with momentum and L2 weight decay as in PyTorch."""
 
     _settings = {
-        "lr": _checks.non_negative,
-        "momentum": _checks.non_negative,
-        "weight_decay": _checks.non_negative,
-        "nesterov": _checks.flag,
+        "lr": checks.non_negative,
+        "momentum": checks.non_negative,
+        "weight_decay": checks.non_negative,
+        "nesterov": checks.flag,
     }
     _moments = ("momentum_buffer",)
     momentum: float
@@ -275,10 +276,10 @@ class Adam(Optimizer):
     """Adam; `weight_decay` is added to the gradient."""
 
     _settings = {
-        "lr": _checks.non_negative,
+        "lr": checks.non_negative,
         "betas": _betas,
-        "eps": _checks.non_negative,
-        "weight_decay": _checks.non_negative,
+        "eps": checks.non_negative,
+        "weight_decay": checks.non_negative,
     }
     _moments = ("exp_avg", "exp_avg_sq")
     _counts_steps = True
@@ -339,9 +340,9 @@ class AdamW(Adam):
 
 def clip_grad_norm(params: Iterable[Parameter], max_norm: float) -> float:
     """Scales all gradients alike so that their joint L2 norm is at most `max_norm`. Returns the norm from before."""
-    with _checks.blaming("clip_grad_norm"):
+    with checks.blaming("clip_grad_norm"):
         grads = [p._storage for p in _parameter_list(params) if p._grad is not None]
-        limit = np.array(_checks.number("max_norm", max_norm, 0, finite=False))
+        limit = np.array(checks.number("max_norm", max_norm, 0, finite=False))
     return sqrt(_CLIP.run((), (limit, *grads))[0].item())
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastops import _checks, _clock
-from fastops._changes import Change
 from fastops._ops.elementwise import cast
-from fastops._plan.buffer import Shape, aligned_copy, aligned_empty
 from fastops._plan.stored import StandIn, StoredWeights
+from fastops._support import checks, clock
+from fastops._support.arrays import Shape, aligned_copy, aligned_empty
+from fastops._support.changes import Change
 from fastops._trace.trace import ACTIVE, EAGER, Trace
 from fastops._trace.traced import Operand, Traced
 
@@ -28,11 +28,11 @@ class Parameter(Operand):
     __slots__ = ("__weakref__", "_data", "_data_view", "_grad", "_storage", "_storage_view", "requires_grad")
 
     def __init__(self, data: ArrayLike, requires_grad: bool = True) -> None:
-        with _checks.blaming("Parameter"):
-            array = _checks.real_array("data", data)
-            self.requires_grad = _checks.flag("requires_grad", requires_grad)
+        with checks.blaming("Parameter"):
+            array = checks.real_array("data", data)
+            self.requires_grad = checks.flag("requires_grad", requires_grad)
         wide = isinstance(data, np.ndarray) and array.dtype.kind == "f" and array.itemsize > 4
-        self._hold(aligned_copy(array, _checks.FLOAT64 if wide else _checks.FLOAT32))
+        self._hold(aligned_copy(array, checks.FLOAT64 if wide else checks.FLOAT32))
 
     @classmethod
     def _around(cls, array: np.ndarray, requires_grad: bool) -> Parameter:
@@ -121,12 +121,12 @@ class Parameter(Operand):
         return type(self), (self._data, bool(self.requires_grad)), (None, {"grad": grad})
 
     def _checked(self, name: str, value: ArrayLike) -> np.ndarray:
-        with _checks.blaming("Parameter"):
+        with checks.blaming("Parameter"):
             if ACTIVE.get() is not None:
                 raise TypeError(
                     f"{name} cannot be assigned in a traced function; return the value, and assign it outside"
                 )
-            return _checks.shaped_array(name, value, self._data.shape, self._data.dtype)
+            return checks.shaped_array(name, value, self._data.shape, self._data.dtype)
 
     def _grad_storage(self) -> np.ndarray:
         if self._storage is None:
@@ -139,14 +139,14 @@ class Parameter(Operand):
         """Makes the arrays in another dtype, and returns what puts them in place."""
         if dtype == self._data.dtype:
             return []
-        twin = Parameter(_checks.plain(self._data, dtype))
+        twin = Parameter(checks.plain(self._data, dtype))
         if self._grad is not None:
-            twin._grad_storage()[...] = _checks.plain(self._grad_storage(), dtype)
+            twin._grad_storage()[...] = checks.plain(self._grad_storage(), dtype)
             twin._grad = twin._storage_view
 
         def take_over() -> None:
             self._data, self._data_view, self._grad = twin._data, twin._data_view, twin._grad
             self._storage, self._storage_view = twin._storage, twin._storage_view
-            _clock.tick()  # it does not know the models that hold it, so all of them look again
+            clock.tick()  # it does not know the models that hold it, so all of them look again
 
         return [take_over]

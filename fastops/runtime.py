@@ -5,11 +5,10 @@ import sys
 import warnings
 from functools import cache
 
-from fastops import _checks, _cores
 from fastops._core import native
-from fastops._cores import quota_cores as _quota_cores
 from fastops._plan import forms
-from fastops._version import __version__
+from fastops._support import checks, machine
+from fastops._support.version import __version__
 
 BY_CALL, BY_VARIABLE = "set_num_threads", "OMP_NUM_THREADS"
 
@@ -26,8 +25,8 @@ def get_isa() -> str:
 
 def set_isa(name: str) -> None:
     """Switches the whole process to one of `available_isas()`."""
-    with _checks.blaming("set_isa"):
-        _checks.choice("name", name, tuple(available_isas()))
+    with checks.blaming("set_isa"):
+        checks.choice("name", name, tuple(available_isas()))
     native.choose_isa(native.built_isas().index((name, True)))
 
 
@@ -38,8 +37,8 @@ def get_num_threads() -> int:
 
 def set_num_threads(n: int) -> None:
     """Sets the thread count for the whole process. It may exceed the cores, and it changes no result."""
-    with _checks.blaming("set_num_threads"):
-        _choose_threads(_checks.integer("n", n, 1, native.MAX_THREADS), BY_CALL)
+    with checks.blaming("set_num_threads"):
+        _choose_threads(checks.integer("n", n, 1, native.MAX_THREADS), BY_CALL)
 
 
 def show_config() -> None:
@@ -64,7 +63,7 @@ def _available_forms() -> dict[str, forms.Form]:
 
 
 def _thread_source() -> str:
-    cores = len(_cores.usable_cpus())
+    cores = len(machine.usable_cpus())
     threads, source = _choice or (cores, "the cores that this process may use")
     if not _choice and 0 < _quota < cores:
         threads, source = _quota, "the cgroup's CPU quota"
@@ -128,19 +127,19 @@ def _requested_threads() -> int:
 
 def _start() -> tuple[int, str] | None:
     """Applies the environment, and returns its choice of a thread count."""
-    with _checks.blaming("fastops"):
+    with checks.blaming("fastops"):
         set_isa(
-            _checks.choice("FASTOPS_ISA", os.environ.get("FASTOPS_ISA") or available_isas()[0], tuple(available_isas()))
+            checks.choice("FASTOPS_ISA", os.environ.get("FASTOPS_ISA") or available_isas()[0], tuple(available_isas()))
         )
         if names := os.environ.get("FASTOPS_FORMS"):
             available = _available_forms()
             forms.named = [
-                available[_checks.choice("FASTOPS_FORMS", name.strip(), tuple(available))] for name in names.split(",")
+                available[checks.choice("FASTOPS_FORMS", name.strip(), tuple(available))] for name in names.split(",")
             ]
     requested = _requested_threads()
     native.init_team(requested, _quota)
     return (requested, BY_VARIABLE) if requested else None
 
 
-_quota = _quota_cores()
+_quota = machine.quota_cores()
 _choice = _start()  # (threads, who chose them), unless they follow the cores

@@ -5,14 +5,12 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from fastops import _checks, _clock
 from fastops._compile import liveness
 from fastops._compile.gradient import gradient
 from fastops._compile.lower import Compilation
 from fastops._core import native
 from fastops._ops import embedding, shapes, updates
 from fastops._ops.updates import Gradient
-from fastops._plan.buffer import Shape
 from fastops._plan.pipeline import Pipeline
 from fastops._run import arguments
 from fastops._run.arguments import CallForm
@@ -24,6 +22,8 @@ from fastops._run.reads import TracedPlans
 from fastops._run.runner import Lean, Owner
 from fastops._run.stage import TracedPlan
 from fastops._run.vetting import Vetting
+from fastops._support import checks, clock
+from fastops._support.arrays import Shape
 from fastops._trace import structure
 from fastops._trace.traced import Traced
 from fastops.layers.watching import reporting_reads
@@ -58,7 +58,7 @@ def train_step(
     `precision="bfloat16"` allows products and convolutions to round their operands where that is faster.
     """
     optimizers: list[Any] = list(optimizer) if isinstance(optimizer, (list, tuple)) else [optimizer]
-    with _checks.blaming("train_step"):
+    with checks.blaming("train_step"):
         if not callable(loss):
             raise TypeError(f"loss must be a function, got {type(loss).__name__}")
         if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
@@ -66,11 +66,11 @@ def train_step(
         if len(set(optimizers)) < len(optimizers):
             raise ValueError("optimizer must hold each optimizer once, but one occurs twice")
         if clip_norm is not None:
-            clip_norm = _checks.number("clip_norm", clip_norm, 0, finite=False)
+            clip_norm = checks.number("clip_norm", clip_norm, 0, finite=False)
         if group is not None and not isinstance(group, Group):
             raise TypeError(f"group must be a DataParallel, got {type(group).__name__}")
-        winograd = _checks.flag("winograd", winograd)
-        precision = _checks.choice("precision", precision, (None, "bfloat16"))
+        winograd = checks.flag("winograd", winograd)
+        precision = checks.choice("precision", precision, (None, "bfloat16"))
     return Step(loss, optimizers, clip_norm, group, winograd, precision)
 
 
@@ -125,7 +125,7 @@ def _gradients(trace: ModelTrace, parameters: list[Parameter]) -> dict[Parameter
     graph, loss = trace.graph, trace.exits[0].value
     used, forward = [p for p in parameters if p in trace.parameters], list(graph.nodes)
     found = gradient(graph, [(loss, None)], [trace.parameters[p] for p in used])
-    with _checks.blaming("train_step"):
+    with checks.blaming("train_step"):
         gradients = {p: embedding.sparse_gradient(grad) or Gradient(grad) for p, grad in zip(used, found) if grad}
     graph.nodes[len(forward) :] = liveness.recompute(forward, (), graph.nodes[len(forward) :])
     return gradients
@@ -189,7 +189,7 @@ class Step:
         try:
             arrays, form = arguments.split(args, kwargs)
         except (TypeError, ValueError):
-            with _checks.blaming("train_step"):
+            with checks.blaming("train_step"):
                 raise
         key = (native.signature(arrays), form, *trained)
         if (plan := self._plans.find(key)) is None:
@@ -199,7 +199,7 @@ class Step:
 
     def _run(self, plan: _StepPlan, arrays: Arrays) -> Arrays:
         owner = self._owner
-        if plan.members is not owner.members or owner.claimed_at != _clock.now:
+        if plan.members is not owner.members or owner.claimed_at != clock.now:
             owner.claim(plan.members)
         try:
             outputs = plan.program.run(arrays if plan.dtypes is None else plan.convert(arrays), self._workspace)
@@ -225,7 +225,7 @@ class Step:
             args, kwargs = arguments.join(form, trace.entries)
             with reporting_reads(), trace.users_code(trace.dtype, self._optimizers[0]._stream):
                 result = trace.watching(lambda: self._loss(*args, **kwargs), self._loss)
-                with _checks.blaming("train_step: the result of loss"):
+                with checks.blaming("train_step: the result of loss"):
                     return trace.traced_result(result)
 
         result = trace.record(run_loss)

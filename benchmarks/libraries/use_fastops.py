@@ -184,7 +184,8 @@ def users_model(case: Case) -> Modes:
 
 
 def network(case: Case) -> Modes:
-    names = {**vars(fo), **vars(fo.functional), "Linear": fo.FC, "BatchNorm2d": fo.BatchNorm}
+    names = {name: getattr(module, name) for module in (fo, fo.functional) for name in module.__all__}
+    names |= {"Linear": fo.FC, "BatchNorm2d": fo.BatchNorm}
     chosen = BY_NAME[case.name]
     model, batches = (
         chosen.build(SimpleNamespace(**names, concatenate=np.concatenate)),

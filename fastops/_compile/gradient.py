@@ -8,7 +8,7 @@ from fastops._graph.graph import Composite, Gradients, Graph, Node, NoSecondDeri
 from fastops._graph.value import Value
 from fastops._ops import shapes, sums
 from fastops._ops.elementwise import add
-from fastops._plan.buffer import INT64
+from fastops._support.arrays import INT64
 
 Seed = tuple[Value, Value | None]  # a value and its gradient; None stands for ones
 

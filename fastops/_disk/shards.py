@@ -5,9 +5,9 @@ import os
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from fastops import _checks
 from fastops._disk.source import Source
 from fastops._disk.tensor_file import StoredTensor, read_header
+from fastops._support import checks
 
 SUFFIXES = (".safetensors.index.json", ".safetensors")
 
@@ -60,7 +60,7 @@ def _open_shards(index_file: Source, folder: str, open_files: ExitStack) -> Weig
 
     shards, metadata = {}, {}
     for name in sorted(set(places.values())):
-        with _checks.blaming(f"shard {name!r}"):
+        with checks.blaming(f"shard {name!r}"):
             if os.path.isabs(name) or os.pardir in name.split(os.sep):
                 raise ValueError("it must lie in the index's folder")
             if not os.path.exists(os.path.join(folder, name)):

@@ -10,11 +10,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from fastops import _sizes
 from fastops._core import native
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Held, Value
-from fastops._plan.buffer import INT64, Buffer, Prepared, aligned_copy
+from fastops._plan.buffer import Buffer
+from fastops._support import symbolic
+from fastops._support.arrays import INT64, Prepared, aligned_copy
 
 Gradients = Sequence[Value | None]
 
@@ -140,9 +141,9 @@ class Graph:
             self._known[key] = (self.hold(own, self._prepared),)
         return self._known[key][0]
 
-    def number(self, number: float | _sizes.Size, dtype: np.dtype) -> Value:
-        if isinstance(number, _sizes.Size):  # it has no memory, since only a file will hold it
-            (value,) = self._known.setdefault(("size", _sizes.key(number), dtype), (Value((), dtype),))
+    def number(self, number: float | symbolic.Size, dtype: np.dtype) -> Value:
+        if isinstance(number, symbolic.Size):  # it has no memory, since only a file will hold it
+            (value,) = self._known.setdefault(("size", symbolic.key(number), dtype), (Value((), dtype),))
             self.numbers[value] = number
             return value
         number = int(number) if dtype == INT64 else float(number)

@@ -4,8 +4,9 @@ from typing import Any
 
 from fastops._graph.value import Value
 from fastops._plan import moves
-from fastops._plan.buffer import Buffer, Shape, Storage
+from fastops._plan.buffer import Buffer, Storage
 from fastops._plan.builder import Builder
+from fastops._support.arrays import Shape
 
 
 class Lowering(Builder):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastops._plan.buffer import Prepared, Shape, check_size
+from fastops._support.arrays import Prepared, Shape, check_size
 
 
 class Value:

@@ -26,7 +26,7 @@ from fastops._ops.elementwise import (
     weighted,
     where,
 )
-from fastops._plan.buffer import FLOAT64
+from fastops._support.arrays import FLOAT64
 
 
 def _is_input(x: Value) -> bool:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from fastops import _checks, _sizes
 from fastops._graph.graph import Gradients, Node, Op, current, no_second_derivative
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
@@ -14,7 +13,9 @@ from fastops._ops import elementwise as ew
 from fastops._ops import indexing, products, reductions, rowwise, sequences, shapes, sums
 from fastops._plan import attention as plan
 from fastops._plan import moves
-from fastops._plan.buffer import Buffer, Shape
+from fastops._plan.buffer import Buffer
+from fastops._support import checks, symbolic
+from fastops._support.arrays import Shape
 
 
 class Attention(Op):
@@ -95,9 +96,9 @@ def attention(
     With `replaces`, which no file holds, a term of -1e30 or less takes its score's place.
     """
     _check_shapes(q, k, v, offsets is not None)
-    if isinstance(scale, Value) or _sizes.any_free(q.shape[-1] if scale is None else scale):
+    if isinstance(scale, Value) or symbolic.is_symbolic(q.shape[-1] if scale is None else scale):
         q, scale = ew.multiply(q, _default_scale(q) if scale is None else scale), 1.0
-    settings = dict(scale=_default_scale(q) if scale is None else _checks.number("scale", scale), causal=causal)
+    settings = dict(scale=_default_scale(q) if scale is None else checks.number("scale", scale), causal=causal)
     if offsets is not None:
         if mask is not None:
             raise ValueError("it takes a mask or offsets, not both: a ragged batch has no matrix of scores to mask")
@@ -115,7 +116,7 @@ def attention(
 def weights(q: Value, k: Value, mask: Value | None, dropping: Dropping, causal: bool) -> Value:
     """The (N, heads, queries, keys) that `attention` multiplies v by, for those who ask to see them."""
     scores = products.matmul(ew.multiply(q, _default_scale(q)), shapes.swap_last_two(k))
-    if _sizes.same(k.shape[2], 0):
+    if symbolic.same(k.shape[2], 0):
         return scores
     scores = ew.add(scores, mask) if mask else scores
     if causal:
@@ -138,10 +139,10 @@ def _default_scale(q: Value) -> Any:
 def _check_shapes(q: Value, k: Value, v: Value, ragged: bool) -> None:
     if ragged:
         wanted = "(rows, heads, d), (rows, heads, d) and (rows, heads, e)"
-        fit = q.ndim == v.ndim == 3 and _sizes.agree((q.shape, q.shape[:2]), (k.shape, v.shape[:2]))
+        fit = q.ndim == v.ndim == 3 and symbolic.agree((q.shape, q.shape[:2]), (k.shape, v.shape[:2]))
     else:
         wanted = "(..., L, d), (..., S, d) and (..., S, e)"
-        fit = min(q.ndim, k.ndim, v.ndim) >= 2 and _sizes.agree(k.shape[-2:], (v.shape[-2], q.shape[-1]))
+        fit = min(q.ndim, k.ndim, v.ndim) >= 2 and symbolic.agree(k.shape[-2:], (v.shape[-2], q.shape[-1]))
     if not fit or not q.shape[-1]:
         raise ValueError(f"q, k and v must have shapes {wanted} with d > 0, got {q.shape}, {k.shape} and {v.shape}")
 
@@ -159,12 +160,12 @@ def _fitted_mask(mask: Value, scores: Shape) -> Value:
     _check_mask(mask.shape, scores)
     shape = (1,) * (len(scores) - mask.ndim) + mask.shape
     mask = shapes.reshape(mask, shape)
-    if len(scores) > 4 and not _sizes.same(prod(shape[:-3]), 1):
+    if len(scores) > 4 and not symbolic.same(prod(shape[:-3]), 1):
         mask = sums.broadcast(mask, scores[:-3] + shape[-3:])
     return _with_four_axes(mask)
 
 
 def _check_mask(shape: Shape, scores: Shape) -> None:
     pairs = zip(shape[::-1], scores[::-1])
-    if len(shape) > len(scores) or not all(_sizes.same(own, 1) or _sizes.agree(own, size) for own, size in pairs):
+    if len(shape) > len(scores) or not all(symbolic.same(own, 1) or symbolic.agree(own, size) for own, size in pairs):
         raise ValueError(f"the mask must broadcast to the scores' shape, {scores}, got {shape}")

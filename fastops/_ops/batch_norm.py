@@ -9,8 +9,9 @@ from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._ops.shapes import Arrange, cut
 from fastops._plan import moves, reduce
-from fastops._plan.buffer import Buffer, Shape, ceil_div, channels_last
+from fastops._plan.buffer import Buffer, ceil_div, channels_last
 from fastops._plan.target import Target
+from fastops._support.arrays import Shape
 
 NORM_RUN, PLANE_RUN = 32, 1024  # as in fastops/kernels/column_sums.h and batch_norm.c
 

@@ -11,10 +11,11 @@ from fastops._ops import indexing, sums, weights
 from fastops._ops.elementwise import add
 from fastops._ops.shapes import arrange, place, reshape, resized
 from fastops._plan import conv, conv_dx, conv_patches, int8_filter, moves, rounding, winograd
-from fastops._plan.buffer import CHANNELS_LAST, Buffer, Shape
+from fastops._plan.buffer import CHANNELS_LAST, Buffer
 from fastops._plan.builder import Builder
 from fastops._plan.forms import INT8_WORD
 from fastops._plan.window import Geometry, Pair
+from fastops._support.arrays import Shape
 
 
 def _winograd_side(b: Builder, node: Node, x: Buffer, y: Buffer, g: Geometry, prepared: bool = False) -> int:

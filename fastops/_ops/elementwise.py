@@ -11,8 +11,9 @@ from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._ops import shapes, sums
 from fastops._plan import maps, moves
-from fastops._plan.buffer import FLOAT64, INT64, Buffer
+from fastops._plan.buffer import Buffer
 from fastops._plan.target import Target
+from fastops._support.arrays import FLOAT64, INT64
 
 # One operand's gradient, from (dy, y, *operands, **attributes); None where there is none.
 Rule = Callable[..., Value] | None

@@ -10,7 +10,8 @@ from fastops._ops import indexing
 from fastops._ops.shapes import concatenate, reshape
 from fastops._ops.updates import Gradient
 from fastops._plan import moves
-from fastops._plan.buffer import INT64, Buffer
+from fastops._plan.buffer import Buffer
+from fastops._support.arrays import INT64
 
 
 class LookUp(Op):

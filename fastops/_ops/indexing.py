@@ -11,9 +11,10 @@ from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._ops import shapes, weights
 from fastops._plan import moves
-from fastops._plan.buffer import CHANNELS_LAST, INT64, Buffer, Shape, ceil_div
+from fastops._plan.buffer import CHANNELS_LAST, Buffer, ceil_div
 from fastops._plan.builder import Builder
 from fastops._plan.target import Target
+from fastops._support.arrays import INT64, Shape
 
 
 def out_of_range(index: object, axis: int | None, size: int) -> str:

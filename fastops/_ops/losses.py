@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from math import nan, prod
 from typing import Any
 
-from fastops import _checks, _sizes
 from fastops._graph.graph import Gradients, Node, Op, no_second_derivative
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
@@ -14,20 +13,22 @@ from fastops._ops import elementwise as ew
 from fastops._ops.reductions import total
 from fastops._ops.shapes import move_axis, reshape
 from fastops._plan import moves, reduce
-from fastops._plan.buffer import FLOAT64, INT64, Buffer, ceil_div, round_up
+from fastops._plan.buffer import Buffer, ceil_div, round_up
 from fastops._plan.target import Target
+from fastops._support import checks, symbolic
+from fastops._support.arrays import FLOAT64, INT64
 
 Scalar = Value | float  # a setting that may be known only at run time
 
 
 def reduced(losses: Value, reduction: str) -> Value:
-    if _checks.choice("reduction", reduction, ("mean", "sum", "none")) == "none":
+    if checks.choice("reduction", reduction, ("mean", "sum", "none")) == "none":
         return losses
     return total(losses, scale=1.0 if reduction == "sum" else 1 / losses.size if losses.size else nan)
 
 
 def _difference(prediction: Value, target: Value) -> Value:
-    _checks.same_shape("target", target.shape, prediction.shape, like="prediction")
+    checks.same_shape("target", target.shape, prediction.shape, like="prediction")
     return ew.subtract(prediction, target)
 
 
@@ -40,7 +41,7 @@ def l1(prediction: Value, target: Value, reduction: str) -> Value:
 
 
 def huber(prediction: Value, target: Value, delta: Scalar, reduction: str) -> Value:
-    if not isinstance(delta, Value) and _checks.number("delta", delta) <= 0:
+    if not isinstance(delta, Value) and checks.number("delta", delta) <= 0:
         raise ValueError(f"delta must be above 0, got {delta}")
     size = ew.absolute(_difference(prediction, target))
     near = ew.at_most(size, delta)
@@ -66,7 +67,7 @@ _binary_slope: ew.Elementwise = ew.Elementwise(
 def bce_with_logits(
     logits: Value, targets: Value, weight: Value | None, pos_weight: Value | None, reduction: str
 ) -> Value:
-    _checks.same_shape("targets", targets.shape, logits.shape, like="logits")
+    checks.same_shape("targets", targets.shape, logits.shape, like="logits")
     for name, given in ("weight", weight), ("pos_weight", pos_weight):
         if given is not None:
             added = logits.ndim - given.ndim
@@ -82,7 +83,7 @@ class RowLoss(Op):
     """A loss of (N, C) logits whose kernel gives its gradient too, as the second output."""
 
     def infer(self, logits: Value, *others: Value | None, reduction: str, **attributes: Any) -> Sequence[Value]:
-        each = _checks.choice("reduction", reduction, ("mean", "sum", "none")) == "none"
+        each = checks.choice("reduction", reduction, ("mean", "sum", "none")) == "none"
         return Value(logits.shape[:1], logits.dtype) if each else Value((), FLOAT64), Value(logits.shape, logits.dtype)
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, d_slope: Value | None) -> Gradients:
@@ -182,11 +183,11 @@ def cross_entropy(
         raise ValueError(f"logits must have shape (N, C) or (N, C, ...) with at least one class, got {logits.shape}")
     classes, places = logits.shape[1], (logits.shape[0], *logits.shape[2:])
     if weight is not None:
-        _checks.same_shape("weight", weight.shape, (classes,))
+        checks.same_shape("weight", weight.shape, (classes,))
         weight = ew.detach(weight)
-    ignore_index = _checks.integer("ignore_index", ignore_index)
+    ignore_index = checks.integer("ignore_index", ignore_index)
     if not isinstance(smoothing, Value):
-        smoothing = _checks.fraction("label_smoothing", smoothing)
+        smoothing = checks.fraction("label_smoothing", smoothing)
     if labels.dtype != INT64 and labels.shape == logits.shape:
         return reduced(_against_probabilities(logits, ew.cast(labels, logits.dtype), weight, smoothing), reduction)
     if labels.shape not in (places, sums.with_ones(logits.shape, (1,))):
@@ -222,11 +223,11 @@ def _against_probabilities(logits: Value, targets: Value, weight: Value | None, 
 def kd(student: Value, teacher: Value, temperature: Scalar, reduction: str) -> Value:
     if student.ndim != 2 or student.shape[1] == 0:
         raise ValueError(f"student_logits must have shape (N, C) with at least one class, got {student.shape}")
-    _checks.same_shape("teacher_logits", teacher.shape, student.shape, like="student_logits")
+    checks.same_shape("teacher_logits", teacher.shape, student.shape, like="student_logits")
     if isinstance(temperature, Value):
         loss = kd(ew.divide(student, temperature), ew.divide(teacher, temperature), 1.0, reduction)
         return ew.multiply(loss, ew.cast(ew.square(temperature), loss.dtype))
-    if (temperature := _checks.number("temperature", temperature)) <= 0:
+    if (temperature := checks.number("temperature", temperature)) <= 0:
         raise ValueError(f"temperature must be above 0, got {temperature}")
     return DISTILLATION(student, teacher, temperature=temperature, reduction=reduction)[0]
 
@@ -236,12 +237,12 @@ def _fsp_of_pair(name: str, first: Value, second: Value) -> Value:
     x, y = first.shape, second.shape
     if len(x) != 4 or len(y) != 4 or x[0] != y[0] or 0 in x[2:] + y[2:]:
         raise ValueError(f"{name} must hold two (N, C, H, W) maps with one N and at least one pixel, got {x} and {y}")
-    size = tuple(map(_sizes.minimum, x[2:], y[2:]))
+    size = tuple(map(symbolic.minimum, x[2:], y[2:]))
     return products.fsp(*(pooling.adaptive_pool(maps, size, "max") for maps in (first, second)))
 
 
 def fsp(first: Value, second: Value, teacher_first: Value, teacher_second: Value, reduction: str) -> Value:
     student = _fsp_of_pair("student_pair", first, second)
     teacher = _fsp_of_pair("teacher_pair", teacher_first, teacher_second)
-    _checks.same_shape("teacher_pair's FSP matrix", teacher.shape, student.shape, like="student_pair's")
+    checks.same_shape("teacher_pair's FSP matrix", teacher.shape, student.shape, like="student_pair's")
     return mse(student, teacher, reduction)

@@ -10,8 +10,9 @@ from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
 from fastops._plan import moves
-from fastops._plan.buffer import INT64, Buffer, Shape
+from fastops._plan.buffer import Buffer
 from fastops._plan.target import Target
+from fastops._support.arrays import INT64, Shape
 
 
 class NextKey(Op):

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastops import _sizes
 from fastops._graph.graph import Composite, Gradients, Node, Op, current
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
@@ -12,8 +11,10 @@ from fastops._ops.indexing import pixels_at
 from fastops._ops.reductions import mean
 from fastops._ops.shapes import arrange, as_one_row, as_sequences
 from fastops._plan import moves, pool
-from fastops._plan.buffer import CHANNELS_LAST, INT64, Buffer, Shape
+from fastops._plan.buffer import CHANNELS_LAST, Buffer
 from fastops._plan.pool import Sliding, Windows
+from fastops._support import symbolic
+from fastops._support.arrays import INT64, Shape
 
 
 class AveragePool(Op):
@@ -133,7 +134,7 @@ def sliding_pool(
 
 
 def adaptive_pool(x: Value, size: Shape, kind: str = "average") -> Value:
-    if kind == "max" and _sizes.same(x.shape[2:], size):
+    if kind == "max" and symbolic.same(x.shape[2:], size):
         return x
     if kind == "average" and size == (1, 1):  # a reduction shares one image's pixels among threads
         return mean(x, (2, 3), keepdims=True)

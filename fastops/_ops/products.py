@@ -10,9 +10,10 @@ from fastops._graph.value import Value
 from fastops._ops import shapes, sums, weights
 from fastops._ops.shapes import as_matrix, reshape, swap_last_two
 from fastops._plan import gemm, int8_filter, moves, rounding
-from fastops._plan.buffer import Buffer, Shape
+from fastops._plan.buffer import Buffer
 from fastops._plan.builder import Builder
 from fastops._plan.forms import BFLOAT16_WORD, INT8_WORD
+from fastops._support.arrays import Shape
 
 
 class Product(Op):

@@ -15,8 +15,9 @@ from fastops._ops.elementwise import add
 from fastops._ops.products import product
 from fastops._ops.shapes import arrange, as_matrix, place, reshape, swap_last_two, view
 from fastops._plan import gemm, moves
-from fastops._plan.buffer import Buffer, Shape, ceil_div, even_block, round_up
+from fastops._plan.buffer import Buffer, ceil_div, even_block, round_up
 from fastops._plan.target import Target
+from fastops._support.arrays import Shape
 
 GATES = {"lstm": 4, "gru": 3}  # in the order of fastops/kernels/recurrent.c
 

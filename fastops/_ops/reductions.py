@@ -5,14 +5,15 @@ from math import inf, prod
 
 import numpy as np
 
-from fastops import _sizes
 from fastops._graph.graph import Composite, Gradients, Node, Op, current
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
 from fastops._ops import shapes, sums
 from fastops._plan import moves, reduce
-from fastops._plan.buffer import FLOAT32, FLOAT64, INT64, Buffer, Shape
+from fastops._plan.buffer import Buffer
+from fastops._support import symbolic
+from fastops._support.arrays import FLOAT32, FLOAT64, INT64, Shape
 
 
 class Extreme(sums.Reduction):
@@ -69,7 +70,7 @@ argmax, argmin = PlaceOfExtreme(MAX), PlaceOfExtreme(MIN)
 
 
 def mean(x: Value, axes: Shape, keepdims: bool, ddof: float = 0) -> Value:
-    count = _sizes.maximum(prod(x.shape[axis] for axis in axes) - ddof, 0)
+    count = symbolic.maximum(prod(x.shape[axis] for axis in axes) - ddof, 0)
     return ew.divide(sums.sum_over(x, axes, keepdims), count)
 
 

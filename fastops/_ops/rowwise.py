@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from fastops import _sizes
 from fastops._graph.graph import Gradients, Node, Op, no_second_derivative
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
@@ -12,8 +11,10 @@ from fastops._ops import elementwise as ew
 from fastops._ops.shapes import arrange
 from fastops._ops.sums import sum_over
 from fastops._plan import moves, reduce
-from fastops._plan.buffer import Buffer, Shape, ceil_div, channels_last, even_block, round_up
+from fastops._plan.buffer import Buffer, ceil_div, channels_last, even_block, round_up
 from fastops._plan.target import Target
+from fastops._support import symbolic
+from fastops._support.arrays import Shape
 
 
 def _cycles(b: Lowering, x: Buffer, columns: int, vector_cycles: float) -> float:
@@ -202,6 +203,6 @@ def response_norm(x: Value, before: int, after: int, gain: float, beta: float, k
     """x / (k + gain * the sum of squares over each channel and so many before and after it)^beta."""
     if x.ndim < 2:
         raise ValueError(f"x must have shape (N, C, ...), got {x.shape}")
-    before, after = _sizes.minimum(before, x.shape[1]), _sizes.minimum(after, x.shape[1])
+    before, after = symbolic.minimum(before, x.shape[1]), symbolic.minimum(after, x.shape[1])
     y = RESPONSE_NORM(arrange(x, channels_last(x.ndim)), None, before=before, after=after, gain=gain, beta=beta, k=k)
     return y if y.ndim == 4 else arrange(y)

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from functools import partial
 from math import prod
 
-from fastops import _checks
 from fastops._graph.graph import Gradients, Node, Op
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
 from fastops._ops import indexing, shapes
 from fastops._plan import moves
-from fastops._plan.buffer import INT64, Buffer, ceil_div
+from fastops._plan.buffer import Buffer, ceil_div
 from fastops._plan.target import Target
+from fastops._support import checks
+from fastops._support.arrays import INT64
 
 POOLING_MODES = ("sum", "mean", "max", "first")  # in the order of fastops/kernels/sequences.c
 
@@ -109,5 +110,5 @@ def positions(offsets: Value, rows: int) -> Value:
 
 
 def pool(x: Value, offsets: Value, mode: str) -> Value:
-    mode = _checks.choice("mode", mode, POOLING_MODES)
+    mode = checks.choice("mode", mode, POOLING_MODES)
     return POOL(x, checked(offsets, rows_of(x.shape), "sequence_pool"), mode=mode)

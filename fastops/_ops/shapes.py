@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from fastops import _sizes
 from fastops._graph.graph import Gradients, Node, Op, current
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._plan import moves, stored
-from fastops._plan.buffer import CHANNELS_LAST, Buffer, Shape
+from fastops._plan.buffer import CHANNELS_LAST, Buffer
+from fastops._support import symbolic
+from fastops._support.arrays import Shape
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:
@@ -55,7 +56,7 @@ class Private(Op):
 
 class Reshape(Op):
     def infer(self, x: Value, *, shape: Shape) -> Value:
-        if not _sizes.agree(prod(shape), x.size):
+        if not symbolic.agree(prod(shape), x.size):
             raise ValueError(f"cannot reshape {x.shape} into {shape}")
         return Value(shape, x.dtype)
 
@@ -154,7 +155,7 @@ def arrange(x: Value, order: Shape | None = None) -> Value:
 def reshape(x: Value, shape: Shape) -> Value:
     if current().simplifying and (earlier := current().made_by(x, RESHAPE)):
         x = earlier.inputs[0]
-    return x if _sizes.same(shape, x.shape) else RESHAPE(x, shape=shape)
+    return x if symbolic.same(shape, x.shape) else RESHAPE(x, shape=shape)
 
 
 def as_matrix(x: Value) -> Value:
@@ -190,24 +191,24 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
 
 def cut(x: Value, axis: int, places: slice | range) -> Value:
     """A range must rise."""
-    return view(x, axis, *_sizes.sliced(x.shape[axis], slice(places.start, places.stop, places.step)))
+    return view(x, axis, *symbolic.sliced(x.shape[axis], slice(places.start, places.stop, places.step)))
 
 
 def view(x: Value, axis: int, start: int, count: int, step: int = 1) -> Value:
     """The places must lie within the axis."""
-    whole = _sizes.same((count, step), (x.shape[axis], 1))
+    whole = symbolic.same((count, step), (x.shape[axis], 1))
     return x if whole else SLICE(x, axis=axis, start=start, count=count, step=step)
 
 
 def place(parts: Sequence[Value], axis: int, starts: Sequence[int], size: int, step: int = 1) -> Value:
-    if len(parts) == 1 and _sizes.same(parts[0].shape[axis], size):
+    if len(parts) == 1 and symbolic.same(parts[0].shape[axis], size):
         return parts[0]
     return PLACE(*parts, axis=axis, starts=tuple(starts), size=size, step=step)
 
 
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
     others = [(part.ndim, *resized(part.shape, axis, 0)) for part in parts]
-    if not all(_sizes.agree(each, others[0]) for each in others):
+    if not all(symbolic.agree(each, others[0]) for each in others):
         raise ValueError(f"the arrays must agree on every axis but {axis}, got shapes {[p.shape for p in parts]}")
     starts = [0]
     for part in parts:

@@ -5,19 +5,20 @@ from itertools import zip_longest
 
 import numpy as np
 
-from fastops import _sizes
 from fastops._graph.graph import Gradients, Node, Op, current
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._ops.shapes import inverse, reshape
 from fastops._plan import reduce
-from fastops._plan.buffer import Buffer, Shape
+from fastops._plan.buffer import Buffer
+from fastops._support import symbolic
+from fastops._support.arrays import Shape
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    if all(not shape or _sizes.same(shape, shapes[0]) for shape in shapes[1:]):
+    if all(not shape or symbolic.same(shape, shapes[0]) for shape in shapes[1:]):
         return shapes[0]
-    sizes = [_sizes.broadcast(axis) for axis in zip_longest(*map(reversed, shapes), fillvalue=1)]
+    sizes = [symbolic.broadcast(axis) for axis in zip_longest(*map(reversed, shapes), fillvalue=1)]
     if any(size is None for size in sizes):
         raise ValueError(f"shapes {' and '.join(map(str, shapes))} do not broadcast together")
     return tuple(reversed(sizes))
@@ -30,7 +31,7 @@ def with_ones(shape: Shape, axes: Shape) -> Shape:
 class Broadcast(Op):
     def infer(self, x: Value, *, shape: Shape) -> Value:
         sizes = zip_longest(reversed(x.shape), reversed(shape), fillvalue=1)
-        if x.ndim > len(shape) or any(_sizes.example(old) not in (1, _sizes.example(new)) for old, new in sizes):
+        if x.ndim > len(shape) or any(symbolic.example(old) not in (1, symbolic.example(new)) for old, new in sizes):
             raise ValueError(f"shape {x.shape} does not broadcast to {shape}")
         return Value(shape, x.dtype)
 
@@ -77,7 +78,7 @@ BROADCAST, SUM = Broadcast("broadcast"), Sum("sum")
 
 
 def broadcast(x: Value, shape: Shape) -> Value:
-    return x if _sizes.same(x.shape, shape) else BROADCAST(x, shape=shape)
+    return x if symbolic.same(x.shape, shape) else BROADCAST(x, shape=shape)
 
 
 def filled(shape: Shape, number: float, dtype: np.dtype) -> Value:

@@ -7,8 +7,9 @@ from fastops._graph.graph import Node, Op
 from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._plan import reduce
-from fastops._plan.buffer import FLOAT64, Buffer, ceil_div
+from fastops._plan.buffer import Buffer, ceil_div
 from fastops._plan.target import Target
+from fastops._support.arrays import FLOAT64
 
 
 class Gradient(NamedTuple):

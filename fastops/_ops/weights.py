@@ -6,9 +6,10 @@ import numpy as np
 
 from fastops._graph.graph import Node, current
 from fastops._graph.value import Value
-from fastops._plan.buffer import FLOAT32, Buffer
+from fastops._plan.buffer import Buffer
 from fastops._plan.builder import Builder, Unchanging
 from fastops._plan.rounding import Rounding
+from fastops._support.arrays import FLOAT32
 
 
 def unchanging(weights: Buffer, factor: Buffer | None) -> Unchanging | None:

@@ -3,7 +3,8 @@
 from bisect import bisect_left
 from heapq import heappop, heappush
 
-from fastops._plan.buffer import LARGEST_BYTES, Storage, round_up
+from fastops._plan.buffer import Storage, round_up
+from fastops._support.arrays import LARGEST_BYTES
 
 LINE = 64
 

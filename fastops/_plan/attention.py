@@ -3,9 +3,10 @@
 from typing import Any, NamedTuple
 
 from fastops._plan import gemm, moves
-from fastops._plan.buffer import Buffer, Shape, ceil_div, even_block, round_up
+from fastops._plan.buffer import Buffer, ceil_div, even_block, round_up
 from fastops._plan.builder import Builder
 from fastops._plan.target import Target
+from fastops._support.arrays import Shape
 
 QUERY_BLOCK, KEY_BLOCK = 64, 96  # as in fastops/kernels/attention.h
 WHOLE_HEADS, QUERY_BLOCKS, KEY_BLOCKS = range(3)  # as in fastops/kernels/attention.c

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fastops._core import native
 from fastops._plan.stored import StoredWeights
+from fastops._support.arrays import Prepared, Shape, check_size, dense_strides
 
-Shape = tuple[int, ...]
-Prepared = dict[Hashable, Any]  # what has been made, once, from arrays that never change
-FLOAT32, FLOAT64, INT64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
 INT32, SAMPLE_SCALE = np.dtype(np.int32), np.dtype([("scale", np.float32), ("zero", np.int32)])  # for int8 products
 CHANNELS_LAST = (0, 2, 3, 1)
-LARGEST_BYTES = 2**56  # sums and small multiples of such sizes still fit the kernels' 64-bit indices
 
 # Slots as native.Executable numbers them. In a model's programs the first input is the saved arena.
 FIXED, TRANSIENT, FAULT, FIRST_INPUT = range(4)
@@ -42,38 +38,11 @@ def channels_last(rank: int) -> Shape:
     return (0, *range(2, rank), 1)
 
 
-def check_size(shape: Shape, itemsize: int) -> None:
-    if (prod(shape) or prod(filter(None, shape))) * itemsize > LARGEST_BYTES:
-        raise ValueError(f"an array of shape {shape} is too large to index: the limit is 2**56 bytes")
-
-
-@lru_cache(1024)
-def dense_strides(shape: Shape, order: Shape | None = None) -> Shape:
-    """Strides without gaps; `order` lists the axes from slowest to fastest."""
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(order or range(len(shape))):
-        strides[axis] = step
-        step *= max(shape[axis], 1)
-    return tuple(strides)
-
-
 @lru_cache(1024)
 def _axis_order(shape: Shape, strides: Shape) -> Shape:
     moving = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis]]
     by_stride = iter(sorted(moving, key=lambda axis: -abs(strides[axis])))
     return tuple(next(by_stride) if axis in moving else axis for axis in range(len(shape)))
-
-
-def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    check_size(shape, dtype.itemsize)
-    return native.Layout(shape, dense_strides(shape), dtype).allocate()
-
-
-def aligned_copy(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """A view, because NumPy refuses to resize one: that would move memory which a plan points at."""
-    copy = aligned_empty(array.shape, dtype)
-    copy[...] = array
-    return copy.view()
 
 
 class Storage:

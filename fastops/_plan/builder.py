@@ -11,26 +11,12 @@ import numpy as np
 
 from fastops._core import native
 from fastops._plan import arena, forms, registry, target
-from fastops._plan.buffer import (
-    FAULT,
-    FIRST_INPUT,
-    FIXED,
-    INT64,
-    Buffer,
-    Prepared,
-    Shape,
-    Storage,
-    aligned_empty,
-    ceil_div,
-    check_size,
-    dense_strides,
-    even_block,
-    round_up,
-)
+from fastops._plan.buffer import FAULT, FIRST_INPUT, FIXED, Buffer, Storage, ceil_div, even_block, round_up
 from fastops._plan.pipeline import Primitive
 from fastops._plan.program import Call, Explain, Program
 from fastops._plan.stored import StandIn, StoredWeights
 from fastops._plan.target import Target
+from fastops._support.arrays import INT64, Prepared, Shape, aligned_empty, check_size, dense_strides
 
 
 class Unchanging(NamedTuple):

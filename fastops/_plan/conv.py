@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastops._plan import gemm, moves, reduce, window
-from fastops._plan.buffer import SAMPLE_SCALE, Buffer, Shape, ceil_div, even_block, round_up
+from fastops._plan.buffer import SAMPLE_SCALE, Buffer, ceil_div, even_block, round_up
 from fastops._plan.builder import Builder, Unchanging
 from fastops._plan.forms import INT8_WORD
 from fastops._plan.registry import Table
 from fastops._plan.target import Target
 from fastops._plan.window import Blocks, Geometry
+from fastops._support.arrays import Shape
 
 DEPTHWISE_RUN, SPREAD_VECTORS = 16, 4  # as in fastops/kernels/depthwise.c
 LARGEST_SPREAD = 1 << 24  # channels; their numbers are stored as floats

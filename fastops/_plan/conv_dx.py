@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastops._plan import conv, gemm, moves, reduce, window
-from fastops._plan.buffer import CHANNELS_LAST, Buffer, Shape, ceil_div, even_block
+from fastops._plan.buffer import CHANNELS_LAST, Buffer, ceil_div, even_block
 from fastops._plan.builder import Builder
 from fastops._plan.registry import Table
 from fastops._plan.target import Target
 from fastops._plan.window import Geometry
+from fastops._support.arrays import Shape
 
 
 class _Phase(NamedTuple):

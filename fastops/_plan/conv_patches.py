@@ -8,10 +8,11 @@ from math import prod
 from typing import Any
 
 from fastops._plan import gemm, moves, rounding, window
-from fastops._plan.buffer import CHANNELS_LAST, Buffer, Shape
+from fastops._plan.buffer import CHANNELS_LAST, Buffer
 from fastops._plan.builder import Builder
 from fastops._plan.target import Target
 from fastops._plan.window import Geometry
+from fastops._support.arrays import Shape
 
 
 def suits(y: Shape, g: Geometry) -> bool:

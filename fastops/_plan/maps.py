@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fastops._plan import moves
-from fastops._plan.buffer import Buffer, Shape, round_up
+from fastops._plan.buffer import Buffer, round_up
 from fastops._plan.builder import Builder
 from fastops._plan.target import Target
+from fastops._support.arrays import Shape
 
 MOST_INPUTS, MOST_OUTPUTS = 24, 10  # as the kernel declares them
 UNIT_VECTORS = 4  # MAP_UNIT, there

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from fastops._plan.buffer import INT64, Buffer, Shape, Storage, ceil_div, even_block
+from fastops._plan.buffer import Buffer, Storage, ceil_div, even_block
 from fastops._plan.builder import Builder, task_goal
 from fastops._plan.target import Target
+from fastops._support.arrays import INT64, Shape
 
 
 class Activation(IntEnum):

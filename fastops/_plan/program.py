@@ -7,9 +7,10 @@ import numpy as np
 
 from fastops._core import native
 from fastops._plan import arena, registry
-from fastops._plan.buffer import FAULT, FIRST_INPUT, FIXED, TRANSIENT, Buffer, Storage, check_size
+from fastops._plan.buffer import FAULT, FIRST_INPUT, FIXED, TRANSIENT, Buffer, Storage
 from fastops._plan.pipeline import Pipeline, Primitive
 from fastops._plan.target import Target
+from fastops._support.arrays import check_size
 
 DESCRIPTION_BYTES = 500  # about what Python keeps for each primitive
 

@@ -5,9 +5,10 @@ from math import prod
 from typing import Any
 
 from fastops._plan import moves
-from fastops._plan.buffer import FLOAT64, INT64, Buffer, Shape, ceil_div, even_block
+from fastops._plan.buffer import Buffer, ceil_div, even_block
 from fastops._plan.builder import Builder
 from fastops._plan.target import Target
+from fastops._support.arrays import FLOAT64, INT64, Shape
 
 KINDS = ("sum", "max", "min")  # as in fastops/kernels/reduce.c
 DOUBLE_LANES = 32  # of sum_in_double, there

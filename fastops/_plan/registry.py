@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fastops._core import native
-from fastops._plan.buffer import FLOAT32, FLOAT64, INT32, INT64, SAMPLE_SCALE
+from fastops._plan.buffer import INT32, SAMPLE_SCALE
 from fastops._plan.forms import WORDS, Form
 from fastops._plan.target import Target
+from fastops._support.arrays import FLOAT32, FLOAT64, INT64
 
 
 class Kernel(NamedTuple):

@@ -7,10 +7,11 @@ import numpy as np
 
 from fastops._plan import moves
 from fastops._plan.arena import LINE
-from fastops._plan.buffer import FLOAT32, SAMPLE_SCALE, Buffer, Shape, ceil_div, even_block, round_up
+from fastops._plan.buffer import SAMPLE_SCALE, Buffer, ceil_div, even_block, round_up
 from fastops._plan.builder import Builder
 from fastops._plan.forms import BFLOAT16_WORD, INT8_WORD, WORDS
 from fastops._plan.target import Target
+from fastops._support.arrays import FLOAT32, Shape
 
 GROUP_STEPS = 8  # as in fastops/kernels/quantise.c
 DEEPEST_INT8_SUM = 1 << 17  # steps; a sum, less its zero point's share, then fits int32

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-Shape = tuple[int, ...]
+from fastops._support.arrays import Shape
 
 
 class View(NamedTuple):

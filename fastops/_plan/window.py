@@ -6,8 +6,9 @@ from math import prod
 from operator import mul
 from typing import Any, NamedTuple
 
-from fastops._plan.buffer import Buffer, Shape, ceil_div, even_block
+from fastops._plan.buffer import Buffer, ceil_div, even_block
 from fastops._plan.target import Target
+from fastops._support.arrays import Shape
 
 Pair = tuple[int, int]
 PART_BYTES = 56  # of a `block_part`

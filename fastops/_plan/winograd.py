@@ -6,11 +6,12 @@ from typing import Any
 
 from fastops._plan import conv, window
 from fastops._plan.arena import LINE
-from fastops._plan.buffer import Buffer, Shape, ceil_div, even_block, round_up
+from fastops._plan.buffer import Buffer, ceil_div, even_block, round_up
 from fastops._plan.builder import Builder, Unchanging
 from fastops._plan.registry import Table
 from fastops._plan.target import Target
 from fastops._plan.window import Geometry
+from fastops._support.arrays import Shape
 
 CORNER_BYTES = 24  # of a `tile_corner`
 

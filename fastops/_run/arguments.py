@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastops import _checks
 from fastops._core import native
-from fastops._plan.buffer import INT64
 from fastops._run.model import Arrays
-from fastops._sizes import Size
+from fastops._support import checks
+from fastops._support.arrays import INT64
+from fastops._support.symbolic import Size
 from fastops._trace import structure
 from fastops._trace.structure import Form
 from fastops._trace.trace import Trace
@@ -54,8 +54,8 @@ def in_order(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, 
 
 def native_array(name: str, x: Any) -> np.ndarray:
     """One that has a signature."""
-    array = _checks.real_array(name, x)
-    return _checks.plain(array, array.dtype.newbyteorder("="))
+    array = checks.real_array(name, x)
+    return checks.plain(array, array.dtype.newbyteorder("="))
 
 
 def split(args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, CallForm | None]:
@@ -105,9 +105,9 @@ def converted(arrays: Arrays, dtypes: Sequence[np.dtype | None]) -> Arrays:
         [
             x
             if dtype is None
-            else _checks.integers("an integer argument", x)
+            else checks.integers("an integer argument", x)
             if dtype == INT64
-            else _checks.plain(x, dtype)
+            else checks.plain(x, dtype)
             for x, dtype in zip(arrays, dtypes)
         ]
     )

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from fastops import _checks
 from fastops._graph.value import Value
 from fastops._ops import attention, noise
 from fastops._run.eager import noise_state
 from fastops._run.function import Function, Operand, Role
+from fastops._support import checks
 from fastops._trace import traced
 
 
@@ -18,7 +18,7 @@ def attend(
     """The result, and perhaps the weights. `rate` is dropout's, as a float64 array or traced value; or None."""
     of_bools = False
     if mask is not None:
-        with _checks.blaming("attention"):
+        with checks.blaming("attention"):
             mask, of_bools = checked_mask("mask", mask, "lets a query see a key")
     state = None if rate is None else noise_state()
     return _ATTENTION.run((of_bools, scale, causal, with_weights), (q, k, v, mask, offsets, state, rate))
@@ -27,7 +27,7 @@ def attend(
 def checked_mask(name: str, mask: Any, meaning: str) -> tuple[Any, bool]:
     """With whether it holds bools. Integers could mean those, or terms of the scores."""
     if not traced.holds_operands(mask):
-        mask = _checks.real_array(name, mask)
+        mask = checks.real_array(name, mask)
         if mask.dtype.kind == "b" and mask.ndim:  # converting a broadcast would fill it out
             mask = mask[tuple(slice(None if stride else 1) for stride in mask.strides)]
     elif isinstance(mask, (list, tuple)):
@@ -41,7 +41,7 @@ def _formula(
     q: Value, k: Value, v: Value, mask: Value | None, offsets: Value | None, state: Value | None, rate: Any,
     of_bools: bool, scale: Any, causal: Any, with_weights: bool,
 ) -> list[Value | None]:  # fmt: skip
-    mask, causal = attention.as_terms(mask) if mask and of_bools else mask, _checks.flag("is_causal", causal)
+    mask, causal = attention.as_terms(mask) if mask and of_bools else mask, checks.flag("is_causal", causal)
     dropping: attention.Dropping = (noise.NEXT_KEY(state, rate), rate) if state else (None, None)
     y = attention.attention(q, k, v, mask, offsets, dropping, scale, causal)
     return [y, attention.weights(q, k, mask, dropping, causal) if with_weights else None]
@@ -50,10 +50,10 @@ def _formula(
 def dropout_rate(name: str, given: Any) -> Any:
     """As `attend` takes it."""
     if not isinstance(given, traced.Operand):
-        return np.array(rate) if (rate := _checks.fraction(name, given)) else None
+        return np.array(rate) if (rate := checks.fraction(name, given)) else None
     if given.shape:
         raise ValueError(f"{name} must be one number, got shape {given.shape}")
-    return traced.Traced(traced.as_dtype(traced.lift(given), _checks.FLOAT64))
+    return traced.Traced(traced.as_dtype(traced.lift(given), checks.FLOAT64))
 
 
 _ATTENTION = Function(

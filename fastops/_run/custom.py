@@ -8,13 +8,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fastops import _checks, _clock
 from fastops._core import native
 from fastops._plan.pipeline import Pipeline, Primitive
 from fastops._run import randomness, tuples
 from fastops._run.calls import CALLS
 from fastops._run.model import Model, debug_logger
 from fastops._run.runner import NO_FORWARD
+from fastops._support import checks, clock
 
 Method = Callable[..., Any]
 
@@ -69,7 +69,7 @@ def _outermost(around: Callable[..., Any], method: Method, name: str) -> Method:
 
 
 def _forward(layer: NumPyLayer, record: CustomRecord, call: Method, args: Any, kwargs: Any) -> Any:
-    if record.checked_at != (now := _clock.now):
+    if record.checked_at != (now := clock.now):
         randomness.separate(layer._mask_streams())
         record.checked_at = now
     is_outermost = tuples.RUNNING.get() is None  # then the caller may edit arrays that it keeps for backward
@@ -105,7 +105,7 @@ def _backward(layer: NumPyLayer, record: CustomRecord, call: Method, args: Any, 
     if record.why_not:
         raise RuntimeError(f"{layer.name}: cannot run backward: {record.why_not}")
     if args and isinstance(args[0], np.ndarray):
-        _checks.same_shape(f"{layer.name}.backward: dy", args[0].shape, record.last_shapes[1])
+        checks.same_shape(f"{layer.name}.backward: dy", args[0].shape, record.last_shapes[1])
     accumulate, before = kwargs.get("accumulate"), {p: p._grad for p in layer.parameters()}
     # The user's code need not know about frozen or unreached parameters.
     frozen = {

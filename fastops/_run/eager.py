@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from fastops import _checks
-from fastops._plan.buffer import INT64
 from fastops._run import arguments, randomness
 from fastops._run.calls import CALLS, Calls
 from fastops._run.model import Arrays, Model, Module
 from fastops._run.randomness import MaskStream
+from fastops._support import checks
+from fastops._support.arrays import INT64
 from fastops._trace.trace import ACTIVE, EAGER
 from fastops._trace.traced import Traced
 
@@ -66,10 +66,10 @@ class Eager(Calls):
         def clean(x: Any) -> Any:
             if isinstance(x, float):
                 return x
-            array = _checks.real_array("an argument", x)
+            array = checks.real_array("an argument", x)
             return _own(array, {"f": dtype or array.dtype, "b": array.dtype}.get(array.dtype.kind, INT64))
 
-        with _checks.blaming(module.name):
+        with checks.blaming(module.name):
             args, kwargs = arguments.map_data((args, kwargs), clean)
         before, self.stream, token = self.stream, module._noise_stream(), EAGER.set(True)
         self.depth += 1

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastops import _checks
 from fastops._compile.lower import program_for
 from fastops._core import native
 from fastops._graph.value import Value
-from fastops._plan.buffer import INT64
 from fastops._plan.program import Program
 from fastops._run.cache import Plans
-from fastops._sizes import Size
+from fastops._support import checks
+from fastops._support.arrays import INT64
+from fastops._support.symbolic import Size
 from fastops._trace import traced
 from fastops._trace.trace import ACTIVE, Trace
 
@@ -58,7 +58,7 @@ class Function(native.Dispatcher):
         self._operands = [Operand(each) if isinstance(each, str) else each for each in operands]
 
     def prepare_and_run(self, options: tuple[Any, ...], given: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
-        with _checks.blaming(self._name):
+        with checks.blaming(self._name):
             operands = [*self._operands, *self._operands[-1:] * (len(given) - len(self._operands))]
             if ACTIVE.get() is not None and traced.holds_operands((given, options)):
                 return self._add_to_trace(operands, options, given, out)
@@ -96,7 +96,7 @@ class Function(native.Dispatcher):
         key = options, native.signature(arrays)
         program = self._plans.entries.get(key) if keyed else None
         if program is None:
-            trace = Trace(_checks.compute_dtype(arrays))
+            trace = Trace(checks.compute_dtype(arrays))
             trace.graph.inputs = [None if x is None else Value(x.shape, x.dtype) for x in arrays]
             settings = [np.asarray(x) if isinstance(x, traced.Operand) else x for x in options]
             results = trace.record(lambda: self._formula(*trace.graph.inputs, *settings))
@@ -110,7 +110,7 @@ class Function(native.Dispatcher):
             raise TypeError(f"out must be a numpy.ndarray, got {type(out).__name__}")
         if out.dtype.newbyteorder("=") != result.dtype:
             raise TypeError(f"out must have the result's dtype, {result.dtype}, got {out.dtype}")
-        _checks.same_shape("out", out.shape, result.shape)
+        checks.same_shape("out", out.shape, result.shape)
         check_writable("out", out)
         for (name, _), operand in zip(self._operands, given):
             if isinstance(operand, np.ndarray) and np.shares_memory(operand, out):
@@ -137,24 +137,24 @@ def _elements(array: np.ndarray) -> tuple[Any, ...]:
 
 def _clean(operands: list[Operand], given: tuple[Any, ...]) -> tuple[np.ndarray | None, ...]:
     arrays: list[Any] = [
-        x if role is Role.OWN or (x is None and role in MAY_BE_NONE) else _checks.real_array(name, x)
+        x if role is Role.OWN or (x is None and role in MAY_BE_NONE) else checks.real_array(name, x)
         for (name, role), x in zip(operands, given)
     ]
     real = [index for index, (_, role) in enumerate(operands) if role in REAL_ROLES]
     for index, (name, role) in enumerate(operands):
         if role is Role.INTEGERS and arrays[index] is not None:
             _check_integers(name, arrays[index])
-            arrays[index] = _checks.integers(name, arrays[index])
+            arrays[index] = checks.integers(name, arrays[index])
         elif role is Role.LABELS:
             labels = arrays[index]
             if _are_integers(name, labels):
-                arrays[index] = _checks.integers(name, labels)
+                arrays[index] = checks.integers(name, labels)
             elif labels.shape == arrays[0].shape:
                 real.append(index)
             else:
-                arrays[index] = _checks.plain(labels, _checks.compute_dtype([labels]))
-    dtype = _checks.compute_dtype([given[index] for index in real], [arrays[index] for index in real])
-    return tuple(_checks.plain(x, dtype) if index in real and x is not None else x for index, x in enumerate(arrays))
+                arrays[index] = checks.plain(labels, checks.compute_dtype([labels]))
+    dtype = checks.compute_dtype([given[index] for index in real], [arrays[index] for index in real])
+    return tuple(checks.plain(x, dtype) if index in real and x is not None else x for index, x in enumerate(arrays))
 
 
 def _traced_dtype(operand: Operand, x: np.ndarray | traced.Traced, computed_in: np.dtype) -> np.dtype:

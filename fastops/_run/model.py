@@ -12,8 +12,8 @@ import numpy as np
 
 from fastops._core import native
 from fastops._graph.value import Value
-from fastops._plan.buffer import Shape
 from fastops._run.randomness import MaskStream
+from fastops._support.arrays import Shape
 from fastops._trace.trace import Trace
 from fastops.parameter import Parameter
 

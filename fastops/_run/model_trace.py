@@ -14,19 +14,19 @@ from weakref import ref
 
 import numpy as np
 
-from fastops import _checks
 from fastops._compile.liveness import count_readers
 from fastops._graph.value import Value
 from fastops._guards import kinds
 from fastops._guards.recorder import Recorder
 from fastops._ops import shapes
 from fastops._ops.elementwise import CAST, cast
-from fastops._plan.buffer import FLOAT32, FLOAT64, INT64, Prepared, Shape
 from fastops._run import arguments, tuples
 from fastops._run.calls import Calls
 from fastops._run.model import Arrays, Model, Module, child_path, label, outside_numpy_layers
 from fastops._run.randomness import MaskStream
 from fastops._run.reads import Reads
+from fastops._support import checks
+from fastops._support.arrays import FLOAT32, FLOAT64, INT64, Prepared, Shape
 from fastops._trace import structure, traced
 from fastops._trace.structure import LEAF, Form
 from fastops._trace.trace import Result, Trace
@@ -188,7 +188,7 @@ class ModelTrace(Trace, Calls):
                 )
             return Traced(y)
         except (TypeError, ValueError):
-            with _checks.blaming(label(self.paths[id(layer)], layer)):
+            with checks.blaming(label(self.paths[id(layer)], layer)):
                 raise
 
     def module(self, module: Module, args: Arrays, kwargs: dict[str, Any]) -> Any:
@@ -196,7 +196,7 @@ class ModelTrace(Trace, Calls):
             return self._skip(args)
         if id(module) not in self._dtypes:
             self._dtypes[id(module)] = module._casts_to
-        with _checks.blaming(module.name):
+        with checks.blaming(module.name):
             leaves: list[Any] = []
             form = structure.flatten((args, kwargs), leaves, arguments.is_data)
             found = [x if isinstance(x, float) else traced.operand(x, "an argument") for x in leaves]
@@ -208,7 +208,7 @@ class ModelTrace(Trace, Calls):
         with module._reporting_reads(), self.users_code(dtype, module._noise_stream()):
             callee = type(module) if id(module) in self.made_here else module  # whose attributes are the trace's own
             result = self.watching(forward, callee, *functions) if functions else forward()
-            with _checks.blaming(f"{module.name}: the result of forward"):
+            with checks.blaming(f"{module.name}: the result of forward"):
                 return self.traced_result(result)
 
     @staticmethod

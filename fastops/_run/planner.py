@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from fastops import _checks
 from fastops._compile.liveness import count_readers
 from fastops._core import native
-from fastops._plan.buffer import FLOAT64
 from fastops._run import arguments
 from fastops._run.arguments import CallForm
 from fastops._run.calls import every_tap, find_taps
@@ -17,6 +15,8 @@ from fastops._run.model_trace import Frozen, ModelTrace, is_traced
 from fastops._run.reads import TracedPlans
 from fastops._run.stage import Results, Stage
 from fastops._run.vetting import Vetting
+from fastops._support import checks
+from fastops._support.arrays import FLOAT64
 from fastops._trace import structure
 from fastops._trace.traced import Traced
 
@@ -84,7 +84,7 @@ def as_entry(trace: ModelTrace, x: np.ndarray | None, model: Model) -> Traced | 
         return arguments.as_input(trace, x, trace.dtype)
     if trace.holds_modules and x.dtype.kind != "f":
         return arguments.as_input(trace, x, model.dtype)
-    return Traced(trace.graph.input(x.shape, _checks.compute_dtype([x])))
+    return Traced(trace.graph.input(x.shape, checks.compute_dtype([x])))
 
 
 def _passed_on(trace: ModelTrace) -> dict[int, int]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastops import _checks, _clock
+from fastops._support import checks, clock
 
 WEIGHTS, DROPOUT, NOISE = range(3)  # each has a generator of its own, so that one does not shift another's draws
 
@@ -32,16 +32,16 @@ BLANK: ContextVar[bool] = ContextVar("whether new layers' random weights are lef
 def seed(n: int) -> None:
     """Seeds the initial weights of layers made from now on, and all dropout and noise."""
     global _global, _seeded_at
-    with _checks.blaming("seed"):
-        _global = _Seed(_checks.integer("n", n, 0, 2**128))
-    _seeded_at = _clock.tick()
+    with checks.blaming("seed"):
+        _global = _Seed(checks.integer("n", n, 0, 2**128))
+    _seeded_at = clock.tick()
 
 
 @contextmanager
 def seeded(n: int) -> Iterator[None]:
     """As `seed`, but only for what this thread makes inside the block."""
-    with _checks.blaming("seeded"):
-        token = _LOCAL.set(_Seed(_checks.integer("n", n, 0, 2**128)))
+    with checks.blaming("seeded"):
+        token = _LOCAL.set(_Seed(checks.integer("n", n, 0, 2**128)))
     try:
         yield
     finally:
@@ -90,7 +90,7 @@ class MaskStream:
 
     def restore(self, snapshot: list[int]) -> None:
         self.state[:2], self._keyed_at = snapshot, _seeded_at
-        _clock.tick()  # another stream of its model may have this key
+        clock.tick()  # another stream of its model may have this key
 
     def __getstate__(self) -> Any:
         return self.snapshot(), int(self.state[2])

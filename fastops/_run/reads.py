@@ -6,13 +6,13 @@ from weakref import ref
 
 import numpy as np
 
-from fastops import _clock
 from fastops._guards.recorder import Outside
 from fastops._run import randomness
 from fastops._run.arguments import CallForm
 from fastops._run.cache import Cached, Plans
 from fastops._run.randomness import MaskStream
 from fastops._run.retracing import Retracing
+from fastops._support import clock
 from fastops.parameter import Parameter
 
 KEPT_MODES = 4  # plans for one signature that differ in which layers are training, or in outside state
@@ -71,7 +71,7 @@ class Reads:
         """Whether the layers are as the plan needs them. If so, all is made ready for that."""
         for notice in self.before_each_call:
             notice()
-        if self.checked_at == (now := _clock.now):
+        if self.checked_at == (now := clock.now):
             return True
         if self.is_outdated() or any(getattr(w(), "_training", None) != mode for w, _, mode in self.marks.values()):
             return False
@@ -109,9 +109,7 @@ class TracedPlans(Generic[Plan]):
     def find(self, key: Hashable) -> Plan | None:
         for plan in self._entries.get(key, ()):
             reads = plan.reads
-            if (
-                (reads.checked_at == _clock.now and not reads.before_each_call) or reads.hold()
-            ) and reads.guards.hold():
+            if ((reads.checked_at == clock.now and not reads.before_each_call) or reads.hold()) and reads.guards.hold():
                 return plan
         return None
 
@@ -120,8 +118,8 @@ class TracedPlans(Generic[Plan]):
         self._retracing.note(plan.reads, form and form.parts)
         plan.reads.hold()
         entries = self._entries
-        if self._swept_at != _clock.now:  # outdated plans may keep old weights alive
-            self._swept_at = _clock.now
+        if self._swept_at != clock.now:  # outdated plans may keep old weights alive
+            self._swept_at = clock.now
             for other, modes in entries.copy().items():
                 if any(each.reads.is_outdated() for each in modes):
                     entries.pop(other, None)

@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastops import _checks
 from fastops._core import native
-from fastops._plan.buffer import Shape
 from fastops._plan.pipeline import Pipeline, Primitive
 from fastops._run import arguments, tuples
 from fastops._run.calls import every_tap, ran_twice
 from fastops._run.model import Arrays, Model
 from fastops._run.model_trace import Cut
 from fastops._run.stage import Results, Stage
+from fastops._support import checks
+from fastops._support.arrays import Shape
 from fastops._trace.structure import Form, match
 
 
 def checked(cut: Cut, method: str, result: Any) -> np.ndarray:
-    with _checks.blaming(cut.label):
+    with checks.blaming(cut.label):
         tuples.check_result(result, cut.feeds_built_in and method == "forward")
         return arguments.native_array(f"the result of {method}", result)
 
@@ -55,7 +55,7 @@ class Relay:
     ) -> Arrays:
         """The model's results and then its taps."""
         callers = arrays[0]
-        self._dx_kind = callers.shape, _checks.compute_dtype([callers])
+        self._dx_kind = callers.shape, checks.compute_dtype([callers])
         exits: list[list[Any]] = []
         tapped: dict[str, tuple[Form, list[tuple[int, int]]]] = {}
         while True:
@@ -83,7 +83,7 @@ class Relay:
         outputs = tuple(
             exits[n][i].copy(order="K") if i in self.stages[n].passed else exits[n][i] for n, i in self._sources
         )
-        kinds = [(y.shape, _checks.compute_dtype([y])) for y in outputs]
+        kinds = [(y.shape, checks.compute_dtype([y])) for y in outputs]
         self.results = Results(stage.results.form, {key: form for key, (form, _) in tapped.items()}, [*kinds])
         return outputs
 
@@ -181,8 +181,8 @@ class Relay:
             return None
         assert stage.cut is not None
         dx = checked(stage.cut, "backward", dx)
-        with _checks.blaming(stage.cut.label):
-            _checks.same_shape("the result of backward", dx.shape, x_shape, like="x")
+        with checks.blaming(stage.cut.label):
+            checks.same_shape("the result of backward", dx.shape, x_shape, like="x")
         return dx
 
 

@@ -9,9 +9,7 @@ from weakref import ref
 
 import numpy as np
 
-from fastops import _checks, _clock
 from fastops._core import native
-from fastops._plan.buffer import aligned_empty
 from fastops._plan.pipeline import Pipeline
 from fastops._run.calls import Calls, find_taps, tap_keys
 from fastops._run.model import Arrays, Model, is_inside
@@ -19,6 +17,8 @@ from fastops._run.planner import Planner
 from fastops._run.reads import Reads
 from fastops._run.relay import Relay
 from fastops._run.stage import Stage
+from fastops._support import checks, clock
+from fastops._support.arrays import aligned_empty
 from fastops._trace.structure import LEAF, match
 
 NO_FORWARD = "each forward permits one backward, and there is no forward left"
@@ -41,7 +41,7 @@ class Owner:
 
     def claim(self, members: dict[str, ref[Model]]) -> None:
         """Call it inside the gate, before each run."""
-        if self.claimed_at == (now := _clock.now) and members == self.members:
+        if self.claimed_at == (now := clock.now) and members == self.members:
             self.members = members
             return
         layers = {path: vars(layer) for path, member in members.items() if (layer := member()) is not None}
@@ -92,7 +92,7 @@ class Runner(Owner):
         keys, planner = () if taps is None else tap_keys(taps), self._planner if lean is None else self._lean_planner
         with self.gate:
             stage, arrays, _ = planner.first_stage(model, args, kwargs, keys)
-            if stage.members is not self.members or self.claimed_at != _clock.now:
+            if stage.members is not self.members or self.claimed_at != clock.now:
                 self.claim(stage.members)
             plan: Stage | Relay = stage
             if lean is None and stage.cut is None and stage.program.checks and self._kept is not None:
@@ -150,7 +150,7 @@ class Runner(Owner):
     def backward(self, model: Model, dy: Any, wanted: bool | tuple[bool, ...], accumulate: bool, taps: Any) -> Arrays:
         """A gradient or None for each of the forward's arrays."""
         with self.gate:
-            if self._kept is not None and self._reads.checked_at != _clock.now and not self._reads.has_its_arrays():
+            if self._kept is not None and self._reads.checked_at != clock.now and not self._reads.has_its_arrays():
                 self.dismiss("one of its parameters has changed dtype since the forward")
             kept, plan = self._kept, self.last
             if kept is None:
@@ -168,7 +168,7 @@ class Runner(Owner):
                 else:
                     prepared = plan.prepare_backward(*self._seeds(model, dy, taps), wanted, accumulate)
             except (TypeError, ValueError):
-                with _checks.blaming(f"{model.name}.backward"):
+                with checks.blaming(f"{model.name}.backward"):
                     raise
             self._kept, self._why_not = None, NO_FORWARD
             return plan.backward(prepared, kept, self._workspace)

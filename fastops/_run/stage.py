@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastops import _checks
 from fastops._compile import compare, liveness
 from fastops._compile.gradient import gradient
 from fastops._compile.lower import Compilation
@@ -17,13 +16,14 @@ from fastops._graph.graph import Graph, Node, NoSecondDerivative
 from fastops._graph.value import Value
 from fastops._ops import sums
 from fastops._ops.elementwise import add
-from fastops._plan.buffer import Shape
 from fastops._plan.pipeline import Pipeline
 from fastops._plan.program import Program
 from fastops._run import arguments
 from fastops._run.cache import Plans
 from fastops._run.model import Arrays
 from fastops._run.model_trace import ModelTrace
+from fastops._support import checks
+from fastops._support.arrays import Shape
 from fastops._trace.structure import LEAF, Form, build
 from fastops.parameter import Parameter
 
@@ -46,7 +46,7 @@ class Results(NamedTuple):
 
     def clean_seeds(self, seeds: Arrays, names: Sequence[str]) -> Arrays:
         return tuple(
-            None if seed is None or dtype is None else _checks.shaped_array(name, seed, shape, dtype)
+            None if seed is None or dtype is None else checks.shaped_array(name, seed, shape, dtype)
             for seed, name, (shape, dtype) in zip(seeds, names, self.kinds)
         )
 

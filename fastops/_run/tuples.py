@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastops._plan.buffer import Shape
+from fastops._support.arrays import Shape
 
 # The name and the input of the NumPy layer whose forward this thread is in.
 RUNNING: ContextVar[tuple[str, object] | None] = ContextVar("running NumPy layer", default=None)

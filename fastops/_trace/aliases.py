@@ -6,10 +6,10 @@ from math import prod
 
 import numpy as np
 
-from fastops import _sizes
 from fastops._graph.graph import current
 from fastops._graph.value import Value
 from fastops._ops import shapes, sums
+from fastops._support import symbolic
 
 
 class Memory:
@@ -45,7 +45,9 @@ class Memory:
         if source.shape != _example(node.inputs[0]):  # it comes of a view that is not followed, such as a diagonal
             return self._elements
         if node.op is shapes.SLICE:
-            axis, start, count, step = (_sizes.example(node.attributes[n]) for n in ("axis", "start", "count", "step"))
+            axis, start, count, step = (
+                symbolic.example(node.attributes[n]) for n in ("axis", "start", "count", "step")
+            )
             return source.take(start + step * np.arange(count), axis)
         if node.op is shapes.TRANSPOSE:
             return source.transpose(node.attributes["axes"])
@@ -53,4 +55,4 @@ class Memory:
 
 
 def _example(value: Value) -> tuple[int, ...]:
-    return tuple(map(_sizes.example, value.shape))
+    return tuple(map(symbolic.example, value.shape))

@@ -9,7 +9,7 @@ import numpy as np
 from fastops._graph.value import Value
 from fastops._ops import activations, shapes, sums
 from fastops._ops import elementwise as ew
-from fastops._plan.buffer import FLOAT32, FLOAT64, INT64
+from fastops._support.arrays import FLOAT32, FLOAT64, INT64
 from fastops._trace.traced import (
     FUNCTIONS,
     Traced,

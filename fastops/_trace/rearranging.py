@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fastops import _checks, _sizes
 from fastops._ops import indexing, shapes, sums
-from fastops._plan.buffer import FLOAT32, FLOAT64, INT64, Shape
+from fastops._support import checks, symbolic
+from fastops._support.arrays import FLOAT32, FLOAT64, INT64, Shape
 from fastops._trace import arithmetic, selecting
 from fastops._trace.traced import FUNCTIONS, Traced, alike, as_dtype, implements, lift, operand, unread
 
@@ -19,7 +19,7 @@ FUNCTIONS[np.size] = lambda x, axis=None: x.size if axis is None else x.shape[ax
 
 def _shape(given: Any, least: int = 0) -> Shape:
     sizes = given if isinstance(given, (tuple, list, np.ndarray)) else [given]
-    return tuple(_checks.size("a size", size, least) for size in sizes)
+    return tuple(checks.size("a size", size, least) for size in sizes)
 
 
 def _reshaped(x: Traced, shape: Shape) -> Traced:
@@ -28,12 +28,12 @@ def _reshaped(x: Traced, shape: Shape) -> Traced:
 
 @implements(np.reshape)
 def reshape(x: Any, shape: Any, order: str = "C") -> Traced:
-    if _checks.choice("order", order, ("C", "F")) == "F":
+    if checks.choice("order", order, ("C", "F")) == "F":
         return transpose(reshape(transpose(x), _shape(shape, -1)[::-1]))
     x, shape = unread(x), _shape(shape, -1)
     if -1 in shape:
         known = -prod(shape)
-        if shape.count(-1) > 1 or not known or _sizes.example(x.size) % _sizes.example(known):
+        if shape.count(-1) > 1 or not known or symbolic.example(x.size) % symbolic.example(known):
             raise ValueError(f"cannot reshape {x.shape} into {shape}")
         shape = shapes.resized(shape, shape.index(-1), x.size // known)
     return _reshaped(x, shape)
@@ -51,7 +51,7 @@ def copy(x: Any) -> Traced:
 @implements(np.transpose)
 def transpose(x: Any, axes: Any = None) -> Traced:
     x = unread(x)
-    order = tuple(reversed(range(x.ndim))) if axes is None else _checks.axes(axes, x.shape)
+    order = tuple(reversed(range(x.ndim))) if axes is None else checks.axes(axes, x.shape)
     if len(order) != x.ndim:
         raise ValueError(f"axes must name every axis of shape {x.shape}, got {axes}")
     return x.view(shapes.transpose(x.value, order))
@@ -59,13 +59,13 @@ def transpose(x: Any, axes: Any = None) -> Traced:
 
 @implements(np.swapaxes)
 def swapaxes(x: Any, axis1: Any, axis2: Any) -> Traced:
-    first, second = _checks.axis(axis1, x.shape), _checks.axis(axis2, x.shape)
+    first, second = checks.axis(axis1, x.shape), checks.axis(axis2, x.shape)
     return transpose(x, [{first: second, second: first}.get(axis, axis) for axis in range(x.ndim)])
 
 
 @implements(np.moveaxis)
 def moveaxis(x: Any, source: Any, destination: Any) -> Traced:
-    sources, destinations = _checks.axes(source, x.shape), _checks.axes(destination, x.shape)
+    sources, destinations = checks.axes(source, x.shape), checks.axes(destination, x.shape)
     if len(sources) != len(destinations):
         raise ValueError(f"source and destination must name as many axes, got {source} and {destination}")
     moved, others = dict(zip(destinations, sources)), (axis for axis in range(x.ndim) if axis not in sources)
@@ -74,10 +74,10 @@ def moveaxis(x: Any, source: Any, destination: Any) -> Traced:
 
 @implements(np.squeeze)
 def squeeze(x: Any, axis: Any = None) -> Traced:
-    if axis is None and any(isinstance(size, _sizes.Size) and size.example == 1 for size in x.shape):
+    if axis is None and any(isinstance(size, symbolic.Size) and size.example == 1 for size in x.shape):
         raise TypeError(f"export: it would drop a free size of {x.shape} only while that is 1; name the axes to drop")
-    axes = [a for a, size in enumerate(x.shape) if size == 1] if axis is None else _checks.axes(axis, x.shape)
-    if not all(_sizes.agree(x.shape[a], 1) for a in axes):
+    axes = [a for a, size in enumerate(x.shape) if size == 1] if axis is None else checks.axes(axis, x.shape)
+    if not all(symbolic.agree(x.shape[a], 1) for a in axes):
         raise ValueError(f"axis {axis} of shape {x.shape} must have one element")
     return _reshaped(unread(x), tuple(size for a, size in enumerate(x.shape) if a not in axes))
 
@@ -85,7 +85,7 @@ def squeeze(x: Any, axis: Any = None) -> Traced:
 @implements(np.expand_dims)
 def expand_dims(x: Any, axis: Any) -> Traced:
     rank = x.ndim + (len(axis) if isinstance(axis, (tuple, list)) else 1)
-    axes, sizes = _checks.axes(axis, (*x.shape, *[1] * (rank - x.ndim))), iter(x.shape)
+    axes, sizes = checks.axes(axis, (*x.shape, *[1] * (rank - x.ndim))), iter(x.shape)
     return _reshaped(unread(x), tuple(1 if a in axes else next(sizes) for a in range(rank)))
 
 
@@ -106,13 +106,13 @@ def concatenate(arrays: Any, axis: Any = 0) -> Traced:
     parts = _parts(arrays)
     if axis is None:
         parts, axis = [reshape(part, -1) for part in parts], 0
-    return parts[0].like(shapes.concatenate([part.value for part in parts], _checks.axis(axis, parts[0].shape)))
+    return parts[0].like(shapes.concatenate([part.value for part in parts], checks.axis(axis, parts[0].shape)))
 
 
 @implements(np.stack)
 def stack(arrays: Any, axis: Any = 0) -> Traced:
     parts = _parts(arrays)
-    if not all(_sizes.agree(part.shape, parts[0].shape) for part in parts):
+    if not all(symbolic.agree(part.shape, parts[0].shape) for part in parts):
         raise ValueError(f"the arrays must have one shape, got {[part.shape for part in parts]}")
     return concatenate([expand_dims(part, axis) for part in parts], axis)
 
@@ -120,10 +120,10 @@ def stack(arrays: Any, axis: Any = 0) -> Traced:
 @implements(np.split)
 def split(x: Any, indices_or_sections: Any, axis: Any = 0) -> list[Traced]:
     x = unread(x)
-    axis = _checks.axis(axis, x.shape)
+    axis = checks.axis(axis, x.shape)
     size, cuts = x.shape[axis], indices_or_sections
     if not isinstance(cuts, (Sequence, np.ndarray)):
-        if not _sizes.agree(size % (count := _checks.count("the number of parts", cuts)), 0):
+        if not symbolic.agree(size % (count := checks.count("the number of parts", cuts)), 0):
             raise ValueError(f"axis {axis} of shape {x.shape} does not divide into {count} equal parts")
         cuts = [size // count * part for part in range(1, count)]
     return [x.view(shapes.cut(x.value, axis, slice(a, b))) for a, b in zip([0, *cuts], [*cuts, size])]
@@ -131,7 +131,7 @@ def split(x: Any, indices_or_sections: Any, axis: Any = 0) -> list[Traced]:
 
 @implements(np.flip)
 def flip(x: Any, axis: Any = None) -> Traced:
-    axes = _checks.axes(axis, x.shape)
+    axes = checks.axes(axis, x.shape)
     return selecting.index(x, tuple(slice(None, None, -1 if a in axes else 1) for a in range(x.ndim)))
 
 
@@ -142,7 +142,7 @@ def pad(x: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any 
         raise TypeError(f"mode {mode!r} cannot be traced; use 'constant', 'edge', 'reflect', 'symmetric' or 'wrap'")
     fills = np.broadcast_to(operand(constant_values, "constant_values"), (x.ndim, 2))
     for axis, widths in enumerate(np.broadcast_to(pad_width, (x.ndim, 2)).tolist()):
-        before, after = (_checks.size("pad_width", width) for width in widths)
+        before, after = (checks.size("pad_width", width) for width in widths)
         if not before + after:
             continue
         if mode != "constant":

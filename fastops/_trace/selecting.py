@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from fastops import _checks, _sizes
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
 from fastops._ops import indexing, shapes, sums
-from fastops._plan.buffer import INT64, Shape
+from fastops._support import checks, symbolic
+from fastops._support.arrays import INT64, Shape
 from fastops._trace.trace import users_frame
 from fastops._trace.traced import Traced, as_dtype, implements, lift, operand, unread
 
@@ -30,7 +30,7 @@ def _indices(given: Any) -> Indices:
 
 def _checked(indices: Indices, axis: int, size: int, name: str) -> Value:
     """Counted from the start. Constants are checked now, and other indices in every run."""
-    if isinstance(indices, Traced) or isinstance(size, _sizes.Size):
+    if isinstance(indices, Traced) or isinstance(size, symbolic.Size):
         frame = users_frame()  # a run-time error has no traceback into the traced code
         culprit = f"{name} in {frame.f_code.co_filename}, line {frame.f_lineno}"
         return indexing.check_indices(as_dtype(indices, INT64), axis=axis, size=size, culprit=culprit)
@@ -57,7 +57,7 @@ def grid(shape: Shape) -> list[Value]:
 @implements("index")
 def index(x: Any, key: Any) -> Traced:
     items = list(key) if isinstance(key, tuple) else [key]
-    items = [i if i is None or i is ... or isinstance(i, slice) or _sizes.is_whole(i) else _indices(i) for i in items]
+    items = [i if i is None or i is ... or isinstance(i, slice) or symbolic.is_whole(i) else _indices(i) for i in items]
     has_arrays = any(isinstance(item, (Traced, np.ndarray)) for item in items)
     x = lift(x) if has_arrays else unread(x)
     choosing = [place for place, i in enumerate(items) if not (i is None or i is ... or isinstance(i, slice))]
@@ -78,15 +78,15 @@ def index(x: Any, key: Any) -> Traced:
         elif has_arrays:
             arrays[len(shape)] = _checked(operand(item), axis, size, "indexing")
             shape.append(size)
-        elif -size <= (place := item if isinstance(item, _sizes.Size) else int(item)) < size:
-            value = shapes.view(value, axis, _sizes.from_start(place, size), 1)
+        elif -size <= (place := item if isinstance(item, symbolic.Size) else int(item)) < size:
+            value = shapes.view(value, axis, symbolic.from_start(place, size), 1)
         else:
             raise IndexError(f"indexing: {indexing.out_of_range(place, axis, size)}")
         axis += 1
     value = shapes.reshape(value, tuple(shape))
     if not arrays:
         return x.view(value)
-    with _checks.blaming("indexing"):
+    with checks.blaming("indexing"):
         sums.broadcast_shapes(*(indices.shape for indices in arrays.values()))
     if choosing[-1] - choosing[0] < len(choosing):  # side by side, the arrays' axes stay where they are
         return x.like(gather(value, min(arrays), list(arrays.values())))
@@ -95,14 +95,14 @@ def index(x: Any, key: Any) -> Traced:
 
 
 def _with_axis(x: Traced, axis: Any) -> tuple[Value, int]:
-    return (shapes.reshape(x.value, (x.size,)), 0) if axis is None else (x.value, _checks.axis(axis, x.shape))
+    return (shapes.reshape(x.value, (x.size,)), 0) if axis is None else (x.value, checks.axis(axis, x.shape))
 
 
 @implements(np.take)
 def take(x: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Traced:
     x, indices = lift(x), _indices(indices)
     value, axis = _with_axis(x, axis)
-    if _checks.choice("mode", mode, ("raise", "wrap", "clip")) != "raise" and (size := value.shape[axis]):
+    if checks.choice("mode", mode, ("raise", "wrap", "clip")) != "raise" and (size := value.shape[axis]):
         indices = np.remainder(indices, size) if mode == "wrap" else np.clip(indices, 0, size - 1)
     return x.like(gather(value, axis, [_checked(indices, axis, value.shape[axis], "np.take")]))
 

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from fastops import _checks
 from fastops._ops import elementwise as ew
 from fastops._ops import reductions, shapes, sums
 from fastops._ops.reductions import MAX, MIN, Extreme, PlaceOfExtreme
-from fastops._plan.buffer import FLOAT64, INT64
+from fastops._support import checks
+from fastops._support.arrays import FLOAT64, INT64
 from fastops._trace import arithmetic
 from fastops._trace.traced import FUNCTIONS, Traced, alike, floats, implements, lift
 
 
 def _axes(axis: Any, x: Traced) -> tuple[int, ...]:
-    return tuple(sorted(_checks.axes(axis, x.shape)))
+    return tuple(sorted(checks.axes(axis, x.shape)))
 
 
 def _in_dtype(x: Any, dtype: Any) -> Any:
@@ -45,7 +45,7 @@ def mean(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False)
 def var(x: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Traced:
     rounded = _as_float(x, dtype)
     x = _as_float(x, FLOAT64) if dtype is None and lift(x).dtype == INT64 else rounded  # large integers would cancel
-    variance = reductions.variance(x.value, _axes(axis, x), keepdims, _checks.number("ddof", ddof))
+    variance = reductions.variance(x.value, _axes(axis, x), keepdims, checks.number("ddof", ddof))
     return Traced(ew.cast(variance, rounded.dtype))
 
 
@@ -62,7 +62,7 @@ def _extreme(op: Extreme, x: Any, axis: Any = None, *, keepdims: bool = False) -
 def _place(op: PlaceOfExtreme, x: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
     x = lift(x).value
     if axis is not None:
-        return Traced(op(x, axis=_checks.axis(axis, x.shape), keepdims=bool(keepdims)))
+        return Traced(op(x, axis=checks.axis(axis, x.shape), keepdims=bool(keepdims)))
     place = op(shapes.reshape(x, (x.size,)), axis=0, keepdims=False)
     return Traced(shapes.reshape(place, (1,) * x.ndim * keepdims))
 
@@ -80,11 +80,11 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> T
         return Traced(reductions.norm(x.value, axes, keepdims))
     size = Traced(ew.absolute(x.value))
     if len(axes) == 2 and ord in (1, -1, inf, -inf):  # the extreme sum of a column, or of a row
-        sums_along = sum_(size, _checks.axes(axis, x.shape)[abs(ord) == inf], keepdims=True)
+        sums_along = sum_(size, checks.axes(axis, x.shape)[abs(ord) == inf], keepdims=True)
         return _extreme(MAX if ord > 0 else MIN, sums_along, axes, keepdims=keepdims)
     if len(axes) != 1 or isinstance(ord, str):
         raise TypeError(f"ord={ord!r} cannot be traced over {len(axes)} axes; leave it out for the root of the squares")
-    if abs(_checks.number("ord", ord, finite=False)) == inf:
+    if abs(checks.number("ord", ord, finite=False)) == inf:
         return _extreme(MAX if ord > 0 else MIN, size, axes, keepdims=keepdims)
     if ord == 0:
         return _as_float(sum_(size != 0, axes, keepdims=keepdims), x.dtype)

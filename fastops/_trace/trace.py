@@ -11,10 +11,10 @@ from weakref import ref
 
 import numpy as np
 
-from fastops import _checks
 from fastops._graph.graph import Graph
 from fastops._graph.value import Value
-from fastops._plan.buffer import FLOAT32, FLOAT64, INT64, Prepared, aligned_copy
+from fastops._support import checks
+from fastops._support.arrays import FLOAT32, FLOAT64, INT64, Prepared, aligned_copy
 
 Result = TypeVar("Result")
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -56,7 +56,7 @@ class Trace:
         return self.graph.hold(array, self.frozen.get(id(array)))
 
     def constant(self, array: np.ndarray, dtype: np.dtype) -> Value:
-        return self.graph.constant(_checks.integers("an integer", array) if dtype == INT64 else array, dtype)
+        return self.graph.constant(checks.integers("an integer", array) if dtype == INT64 else array, dtype)
 
     def is_outside(self, array: np.ndarray) -> bool:
         """Whether the traced code has reached a plain array, rather than made it."""

@@ -12,13 +12,13 @@ from weakref import ref
 
 import numpy as np
 
-from fastops import _checks, _sizes
 from fastops._graph.value import Value
 from fastops._guards.recorder import quote
 from fastops._guards.state import owner_of
 from fastops._ops import elementwise as ew
 from fastops._ops import shapes
-from fastops._plan.buffer import INT64, Shape
+from fastops._support import checks, symbolic
+from fastops._support.arrays import INT64, Shape
 from fastops._trace.aliases import Memory
 from fastops._trace.trace import ACTIVE, Trace, users_frame
 
@@ -147,7 +147,7 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         )
     if kwargs.pop("out", None) is not None:
         raise TypeError(f"{name}: out= cannot be traced; use the result instead, as in y = {name}(...)")
-    with _checks.blaming(name):
+    with checks.blaming(name):
         try:
             return FUNCTIONS[function](*args, **kwargs)
         except TypeError as error:
@@ -288,7 +288,7 @@ def _users_line() -> str:
 def _fitted(result: Traced, target: Traced | np.ndarray) -> Traced:
     """The result of an in-place operator, which must fit where NumPy would put it."""
     advice = "NumPy refuses that too; write x = x + y for x += y"
-    if not _sizes.agree(result.shape, target.shape):
+    if not symbolic.agree(result.shape, target.shape):
         raise ValueError(f"a result of shape {result.shape} cannot go into an array of {target.shape}. {advice}")
     if result.dtype.kind != target.dtype.kind.replace("u", "i"):
         raise TypeError(f"a result of dtype {result.dtype} cannot go into an array of {target.dtype}. {advice}")
@@ -337,7 +337,7 @@ def active() -> Trace:
 
 
 def holds_operands(x: Any) -> bool:
-    return isinstance(x, (Operand, _sizes.Size)) or (type(x) in (list, tuple) and any(map(holds_operands, x)))
+    return isinstance(x, (Operand, symbolic.Size)) or (type(x) in (list, tuple) and any(map(holds_operands, x)))
 
 
 def operand(x: Any, name: str = "an operand") -> Traced | np.ndarray:
@@ -349,13 +349,13 @@ def operand(x: Any, name: str = "an operand") -> Traced | np.ndarray:
         if x.memory and x.memory.lines and (write := x.memory.last_write(x.value)):
             raise _stale(write, "its old value is read through another name, a list or a view at")
         return x
-    if isinstance(x, _sizes.Size):
-        return Traced(active().graph.number(x, INT64 if _sizes.is_whole(x) else active().dtype))
+    if isinstance(x, symbolic.Size):
+        return Traced(active().graph.number(x, INT64 if symbolic.is_whole(x) else active().dtype))
     if holds_operands(x):
         parts = alike(x)
         stacked = shapes.concatenate([shapes.reshape(part.value, (1, *part.shape)) for part in parts], 0)
         return parts[0].like(stacked)
-    return _checks.real_array(name, x)
+    return checks.real_array(name, x)
 
 
 def as_dtype(x: Traced | np.ndarray, dtype: np.dtype) -> Value:

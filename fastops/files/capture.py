@@ -6,19 +6,19 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from fastops import _checks, _sizes
 from fastops._compile.liveness import prune
 from fastops._graph.value import Value
 from fastops._ops.batch_norm import ARRANGE_FOR_NORM
 from fastops._ops.noise import NEXT_KEY
 from fastops._ops.shapes import ARRANGE
 from fastops._plan import stored
-from fastops._plan.buffer import FLOAT32, FLOAT64, INT64
 from fastops._run import arguments
 from fastops._run.model import Arrays, Model, child_path, label
 from fastops._run.model_trace import Frozen, ModelTrace, is_traced
 from fastops._run.planner import as_entry
 from fastops._run.vetting import Vetting
+from fastops._support import checks, symbolic
+from fastops._support.arrays import FLOAT32, FLOAT64, INT64
 from fastops._trace import structure, traced
 from fastops._trace.traced import Traced
 from fastops.files.listing import Capture, Listing, Port, Step, Tensor, check_node_count, unique
@@ -31,7 +31,7 @@ from fastops.layers.snapshot import evaluate_unregistered, snapshot
 class _ExportTrace(ModelTrace):
     def __init__(self, dtype: np.dtype) -> None:
         super().__init__(dtype)
-        self.graph.for_file, self.free = True, _sizes.FreeSizes(traced.operand)
+        self.graph.for_file, self.symbols = True, symbolic.Symbols(traced.operand)
         self.buffers: dict[int, Value] = {}
         self.arguments: list[Traced] = []
         self.result: Any = None
@@ -58,7 +58,7 @@ def capture(model: Layer, examples: Arrays, dynamic: Sequence[Sequence[int]] | N
     arrays, form = model._clean_arguments(examples, {})
     if isinstance(model, LoadedModel) and model._shaping_inputs:
         raise ValueError(f"export: the values of {model.name}'s inputs decide its shapes, which our graph cannot hold")
-    with _checks.blaming("export"):
+    with checks.blaming("export"):
         names, free_axes = _inputs(model, examples, dynamic)
 
     def record(free_axes: list[Sequence[int]]) -> _ExportTrace:
@@ -98,8 +98,8 @@ def _inputs(model: Layer, examples: Arrays, dynamic: Any) -> tuple[list[str], li
         dynamic = [dynamic[number] for number, _, _ in found]
     elif len(dynamic) != len(found):
         raise ValueError(f"dynamic must have an entry for each of the {len(examples)} arguments, got {len(dynamic)}")
-    with _checks.blaming("dynamic"):
-        return [name for _, name, _ in found], [_checks.axes(a, np.shape(x)) for a, (_, _, x) in zip(dynamic, found)]
+    with checks.blaming("dynamic"):
+        return [name for _, name, _ in found], [checks.axes(a, np.shape(x)) for a, (_, _, x) in zip(dynamic, found)]
 
 
 def _leaves(thing: Any, name: str, is_leaf: Any) -> list[tuple[str, Any]]:
@@ -117,7 +117,7 @@ def _walk(trace: _ExportTrace, model: Layer, arrays: Arrays, form: Any, free_axe
     trace.entries = [as_entry(trace, x, model) for x in arrays]
     trace.arguments = [x for x in trace.entries if x is not None]
     for number, (x, axes) in enumerate(zip(trace.arguments, free_axes, strict=True)):
-        shape: list[Any] = [trace.free.axis(number, a, n) if a in axes else n for a, n in enumerate(x.shape)]
+        shape: list[Any] = [trace.symbols.axis(number, a, n) if a in axes else n for a, n in enumerate(x.shape)]
         x.value.shape = tuple(shape)
     trace.result = trace.run(model, *arguments.join(form, trace.entries))
     structure.flatten(trace.result, trace.exits, is_traced)
@@ -155,7 +155,7 @@ def _listed(model: Layer, trace: _ExportTrace, names: list[str], arrays: list[np
     widths = [value.dtype for value, port in inputs if value.dtype != INT64 and port.dtype != bool]
     dtype = max(widths, default=model.dtype if model.parameters() else trace.exits[0].value.dtype)
     listing = Listing(model.name, FLOAT32 if dtype == INT64 else dtype, inputs, steps, outputs, taps)
-    return Capture(listing, tensors, list(trace.free.requirements.values()))
+    return Capture(listing, tensors, list(trace.symbols.requirements.values()))
 
 
 def _results(model: Layer, result: Any) -> list[tuple[str, Traced]]:

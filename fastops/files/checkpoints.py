@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from fastops import _checks
-from fastops._changes import Change, commit
 from fastops._core import native
 from fastops._disk import output, shards, tensor_file
 from fastops._disk.tensor_file import StoredTensor
 from fastops._run.randomness import MaskStream, NoiseStream
+from fastops._support import checks
+from fastops._support.changes import Change, commit
 from fastops.files.metadata import (
     CONSTANT_PREFIX,
     OPTIMIZER_PREFIX,
@@ -41,11 +41,11 @@ def save(path: str | os.PathLike[str], model: Layer, optimizer: Optimizers = Non
 
     The file is replaced atomically, and written straight from the arrays.
     """
-    with _checks.blaming("save"):
+    with checks.blaming("save"):
         path, optimizers = _checked_arguments(path, model, optimizer)
         tensors, metadata = model._live_state(), dict(VERSION_METADATA)
         _check_all_is_registered(model, tensors)
-        with _checks.blaming("extra must be a JSON value"):
+        with checks.blaming("extra must be a JSON value"):
             metadata[EXTRA_KEY] = json.dumps(extra, default=_plain_number)
         records = []
         for number, each in enumerate(optimizers):
@@ -78,15 +78,15 @@ def load(
     to drop it. Without `strict`, keys that the model lacks are skipped, and those that the file lacks give a warning.
     After an error nothing has changed.
     """
-    with _checks.blaming("load"):
+    with checks.blaming("load"):
         path, optimizers = _checked_arguments(path, model, optimizer)
-        paddle = _checks.choice("framework", framework, ("pytorch", "paddle")) == "paddle"
+        paddle = checks.choice("framework", framework, ("pytorch", "paddle")) == "paddle"
         if rename is not None and not callable(rename):
             raise TypeError(f"rename must be a function of a key, got {type(rename).__name__}")
         live = model._live_state()
         if strict:
             _check_all_is_registered(model, live)
-    with _checks.blaming(f"load: {path}"), ExitStack() as open_files:
+    with checks.blaming(f"load: {path}"), ExitStack() as open_files:
         weights = shards.open_weights(path, open_files)
         check_version(weights.metadata)
         if paddle and VERSION_KEY in weights.metadata:
@@ -110,7 +110,7 @@ def load(
 
 
 def _checked_arguments(path: Any, model: Any, optimizer: Any) -> tuple[str, list[Optimizer]]:
-    path = _checks.path(path)
+    path = checks.path(path)
     if not isinstance(model, Layer):
         raise TypeError(f"model must be a Layer, got {type(model).__name__}")
     optimizers = [] if optimizer is None else list(optimizer) if isinstance(optimizer, (list, tuple)) else [optimizer]
@@ -215,7 +215,7 @@ def _training_changes(
             if streams.keys() != snapshots.keys() and len(streams) == len(snapshots):
                 snapshots = dict(zip(streams, snapshots.values()))
             for key in streams.keys() & snapshots.keys():
-                snapshot = [_checks.integer(f"a {kind} state", snapshots[key][word], 0) for word in (0, 1)]
+                snapshot = [checks.integer(f"a {kind} state", snapshots[key][word], 0) for word in (0, 1)]
                 changes.append(partial(streams[key].restore, snapshot))
         return changes
     except (KeyError, IndexError, TypeError, AttributeError) as error:

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from fastops import _checks, _sizes
 from fastops._disk import tensor_file
 from fastops._disk.source import Source
 from fastops._disk.tensor_file import StoredTensor
 from fastops._graph.value import Value
-from fastops._plan.buffer import aligned_empty
 from fastops._run.randomness import NoiseStream
+from fastops._support import checks, symbolic
+from fastops._support.arrays import aligned_empty
 from fastops._trace.trace import Trace
 from fastops._trace.traced import Traced
 from fastops.files import operations
@@ -35,7 +35,7 @@ from fastops.files.metadata import CONSTANT_PREFIX, VERSION_METADATA, check_vers
 GRAPH_KEY, GRAPH_VERSION = "fastops_graph", 1
 MOST_NESTING = 16  # of the JSON's lists and objects; the format itself takes 6
 MOST_NESTED_GRADS = 8  # each one may triple the graph
-SIZE_OPERATIONS = ("axis", "require", *_sizes.OPERATORS)  # their values are numbers, known when a plan is made
+SIZE_OPERATIONS = ("axis", "require", *symbolic.OPERATORS)  # their values are numbers, known when a plan is made
 PORT_DTYPES = {np.dtype(code).name: np.dtype(code) for code in tensor_file.DTYPES.values()}
 
 
@@ -66,7 +66,7 @@ class StoredModel(LoadedModel):
 
     def _result(self, trace: Trace, value: Any, port: Port) -> Traced:
         y = super()._result(trace, value, port)
-        with _checks.blaming(f"{self.name}: output {port.name!r}"):
+        with checks.blaming(f"{self.name}: output {port.name!r}"):
             check_shape(y.shape, port)
         return y
 
@@ -82,7 +82,7 @@ def _with_sizes(attribute: Any, values: dict[Name, Any]) -> Any:
         return [_with_sizes(each, values) for each in attribute]
     if not isinstance(attribute, dict):
         return attribute
-    if not isinstance(size := values.get(attribute["size"]), (int, float, _sizes.Size)):
+    if not isinstance(size := values.get(attribute["size"]), (int, float, symbolic.Size)):
         raise ValueError(f"the value {attribute['size']!r} must be a size that was calculated before")
     return size
 
@@ -90,15 +90,15 @@ def _with_sizes(attribute: Any, values: dict[Name, Any]) -> Any:
 def _size_step(operator: str, /, *inputs: Any, a: Any, b: Any = 0) -> Sequence[Any]:
     if operator == "axis":
         (x,) = inputs
-        return [x.shape[_checks.axis(a, x.shape)]]
-    if inputs or not all(isinstance(each, (int, float, _sizes.Size)) for each in (a, b)):
+        return [x.shape[checks.axis(a, x.shape)]]
+    if inputs or not all(isinstance(each, (int, float, symbolic.Size)) for each in (a, b)):
         raise ValueError("it takes two numbers, and no input")
     if operator == "require":
-        if not _sizes.agree(a, b):
+        if not symbolic.agree(a, b):
             raise ValueError(f"the inputs' sizes do not fit each other or the model, which needs {a} to equal {b}")
         return []
-    result = _sizes.calculate(operator, a, b)
-    return [_checks.size("a size", result, -(2**63)) if _sizes.is_whole(result) else result]
+    result = symbolic.calculate(operator, a, b)
+    return [checks.size("a size", result, -(2**63)) if symbolic.is_whole(result) else result]
 
 
 # Writing.
@@ -107,7 +107,7 @@ def _size_step(operator: str, /, *inputs: Any, a: Any, b: Any = 0) -> Sequence[A
 def encode(captured: Capture) -> Iterable[bytes | memoryview]:
     listing, writer = captured.listing, _Writer([x for x, _ in captured.listing.inputs])
     inputs = [
-        {**writer.port(x, port), "example": [_sizes.example(size) for size in x.shape]} for x, port in listing.inputs
+        {**writer.port(x, port), "example": [symbolic.example(size) for size in x.shape]} for x, port in listing.inputs
     ]
     arrays, tensors = dict[str, np.ndarray](), []
     for x, (array, role, keys) in captured.tensors.items():
@@ -143,7 +143,7 @@ class _Writer:
         return self.numbers.setdefault(name, len(self.numbers))
 
     def port(self, value: Value, port: Port) -> dict[str, Any]:
-        shape = [None if isinstance(size, _sizes.Size) else size for size in value.shape]
+        shape = [None if isinstance(size, symbolic.Size) else size for size in value.shape]
         dtype = port.dtype if port.dtype == bool or value.dtype.kind == "i" else value.dtype  # floats take any numbers
         return {"value": self.number(value), "name": port.name, "dtype": dtype.name, "shape": shape}
 
@@ -159,8 +159,8 @@ class _Writer:
     def attribute(self, given: Any) -> Any:
         if isinstance(given, tuple):
             return [self.attribute(each) for each in given]
-        if isinstance(given, _sizes.Size):
-            if (name := _sizes.key(given)) not in self.numbers:
+        if isinstance(given, symbolic.Size):
+            if (name := symbolic.key(given)) not in self.numbers:
                 symbol, a, b = given.parts()
                 inputs, operands = ((self.inputs[a],), {"a": b}) if symbol == "axis" else ((), {"a": a, "b": b})
                 self.add(Step(symbol, inputs, operands, (name,)))

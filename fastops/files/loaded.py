@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from fastops import _checks, _sizes
-from fastops._changes import Change
 from fastops._ops.elementwise import cast
-from fastops._plan.buffer import INT64, Shape
 from fastops._run import arguments
 from fastops._run.calls import CALLS, Calls
 from fastops._run.model import Arrays, child_path
 from fastops._run.model_trace import ModelTrace
 from fastops._run.randomness import MaskStream
+from fastops._support import checks, symbolic
+from fastops._support.arrays import INT64, Shape
+from fastops._support.changes import Change
 from fastops._trace import structure, traced
 from fastops._trace.trace import ACTIVE, Trace
 from fastops._trace.traced import Traced
@@ -117,7 +117,7 @@ class LoadedModel(Module):
         optional = given[-1] if len(given) > len(self.inputs) else {}
         ports = [*self._listing.inputs, *((name, self._optional_inputs[name]) for name in optional)]
         for (name, port), x in zip(ports, [*given[: len(self.inputs)], *optional.values()]):
-            with _checks.blaming(f"{self.name}: input {port.name!r}"):
+            with checks.blaming(f"{self.name}: input {port.name!r}"):
                 values[name] = self._argument(x, port)
         return values
 
@@ -190,7 +190,7 @@ class LoadedModel(Module):
             got = f"{len(given)} by position" + f" and {list(kwargs)}" * bool(kwargs)
             raise TypeError(f"{self.name}: it takes the inputs {names}, got {got}")
         given += [kwargs[name] for name in names[len(given) :]]
-        with _checks.blaming(self.name):
+        with checks.blaming(self.name):
             bound = tuple(self._bound(name, port.name, x) for (name, port), x in zip(ports, given))
             return (*bound, {name: self._bound(name, name, x) for name, x in optional.items()}) if optional else bound
 
@@ -240,7 +240,7 @@ class _Known(str):
     def of(cls, name: str, x: Any) -> _Known:
         if traced.holds_operands(x):
             raise TypeError(f"input {name!r} decides a shape, so it must be a constant, not a traced value")
-        return x if isinstance(x, cls) else cls(json.dumps(_checks.real_array(name, x).tolist()))
+        return x if isinstance(x, cls) else cls(json.dumps(checks.real_array(name, x).tolist()))
 
 
 def _as_data(name: str, x: Any) -> Any:
@@ -251,6 +251,6 @@ def check_shape(shape: Shape, port: Port) -> None:
     if port.shape is None:
         return
     fixed = [(size, wanted) for size, wanted in zip(shape, port.shape) if wanted is not None]
-    if len(shape) != len(port.shape) or not all(_sizes.agree(*pair) for pair in fixed):
+    if len(shape) != len(port.shape) or not all(symbolic.agree(*pair) for pair in fixed):
         wanted = str(port.shape).replace("None", "any")
         raise ValueError(f"it must have shape {wanted}, got {shape}; only the axes that were exported as free can vary")

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
-from fastops import _checks
 from fastops._disk import output
 from fastops._disk.source import Source
+from fastops._support import checks
 from fastops.files.loaded import LoadedModel
 from fastops.inference import Predictor
 from fastops.layers.base import Layer
@@ -30,8 +30,8 @@ def export(
     """
     from fastops.files import capture, graph_file
 
-    with _checks.blaming("export"):
-        path = _checks.path(path)
+    with checks.blaming("export"):
+        path = checks.path(path)
         if not isinstance(model, (Layer, Predictor)):
             raise TypeError(f"model must be a Layer, got {type(model).__name__}")
     encode = graph_file.encode
@@ -39,16 +39,16 @@ def export(
         _check_onnx_is_there(path)
         from fastops.files.onnx.writing import encode
     listing = capture.capture(model._model if isinstance(model, Predictor) else model, examples, dynamic)
-    with _checks.blaming("export"):
+    with checks.blaming("export"):
         parts = encode(listing)
     output.write(path, parts)
 
 
 def load_model(path: str | os.PathLike[str]) -> LoadedModel:
     """The Module in a file from `export`, or in an ONNX file. Nothing in the file is run as code."""
-    with _checks.blaming("load_model"):
-        path = _checks.path(path)
-    with _checks.blaming(f"load_model: {path}"), Source(path) as file:
+    with checks.blaming("load_model"):
+        path = checks.path(path)
+    with checks.blaming(f"load_model: {path}"), Source(path) as file:
         if _holds_onnx(os.pread(file.fileno(), 9, 0), path):
             _check_onnx_is_there(path)
             from fastops.files.onnx import reading

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastops import _checks
 from fastops._graph.value import Value
 from fastops._ops import activations, noise, rowwise
 from fastops._run.calls import CALLS
 from fastops._run.function import check_writable
 from fastops._run.randomness import MaskStream
+from fastops._support import checks
 from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
 
@@ -19,10 +19,10 @@ from fastops.layers.base import Layer
 class _InPlace(Layer, built_in=True):
     """With `inplace`, a call of the layer itself writes the result over x. In a model the plan decides."""
 
-    _settings: ClassVar[dict[str, _checks.Check]] = {"inplace": _checks.flag}
+    _settings: ClassVar[dict[str, checks.Check]] = {"inplace": checks.flag}
     inplace = False
 
-    @_checks.shared_constructor
+    @checks.shared_constructor
     def __init__(self, inplace: bool = False, *, name: str | None = None, dtype: DTypeLike | None = None) -> None:
         super().__init__(name=name, dtype=dtype)
         self.inplace = inplace
@@ -30,7 +30,7 @@ class _InPlace(Layer, built_in=True):
     def forward(self, x: ArrayLike, *, taps: Sequence[str] | None = None) -> Any:
         if not self.inplace or ((calls := CALLS.get()) and calls.depth):
             return Layer.forward(self, x, taps=taps)
-        with _checks.blaming(self.name):
+        with checks.blaming(self.name):
             if not isinstance(x, np.ndarray) or x.dtype.kind != "f" or x.itemsize not in (4, 8):
                 given = x.dtype if isinstance(x, np.ndarray) else type(x).__name__
                 raise TypeError(f"with inplace=True, x must be a float32 or float64 ndarray, got {given}")
@@ -92,7 +92,7 @@ class Sigmoid(_Elementwise):
 class GELU(Layer):
     """x times the standard normal distribution function or, with "tanh", times its approximation."""
 
-    _settings = {"approximate": _checks.one_of(*activations.GELU_FORMS)}
+    _settings = {"approximate": checks.one_of(*activations.GELU_FORMS)}
     approximate = "none"
 
     def __init__(self, approximate: str = "none", *, name: str | None = None, dtype: DTypeLike | None = None) -> None:
@@ -106,7 +106,7 @@ class GELU(Layer):
 class LeakyReLU(_InPlace):
     """x where x > 0, else negative_slope * x."""
 
-    _settings = {"negative_slope": _checks.number, **_InPlace._settings}
+    _settings = {"negative_slope": checks.number, **_InPlace._settings}
 
     def __init__(
         self,
@@ -126,7 +126,7 @@ class LeakyReLU(_InPlace):
 class ELU(_InPlace):
     """x where x > 0, else alpha (e^x - 1)."""
 
-    _settings = {"alpha": _checks.number, **_InPlace._settings}
+    _settings = {"alpha": checks.number, **_InPlace._settings}
 
     def __init__(
         self, alpha: float = 1.0, inplace: bool = False, *, name: str | None = None, dtype: DTypeLike | None = None
@@ -141,7 +141,7 @@ class ELU(_InPlace):
 class Softplus(_InPlace):
     """log(1 + e^(beta x)) / beta; see `fastops.softplus`."""
 
-    _settings = {"beta": _checks.non_zero, "threshold": _checks.threshold, **_InPlace._settings}
+    _settings = {"beta": checks.non_zero, "threshold": checks.threshold, **_InPlace._settings}
 
     def __init__(
         self,
@@ -162,20 +162,20 @@ class Softplus(_InPlace):
 class Softmax(Layer):
     """e^x, scaled to sum to 1 along `axis`."""
 
-    _settings = {"axis": _checks.integer}
+    _settings = {"axis": checks.integer}
 
     def __init__(self, axis: int = -1, *, name: str | None = None, dtype: DTypeLike | None = None) -> None:
         super().__init__(name=name, dtype=dtype)
         self.axis = axis
 
     def _describe(self, trace: Trace, x: Value) -> Value:
-        return rowwise.softmax(x, axis=_checks.axis(self.axis, x.shape))
+        return rowwise.softmax(x, axis=checks.axis(self.axis, x.shape))
 
 
 class Dropout(_InPlace):
     """In training mode, zeroes each element with probability `p` and divides the others by 1 - p."""
 
-    _settings = {"p": _checks.fraction, **_InPlace._settings}
+    _settings = {"p": checks.fraction, **_InPlace._settings}
     _live_settings = ("p",)
 
     def __init__(

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastops import _checks, _sizes
 from fastops._graph.value import Value
 from fastops._ops import products, shapes
-from fastops._plan.buffer import Shape
 from fastops._run import randomness
 from fastops._run.attention import attend, checked_mask
 from fastops._run.function import Function, Operand, Role
+from fastops._support import checks, symbolic
+from fastops._support.arrays import Shape
 from fastops._trace.trace import ACTIVE
 from fastops._trace.traced import Traced
 from fastops.layers.activation import GELU, Dropout, ReLU
@@ -42,9 +42,9 @@ class MultiheadAttention(BuiltInModule):
     """
 
     _settings = {
-        **dict.fromkeys(["embed_dim", "num_heads", "kdim", "vdim"], _checks.count),
-        **dict.fromkeys(["add_zero_attn", "batch_first"], _checks.flag),
-        "dropout": _checks.fraction,
+        **dict.fromkeys(["embed_dim", "num_heads", "kdim", "vdim"], checks.count),
+        **dict.fromkeys(["add_zero_attn", "batch_first"], checks.flag),
+        "dropout": checks.fraction,
     }
     _live_settings = ("dropout",)
     _optional_parameters = ("in_proj_weight", *SEPARATE_WEIGHTS, "in_proj_bias", "bias_k", "bias_v")
@@ -73,8 +73,8 @@ class MultiheadAttention(BuiltInModule):
         self.embed_dim, self.num_heads, self.dropout = embed_dim, num_heads, dropout
         self.kdim, self.vdim = embed_dim if kdim is None else kdim, embed_dim if vdim is None else vdim
         self.add_zero_attn, self.batch_first = add_zero_attn, batch_first
-        with _checks.blaming(self.name):
-            bias, add_bias_kv = _checks.flag("bias", bias), _checks.flag("add_bias_kv", add_bias_kv)
+        with checks.blaming(self.name):
+            bias, add_bias_kv = checks.flag("bias", bias), checks.flag("add_bias_kv", add_bias_kv)
             sizes, packed = self._parameter_shapes(), self.kdim == self.vdim == self.embed_dim
         for key in "in_proj_weight", *SEPARATE_WEIGHTS:  # Glorot's uniform
             self._create_parameter(key, bound=sqrt(6 / sum(sizes[key])), present=packed != (key in SEPARATE_WEIGHTS))
@@ -106,7 +106,7 @@ class MultiheadAttention(BuiltInModule):
 
         With `offsets` the inputs are the (rows, features) of a ragged batch, and there are no weights.
         """
-        with _checks.blaming(self._label()):
+        with checks.blaming(self._label()):
             self._check_inputs(query, key, value, ragged=offsets is not None)
             q, k, v = (self._heads(x, part) for part, x in enumerate((query, key, value)))
             mask = self._mask(key_padding_mask, attn_mask, q, k, batched=query.ndim == 3)
@@ -141,8 +141,8 @@ class MultiheadAttention(BuiltInModule):
         q, k, v = (np.shape(x) for x in (query, key, value))
         samples = slice(1) if self.batch_first else slice(1, 2)
         fit = len(q) == len(k) == len(v) and len(q) in ((2,) if ragged else (2, 3))
-        fit = fit and _sizes.agree((q[-1], k[-1], v[-1], k[:-1]), (self.embed_dim, self.kdim, self.vdim, v[:-1]))
-        if not fit or (len(q) == 3 and not _sizes.agree(q[samples], k[samples])):
+        fit = fit and symbolic.agree((q[-1], k[-1], v[-1], k[:-1]), (self.embed_dim, self.kdim, self.vdim, v[:-1]))
+        if not fit or (len(q) == 3 and not symbolic.agree(q[samples], k[samples])):
             rows, keys = ("rows", "rows") if ragged else ("N, L", "N, S") if self.batch_first else ("L, N", "S, N")
             wanted = f"({rows}, {self.embed_dim}), ({keys}, {self.kdim}) and ({keys}, {self.vdim})"
             raise ValueError(f"query, key and value must have shapes {wanted}, got {q}, {k} and {v}")
@@ -160,11 +160,11 @@ class MultiheadAttention(BuiltInModule):
         """What both masks add to the (N, heads, L, S) scores, or None."""
         (samples, heads, queries, _), keys, terms = q.shape, k.shape[2], []
         if of_keys is not None:
-            _checks.same_shape("key_padding_mask", np.shape(of_keys), (samples, keys) if batched else (keys,))
+            checks.same_shape("key_padding_mask", np.shape(of_keys), (samples, keys) if batched else (keys,))
             terms.append(_as_terms("key_padding_mask", of_keys, q.dtype).reshape(samples, 1, 1, keys))
         if of_pairs is not None:
             each = np.ndim(of_pairs) == 3
-            _checks.same_shape("attn_mask", np.shape(of_pairs), (samples * heads,) * each + (queries, keys))
+            checks.same_shape("attn_mask", np.shape(of_pairs), (samples * heads,) * each + (queries, keys))
             term = _as_terms("attn_mask", of_pairs, q.dtype)
             terms.append(term.reshape(samples, heads, queries, keys) if each else term[None, None])
         return terms[0] + terms[1] if len(terms) == 2 else next(iter(terms), None)
@@ -206,7 +206,7 @@ class TransformerEncoderLayer(BuiltInModule):
     before it. `activation` is "relu", "gelu", a function or a layer.
     """
 
-    _settings = {"norm_first": _checks.flag}
+    _settings = {"norm_first": checks.flag}
 
     def __init__(
         self,
@@ -225,9 +225,9 @@ class TransformerEncoderLayer(BuiltInModule):
     ) -> None:
         super().__init__(name=name, dtype=dtype)
         self.norm_first = norm_first
-        with _checks.blaming(self.name):
+        with checks.blaming(self.name):
             if not callable(activation):
-                activation = GELU() if _checks.choice("activation", activation, ("relu", "gelu")) == "gelu" else ReLU()
+                activation = GELU() if checks.choice("activation", activation, ("relu", "gelu")) == "gelu" else ReLU()
             self.self_attn = MultiheadAttention(d_model, nhead, dropout, bias, batch_first=batch_first, dtype=dtype)
             self.linear1 = FC(d_model, dim_feedforward, bias, in_num_col_dims=-1, dtype=dtype)
             self.dropout = Dropout(dropout)

@@ -9,15 +9,15 @@ from typing import Any, ClassVar, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastops import _checks
 from fastops._core import native
 from fastops._graph.value import Value
-from fastops._plan.buffer import Shape, aligned_copy, aligned_empty
 from fastops._plan.pipeline import Pipeline
 from fastops._run import arguments, custom, randomness, tuples
 from fastops._run.calls import CALLS, Calls
 from fastops._run.model import Arrays, size_info, sizes
 from fastops._run.runner import Owner, Runner
+from fastops._support import checks
+from fastops._support.arrays import Shape, aligned_copy, aligned_empty
 from fastops._trace import traced
 from fastops._trace.trace import Trace
 from fastops.layers.kept import without_kept
@@ -152,7 +152,7 @@ class Layer(Stateful):
 
     def _create_parameter(self, name: str, *, fill: float = 0, bound: float = 0, present: bool = True) -> None:
         """Constant, or uniform in (-bound, bound); or None."""
-        with _checks.blaming(self.name):
+        with checks.blaming(self.name):
             shape = self._parameter_shapes()[name]
             data = aligned_empty(shape, self.dtype) if present else None
         if data is not None:
@@ -169,8 +169,8 @@ class Layer(Stateful):
 
     def _create_weight_and_bias(self, bias: bool) -> None:
         """As PyTorch's Linear and Conv2d do."""
-        with _checks.blaming(self.name):
-            bias = _checks.flag("bias", bias)
+        with checks.blaming(self.name):
+            bias = checks.flag("bias", bias)
             bound = prod(self._parameter_shapes()["weight"][1:]) ** -0.5
         self._create_parameter("weight", bound=bound)
         self._create_parameter("bias", bound=bound, present=bias)
@@ -193,7 +193,7 @@ class Layer(Stateful):
 
     def _clean_arguments(self, args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, Any]:
         """The arrays of a call, and all else about it that a plan depends on."""
-        with _checks.blaming(self.name):
+        with checks.blaming(self.name):
             tuples.check_argument(args[0])
             return (arguments.native_array("x", args[0]),), None
 
@@ -210,7 +210,7 @@ class Layer(Stateful):
             held = vars(self)[name]
             if held is not None:
                 array = held._data if isinstance(held, Parameter) else held
-                _checks.same_shape(name, array.shape, shapes[name])
+                checks.same_shape(name, array.shape, shapes[name])
                 if array.dtype.kind == "f" and array.dtype != dtype:
                     raise TypeError(f"{name} must have the layer's dtype, {dtype}, got {array.dtype}")
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastops import _checks
-from fastops._changes import commit
 from fastops._graph.value import Value
-from fastops._plan.buffer import Shape
 from fastops._run.calls import Calls
 from fastops._run.model import child_path
+from fastops._support import checks
+from fastops._support.arrays import Shape
+from fastops._support.changes import commit
 from fastops._trace.trace import Trace
 from fastops._trace.traced import Traced
 from fastops.layers.base import Layer
@@ -26,7 +26,7 @@ class Container(Layer):
 
     _items: dict[str, Layer] = {}
 
-    @_checks.shared_constructor
+    @checks.shared_constructor
     def __init__(
         self, *layers: Layer | Mapping[str, Layer], name: str | None = None, dtype: DTypeLike | None = None
     ) -> None:
@@ -38,7 +38,7 @@ class Container(Layer):
             self.dtype = dtype
 
     def _adopt(self, items: dict[str, Layer]) -> None:
-        with _checks.blaming(self.name):
+        with checks.blaming(self.name):
             for key, layer in items.items():
                 check_key(key)
                 if not isinstance(layer, Layer):
@@ -83,8 +83,8 @@ class Container(Layer):
 
     def _locate(self, key: int | str) -> tuple[Layer, str]:
         if not isinstance(key, str):
-            with _checks.blaming(self.name):
-                index = _checks.integer("an index that is not a dotted key", key)
+            with checks.blaming(self.name):
+                index = checks.integer("an index that is not a dotted key", key)
             if not -len(self) <= index < len(self):
                 raise IndexError(f"{self.name}: index {index} is out of range for {len(self)} children")
             return self, list(self._items)[index]

@@ -5,12 +5,12 @@ from typing import Any, ClassVar
 
 from numpy.typing import DTypeLike
 
-from fastops import _checks
 from fastops._graph.value import Value
 from fastops._ops import convolution
 from fastops._ops.shapes import as_one_row, as_sequences
-from fastops._plan.buffer import Shape
 from fastops._plan.window import Geometry
+from fastops._support import checks
+from fastops._support.arrays import Shape
 from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
 from fastops.parameter import Parameter
@@ -18,17 +18,17 @@ from fastops.parameter import Parameter
 IntOrPair = int | tuple[int, int]
 
 
-def _settings_for(axes: int) -> dict[str, _checks.Check]:
-    each = partial(_checks.per_axis, axes=axes)
+def _settings_for(axes: int) -> dict[str, checks.Check]:
+    each = partial(checks.per_axis, axes=axes)
     return {
-        "in_channels": _checks.count,
-        "out_channels": _checks.count,
+        "in_channels": checks.count,
+        "out_channels": checks.count,
         "kernel_size": each,
         "stride": each,
-        "padding": partial(_checks.convolution_padding, axes=axes),
+        "padding": partial(checks.convolution_padding, axes=axes),
         "dilation": each,
-        "groups": _checks.count,
-        "padding_mode": _checks.one_of(*convolution.PADDING_MODES),
+        "groups": checks.count,
+        "padding_mode": checks.one_of(*convolution.PADDING_MODES),
     }
 
 
@@ -42,7 +42,7 @@ class _Convolution(Layer):
     dilation: Any
     padding_mode = "zeros"
 
-    @_checks.shared_constructor
+    @checks.shared_constructor
     def __init__(
         self,
         in_channels: int,
@@ -62,7 +62,7 @@ class _Convolution(Layer):
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         self.kernel_size, self.stride, self.padding, self.dilation = kernel_size, stride, padding, dilation
         self.padding_mode = padding_mode
-        with _checks.blaming(self.name):
+        with checks.blaming(self.name):
             self._geometry()
         self._create_weight_and_bias(bias)
 
@@ -114,11 +114,11 @@ class ConvTranspose2d(_Convolution):
     `output_padding` adds rows and columns at the end, since a stride gives several sizes of image the same output.
     """
 
-    _settings: ClassVar[dict[str, _checks.Check]] = {
+    _settings: ClassVar[dict[str, checks.Check]] = {
         **_settings_for(2),
-        "padding": _checks.padding,
-        "output_padding": _checks.padding,
-        "padding_mode": _checks.one_of("zeros"),
+        "padding": checks.padding,
+        "output_padding": checks.padding,
+        "padding_mode": checks.one_of("zeros"),
     }
     output_padding: Any
 
@@ -141,7 +141,7 @@ class ConvTranspose2d(_Convolution):
         sizes = in_channels, out_channels, kernel_size, stride, padding, dilation, groups
         super().__init__(*sizes, bias, padding_mode, name=name, dtype=dtype)
         self.output_padding = output_padding
-        with _checks.blaming(self.name):
+        with checks.blaming(self.name):
             self._check_output_padding()
 
     def _parameter_shapes(self) -> dict[str, Shape]:

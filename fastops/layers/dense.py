@@ -6,20 +6,20 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastops import _checks
 from fastops._graph.value import Value
 from fastops._ops import products, shapes
-from fastops._plan.buffer import Shape
 from fastops._run import tuples
 from fastops._run.calls import CALLS
 from fastops._run.model import Arrays, sizes
+from fastops._support import checks
+from fastops._support.arrays import Shape
 from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
 from fastops.parameter import Parameter
 
 
 def _row_axes(name: str, value: Any) -> int:
-    if _checks.integer(name, value) < 1 and value != -1:
+    if checks.integer(name, value) < 1 and value != -1:
         raise ValueError(f"{name} must be -1 or at least 1, got {value}")
     return int(value)
 
@@ -30,7 +30,7 @@ class FC(Layer):
     The first `in_num_col_dims` axes of x make the rows and the rest are flattened; -1 means all but the last.
     """
 
-    _settings = {"in_features": _checks.count, "out_features": _checks.count, "in_num_col_dims": _row_axes}
+    _settings = {"in_features": checks.count, "out_features": checks.count, "in_num_col_dims": _row_axes}
     _optional_parameters = ("bias",)
     weight: Parameter
     bias: Parameter | None
@@ -85,11 +85,11 @@ class FSP(Layer, built_in=True):
         return products.fsp(*maps)
 
     def _clean_arguments(self, args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, Any]:
-        with _checks.blaming(self.name):
+        with checks.blaming(self.name):
             for x in args:
                 tuples.check_argument(x)
-            arrays = [_checks.real_array(name, x) for name, x in zip("xy", args)]
-            return tuple(_checks.plain(x, self._casts_to or _checks.compute_dtype(args, arrays)) for x in arrays), None
+            arrays = [checks.real_array(name, x) for name, x in zip("xy", args)]
+            return tuple(checks.plain(x, self._casts_to or checks.compute_dtype(args, arrays)) for x in arrays), None
 
     def _sizes_for(self, x: Shape, y: Shape) -> dict[str, int]:
         return sizes(x, (*y, 1))
@@ -98,7 +98,7 @@ class FSP(Layer, built_in=True):
 class Flatten(Layer):
     """Merges the axes from `start_dim` to `end_dim`, in logical order: by default all but the first."""
 
-    _settings = {"start_dim": _checks.integer, "end_dim": _checks.integer}
+    _settings = {"start_dim": checks.integer, "end_dim": checks.integer}
     start_dim, end_dim = 1, -1
 
     def __init__(
@@ -111,7 +111,7 @@ class Flatten(Layer):
         if not x.shape and self.start_dim == 1:
             raise ValueError("x must have a batch axis, got shape ()")
         shape = (*x.shape, 1) if x.ndim == 0 or x.ndim == self.start_dim == 1 else x.shape  # (N,) gives (N, 1)
-        first, last = _checks.axis(self.start_dim, shape), _checks.axis(self.end_dim, shape)
+        first, last = checks.axis(self.start_dim, shape), checks.axis(self.end_dim, shape)
         if first > last:
             raise ValueError(f"start_dim {self.start_dim} comes after end_dim {self.end_dim} in shape {x.shape}")
         return shapes.reshape(x, (*shape[:first], prod(shape[first : last + 1]), *shape[last + 1 :]))

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastops import _checks
 from fastops._ops.embedding import embedding
-from fastops._plan.buffer import Shape
 from fastops._run import randomness
 from fastops._run.function import Function, Operand, Role
+from fastops._support import checks
+from fastops._support.arrays import Shape
 from fastops.layers.module import BuiltInModule
 from fastops.parameter import Parameter
 
@@ -23,10 +23,10 @@ class Embedding(BuiltInModule):
     """
 
     _settings = {
-        "num_embeddings": _checks.count,
-        "embedding_dim": _checks.count,
-        "padding_idx": _checks.optional(_checks.integer),
-        "sparse": _checks.flag,
+        "num_embeddings": checks.count,
+        "embedding_dim": checks.count,
+        "padding_idx": checks.optional(checks.integer),
+        "sparse": checks.flag,
     }
     weight: Parameter
     padding_idx: int | None = None
@@ -45,7 +45,7 @@ class Embedding(BuiltInModule):
         super().__init__(name=name, dtype=dtype)
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.padding_idx, self.sparse = padding_idx, sparse
-        with _checks.blaming(self.name):
+        with checks.blaming(self.name):
             padding = self._padding_row()
         self._create_parameter("weight")
         table = self.weight._data
@@ -56,7 +56,7 @@ class Embedding(BuiltInModule):
 
     def forward(self, x: Any) -> Any:  # type: ignore[override]
         """(...) integers give (..., embedding_dim)."""
-        with _checks.blaming(label := self._label()):
+        with checks.blaming(label := self._label()):
             self._check_state(self.dtype)
             padding, dtype = self._padding_row(), getattr(x, "dtype", type(x).__name__)
             if isinstance(x, (int, np.integer)) and not isinstance(x, bool):
@@ -73,4 +73,4 @@ class Embedding(BuiltInModule):
         if self.padding_idx is None:
             return -1
         rows = self.num_embeddings
-        return _checks.integer("padding_idx", self.padding_idx, -rows, rows - 1) % rows
+        return checks.integer("padding_idx", self.padding_idx, -rows, rows - 1) % rows

@@ -12,13 +12,13 @@ from weakref import WeakMethod
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastops import _checks
-from fastops._changes import commit
 from fastops._guards import kinds
 from fastops._run import arguments
 from fastops._run.calls import CALLS, Calls
 from fastops._run.model import Arrays, label
 from fastops._run.randomness import MaskStream, NoiseStream
+from fastops._support import checks
+from fastops._support.changes import commit
 from fastops._trace.trace import ACTIVE
 from fastops.layers.base import Layer
 from fastops.layers.holder import LONGEST_LAYER_LIST, contents, is_searched
@@ -42,7 +42,7 @@ class Module(Layer, built_in=True):
     _known_parts: dict[str, Tree | Parameter] | None = {}  # as last found; None just after unpickling
     _known_lists: list[_Seen] = []
 
-    @_checks.shared_constructor
+    @checks.shared_constructor
     def __init__(self, *, name: str | None = None, dtype: DTypeLike | None = None) -> None:
         super().__init__(name=name, dtype=dtype)
         self._noise_stream()
@@ -87,7 +87,7 @@ class Module(Layer, built_in=True):
 
     def _inferred_dtype(self) -> np.dtype:
         """float64 only if all parameters are, since `np.ones` gives that without being asked."""
-        return min((p._data.dtype for p in self.parameters()), default=_checks.FLOAT32)
+        return min((p._data.dtype for p in self.parameters()), default=checks.FLOAT32)
 
     @property
     def _casts_to(self) -> np.dtype | None:
@@ -108,7 +108,7 @@ class Module(Layer, built_in=True):
         try:
             return arguments.split(args, arguments.in_order(type(self).forward, kwargs))
         except (TypeError, ValueError):
-            with _checks.blaming(self.name):
+            with checks.blaming(self.name):
                 raise
 
     def _check_runnable(self) -> None:
@@ -130,7 +130,7 @@ class Module(Layer, built_in=True):
         """Its Parameters and children by their keys. One that has been put into a list since is taken in now."""
         lists: list[_Seen] = []
         attributes = {name: value for name, value in vars(self).copy().items() if name not in self._never_copied}
-        with _checks.blaming(self.name):
+        with checks.blaming(self.name):
             found = dict(_parts_in(attributes, "", lists, ()))
         known = found if self._known_parts is None else self._known_parts
         storing = self._storing(_known_parts=found, _known_lists=lists)

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastops import _checks
 from fastops._graph.value import Value
 from fastops._ops import rowwise
 from fastops._ops.batch_norm import batch_norm
 from fastops._ops.group_norm import group_norm
-from fastops._plan.buffer import Shape
+from fastops._support import checks
+from fastops._support.arrays import Shape
 from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
 from fastops.parameter import Parameter
@@ -18,9 +18,9 @@ from fastops.parameter import Parameter
 
 def _features(name: str, value: Any) -> int | Shape:
     return (
-        tuple(_checks.count(name, size) for size in value)
+        tuple(checks.count(name, size) for size in value)
         if np.ndim(value) == 1 and len(value)
-        else _checks.count(name, value)
+        else checks.count(name, value)
     )
 
 
@@ -32,8 +32,8 @@ class _Norm(Layer):
     bias: Parameter | None
 
     def _create_affine(self, option: str, affine: bool, bias: bool) -> None:
-        with _checks.blaming(self.name):
-            affine, bias = _checks.flag(option, affine), _checks.flag("bias", bias)
+        with checks.blaming(self.name):
+            affine, bias = checks.flag(option, affine), checks.flag("bias", bias)
         self._create_parameter("weight", fill=1, present=affine)
         self._create_parameter("bias", present=affine and bias)
 
@@ -54,9 +54,9 @@ class BatchNorm(_Norm):
     """
 
     _settings = {
-        "num_features": _checks.count,
-        "eps": _checks.non_negative,
-        "momentum": _checks.optional(_checks.fraction),
+        "num_features": checks.count,
+        "eps": checks.non_negative,
+        "momentum": checks.optional(checks.fraction),
     }
     running_mean: Any = None  # these three are arrays, if it tracks them
     running_var: Any = None
@@ -77,7 +77,7 @@ class BatchNorm(_Norm):
         super().__init__(name=name, dtype=dtype)
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         self._create_affine("affine", affine, bias)
-        if _checks.flag(f"{self.name}: track_running_stats", track_running_stats):
+        if checks.flag(f"{self.name}: track_running_stats", track_running_stats):
             self._create_buffer("running_mean", np.zeros(num_features, self.dtype))
             self._create_buffer("running_var", np.ones(num_features, self.dtype))
             self._create_buffer("num_batches_tracked", np.zeros((), np.int64))
@@ -99,7 +99,7 @@ class BatchNorm(_Norm):
 class GroupNorm(_Norm):
     """Normalises each sample of (N, C, ...) over each of `num_groups` runs of channels."""
 
-    _settings = {"num_groups": _checks.count, "num_channels": _checks.count, "eps": _checks.non_negative}
+    _settings = {"num_groups": checks.count, "num_channels": checks.count, "eps": checks.non_negative}
 
     def __init__(
         self,
@@ -137,7 +137,7 @@ class _RowNorm(_Norm):
 class LayerNorm(_RowNorm):
     """Normalises over the last axis, or over the last axes if `features` is a shape."""
 
-    _settings = {"features": _features, "eps": _checks.non_negative}
+    _settings = {"features": _features, "eps": checks.non_negative}
 
     def __init__(
         self,
@@ -164,7 +164,7 @@ class LayerNorm(_RowNorm):
 class RMSNorm(_RowNorm):
     """Divides by the root of the mean square over the last axes. By default `eps` is the dtype's epsilon."""
 
-    _settings = {"normalized_shape": _features, "eps": _checks.optional(_checks.non_negative)}
+    _settings = {"normalized_shape": _features, "eps": checks.optional(checks.non_negative)}
 
     def __init__(
         self,
@@ -191,7 +191,7 @@ class RMSNorm(_RowNorm):
 class LRN(Layer):
     """Local response normalisation: x / (k + alpha * the mean of x^2 over `size` neighbouring channels)^beta."""
 
-    _settings = {"size": _checks.count, "alpha": _checks.number, "beta": _checks.number, "k": _checks.number}
+    _settings = {"size": checks.count, "alpha": checks.number, "beta": checks.number, "k": checks.number}
 
     def __init__(
         self,

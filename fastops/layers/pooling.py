@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastops import _checks
 from fastops._graph.value import Value
 from fastops._ops.pooling import adaptive_pool, sliding_pool
 from fastops._ops.reductions import mean
-from fastops._plan.buffer import Shape
 from fastops._plan.pool import Sliding
+from fastops._support import checks
+from fastops._support.arrays import Shape
 from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
 
@@ -22,9 +22,9 @@ def _check_image(x: Value, axes: int = 2) -> None:
         raise ValueError(f"x must have shape {wanted}, got {x.shape}")
 
 
-def _settings_for(axes: int, **others: _checks.Check) -> dict[str, _checks.Check]:
-    each = partial(_checks.per_axis, axes=axes)
-    return {"kernel_size": each, "stride": each, "padding": partial(each, least=0), "ceil_mode": _checks.flag, **others}
+def _settings_for(axes: int, **others: checks.Check) -> dict[str, checks.Check]:
+    each = partial(checks.per_axis, axes=axes)
+    return {"kernel_size": each, "stride": each, "padding": partial(each, least=0), "ceil_mode": checks.flag, **others}
 
 
 class _SlidingPool(Layer):
@@ -35,7 +35,7 @@ class _SlidingPool(Layer):
     def _set_windows(self, kernel_size: Any, stride: Any, padding: Any, ceil_mode: bool) -> None:
         self.kernel_size, self.padding, self.ceil_mode = kernel_size, padding, ceil_mode
         self.stride = kernel_size if stride is None else stride
-        with _checks.blaming(self.name):
+        with checks.blaming(self.name):
             self._check_padding()
 
     def _check_padding(self) -> None:
@@ -58,7 +58,7 @@ class _SlidingPool(Layer):
 class _MaxPool(_SlidingPool):
     dilation: Any = (1, 1)
 
-    @_checks.shared_constructor
+    @checks.shared_constructor
     def __init__(
         self,
         kernel_size: int | Shape,
@@ -81,20 +81,20 @@ class _MaxPool(_SlidingPool):
 class MaxPool2d(_MaxPool):
     """The largest value of each window. Of equal ones, the first gets the gradient."""
 
-    _settings = _settings_for(2, dilation=_checks.pair)
+    _settings = _settings_for(2, dilation=checks.pair)
 
 
 class MaxPool1d(_MaxPool):
     """`MaxPool2d` for (N, C, L) sequences."""
 
-    _settings = _settings_for(1, dilation=partial(_checks.per_axis, axes=1))
+    _settings = _settings_for(1, dilation=partial(checks.per_axis, axes=1))
     dilation = (1,)
 
 
 class _AvgPool(_SlidingPool):
     divisor_override: int | None = None
 
-    @_checks.shared_constructor
+    @checks.shared_constructor
     def __init__(
         self,
         kernel_size: int | Shape,
@@ -118,18 +118,18 @@ class _AvgPool(_SlidingPool):
 class AvgPool2d(_AvgPool):
     """The mean of each window; `count_include_pad` counts the padding's zeros in it."""
 
-    _settings = _settings_for(2, count_include_pad=_checks.flag, divisor_override=_checks.optional(_checks.count))
+    _settings = _settings_for(2, count_include_pad=checks.flag, divisor_override=checks.optional(checks.count))
 
 
 class AvgPool1d(_AvgPool):
     """`AvgPool2d` for (N, C, L) sequences."""
 
-    _settings = _settings_for(1, count_include_pad=_checks.flag, divisor_override=_checks.optional(_checks.count))
+    _settings = _settings_for(1, count_include_pad=checks.flag, divisor_override=checks.optional(checks.count))
 
 
 def _output_size(name: str, value: Any) -> tuple[int | None, ...]:
     sizes = tuple(value) if isinstance(value, (tuple, list)) or np.ndim(value) else (value, value)
-    _checks.pair(name, [1 if size is None else size for size in sizes])
+    checks.pair(name, [1 if size is None else size for size in sizes])
     return tuple(None if size is None else int(size) for size in sizes)
 
 

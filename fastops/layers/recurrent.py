@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastops import _checks
 from fastops._ops.recurrent import GATES, recurrence
-from fastops._plan.buffer import Shape
 from fastops._run.function import Function, Operand, Role
+from fastops._support import checks
+from fastops._support.arrays import Shape
 from fastops.layers.activation import Dropout
 from fastops.layers.module import BuiltInModule
 
@@ -18,18 +18,18 @@ _RECURRENCE = Function("recurrence", recurrence, "x", *(Operand(name, Role.OPTIO
 
 class _Recurrent(BuiltInModule):
     _kind: ClassVar[str]
-    _settings: ClassVar[dict[str, _checks.Check]] = {
-        "input_size": _checks.count,
-        "hidden_size": _checks.count,
-        "num_layers": _checks.count,
-        "bias": _checks.flag,
-        "batch_first": _checks.flag,
-        "dropout": _checks.fraction,
-        "bidirectional": _checks.flag,
+    _settings: ClassVar[dict[str, checks.Check]] = {
+        "input_size": checks.count,
+        "hidden_size": checks.count,
+        "num_layers": checks.count,
+        "bias": checks.flag,
+        "batch_first": checks.flag,
+        "dropout": checks.fraction,
+        "bidirectional": checks.flag,
     }
     proj_size = 0
 
-    @_checks.shared_constructor
+    @checks.shared_constructor
     def __init__(
         self,
         input_size: int,
@@ -47,7 +47,7 @@ class _Recurrent(BuiltInModule):
         self.between_layers = Dropout()
         self.input_size, self.hidden_size, self.num_layers, self.bias = input_size, hidden_size, num_layers, bias
         self.batch_first, self.dropout, self.bidirectional = batch_first, dropout, bidirectional
-        with _checks.blaming(self.name):
+        with checks.blaming(self.name):
             names = self._parameter_shapes()
         for key in names:
             self._create_parameter(key, bound=self.hidden_size**-0.5)
@@ -84,11 +84,11 @@ class _Recurrent(BuiltInModule):
         for (name, state), width in zip(states.items(), (self.proj_size or self.hidden_size, self.hidden_size)):
             if isinstance(state, (tuple, list, dict)):
                 raise TypeError(f"{name} must be one array, got a {type(state).__name__}")
-            _checks.same_shape(name, np.shape(state), (count, *samples * (len(shape) == 3), width))
+            checks.same_shape(name, np.shape(state), (count, *samples * (len(shape) == 3), width))
 
     def _run(self, x: Any, states: dict[str, Any]) -> tuple[Any, list[Any]]:
         """The last layer's outputs, and the last states: h and, in an LSTM, c."""
-        with _checks.blaming(self._label()):
+        with checks.blaming(self._label()):
             self._check_arguments(x, states)
         first, alone = list(states.values()), x.ndim == 2
         if alone:
@@ -139,7 +139,7 @@ class LSTM(_Recurrent):
     """Long short-term memory, with the arguments of `GRU`. With `proj_size`, each h is projected to that width."""
 
     _kind = "lstm"
-    _settings = {**_Recurrent._settings, "proj_size": lambda name, value: _checks.integer(name, value, 0)}
+    _settings = {**_Recurrent._settings, "proj_size": lambda name, value: checks.integer(name, value, 0)}
 
     def __init__(
         self,

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastops import _checks
-from fastops._changes import Change, commit, copying
+from fastops._disk.loading import copying
 from fastops._disk.tensor_file import StoredTensor, widen_bfloat16
 from fastops._run.model import child_path
+from fastops._support import checks
+from fastops._support.changes import Change, commit
 from fastops.layers.tree import Tree
 
 OPTIONAL = "num_batches_tracked"
@@ -29,14 +30,14 @@ class Stateful(Tree):
 
     def load_state_dict(self, state: Mapping[str, ArrayLike], *, strict: bool = True) -> tuple[list[str], list[str]]:
         """Copies the arrays in, all or none. Returns the missing and the unexpected keys, which `strict` forbids."""
-        with _checks.blaming(f"{self.name}.load_state_dict"):
+        with checks.blaming(f"{self.name}.load_state_dict"):
             found = self._match_state(state, strict, "use convert_weights_from_paddle")
         commit(*found.copies)
         return found.missing, found.unexpected
 
     def convert_weights_from_paddle(self, state: Mapping[str, ArrayLike]) -> None:
         """Loads the state dict of the same network in PaddlePaddle, all or none. uint16 is Paddle's bfloat16."""
-        with _checks.blaming(f"{self.name}.convert_weights_from_paddle"):
+        with checks.blaming(f"{self.name}.convert_weights_from_paddle"):
             found = self._match_paddle(state, strict=True)
         commit(*found.copies)
 
@@ -98,7 +99,7 @@ def _check_mapping(state: object) -> None:
 
 def _with_bfloat16(name: str, value: ArrayLike | StoredTensor) -> np.ndarray | StoredTensor:
     """NumPy has no bfloat16, so Paddle hands over its bits as uint16."""
-    array = value if isinstance(value, StoredTensor) else _checks.real_array(name, value)
+    array = value if isinstance(value, StoredTensor) else checks.real_array(name, value)
     if str(array.dtype) in ("I8", "int8"):
         raise TypeError(f"{name} is int8, as which Paddle hands over FP8; convert it to float32 in Paddle first")
     if isinstance(array, StoredTensor):

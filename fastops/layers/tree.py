@@ -9,11 +9,11 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastops import _checks, _clock
-from fastops._changes import Change, commit
-from fastops._plan.buffer import aligned_copy
 from fastops._run.model import child_path
 from fastops._run.model_trace import ModelTrace
+from fastops._support import checks, clock
+from fastops._support.arrays import aligned_copy
+from fastops._support.changes import Change, commit
 from fastops._trace.trace import ACTIVE
 from fastops.layers.holder import Holder
 from fastops.parameter import Parameter
@@ -25,7 +25,7 @@ class Tree(Holder):
     """Every change that a plan depends on passes through here, and ends in `_changed`."""
 
     # The check of each attribute that a built-in layer's plans depend on; it runs at every assignment.
-    _settings: ClassVar[dict[str, _checks.Check]] = {}
+    _settings: ClassVar[dict[str, checks.Check]] = {}
     _optional_parameters: ClassVar[tuple[str, ...]] = ()  # these may be None
     _live_settings: ClassVar[tuple[str, ...]] = ()  # plans read these in every run, from `_live_setting`
     _built_in_state: tuple[str, ...] = ()  # the parameters and buffers that kernels read; their shapes are fixed
@@ -35,7 +35,7 @@ class Tree(Holder):
     _version = 0
     _traced_reads: Collection[str] = ()  # the attributes that users' traced code has read
 
-    @_checks.shared_constructor
+    @checks.shared_constructor
     def __init__(self, *, name: str | None = None, dtype: DTypeLike | None = None) -> None:
         if isinstance(trace := ACTIVE.get(), ModelTrace):
             trace.made_here[id(self)] = self
@@ -54,7 +54,7 @@ class Tree(Holder):
     def name(self, value: str) -> None:
         if not isinstance(value, str):
             raise TypeError(f"{self.name}: name must be a str, got {value!r}")
-        vars(self).update(_name=value, _version=_clock.tick())
+        vars(self).update(_name=value, _version=clock.tick())
 
     @property
     def dtype(self) -> np.dtype:
@@ -63,8 +63,8 @@ class Tree(Holder):
 
     @dtype.setter
     def dtype(self, value: DTypeLike) -> None:
-        with _checks.blaming(self.name):
-            dtype = _checks.float_dtype("dtype", value)
+        with checks.blaming(self.name):
+            dtype = checks.float_dtype("dtype", value)
         commit(*self._conversion_to(dtype))
 
     @property
@@ -76,11 +76,11 @@ class Tree(Holder):
     def training(self, value: bool) -> None:
         if bool(value) != self._training:
             dismiss = partial(self._dismiss, "the mode has changed since the forward")
-            commit(self._storing(_training=bool(value)), _clock.tick, dismiss)
+            commit(self._storing(_training=bool(value)), clock.tick, dismiss)
 
     def train(self: Self, mode: bool = True) -> Self:
         """Switches this layer and all inside it to training mode; `train(False)` is `eval()`."""
-        if not _checks.flag(f"{self.name}.train: mode", mode):
+        if not checks.flag(f"{self.name}.train: mode", mode):
             return Tree.eval(self)
         self.training = True
         for child in self._children().values():
@@ -117,7 +117,7 @@ class Tree(Holder):
 
     def register_buffer(self, name: str, array: ArrayLike) -> None:
         """Keeps a copy of `array` as the attribute `name`: part of the state dict, but not learned."""
-        with _checks.blaming(f"{self.name}.register_buffer"):
+        with checks.blaming(f"{self.name}.register_buffer"):
             check_key(name)
             if hasattr(self, name) and name not in self._buffers:
                 raise ValueError(f"name must be new, but {name!r} is an attribute already")
@@ -135,12 +135,12 @@ class Tree(Holder):
         if name in self._buffers:
             self._set_buffer(name, value)
         elif name in self._settings:
-            with _checks.blaming(self.name):
+            with checks.blaming(self.name):
                 value = self._settings[name](name, value)
             if value != old or name not in vars(self):
                 commit(self._storing(**{name: value}), partial(self._take_setting, name))
         elif name in self._built_in_state:
-            with _checks.blaming(self.name):
+            with checks.blaming(self.name):
                 self._check_parameter(name, value)
             conversion = [] if value is None else value._conversion_to(self.dtype)
             commit(*conversion, self._storing(**{name: value}), self._changed)
@@ -176,14 +176,14 @@ class Tree(Holder):
 
     def _buffer_from(self, name: str, value: Any) -> np.ndarray:
         """A NumPy layer's is an ordinary array. Plans may hold the address of any other, so it cannot be resized."""
-        array = _checks.real_array(name, value)
+        array = checks.real_array(name, value)
         return np.array(array, order="C") if self._is_custom else aligned_copy(array, array.dtype)
 
     def _set_buffer(self, name: str, value: Any) -> None:
         old = vars(self)[name]
-        with _checks.blaming(self.name):
+        with checks.blaming(self.name):
             if name in self._built_in_state:  # plans hold its address
-                old[...] = _checks.shaped_array(name, value, old.shape, old.dtype)
+                old[...] = checks.shaped_array(name, value, old.shape, old.dtype)
             elif value is not old:
                 new = self._buffer_from(name, value)
                 if name in self._traced_reads and (new.shape, new.dtype) == (old.shape, old.dtype):
@@ -215,7 +215,7 @@ class Tree(Holder):
             raise TypeError(
                 f"{name} must be a Parameter, got {type(value).__name__}; to set values, assign to {name}.data"
             )
-        _checks.same_shape(name, value._data.shape, shape)
+        checks.same_shape(name, value._data.shape, shape)
 
     def _storing(self, /, **attributes: Any) -> Change:
         return partial(vars(self).update, attributes)
@@ -241,7 +241,7 @@ class Tree(Holder):
         return part._conversion_to(self._asked_dtype)
 
     def _inferred_dtype(self) -> np.dtype:
-        return next((p._data.dtype for p in self.parameters()), _checks.FLOAT32)
+        return next((p._data.dtype for p in self.parameters()), checks.FLOAT32)
 
     def _edit_checks(self) -> list[Callable[[], object]]:
         """What a plan must call before each run, so that changes which pass no assignment are noticed."""
@@ -252,7 +252,7 @@ class Tree(Holder):
         return {}
 
     def _changed(self) -> None:
-        vars(self)["_version"] = _clock.tick()
+        vars(self)["_version"] = clock.tick()
         self._dismiss("the model has been changed since the forward")
 
     def _dismiss(self, reason: str) -> None:

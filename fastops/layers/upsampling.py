@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastops import _checks, _sizes
 from fastops._graph.value import Value
 from fastops._ops.pooling import adaptive_pool
 from fastops._ops.resampling import Interpolation, resample
 from fastops._ops.shapes import as_one_row, as_sequences
-from fastops._plan.buffer import Shape
+from fastops._support import checks, symbolic
+from fastops._support.arrays import Shape
 from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
 
@@ -26,14 +26,14 @@ MODES = {
 }
 
 
-def _one_or_each(check: _checks.Check) -> _checks.Check:
-    return _checks.optional(
+def _one_or_each(check: checks.Check) -> checks.Check:
+    return checks.optional(
         lambda name, value: tuple(check(name, each) for each in value) if np.ndim(value) else check(name, value)
     )
 
 
 def _factor(name: str, value: Any) -> float:
-    if _checks.number(name, value, most=_checks.LARGEST_SETTING) <= 0:
+    if checks.number(name, value, most=checks.LARGEST_SETTING) <= 0:
         raise ValueError(f"{name} must be above 0, got {value}")
     return float(value)
 
@@ -42,11 +42,11 @@ class Upsample(Layer):
     """Resizes (N, C, H, W) images or (N, C, L) sequences, up or down, to a `size` or by a `scale_factor`."""
 
     _settings = {
-        "size": _one_or_each(_checks.count),
+        "size": _one_or_each(checks.count),
         "scale_factor": _one_or_each(_factor),
-        "mode": _checks.one_of(*MODES),
-        "align_corners": _checks.optional(_checks.flag),
-        "recompute_scale_factor": _checks.optional(_checks.flag),
+        "mode": checks.one_of(*MODES),
+        "align_corners": checks.optional(checks.flag),
+        "recompute_scale_factor": checks.optional(checks.flag),
     }
     size: int | Shape | None = None
     scale_factor: float | tuple[float, ...] | None = None
@@ -67,7 +67,7 @@ class Upsample(Layer):
         super().__init__(name=name, dtype=dtype)
         self.size, self.scale_factor, self.mode = size, scale_factor, mode
         self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
-        with _checks.blaming(self.name):
+        with checks.blaming(self.name):
             self._check_settings()
 
     def _check_settings(self) -> None:
@@ -97,6 +97,6 @@ class Upsample(Layer):
             raise ValueError(f"scale_factor {wanted} leaves nothing of an axis of {inputs}")
         scale = None if self.size or self.recompute_scale_factor or self.align_corners else wanted
         if kind == "linear" and scale and 1 < scale < 2:  # PyTorch copies an axis that keeps its size
-            grows = _sizes.minimum(outputs - inputs, 1)
+            grows = symbolic.minimum(outputs - inputs, 1)
             scale = scale * grows + (1 - grows)
         return Interpolation(kind, inputs, outputs, scale, "align_corners" if self.align_corners else "half_pixel")

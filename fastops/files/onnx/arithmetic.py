@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 import fastops.functional as F
-from fastops import _checks
 from fastops._ops import activations, indexing
-from fastops._sizes import Size
+from fastops._support import checks
+from fastops._support.symbolic import Size
 from fastops._trace.traced import Traced, floats
 from fastops.files.listing import Step
 from fastops.files.onnx.table import Array, Facts, lifted, operator, sizes
@@ -145,7 +145,7 @@ def _softmax(function: Callable[..., Array], x: Array, axis: int | None = None, 
     """Before opset 13 it takes all the axes from `axis` on together."""
     if opset >= 13:
         return function(x, -1 if axis is None else axis)
-    first = _checks.axis(1 if axis is None else axis, x.shape)
+    first = checks.axis(1 if axis is None else axis, x.shape)
     return function(x.reshape(*x.shape[:first], math.prod(x.shape[first:])), -1).reshape(x.shape)
 
 
@@ -204,7 +204,7 @@ def _reduce(
     function: Callable[..., Array], x: Array, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Array:
     given = [] if axes is None else sizes(axes)
-    y = function(x, _checks.axes(given if given or noop_with_empty_axes else None, x.shape), bool(keepdims))
+    y = function(x, checks.axes(given if given or noop_with_empty_axes else None, x.shape), bool(keepdims))
     return y if x.dtype == object else cast_like(y, x)
 
 

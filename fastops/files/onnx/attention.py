@@ -3,12 +3,12 @@
 from math import inf, isfinite
 from typing import NamedTuple
 
-from fastops import _sizes
 from fastops._graph.graph import current
 from fastops._graph.value import Value
 from fastops._ops import attention, products, reductions, rowwise, shapes, sums
 from fastops._ops import elementwise as ew
-from fastops._plan.buffer import Shape
+from fastops._support import symbolic
+from fastops._support.arrays import Shape
 from fastops.files.onnx.patterns import either_way, operands
 
 MOST_MASKS = 3  # that are applied to the scores in turn
@@ -33,7 +33,7 @@ def fused(y: Value) -> Value:
     if not softmax or softmax.attributes["axis"] != softmax.inputs[0].ndim - 1:
         return y
     scores = _scores(softmax.inputs[0], MOST_MASKS)
-    if not scores or not isfinite(scores.scale) or _sizes.same(scores.q.shape[-1], 0):
+    if not scores or not isfinite(scores.scale) or symbolic.same(scores.q.shape[-1], 0):
         return y
     if scores.replaces and current().for_file:
         return y
@@ -55,7 +55,7 @@ def _unspread(x: Value) -> Value:
 
 def _unstacked(x: Value) -> Value:
     """The same stack of matrices, before any reshapes of its leading axes."""
-    while (source := operands(x, shapes.RESHAPE)) and _sizes.same(source[0].shape[-2:], x.shape[-2:]):
+    while (source := operands(x, shapes.RESHAPE)) and symbolic.same(source[0].shape[-2:], x.shape[-2:]):
         x = source[0]
     return x
 
@@ -89,10 +89,10 @@ def _unscaled(x: Value) -> tuple[Value, float]:
     """What x is a multiple of, and the factor."""
     x = _unstacked(x)
     for source, factor in either_way(x, ew.multiply):
-        if (number := _number(factor)) is not None and _sizes.same(source.shape, x.shape):
+        if (number := _number(factor)) is not None and symbolic.same(source.shape, x.shape):
             return _unstacked(source), number
     source, divisor = operands(x, ew.divide) or (x, x)
-    if source is not x and (number := _number(divisor)) and _sizes.same(source.shape, x.shape):
+    if source is not x and (number := _number(divisor)) and symbolic.same(source.shape, x.shape):
         return _unstacked(source), 1 / number
     return x, 1.0
 
@@ -100,12 +100,12 @@ def _unscaled(x: Value) -> tuple[Value, float]:
 def _masked(y: Value, masks_left: int) -> Scores | None:
     """Reads y as earlier scores plus a term, or with a fill in the place of some."""
     for earlier, term in either_way(y, ew.add):
-        if _sizes.same(earlier.shape, y.shape) and (found := _scores(earlier, masks_left)):
+        if symbolic.same(earlier.shape, y.shape) and (found := _scores(earlier, masks_left)):
             return found._replace(mask=ew.add(found.mask, _unspread(term)) if found.mask else _unspread(term))
     condition, *branches = operands(y, ew.where) or (y,)
     for place, branch in enumerate(branches):
         fill, earlier = _number(branch), branches[1 - place]
-        hides = fill is not None and fill <= HIDING and _sizes.same(earlier.shape, y.shape)
+        hides = fill is not None and fill <= HIDING and symbolic.same(earlier.shape, y.shape)
         if hides and fill and (found := _scores(earlier, masks_left)):
             terms = current().number(fill, y.dtype), found.mask or current().number(0, y.dtype)
             return found._replace(mask=ew.where(_unspread(condition), *terms[:: -1 if place else 1]), replaces=True)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastops import _sizes
-from fastops._plan.buffer import FLOAT32, FLOAT64, INT64
+from fastops._support import symbolic
+from fastops._support.arrays import FLOAT32, FLOAT64, INT64
 from fastops.files.listing import unique
 
 ARITHMETIC = {"+": "Add", "*": "Mul", "/": "Div", "**": "Pow", "least": "Min", "most": "Max"}
@@ -64,23 +64,23 @@ class Emitter:
 
     def vector(self, sizes: tuple[Any, ...]) -> str:
         def make() -> str:
-            if not _sizes.any_free(*sizes):
+            if not symbolic.is_symbolic(*sizes):
                 return self.Constant(value=np.array(sizes, INT64))
             if len(sizes) == 1:
                 return self.Unsqueeze(self.number(sizes[0], INT64), (0,))
             return self.Concat(*((size,) for size in sizes), axis=0)
 
-        return self._once(("vector", _sizes.key(sizes)), make)
+        return self._once(("vector", symbolic.key(sizes)), make)
 
     def number(self, x: Any, dtype: np.dtype) -> str:
         def make() -> str:
-            if not isinstance(x, _sizes.Size):
+            if not isinstance(x, symbolic.Size):
                 with np.errstate(over="ignore"):
                     return self.Constant(value=np.array(x, dtype))
-            own = INT64 if _sizes.is_whole(x) else FLOAT64
+            own = INT64 if symbolic.is_whole(x) else FLOAT64
             return self._size(own, *x.parts()) if dtype == own else self.Cast(self.number(x, own), to=dtype)
 
-        return self._once((_sizes.key(x), dtype), make)
+        return self._once((symbolic.key(x), dtype), make)
 
     def _size(self, dtype: np.dtype, symbol: str, a: Any, b: Any) -> str:
         if symbol == "axis":
@@ -90,7 +90,7 @@ class Emitter:
         first, second = self.number(a, dtype), self.number(b, dtype)
         if symbol != "//":
             return self.first(ARITHMETIC[symbol], first, second)
-        whole = first if _sizes.is_natural(a) and _sizes.is_natural(b) else self.Sub(first, self.Mod(first, second))
+        whole = first if symbolic.is_natural(a) and symbolic.is_natural(b) else self.Sub(first, self.Mod(first, second))
         return self.Div(whole, second)  # which rounds towards zero
 
     def condition(self, x: str) -> str:

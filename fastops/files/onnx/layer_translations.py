@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastops import _sizes
 from fastops._ops.resampling import ROUNDINGS, Interpolation
-from fastops._plan.buffer import FLOAT32, FLOAT64, INT64, Shape
 from fastops._plan.pool import Sliding
+from fastops._support import symbolic
+from fastops._support.arrays import FLOAT32, FLOAT64, INT64, Shape
 from fastops.files.onnx.emitter import Emitter
 from fastops.files.onnx.recurrent import gate_rows
 from fastops.files.onnx.translations import Named, reshape, translates, weighted
@@ -38,7 +38,7 @@ def _conv2d(
     groups: int,
 ) -> str:
     pads = (*before, *after)
-    if _sizes.any_free(*pads):
+    if symbolic.is_symbolic(*pads):
         x, pads = o.Pad(x, pads, None, (2, 3)), (0,) * 4
     window = dict(kernel_shape=weight.shape[2:], strides=stride, pads=pads, dilations=dilation)
     return o.Conv(x, weight, bias, group=groups, **window)
@@ -156,7 +156,7 @@ def _resample(o: Emitter, x: Named, **fields: Any) -> str:
     y, pending = str(x), dict[int, Interpolation]()
     for axis, *each in zip((2, 3), *(fields.get(name, x.shape[2:]) for name in Interpolation._fields)):
         along = Interpolation(*each)
-        if _sizes.same((along.inputs, along.scale or 1), (along.outputs, 1)):
+        if symbolic.same((along.inputs, along.scale or 1), (along.outputs, 1)):
             continue
         if along.kind.startswith("nearest") and not (isinstance(along.scale, float) and along.scale.is_integer()):
             y = o.Gather(y, _nearest_places(o, along), axis=axis)

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from fastops import _checks, _sizes
 from fastops._graph.graph import current
 from fastops._graph.value import Value
 from fastops._ops import resampling, shapes
 from fastops._ops.pooling import SINGLE
 from fastops._plan.pool import Sliding
+from fastops._support import checks, symbolic
 from fastops._trace.traced import Traced
 from fastops.files.listing import Step
 from fastops.files.onnx.table import Array, Facts, lifted, operator, sizes, values
@@ -32,7 +32,7 @@ def _windows(
     for size, each in zip(x.shape[2:], settings):
         window = Sliding(*each, bool(ceil_mode) and auto_pad == "NOTSET")
         if auto_pad.startswith("SAME"):
-            total = _sizes.maximum((size - 1) // window.stride * window.stride + window.span - size, 0)
+            total = symbolic.maximum((size - 1) // window.stride * window.stride + window.span - size, 0)
             window = _with_padding(window, total, auto_pad == "SAME_UPPER")
         found.append(window)
     return found
@@ -58,7 +58,7 @@ def _three_axes(step: Step, facts: Facts) -> Iterator[str]:
 
 
 def _kernel(weight: Array, kernel_shape: Any) -> Sequence[int]:
-    _checks.same_shape("the kernel", weight.shape[2:], kernel_shape or weight.shape[2:])
+    checks.same_shape("the kernel", weight.shape[2:], kernel_shape or weight.shape[2:])
     return weight.shape[2:]
 
 
@@ -96,8 +96,8 @@ def convolve_transposed(
         if output_shape or auto_pad.startswith("SAME"):
             wanted = output_shape[axis - len(windows)] if output_shape else size * window.stride
             total = (size - 1) * window.stride + window.span + extra - wanted
-            window = _with_padding(window, _sizes.maximum(total, 0), auto_pad == "SAME_UPPER")
-            extra -= _sizes.minimum(total, 0)
+            window = _with_padding(window, symbolic.maximum(total, 0), auto_pad == "SAME_UPPER")
+            extra -= symbolic.minimum(total, 0)
         windows[axis] = window._replace(after=window.after - extra)
     x, weight = values(x, weight)
     images, weight, attributes = _as_images(x, weight, windows)
@@ -188,8 +188,8 @@ def group_norm(
 
 
 def _normalised_rows(x: Array, scale: Array, bias: Array, axis: int, epsilon: float, centred: bool) -> Traced:
-    shape = x.shape[_checks.axis(axis, x.shape) :]
-    if _sizes.same(scale.shape, shape) and (bias is None or _sizes.same(bias.shape, shape)):
+    shape = x.shape[checks.axis(axis, x.shape) :]
+    if symbolic.same(scale.shape, shape) and (bias is None or symbolic.same(bias.shape, shape)):
         operands = values(x, scale, np.zeros(shape) if bias is None else bias)
         return Traced(norms.normalise_rows(*operands, eps=epsilon, centred=centred))
     y = _normalised_rows(x, np.ones(shape), None, axis, epsilon, centred) * scale
@@ -239,7 +239,7 @@ def resize(
     extrapolation_value: float = 0, keep_aspect_ratio_policy: str = "stretch", mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor", opset: int,
 ) -> Traced:  # fmt: skip
-    coordinates, axes = coordinate_transformation_mode, _checks.axes(axes, x.shape)
+    coordinates, axes = coordinate_transformation_mode, checks.axes(axes, x.shape)
     if opset < 11:
         scales, coordinates, nearest_mode = roi, "asymmetric", ""
     inputs, settings = [x.shape[axis] for axis in axes], {}
@@ -252,7 +252,7 @@ def resize(
             raise ValueError(
                 f"runtimes disagree on align_corners where a scale, {scale}, gives no whole size from {size}"
             )
-        if not _sizes.same(outputs, size) or scale not in (None, 1):
+        if not symbolic.same(outputs, size) or scale not in (None, 1):
             kind = mode if mode != "nearest" else nearest_mode or ("floor" if scale >= 1 else "ceil")
             settings[axis] = resampling.Interpolation(kind, size, outputs, scale, coordinates, cubic_coeff_a)
 
@@ -277,5 +277,5 @@ def _fitted(inputs: list[int], wanted: list[int], policy: str) -> list[tuple[int
     ratios = [outputs / size for outputs, size in zip(wanted, inputs, strict=True)]
     if policy == "stretch":
         return [(outputs, None) for outputs in wanted]
-    scale = reduce(_sizes.minimum if policy == "not_larger" else _sizes.maximum, ratios)
+    scale = reduce(symbolic.minimum if policy == "not_larger" else symbolic.maximum, ratios)
     return [(floor(size * scale + 0.5), scale) for size in inputs]

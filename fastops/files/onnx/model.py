@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fastops import _sizes
+from fastops._support import symbolic
 from fastops._trace.traced import Traced
 from fastops.files.listing import Listing, Name, Port, Step, Tensor
 from fastops.files.loaded import LoadedModel
-from fastops.files.onnx import arithmetic, attention, free_sizes, layers, patterns, rearranging, recurrent
+from fastops.files.onnx import arithmetic, attention, layers, patterns, rearranging, recurrent, symbolic_shapes
 from fastops.files.onnx.table import RULES, lifted
 
 __all__ = ["OnnxModel", "arithmetic", "layers", "rearranging", "recurrent"]  # those fill in RULES
@@ -54,7 +54,7 @@ class OnnxModel(LoadedModel):
         if self._shaping.isdisjoint(step.outputs) and step.operator not in OF_SHAPES:
             inputs = _ready_for_graph(inputs, rule.known)
         elif any(x is not None and x.dtype == object for x in inputs) and step.operator not in OF_SHAPES:
-            function = free_sizes.rule_for(step.operator, function)
+            function = symbolic_shapes.rule_for(step.operator, function)
         with np.errstate(all="ignore"):
             made = function(*inputs, **attributes)
         if step.operator in END_PATTERNS and isinstance(made, Traced) and made.dtype.kind == "f":
@@ -78,6 +78,6 @@ def _ready_for_graph(inputs: list[Any], known: Collection[int]) -> list[Any]:
 def _plain(y: Any) -> np.ndarray:
     """It holds objects only if there is a free size among them."""
     array = np.asarray(y)
-    if array.dtype == object and not _sizes.any_free(*array.flat):
+    if array.dtype == object and not symbolic.is_symbolic(*array.flat):
         return np.array(array.tolist(), None if array.size else np.int64)
     return array

@@ -9,11 +9,11 @@ from math import isclose, prod, sqrt
 
 import numpy as np
 
-from fastops import _sizes
 from fastops._graph.graph import Op, current
 from fastops._graph.value import Value
 from fastops._ops import activations, reductions, rowwise, shapes, sums
 from fastops._ops import elementwise as ew
+from fastops._support import symbolic
 
 GATED = {activations.sigmoid: activations.silu, activations.hardsigmoid: activations.hardswish}
 
@@ -125,7 +125,7 @@ def _with_affine(y: Value) -> Value | None:
             if node := current().made_by(normalised, rowwise.LAYER_NORM):
                 x, weight, bias = node.inputs
                 if (
-                    _sizes.same(other.shape, weight.shape)
+                    symbolic.same(other.shape, weight.shape)
                     and _is_filled(bias, 0)
                     and (op is ew.add or _is_filled(weight, 1))
                 ):

@@ -14,7 +14,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from fastops._disk.source import Source
-from fastops._plan.buffer import FLOAT32, aligned_copy
+from fastops._support.arrays import FLOAT32, aligned_copy
 from fastops.files.listing import MOST_AXES, ROLES, Listing, Name, Port, Step, Tensor, unique
 from fastops.files.onnx.arithmetic import DTYPES
 from fastops.files.onnx.functions import STANDARD, inlined, standard_opset

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fastops import _checks, _sizes
 from fastops._ops import indexing, sums
-from fastops._sizes import any_free
+from fastops._support import checks, symbolic
+from fastops._support.symbolic import is_symbolic
 from fastops._trace.traced import Traced
 from fastops.files.onnx.table import Array, lifted, operator, sizes
 
@@ -16,15 +16,15 @@ LARGEST_FOLDED = 1 << 16  # elements; a larger array that repeats a small one is
 
 
 def _vector(numbers: Any) -> np.ndarray:
-    return np.array(numbers, object if any_free(*numbers) else np.int64)
+    return np.array(numbers, object if is_symbolic(*numbers) else np.int64)
 
 
 def _arange(count: int) -> Array:
-    return Traced(indexing.places(count)) if any_free(count) else np.arange(count)
+    return Traced(indexing.places(count)) if is_symbolic(count) else np.arange(count)
 
 
 def _spread(x: Array, shape: Any) -> Array:
-    return np.broadcast_to(lifted(x) if any_free(*shape) or prod(shape) > LARGEST_FOLDED else x, shape)
+    return np.broadcast_to(lifted(x) if is_symbolic(*shape) or prod(shape) > LARGEST_FOLDED else x, shape)
 
 
 operator("Shape")(lambda x, start=0, end=None: _vector(x.shape[start:end]))
@@ -55,36 +55,36 @@ def tile(x: Array, repeats: Array) -> Array:
 @operator("Range", known=[0, 1, 2])
 def arange(start: Array, limit: Array, delta: Array, stash_type: int = 1) -> Array:
     (first,), (end,), (step,) = map(sizes, (start, limit, delta))
-    count = _sizes.maximum(-((first - end) // step) if _sizes.is_whole(step) else ceil((end - first) / step), 0)
-    places = _arange(count) if not any_free(first, step) else lifted(_arange(count))
-    return (places if _sizes.is_whole(step) else places.astype(delta.dtype)) * step + first
+    count = symbolic.maximum(-((first - end) // step) if symbolic.is_whole(step) else ceil((end - first) / step), 0)
+    places = _arange(count) if not is_symbolic(first, step) else lifted(_arange(count))
+    return (places if symbolic.is_whole(step) else places.astype(delta.dtype)) * step + first
 
 
 @operator("Reshape", known=[1])
 def reshape(x: Array, shape: Array, allowzero: int = 0) -> Array:
     wanted = [x.shape[axis] if not allowzero and size == 0 else size for axis, size in enumerate(sizes(shape))]
-    return (lifted(x) if any_free(*wanted) else x).reshape(wanted)
+    return (lifted(x) if is_symbolic(*wanted) else x).reshape(wanted)
 
 
 @operator("Flatten")
 def flatten(x: Array, axis: int = 1) -> Array:
-    axis = _checks.integer("axis", axis, -x.ndim, x.ndim)
+    axis = checks.integer("axis", axis, -x.ndim, x.ndim)
     return x.reshape(prod(x.shape[:axis]), prod(x.shape[axis:]))
 
 
 def _along(x: Array, axis: int, item: Any) -> Array:
-    return x[(*[slice(None)] * _checks.axis(axis, x.shape), item)]
+    return x[(*[slice(None)] * checks.axis(axis, x.shape), item)]
 
 
 @operator("Slice", known=[1, 2, 3, 4])
 def take_slice(x: Array, starts: Array, ends: Array, axes: Array = None, steps: Array = None) -> Array:
     starts, ends = sizes(starts), sizes(ends)
-    axes = _checks.axes(range(len(starts)) if axes is None else sizes(axes), x.shape)
-    x = lifted(x) if any_free(*starts, *ends) else x
+    axes = checks.axes(range(len(starts)) if axes is None else sizes(axes), x.shape)
+    x = lifted(x) if is_symbolic(*starts, *ends) else x
     for axis, start, end, step in zip(
         axes, starts, ends, [1] * len(axes) if steps is None else sizes(steps), strict=True
     ):
-        start = _sizes.maximum(start, -x.shape[axis]) if step < 0 else start  # ONNX never begins before the axis
+        start = symbolic.maximum(start, -x.shape[axis]) if step < 0 else start  # ONNX never begins before the axis
         x = _along(x, axis, slice(start, None if end * step / abs(step) >= ENDLESS else end, step))
     return x
 
@@ -94,7 +94,7 @@ def split(x: Array, split: Array = None, axis: int = 0, num_outputs: int = 0, *,
     size, count = x.shape[axis], num_outputs or outputs
     each = (size + count - 1) // count
     lengths = [*[each] * (outputs - 1), size - each * (outputs - 1)] if split is None else sizes(split)
-    if min(lengths) < 0 or not _sizes.agree(sum(lengths), size) or len(lengths) != count:
+    if min(lengths) < 0 or not symbolic.agree(sum(lengths), size) or len(lengths) != count:
         raise ValueError(f"axis {axis} of shape {x.shape} does not split into {count} parts of {lengths}")
     return [_along(x, axis, slice(sum(lengths[:part]), sum(lengths[: part + 1]))) for part in range(count)]
 
@@ -102,13 +102,13 @@ def split(x: Array, split: Array = None, axis: int = 0, num_outputs: int = 0, *,
 @operator("Pad", known=[1, 3], choices={"mode": ("constant", "reflect", "edge", "wrap")})
 def pad(x: Array, pads: Array, value: Array = None, axes: Array = None, mode: Any = "constant") -> Array:
     """Padding below 0 cuts. The other modes repeat only what that leaves, but a constant may itself be cut off."""
-    pads, axes = sizes(pads), _checks.axes(None if axes is None else sizes(axes), x.shape)
-    x = lifted(x) if any_free(*pads) or isinstance(value, Traced) else x
+    pads, axes = sizes(pads), checks.axes(None if axes is None else sizes(axes), x.shape)
+    x = lifted(x) if is_symbolic(*pads) or isinstance(value, Traced) else x
     widths, cuts = [(0, 0)] * x.ndim, [slice(None)] * x.ndim
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        widths[axis] = _sizes.maximum(before, 0), _sizes.maximum(after, 0)
-        end = x.shape[axis] + _sizes.minimum(after, 0) + sum(widths[axis]) * (mode == "constant")
-        cuts[axis] = slice(_sizes.maximum(-before, 0), _sizes.maximum(end, 0))
+        widths[axis] = symbolic.maximum(before, 0), symbolic.maximum(after, 0)
+        end = x.shape[axis] + symbolic.minimum(after, 0) + sum(widths[axis]) * (mode == "constant")
+        cuts[axis] = slice(symbolic.maximum(-before, 0), symbolic.maximum(end, 0))
     if mode != "constant":
         return np.pad(x[(*cuts,)], widths, mode)
     return np.pad(x, widths, constant_values=value.reshape(()) if hasattr(value, "shape") else value or 0)[(*cuts,)]
@@ -128,7 +128,7 @@ def gather(x: Array, indices: Array, axis: int = 0) -> Array:
 
 @operator("GatherElements")
 def gather_elements(x: Array, indices: Array, axis: int = 0) -> Array:
-    axis = _checks.axis(axis, x.shape)
+    axis = checks.axis(axis, x.shape)
     x = _indexed(x, indices)[tuple(slice(None if each == axis else size) for each, size in enumerate(indices.shape))]
     return np.take_along_axis(x, indices, axis)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from fastops._plan.buffer import INT64
+from fastops._support.arrays import INT64
 from fastops._trace import traced
 from fastops._trace.traced import Traced
 from fastops.files.listing import Step

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fastops import _sizes
-from fastops._plan.buffer import FLOAT32, FLOAT64, INT64, Shape
+from fastops._support import symbolic
+from fastops._support.arrays import FLOAT32, FLOAT64, INT64, Shape
 from fastops.files.onnx.emitter import Emitter
 
 OPSET = 20
@@ -155,7 +155,7 @@ def _floor_divide(o: Emitter, a: str, b: str) -> str:
 @translates("reshape")
 def reshape(o: Emitter, x: str, shape: Shape) -> str:
     """A single free size is -1, which other tools follow more easily."""
-    free = [isinstance(size, _sizes.Size) for size in shape]
+    free = [isinstance(size, symbolic.Size) for size in shape]
     if sum(free) == 1 and 0 not in shape:
         return o.Reshape(x, tuple(-1 if is_free else size for is_free, size in zip(free, shape)))
     return o.Reshape(x, shape, allowzero=1)
@@ -164,8 +164,10 @@ def reshape(o: Emitter, x: str, shape: Shape) -> str:
 @translates("slice")
 def _slice(o: Emitter, x: Named, axis: int, start: int, count: int, step: int) -> str:
     """Going down, it may have to end before place 0, which only counting from the end can say."""
-    if _sizes.any_free(start, x.shape[axis]) and _sizes.same(count, 1):  # an index: Gather checks it, and Slice clips
-        beyond = (x.shape[axis] - start) * _sizes.minimum(_sizes.maximum(-start, 0), 1)
+    if symbolic.is_symbolic(start, x.shape[axis]) and symbolic.same(
+        count, 1
+    ):  # an index: Gather checks it, and Slice clips
+        beyond = (x.shape[axis] - start) * symbolic.minimum(symbolic.maximum(-start, 0), 1)
         return o.Gather(x, (start + beyond,), axis=axis)
     start -= x.shape[axis] * (step < 0)
     return o.Slice(x, (start,), (start + count * step,), (axis,), (step,))
@@ -187,5 +189,5 @@ def _places(o: Emitter, size: int, before: int, after: int, mode: str) -> str:
         return places
     if mode in ("edge", "wrap"):
         return o.Clip(places, 0, size - 1) if mode == "edge" else o.Mod(places, size)
-    period = 2 * size if mode == "symmetric" else _sizes.maximum(2 * size - 2, 1)
+    period = 2 * size if mode == "symmetric" else symbolic.maximum(2 * size - 2, 1)
     return o.Min(rising := o.Mod(places, period), o.Sub(period - (mode == "symmetric"), rising))

@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from fastops import _sizes
 from fastops._graph.value import Value
-from fastops._version import __version__
+from fastops._support import symbolic
+from fastops._support.version import __version__
 from fastops.files.listing import Capture, Port, unique
 from fastops.files.onnx import layer_translations  # noqa: F401 - it adds to TRANSLATIONS
 from fastops.files.onnx.emitter import Emitter, OnnxNode
@@ -128,13 +128,13 @@ def _attribute(value: Any) -> Any:
 def _size_names(captured: Capture) -> dict[Any, str | int]:
     """By each free axis's key: a name that it shares with those that must equal it, or the size that it must have."""
     names: dict[Any, str | int] = {
-        _sizes.key(size): f"{port.name}_{axis}" if axis else f"{port.name}_batch"
+        symbolic.key(size): f"{port.name}_{axis}" if axis else f"{port.name}_batch"
         for _, port in captured.listing.inputs
         for axis, size in enumerate(port.shape or ())
-        if isinstance(size, _sizes.Size)
+        if isinstance(size, symbolic.Size)
     }
     for pair in captured.requirements:
-        ends = [names.get(_sizes.key(size)) if isinstance(size, _sizes.Size) else size for size in pair]
+        ends = [names.get(symbolic.key(size)) if isinstance(size, symbolic.Size) else size for size in pair]
         if None not in ends:
             order = list(names.values())
             kept, dropped = sorted(ends, key=lambda end: order.index(end) if isinstance(end, str) else -1)
@@ -143,5 +143,5 @@ def _size_names(captured: Capture) -> dict[Any, str | int]:
 
 
 def _port(port: Port, names: dict[Any, str | int]) -> onnx.ValueInfoProto:
-    shape = [names.get(_sizes.key(size)) if isinstance(size, _sizes.Size) else size for size in port.shape or ()]
+    shape = [names.get(symbolic.key(size)) if isinstance(size, symbolic.Size) else size for size in port.shape or ()]
     return helper.make_tensor_value_info(port.name, helper.np_dtype_to_tensor_dtype(port.dtype), shape)

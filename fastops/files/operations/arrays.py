@@ -4,13 +4,13 @@ from functools import partial
 from math import isnan
 from typing import Any
 
-from fastops import _checks
 from fastops._compile.gradient import GRAD
 from fastops._graph.graph import Graph, Node, Op, current
 from fastops._graph.value import Value
 from fastops._ops import activations, reductions, shapes, sums
 from fastops._ops import elementwise as ew
-from fastops._plan.buffer import FLOAT64, INT64
+from fastops._support import checks
+from fastops._support.arrays import FLOAT64, INT64
 from fastops.files.listing import Step
 from fastops.files.operations.table import alike, checked_dtype, checked_shape, floats, items, operation, real
 
@@ -51,19 +51,19 @@ def _where(condition: Value, yes: Value, no: Value) -> Value:
 
 @operation("elu", activations.elu)
 def _elu(x: Value, *, alpha: Any) -> Value:
-    return activations.elu(*floats(x), alpha=_checks.number("alpha", alpha))
+    return activations.elu(*floats(x), alpha=checks.number("alpha", alpha))
 
 
 @operation("scaled_softplus", activations.scaled_softplus)
 def _scaled_softplus(x: Value, *, alpha: Any, threshold: Any) -> Value:
     if isnan(threshold := real("threshold", threshold)):
         raise ValueError("threshold must not be NaN")
-    return activations.softplus(floats(x)[0], _checks.non_zero("alpha", alpha), threshold)
+    return activations.softplus(floats(x)[0], checks.non_zero("alpha", alpha), threshold)
 
 
 @operation("number")
 def _number(*, value: Any, dtype: Any) -> Value:
-    number = _checks.size("value", value, -(2**63)) if checked_dtype(dtype) == INT64 else real("value", value)
+    number = checks.size("value", value, -(2**63)) if checked_dtype(dtype) == INT64 else real("value", value)
     return current().number(number, checked_dtype(dtype))
 
 
@@ -85,13 +85,13 @@ operation("broadcast", sums.BROADCAST)(lambda x, *, shape: sums.broadcast(x, che
 
 @operation("transpose", shapes.TRANSPOSE)
 def _transpose(x: Value, *, axes: Any) -> Value:
-    return shapes.transpose(x, _checks.axes(items("axes", axes, x.ndim), x.shape))
+    return shapes.transpose(x, checks.axes(items("axes", axes, x.ndim), x.shape))
 
 
 @operation("slice", shapes.SLICE)
 def _slice(x: Value, *, axis: Any, start: Any, count: Any, step: Any) -> Value:
-    axis, count, step = _checks.axis(axis, x.shape), _checks.size("count", count), _checks.integer("step", step)
-    start, size = _checks.size("start", start, -(2**63)), x.shape[axis]
+    axis, count, step = checks.axis(axis, x.shape), checks.size("count", count), checks.integer("step", step)
+    start, size = checks.size("start", start, -(2**63)), x.shape[axis]
     if not step or (count > 0 and not (0 <= start < size and 0 <= start + (count - 1) * step < size)):
         raise ValueError(f"{count} places from {start} on, {step} apart, do not fit axis {axis} of shape {x.shape}")
     return shapes.view(x, axis, start if count else 0, count, 1 if count in (0, 1) else step)
@@ -108,13 +108,13 @@ def _save_place(node: Node, _: Graph) -> Step:
 
 @operation("concatenate", shapes.PLACE, save=_save_place)
 def _concatenate(first: Value, *others: Value, axis: Any) -> Value:
-    return shapes.concatenate(alike(first, *others), _checks.axis(axis, first.shape))
+    return shapes.concatenate(alike(first, *others), checks.axis(axis, first.shape))
 
 
 @operation("pad")
 def _pad(x: Value, *, axis: Any, before: Any, after: Any) -> Value:
-    axis, before = _checks.axis(axis, x.shape), _checks.size("before", before)
-    return shapes.place([x], axis, [before], before + x.shape[axis] + _checks.size("after", after))
+    axis, before = checks.axis(axis, x.shape), checks.size("before", before)
+    return shapes.place([x], axis, [before], before + x.shape[axis] + checks.size("after", after))
 
 
 # Reductions.
@@ -127,12 +127,12 @@ def _save_reduction(node: Node, _: Graph) -> Step:
 
 def _reduction(op: sums.Reduction, /, x: Value, *, axes: Any, keepdims: Any) -> Value:
     return sums.reduced(
-        op, x, tuple(sorted(_checks.axes(items("axes", axes), x.shape))), _checks.flag("keepdims", keepdims)
+        op, x, tuple(sorted(checks.axes(items("axes", axes), x.shape))), checks.flag("keepdims", keepdims)
     )
 
 
 def _place_of_extreme(op: Op, /, x: Value, *, axis: Any, keepdims: Any) -> Value:
-    return op(x, axis=_checks.axis(axis, x.shape), keepdims=_checks.flag("keepdims", keepdims))
+    return op(x, axis=checks.axis(axis, x.shape), keepdims=checks.flag("keepdims", keepdims))
 
 
 for _each in sums.SUM, reductions.MAX, reductions.MIN:

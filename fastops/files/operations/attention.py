@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from fastops import _checks, _sizes
 from fastops._graph.graph import Graph, Node, current
 from fastops._graph.value import Value
 from fastops._ops import attention, sequences
+from fastops._support import checks, symbolic
 from fastops.files.listing import Step
 from fastops.files.operations.table import check_rank, culprit, floats, operation
 
@@ -17,8 +17,8 @@ def _save_check(node: Node, _: Graph) -> Step:
 @operation("check_offsets", sequences.CHECK_OFFSETS, save=_save_check)
 def _check_offsets(offsets: Value, *, rows: Any) -> Value:
     """They are checked in every run, unless they have just been."""
-    rows, check = _checks.size("rows", rows), current().made_by(offsets, sequences.CHECK_OFFSETS)
-    checked = check and _sizes.same(check.attributes["rows"], rows)
+    rows, check = checks.size("rows", rows), current().made_by(offsets, sequences.CHECK_OFFSETS)
+    checked = check and symbolic.same(check.attributes["rows"], rows)
     return offsets if checked else sequences.checked(offsets, rows, culprit("offsets"))
 
 
@@ -30,7 +30,7 @@ def _positions(offsets: Value, *, rows: Any) -> Value:
 @operation("sequence_pool", sequences.POOL)
 def _pool(x: Value, offsets: Value, *, mode: Any) -> Value:
     offsets = _check_offsets(offsets, rows=sequences.rows_of(x.shape))
-    return sequences.POOL(*floats(x), offsets, mode=_checks.choice("mode", mode, sequences.POOLING_MODES))
+    return sequences.POOL(*floats(x), offsets, mode=checks.choice("mode", mode, sequences.POOLING_MODES))
 
 
 def _save_attention(node: Node, _: Graph) -> Step:
@@ -47,12 +47,12 @@ def _attention(q: Value, k: Value, v: Value, mask: Any, offsets: Any, *, scale: 
     for name, x in zip("qkv", (q, k, v)):
         check_rank(name, x, 4)
     q, k, v, mask = floats(q, k, v, mask)
-    scale, causal = _checks.number("scale", scale), _checks.flag("causal", causal)
+    scale, causal = checks.number("scale", scale), checks.flag("causal", causal)
     if offsets is None:
         return attention.attention(q, k, v, mask, scale=scale, causal=causal)
     if mask is not None:
         raise ValueError("it takes a mask or offsets, not both")
     for name, x, features in ("q", q, k.shape[3] or 1), ("k", k, k.shape[3]), ("v", v, v.shape[3]):
-        _checks.same_shape(name, x.shape, (1, *q.shape[1:3], features))
+        checks.same_shape(name, x.shape, (1, *q.shape[1:3], features))
     offsets = _check_offsets(offsets, rows=q.shape[2])
     return attention.ATTENTION(q, k, v, None, offsets, None, None, scale=scale, causal=causal)[0]

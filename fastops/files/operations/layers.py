@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from fastops import _checks, _sizes
 from fastops._graph.graph import Graph, Node
 from fastops._graph.value import Value
 from fastops._ops import batch_norm, convolution, pooling, products
-from fastops._plan.buffer import Shape
 from fastops._plan.pool import Sliding
 from fastops._plan.window import Geometry
+from fastops._support import checks, symbolic
+from fastops._support.arrays import Shape
 from fastops._trace.traced import active
 from fastops.files.listing import Step
 from fastops.files.operations.table import check_rank, dense, floats, image, items, operation, pair, real
@@ -20,11 +20,11 @@ def _save_product(node: Node, _: Graph) -> Step:
 
 @operation("matmul", products.PRODUCT, save=_save_product, optional=2)
 def matmul(left: Value, right: Value, bias: Value | None, *, scale: Any) -> Value:
-    stacked = left.ndim == right.ndim == 3 and bias is None and _sizes.agree(left.shape[0], right.shape[0])
-    if not (stacked or left.ndim >= right.ndim == 2) or not _sizes.agree(left.shape[-1], right.shape[-2]):
+    stacked = left.ndim == right.ndim == 3 and bias is None and symbolic.agree(left.shape[0], right.shape[0])
+    if not (stacked or left.ndim >= right.ndim == 2) or not symbolic.agree(left.shape[-1], right.shape[-2]):
         raise ValueError(f"shapes {left.shape} and {right.shape} do not fit a matrix product")
     if bias is not None:
-        _checks.same_shape("bias", bias.shape, (1, right.shape[1])[-max(bias.ndim, 1) :])
+        checks.same_shape("bias", bias.shape, (1, right.shape[1])[-max(bias.ndim, 1) :])
     left, right, bias = floats(left, right, bias)
     return products.product(left, right, bias, real("scale", scale))
 
@@ -40,7 +40,7 @@ def _save_convolution(node: Node, _: Graph) -> Step:
 
 def _geometry(weight: Value, stride: Any, before: Any, after: Shape, dilation: Any, groups: Any) -> Geometry:
     check_rank("the weight", weight, 4, filled=True)
-    if weight.shape[0] % _checks.count("groups", groups):
+    if weight.shape[0] % checks.count("groups", groups):
         raise ValueError(f"groups, {groups}, must divide axis 0 of the weight, of shape {weight.shape}")
     before, taps = pair("before", before, 0), pair("the kernel", weight.shape[2:])
     surplus = after[0] - before[0], after[1] - before[1]
@@ -56,8 +56,8 @@ def conv2d(x: Value, weight: Value, bias: Value | None, *, after: Any, **window:
 
 @operation("conv_transpose2d", convolution.TRANSPOSED, save=_save_convolution)
 def conv_transpose2d(x: Value, weight: Value, *, after: Any, **window: Any) -> Value:
-    (x, weight), after = floats(x, weight), pair("after", after, -_checks.LARGEST_SETTING)
-    extra: Any = tuple(_sizes.maximum(-each, 0) for each in after)
+    (x, weight), after = floats(x, weight), pair("after", after, -checks.LARGEST_SETTING)
+    extra: Any = tuple(symbolic.maximum(-each, 0) for each in after)
     g = _geometry(weight, after=(after[0] + extra[0], after[1] + extra[1]), **window)
     return convolution.conv_transpose2d(x, weight, None, g, extra, active().winograd)
 
@@ -75,7 +75,7 @@ def normalise_channels(x: Value, weight: Value, bias: Value, mean: Any, variance
     x, *state = floats(x, weight, bias, mean, variance)
     weight, bias, mean, variance = (dense("each channel's numbers", each, weight.shape) for each in state)
     statistics: Any = (mean, variance, None) if mean else ()
-    return batch_norm.batch_norm(x, weight, bias, statistics, _checks.non_negative("eps", eps), 0.0, False)
+    return batch_norm.batch_norm(x, weight, bias, statistics, checks.non_negative("eps", eps), 0.0, False)
 
 
 def _save_pool(node: Node, _: Graph) -> Step:
@@ -89,14 +89,14 @@ def pool(
     count_padding: Any, divisor: Any,
 ) -> Value:  # fmt: skip
     sizes = pair("kernel", kernel), pair("stride", stride), pair("before", before, 0), pair("after", after, 0)
-    ceil_modes = [_checks.flag("ceil_mode", each) for each in items("ceil_mode", ceil_mode, 2)]
+    ceil_modes = [checks.flag("ceil_mode", each) for each in items("ceil_mode", ceil_mode, 2)]
     axes = [Sliding(*axis) for axis in zip(*sizes, pair("dilation", dilation), ceil_modes)]
     if any(max(axis.before, axis.after) >= axis.span for axis in axes):
         raise ValueError(f"the padding, {before} and {after}, must be smaller than the window")
-    kind, divisor = _checks.choice("kind", kind, pooling.KINDS), _checks.optional(_checks.count)("divisor", divisor)
-    return pooling.sliding_pool(image(x), axes, kind, _checks.flag("count_padding", count_padding), divisor)
+    kind, divisor = checks.choice("kind", kind, pooling.KINDS), checks.optional(checks.count)("divisor", divisor)
+    return pooling.sliding_pool(image(x), axes, kind, checks.flag("count_padding", count_padding), divisor)
 
 
 @operation("adaptive_pool", pooling.ADAPTIVE_POOL)
 def _adaptive_pool(x: Value, *, size: Any, kind: Any) -> Value:
-    return pooling.adaptive_pool(image(x), pair("size", size), _checks.choice("kind", kind, pooling.KINDS))
+    return pooling.adaptive_pool(image(x), pair("size", size), checks.choice("kind", kind, pooling.KINDS))

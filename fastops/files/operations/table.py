@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastops import _checks, _sizes
 from fastops._graph.graph import Graph, Node, Op, current
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
 from fastops._ops import shapes
-from fastops._plan.buffer import INT64, Shape
+from fastops._support import checks, symbolic
+from fastops._support.arrays import INT64, Shape
 from fastops.files.listing import MOST_AXES, Step
 
 Builder = Callable[..., Any]  # of (*inputs, **attributes); it gives a Value, or several
@@ -73,7 +73,7 @@ def check_rank(name: str, x: Value, rank: int, filled: bool = False) -> None:
 
 def dense(name: str, x: Value | None, shape: Shape) -> Any:
     if x is not None:
-        _checks.same_shape(name, x.shape, shape)
+        checks.same_shape(name, x.shape, shape)
     return x and shapes.arrange(x)
 
 
@@ -84,22 +84,22 @@ def items(name: str, given: Any, length: int | None = None) -> Sequence[Any]:
 
 
 def checked_shape(given: Any) -> Shape:
-    return tuple(_checks.size("a size", size) for size in items("shape", given))
+    return tuple(checks.size("a size", size) for size in items("shape", given))
 
 
 def pair(name: str, given: Any, least: int = 1) -> Any:
-    return tuple(_checks.size(name, each, least, _checks.LARGEST_SETTING) for each in items(name, given, 2))
+    return tuple(checks.size(name, each, least, checks.LARGEST_SETTING) for each in items(name, given, 2))
 
 
 def real(name: str, given: Any) -> Any:
     """Any number. JSON has no "inf", "-inf" and "nan", so those are text."""
     if given in ("inf", "-inf", "nan") if isinstance(given, str) else isinstance(given, float):
         return float(given)
-    return given if isinstance(given, _sizes.Size) else float(_checks.integer(name, given))
+    return given if isinstance(given, symbolic.Size) else float(checks.integer(name, given))
 
 
 def checked_dtype(given: Any) -> np.dtype:
-    return np.dtype(_checks.choice("dtype", given, ("float32", "float64", "int64")))
+    return np.dtype(checks.choice("dtype", given, ("float32", "float64", "int64")))
 
 
 def image(x: Value) -> Value:

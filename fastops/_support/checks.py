@@ -11,8 +11,8 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from fastops import _sizes
-from fastops._plan.buffer import FLOAT32, FLOAT64, INT64, Shape, check_size
+from fastops._support import symbolic
+from fastops._support.arrays import FLOAT32, FLOAT64, INT64, Shape, check_size
 
 LARGEST_SETTING = 2**31 - 1  # of a count, kernel, stride, padding or dilation
 Check = Callable[[str, Any], Any]  # takes an argument's name and value; returns the clean value or raises
@@ -113,7 +113,7 @@ def shaped_array(name: str, value: Any, shape: Shape, dtype: np.dtype) -> np.nda
 
 
 def same_shape(name: str, shape: Shape, wanted: Shape, like: str = "") -> None:
-    if not _sizes.agree(shape, wanted):
+    if not symbolic.agree(shape, wanted):
         raise ValueError(f"{name} must have {f'the shape of {like},' if like else 'shape'} {wanted}, got {shape}")
 
 
@@ -149,8 +149,8 @@ def integer(name: str, value: Any, least: int = -(2**63), most: int = 2**63 - 1)
 
 def size(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> Any:
     """An integer that may follow the free axes of an export."""
-    checked = integer(name, _sizes.example(value), least, most)
-    return value if isinstance(value, _sizes.Size) else checked
+    checked = integer(name, symbolic.example(value), least, most)
+    return value if isinstance(value, symbolic.Size) else checked
 
 
 def count(name: str, value: Any) -> int:

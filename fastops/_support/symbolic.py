@@ -49,7 +49,7 @@ class Atom(NamedTuple):
     natural: bool  # it is an int, and never negative
 
 
-class FreeSizes:
+class Symbols:
     """Those of one export. `lift` makes a traced value of a size that meets an array."""
 
     def __init__(self, lift: Callable[[Size], Any]) -> None:
@@ -93,23 +93,23 @@ def _ordering(compare: Callable[[Any, Any], bool]) -> Callable[..., Any]:
 
 
 class Size:
-    __slots__ = ("example", "free", "grown", "terms")
+    __slots__ = ("example", "symbols", "grown", "terms")
 
-    def __init__(self, free: FreeSizes, terms: Terms) -> None:
-        self.free, self.terms = free, terms
+    def __init__(self, symbols: Symbols, terms: Terms) -> None:
+        self.symbols, self.terms = symbols, terms
         self.example, self.grown = (
-            sum(factor * math.prod(free.atoms[atom].samples[sample] for atom in atoms) for atoms, factor in terms)
+            sum(factor * math.prod(symbols.atoms[atom].samples[sample] for atom in atoms) for atoms, factor in terms)
             for sample in (0, 1)
         )
 
     def parts(self) -> tuple[str, Any, Any]:
         """The last step in calculating it: a symbol as in an Atom, and two operands."""
-        build, half, (atoms, factor) = self.free.polynomial, len(self.terms) // 2, self.terms[0]
+        build, half, (atoms, factor) = self.symbols.polynomial, len(self.terms) // 2, self.terms[0]
         if half:
             return "+", build(self.terms[half:]), build(self.terms[:half])
         if factor != 1 or len(atoms) > 1:
             return "*", build([(atoms[:1], 1)]), build([(atoms[1:], factor)])
-        return self.free.atoms[atoms[0]][:3]
+        return self.symbols.atoms[atoms[0]][:3]
 
     __add__, __radd__ = _arithmetic(lambda a, b: calculate("+", a, b))
     __sub__, __rsub__ = _arithmetic(lambda a, b: a + b * -1)
@@ -135,7 +135,7 @@ class Size:
         inputs = tuple(x.item() if isinstance(x, (np.ndarray, np.number)) and not x.ndim else x for x in inputs)
         if ufunc in _UFUNCS and not kwargs and all(isinstance(x, (int, float, Size)) for x in inputs):
             return _UFUNCS[ufunc](*inputs)
-        return getattr(ufunc, method)(*(self.free.lift(x) if isinstance(x, Size) else x for x in inputs), **kwargs)
+        return getattr(ufunc, method)(*(self.symbols.lift(x) if isinstance(x, Size) else x for x in inputs), **kwargs)
 
     def __eq__(self, other: object) -> Any:
         return self._equals(other)
@@ -204,7 +204,7 @@ def agree(a: Any, b: Any) -> bool:
     if example(a) != example(b):
         return False
     if not same(a, b):
-        (a if isinstance(a, Size) else b).free.requirements[frozenset(map(key, (a, b)))] = a, b
+        (a if isinstance(a, Size) else b).symbols.requirements[frozenset(map(key, (a, b)))] = a, b
     return True
 
 
@@ -212,7 +212,7 @@ def example(x: Any) -> Any:
     return x.example if isinstance(x, Size) else x
 
 
-def any_free(*numbers: Any) -> bool:
+def is_symbolic(*numbers: Any) -> bool:
     return any(isinstance(number, Size) for number in numbers)
 
 
@@ -224,7 +224,7 @@ def is_natural(x: Any) -> bool:
     """Whether it is known never to be negative."""
     if not isinstance(x, Size):
         return is_whole(x) and x >= 0
-    return all(factor >= 0 and all(x.free.atoms[atom].natural for atom in atoms) for atoms, factor in x.terms)
+    return all(factor >= 0 and all(x.symbols.atoms[atom].natural for atom in atoms) for atoms, factor in x.terms)
 
 
 def minimum(a: Any, b: Any) -> Any:
@@ -239,12 +239,12 @@ def calculate(symbol: str, a: Any, b: Any) -> Any:
     if not (isinstance(a, Size) or isinstance(b, Size)):
         return OPERATORS[symbol](a, b)
     a, b = (int(x) if isinstance(x, bool) else x for x in (a, b))
-    free, whole = (a if isinstance(a, Size) else b).free, is_whole(a) and is_whole(b)
+    symbols, whole = (a if isinstance(a, Size) else b).symbols, is_whole(a) and is_whole(b)
     if whole and symbol == "+":
-        return free.polynomial(_terms(a) + _terms(b))
+        return symbols.polynomial(_terms(a) + _terms(b))
     if whole and symbol == "*":
-        return free.polynomial((x + y, m * n) for x, m in _terms(a) for y, n in _terms(b))
-    if whole and symbol == "//" and len(_terms(b)) == 1 and not same(quotient := _divisible_part(free, a, b), 0):
+        return symbols.polynomial((x + y, m * n) for x, m in _terms(a) for y, n in _terms(b))
+    if whole and symbol == "//" and len(_terms(b)) == 1 and not same(quotient := _divisible_part(symbols, a, b), 0):
         return quotient + (a - quotient * b) // b
     if whole and symbol in ("least", "most") and (is_natural(a - b) or is_natural(b - a)):
         return a if is_natural(a - b) == (symbol == "most") else b
@@ -257,7 +257,7 @@ def calculate(symbol: str, a: Any, b: Any) -> Any:
         whole and symbol in ("//", "least", "most") and (any if symbol == "most" else all)(map(is_natural, (a, b)))
     )
     samples = (first, second) if whole or symbol == "floor" else (float(first), float(second))
-    return free.size_of(Atom(symbol, a, b, samples, natural))
+    return symbols.size_of(Atom(symbol, a, b, samples, natural))
 
 
 def _terms(x: Any) -> Terms:
@@ -268,10 +268,10 @@ def _samples(x: Any) -> tuple[float, float]:
     return (x.example, x.grown) if isinstance(x, Size) else (x, x)
 
 
-def _divisible_part(free: FreeSizes, a: Any, b: Any) -> Any:
+def _divisible_part(symbols: Symbols, a: Any, b: Any) -> Any:
     """What a // b is without dividing any atom, for a `b` of one term."""
     ((divisors, size),) = _terms(b)
-    return free.polynomial(
+    return symbols.polynomial(
         (tuple((Counter(atoms) - Counter(divisors)).elements()), factor // size)
         for atoms, factor in _terms(a)
         if Counter(divisors) <= Counter(atoms) and (factor % size == 0 or not atoms)
@@ -299,7 +299,7 @@ def from_start(index: Any, size: Any) -> Any:
 
 def sliced(size: Any, item: slice) -> tuple[Any, Any, int]:
     """The start, the count and the step of a slice."""
-    if not any_free(size, item.start, item.stop):
+    if not is_symbolic(size, item.start, item.stop):
         places = range(size)[item]
         return places[0] if places else 0, len(places), places.step if len(places) > 1 else 1
     step = range(0)[:: item.step].step

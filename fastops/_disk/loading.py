@@ -1,29 +1,15 @@
-"""State changes whole or not at all: whatever can fail comes first and yields changes, which `commit` then makes."""
+"""Loads a tensor into an array that exists, in two phases: see _support/changes.py."""
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastops import _checks
 from fastops._disk.tensor_file import StoredTensor
+from fastops._support import checks
+from fastops._support.changes import Change
 
-Change = Callable[[], object]  # it has been checked, has its memory, and does no harm if it is made twice
 LARGEST_KEPT = 64 << 10  # bytes of a tensor that is quicker to keep than to read twice
-
-
-def commit(*changes: Change) -> None:
-    """Makes all the changes. Ctrl-C in their midst is raised after the last one; a second Ctrl-C is not held back."""
-    made = 0
-    try:
-        for change in changes:
-            change()
-            made += 1
-    except BaseException:
-        for change in changes[made:]:
-            change()
-        raise
 
 
 def copying(name: str, target: np.ndarray, source: ArrayLike | StoredTensor) -> Change:
@@ -32,8 +18,8 @@ def copying(name: str, target: np.ndarray, source: ArrayLike | StoredTensor) -> 
         raise ValueError(f"{name} cannot be loaded: its array is read-only")
     if not isinstance(source, StoredTensor):
         # A copy, since it may be a view of a target.
-        return partial(np.copyto, target, _checks.shaped_array(name, source, target.shape, target.dtype).copy())
-    _checks.same_shape(name, source.shape, target.shape)
+        return partial(np.copyto, target, checks.shaped_array(name, source, target.shape, target.dtype).copy())
+    checks.same_shape(name, source.shape, target.shape)
     if target.nbytes <= LARGEST_KEPT or not source.file.is_leased:  # it could then change before a second reading
         source.read_into(values := np.empty_like(target))
         return partial(np.copyto, target, values)

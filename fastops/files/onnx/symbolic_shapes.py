@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fastops._sizes import is_whole, maximum, minimum
+from fastops._support.symbolic import is_whole, maximum, minimum
 
 # These only move elements, add or multiply, so their usual rules hold.
 USUAL = {"Add", "Concat", "ConstantOfShape", "Expand", "Flatten", "Gather", "Identity", "Mul", "Neg", "Pad", "Range"}

@@ -1,0 +1,1 @@
+"""Small helpers for every other package. Nothing here knows of graphs or layers."""
