@@ -7,6 +7,7 @@ FASTOPS_SANITIZE=1    build with AddressSanitizer and UndefinedBehaviorSanitizer
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -37,6 +38,7 @@ FORMS = {
     "avx2_int8": ("avx2", []),
     "neon_dot": ("neon", ["-march=armv8.2-a+dotprod"]),
 }
+NARROW_SOURCES = ("narrow_table.c", "quantise.c", "round.c")  # only the narrow forms have these
 # The assembler may be older than the compiler, so this has the instruction, and not just its flag.
 FORM_PROBE = """#include "fastops/form.h"
 vec probe(const vec *a, const vec *b, vec sum) { return vproducts(a, b, sum); }
@@ -68,6 +70,20 @@ def wanted(option: str) -> bool:
 def unit_flags(isa: str, bits: int, table: str) -> list[str]:
     defines = [f'-DFO_ISA_HEADER="fastops/simd/{isa}.h"', f"-DFO_REAL_BITS={bits}", f"-DFO_TABLE=fo_{table}"]
     return [*INSTRUCTION_SETS[isa][1], *defines]
+
+
+def kernel_table() -> str:
+    """C for all kernels as one unit, which exports only the table of their KERNEL and RECORD declarations."""
+    sources = sorted(path for path in Path("fastops/kernels").glob("*.c") if path.name not in NARROW_SOURCES)
+    headers = sorted([*Path("fastops/kernels").glob("*.h"), *Path("include/fastops").glob("*.h")])
+    text = "".join(path.read_text(encoding="utf-8") for path in [*headers, *sources])
+    entries = ['{"operations", operation_names, 0, NULL}']
+    entries += [f"RECORD_ENTRY({name})" for name in re.findall(r"^RECORD\((\w+)", text, re.MULTILINE)]
+    entries += [f"ENTRY({name})" for name in re.findall(r"^KERNEL\((\w+)", text, re.MULTILINE)]
+    includes = "".join(f'#include "{path.name}"\n' for path in sources)
+    return f"""{includes}static const fo_kernel KERNELS[] = {{{", ".join(entries)}}};
+const fo_table FO_TABLE = TABLE_OF(KERNELS);
+"""
 
 
 def openmp_choices() -> Iterator[tuple[list[str], list[str]]]:
@@ -139,8 +155,12 @@ class BuildKernels(build_ext):
 
         macros = self.predefined_macros()
         isas = [isa for isa, (macro, _) in INSTRUCTION_SETS.items() if macro in macros]
+        table = Path(self.build_temp, "table.c")
+        table.parent.mkdir(parents=True, exist_ok=True)
+        table.write_text(kernel_table(), encoding="utf-8")
+        flags += ["-iquote", "fastops/kernels"]
         jobs = [
-            (f"{isa}_{bits}", ["fastops/kernels/table.c"], flags + unit_flags(isa, bits, f"{isa}_{bits}"))
+            (f"{isa}_{bits}", [str(table)], flags + unit_flags(isa, bits, f"{isa}_{bits}"))
             for isa in isas
             for bits in (32, 64)
         ]

@@ -31,7 +31,7 @@ def _copy_rate() -> float:
     x, out = np.ones(1 << 26, np.float32), np.ones(1 << 26, np.float32)
     b = Builder()
     from_x, to = b.input(x), b.input(out)
-    maps.emit(b, to.dtype, [maps.Step("copy", (0,), 1)], [from_x], [], {1: to})
+    maps.emit(b, to.dtype, [maps.Instruction("copy", (0,), 1)], [from_x], [], {1: to})
     program, workspace = b.assemble([]), native.Workspace()
     return 2 * x.nbytes / _best_seconds(lambda: program.run((x, out), workspace))
 

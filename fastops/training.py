@@ -13,7 +13,7 @@ from fastops._ops import embedding, shapes, updates
 from fastops._ops.updates import Gradient
 from fastops._plan.pipeline import Pipeline
 from fastops._run import arguments
-from fastops._run.arguments import CallForm
+from fastops._run.arguments import StaticArguments
 from fastops._run.calls import CALLS
 from fastops._run.model import Arrays
 from fastops._run.model_trace import ModelTrace, is_traced
@@ -213,7 +213,7 @@ class Step:
         owner.last, owner.runs, self._pipeline = plan.report, owner.runs + 1, plan.program.primitives
         return outputs
 
-    def _record(self, arrays: Arrays, form: CallForm | None) -> ModelTrace:
+    def _record(self, arrays: Arrays, form: StaticArguments | None) -> ModelTrace:
         trace = ModelTrace(min(p._data.dtype for p in self._parameters))
         trace.winograd, trace.graph.precision = self._winograd, self._precision
         for each in self._optimizers:

@@ -63,9 +63,9 @@ def form(request, use_form):
 @pytest.fixture
 def any_size(monkeypatch):
     """Products of any size take the lower precision."""
-    for name in "SMALLEST_FOURFOLD", "SMALLEST_TWOFOLD", "SMALLEST_ROUNDED_ANEW":
+    for name in "SMALLEST_FOURFOLD", "SMALLEST_TWOFOLD", "SMALLEST_REQUANTISED":
         monkeypatch.setattr(Target, name, (1, 1))
-    monkeypatch.setattr(Target, "FEWEST_ROUNDED_CHANNELS", 1)
+    monkeypatch.setattr(Target, "FEWEST_QUANTISED_CHANNELS", 1)
 
 
 @pytest.fixture

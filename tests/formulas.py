@@ -115,9 +115,9 @@ def pad(F, rng, x, y):
 
 
 def product(F, rng, x, y):
-    depth, turned = x.shape[-1], np.tanh(np.swapaxes(x, -1, max(x.ndim - 2, 0)))
+    depth, transposed = x.shape[-1], np.tanh(np.swapaxes(x, -1, max(x.ndim - 2, 0)))
     weights = rng.normal(size=(*some(rng, [(), (2, *[1] * max(x.ndim - 2, 0))]), depth, 3))
-    right = some(rng, [turned, weights, rng.normal(size=depth)])
+    right = some(rng, [transposed, weights, rng.normal(size=depth)])
     return some(rng, [np.matmul, np.dot] if x.ndim + right.ndim < 6 else [np.matmul])(np.tanh(x), right)
 
 

@@ -18,7 +18,7 @@ F = fo.functional
 @pytest.fixture(params=["tiles", "pairs", "across groups", "folded"])
 def form(request, monkeypatch):
     """Takes that form wherever it can be taken."""
-    forms, wanted = conv.forms, request.param
+    forms, wanted = conv.variants, request.param
 
     def only(*sizes):
         found = forms(*sizes)
@@ -27,9 +27,9 @@ def form(request, monkeypatch):
         ]
         return liked or found[:1]
 
-    monkeypatch.setattr(conv, "forms", only)
-    monkeypatch.setattr(conv, "best_form", conv.best_form.__wrapped__)
-    monkeypatch.setattr(conv_dx, "phase_form", conv_dx.phase_form.__wrapped__)
+    monkeypatch.setattr(conv, "variants", only)
+    monkeypatch.setattr(conv, "best_variant", conv.best_variant.__wrapped__)
+    monkeypatch.setattr(conv_dx, "phase_variant", conv_dx.phase_variant.__wrapped__)
     monkeypatch.setattr(conv_dx, "_folded_cycles", lambda *_: -1 if wanted == "folded" else math.inf)
     monkeypatch.setattr(conv_dx, "_widened_cycles", lambda *_: math.inf)
     monkeypatch.setattr(conv_patches, "suits", lambda *_: False)
@@ -100,7 +100,7 @@ def test_shares_of_patches_that_tile_the_input_are_only_moved(isa, dtype, monkey
     monkeypatch.setattr(Target, "SHARES_BYTES", 1)
     for settings, shape, moved in [
         ((3, 5, (4, 2), (4, 2)), (5, 3, 8, 6), True),
-        ((1, 70, 16, 16), (2, 1, 32, 48), True),  # with more outputs than pixels, the shares are turned
+        ((1, 70, 16, 16), (2, 1, 32, 48), True),  # with more outputs than pixels, the shares are transposed
         ((17, 9, (2, 20), 7), (3, 17, 2, 20), True),
         ((3, 5, 2, 2), (2, 3, 4, 5), False),  # a column is left over
         ((3, 5, 2, 1, 0, 2), (2, 3, 4, 4), False),

@@ -1,6 +1,6 @@
 """The kernels that three typical models run, and what is fused into each. A lost fusion changes no number, only these.
 
-Each line is a layer's key and its kernels, in running order. The models are so small that no sum is cut into slabs.
+Each line is a layer's key and its kernels, in running order. The models are so small that no sum is split.
 """
 
 import math

@@ -16,8 +16,8 @@ BIAS = 2  # the place of that input in a product, a convolution and a batch norm
 
 def _fixed(graph: Graph, value: Value) -> Held | None:
     """The array that never changes, of which the value is a view."""
-    if turn := graph.made_by(value, shapes.TRANSPOSE):  # a reshape after it could be a copy
-        value = turn.inputs[0]
+    if transposition := graph.made_by(value, shapes.TRANSPOSE):  # a reshape after it could be a copy
+        value = transposition.inputs[0]
     while view := graph.made_by(value, shapes.RESHAPE):
         value = view.inputs[0]
     held = graph.held.get(value)

@@ -25,7 +25,7 @@ _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _NULL = object()  # the slot beside a callable
 
 
-class Step(NamedTuple):
+class Lookup(NamedTuple):
     kind: str  # "attribute", "item", "get" for the method, or "len"
     key: Any = UNKNOWN  # an int, a str or a Path
 
@@ -41,10 +41,10 @@ class Path(NamedTuple):
 
     root: str
     is_global: bool
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Lookup, ...] = ()
 
     def then(self, kind: str, key: Any = UNKNOWN) -> Path:
-        return self._replace(steps=(*self.steps, Step(kind, key)))
+        return self._replace(steps=(*self.steps, Lookup(kind, key)))
 
     def __str__(self) -> str:
         return self.root + "".join(map(str, self.steps))
@@ -235,7 +235,7 @@ class _Simulation:
         if builtin in ("getattr", "hasattr") and len(arguments) > 1:
             self.found.probed.update(key.value for key in arguments[1:2] if isinstance(key, _Constant))
             result, rest = self.step(arguments[0], "attribute", arguments[1]), arguments[2:]
-        elif isinstance(callee, Path) and callee.steps[-1:] == (Step("attribute", "get"),) and arguments:
+        elif isinstance(callee, Path) and callee.steps[-1:] == (Lookup("attribute", "get"),) and arguments:
             result, rest = self.step(callee._replace(steps=callee.steps[:-1]), "get", arguments[0]), arguments[1:]
         else:
             result, rest = self.use(callee, Access.CALL), arguments

@@ -16,11 +16,11 @@ import numpy as np
 from fastops._core import native
 from fastops._core.native import ABSENT, Attention
 from fastops._guards import bytecode, kinds
-from fastops._guards.bytecode import ANY_NAME, APPENDING, UNKNOWN, Access, Path, Step, Use
+from fastops._guards.bytecode import ANY_NAME, APPENDING, UNKNOWN, Access, Lookup, Path, Use
 from fastops._guards.state import Origin, State, owner_of
 
 Result = TypeVar("Result")
-LAYOUT_STEPS = {Step("len"), *(Step("attribute", name) for name in ("dtype", "ndim", "shape", "size"))}
+LAYOUT_LOOKUPS = {Lookup("len"), *(Lookup("attribute", name) for name in ("dtype", "ndim", "shape", "size"))}
 _ATTENTION: dict[Any, Attention] = {}  # by module
 
 
@@ -205,14 +205,14 @@ class Recorder(native.Watcher):
                 loan = _Loan(value, span, state.origin)
                 self._loans[id(loan)] = loan
                 self._loans_of[id(frame)].append(loan)
-            elif step not in LAYOUT_STEPS and (rest or access is not Access.IDENTITY):
+            elif step not in LAYOUT_LOOKUPS and (rest or access is not Access.IDENTITY):
                 state.escape(value)
         elif access is Access.CALL:
             self._call(value)
         elif access is Access.VALUE:
             state.escape(value)
 
-    def _follow(self, frame: FrameType, variables: dict[str, Any], path: Path) -> tuple[Any, tuple[Step, ...]]:
+    def _follow(self, frame: FrameType, variables: dict[str, Any], path: Path) -> tuple[Any, tuple[Lookup, ...]]:
         """The value at its end, or else an array or UNKNOWN on the way; and the steps that are left."""
         state, value = self._state, UNKNOWN
         if guards := self._variable(frame, variables, path):
@@ -228,7 +228,7 @@ class Recorder(native.Watcher):
             value = state.attribute(value, key) if step.kind == "attribute" else state.item(value, key, step.kind)
         return UNKNOWN if value is ABSENT else value, ()
 
-    def _key(self, frame: FrameType, variables: dict[str, Any], step: Step) -> Any:
+    def _key(self, frame: FrameType, variables: dict[str, Any], step: Lookup) -> Any:
         if not isinstance(step.key, Path):
             return step.key
         key, _ = self._follow(frame, variables, step.key)
@@ -252,7 +252,7 @@ class Recorder(native.Watcher):
         if not (kinds.is_layer(callee) and kinds.is_fixed(native.class_attribute(type(callee), "__call__"))):
             self._state.escape(callee)
 
-    def _write(self, holder: Any, step: Step, access: Access, key: Any) -> None:
+    def _write(self, holder: Any, step: Lookup, access: Access, key: Any) -> None:
         """A write reads nothing, so a log or a count of traces ends no plan. If other code reads what was written,
         its guard has the value from before the trace, and fails."""
         state, own = self._state, native.instance_dict(holder)
@@ -309,7 +309,7 @@ def _origin(frame: FrameType, text: str, line: int) -> Origin:
     return Origin(text, frame, line)
 
 
-def _attribute_names(steps: tuple[Step, ...]) -> list[str]:
+def _attribute_names(steps: tuple[Lookup, ...]) -> list[str]:
     keys = ["get" if step.kind == "get" else step.key for step in steps if step.kind in ("attribute", "get")]
     return [key if isinstance(key, str) else ANY_NAME for key in keys]
 

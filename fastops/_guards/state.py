@@ -117,7 +117,7 @@ class State:
     # Steps along a path. Each gives UNKNOWN where it cannot tell the value, and has then let the holder escape.
 
     def item(self, holder: Any, key: Any, kind: str = "item") -> Any:
-        """`kind` is that of a bytecode.Step."""
+        """`kind` is that of a bytecode.Lookup."""
         method = native.class_attribute(type(holder), {"item": "__getitem__", "get": "get", "len": "__len__"}[kind])
         base = getattr(method, "__objclass__", None)  # of a method that no class written in Python has replaced
         if kind == "len" and base in kinds.COLLECTIONS:

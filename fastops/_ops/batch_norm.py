@@ -45,15 +45,15 @@ def _sizes(b: Lowering, x: Buffer) -> tuple[dict[str, Any], float]:
     return dict(x=x, rows=rows, channels=channels, plane=plane), vectors * 2 * Target.PASS_CYCLES
 
 
-def _sum_slabs(b: Lowering, kernel: str, x: Buffer, **arguments: Any) -> dict[str, Any]:
-    """Emits one of the two summing kernels, and returns its `norm_slabs`."""
-    slabs, cycles = _sizes(b, x)
-    rows, channels, plane = slabs["rows"], slabs["channels"], slabs["plane"]
+def _sum_splits(b: Lowering, kernel: str, x: Buffer, **arguments: Any) -> dict[str, Any]:
+    """Emits one of the two summing kernels, and returns its `norm_splits`."""
+    splits, cycles = _sizes(b, x)
+    rows, channels, plane = splits["rows"], splits["channels"], splits["plane"]
     run = min(plane, PLANE_RUN) or NORM_RUN
-    slab = b.slab(rows, cycles, 8 * channels * x.dtype.itemsize, run, run=run)
-    slabs.update(partials=b.temp((ceil_div(rows, slab), 2 * channels), x.dtype), row_slab=slab)
-    b.emit(kernel, x.dtype, ceil_div(rows, slab), cycles, detail=f"{rows}x{channels}", **slabs, **arguments)
-    return slabs
+    split = b.split(rows, cycles, 8 * channels * x.dtype.itemsize, run, run=run)
+    splits.update(partials=b.temp((ceil_div(rows, split), 2 * channels), x.dtype), row_split=split)
+    b.emit(kernel, x.dtype, ceil_div(rows, split), cycles, detail=f"{rows}x{channels}", **splits, **arguments)
+    return splits
 
 
 def _map_rows(b: Lowering, kernel: str, x: Buffer, **arguments: Any) -> None:
@@ -92,7 +92,7 @@ class BatchNorm(Op):
         b.emit(
             "batch_norm_moments", x.dtype, weight=weight, moments=moments, eps=eps,
             momentum=-1 if momentum is None else momentum,
-            **(_sum_slabs(b, "batch_norm_sums", x) if by_batch else dict(channels=x.shape[1])),
+            **(_sum_splits(b, "batch_norm_sums", x) if by_batch else dict(channels=x.shape[1])),
             **dict(zip(("running_mean", "running_var", "batches"), statistics)),
         )  # fmt: skip
         if node.outputs[0] in b.needed:
@@ -114,7 +114,7 @@ class GradSums(Op):
 
     def lower(self, b: Lowering, node: Node, x: Buffer, dy: Buffer, moments: Buffer) -> Buffer:
         sums = b.output(node.outputs[0])
-        reduce.sum_rows(b, _sum_slabs(b, "batch_norm_grad_sums", x, dy=dy, moments=moments)["partials"], sums)
+        reduce.sum_rows(b, _sum_splits(b, "batch_norm_grad_sums", x, dy=dy, moments=moments)["partials"], sums)
         return sums
 
 

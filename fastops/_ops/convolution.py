@@ -10,7 +10,7 @@ from fastops._graph.value import Value
 from fastops._ops import indexing, sums, weights
 from fastops._ops.elementwise import add
 from fastops._ops.shapes import arrange, place, reshape, resized
-from fastops._plan import conv, conv_dx, conv_patches, int8_filter, moves, rounding, winograd
+from fastops._plan import conv, conv_dx, conv_patches, int8_filter, moves, quantisation, winograd
 from fastops._plan.buffer import CHANNELS_LAST, Buffer
 from fastops._plan.builder import Builder
 from fastops._plan.forms import INT8_WORD
@@ -25,17 +25,21 @@ def _winograd_side(b: Builder, node: Node, x: Buffer, y: Buffer, g: Geometry, pr
 def _convolve_int8(
     b: Builder, x: Buffer, weight: Buffer, factor: Buffer | None, y: Buffer, g: Geometry, post: dict[str, Any]
 ) -> None:
-    form = conv.best_form(b.table(INT8_WORD), resized(x.shape, 1, rounding.int8_words(x.shape[1])), y.shape, g)
-    x, packed, scaling = int8_filter.operands(b, x, conv.as_filter(weight, 1), factor, form.panel)
+    variant = conv.best_variant(
+        b.table(INT8_WORD), resized(x.shape, 1, quantisation.int8_words(x.shape[1])), y.shape, g
+    )
+    x, packed, scaling = int8_filter.operands(b, x, conv.as_filter(weight, 1), factor, variant.panel)
     if y.size:
-        conv.convolve(b, form, x, packed, y, g, **scaling, **post)
+        conv.convolve(b, variant, x, packed, y, g, **scaling, **post)
 
 
 def _attributes(weight: Value, g: Geometry, allow_winograd: bool) -> dict[str, Any]:
     """Of a convolution with these weights, and of its gradients."""
     outputs, channels = weight.shape[:2]
     has_winograd = allow_winograd and winograd.applies(channels, g)
-    allowed = weights.allowed_rounding(weight, channels, outputs, prod(g.taps), has_winograd) if g.groups == 1 else {}
+    allowed = (
+        weights.allowed_quantisation(weight, channels, outputs, prod(g.taps), has_winograd) if g.groups == 1 else {}
+    )
     return dict(geometry=g, winograd=allow_winograd, **allowed)
 
 
@@ -75,7 +79,9 @@ class Convolution(Op):
 
         def make_filter(b: Builder) -> Buffer:
             scaled = weights.scaled(b, weight, factor, 0)
-            return conv.as_filter(scaled if word is None else rounding.in_pairs(b, scaled, 1, CHANNELS_LAST), g.groups)
+            return conv.as_filter(
+                scaled if word is None else quantisation.in_pairs(b, scaled, 1, CHANNELS_LAST), g.groups
+            )
 
         if word == INT8_WORD:
             _convolve_int8(b, x, weight, factor, y, g, post)
@@ -84,7 +90,7 @@ class Convolution(Op):
         elif source is None and conv_patches.suits(y.shape, g):
             conv_patches.forward(b, x, weight, y, g, word is not None, **post)
         else:
-            x = x if word is None else rounding.in_pairs(b, x, 1, CHANNELS_LAST)
+            x = x if word is None else quantisation.in_pairs(b, x, 1, CHANNELS_LAST)
             conv.forward(b, x, y, g, source, make_filter, **post)
         return y
 
@@ -103,11 +109,16 @@ class InputGrad(_Gradient):
     def lower(self, b: Lowering, node: Node, dy: Buffer, weight: Buffer) -> Buffer:
         dx, g = b.output(node.outputs[0], CHANNELS_LAST), node.attributes["geometry"]
         if weights.word_for(b, node) is not None:
-            dy, weight = rounding.in_pairs(b, dy, 1, CHANNELS_LAST), rounding.in_pairs(b, weight, 0, (0, 1, 2, 3))
+            dy, weight = (
+                quantisation.in_pairs(b, dy, 1, CHANNELS_LAST),
+                quantisation.in_pairs(b, weight, 0, (0, 1, 2, 3)),
+            )
             conv_dx.input_grad(b, dy, weight, dx, g, **b.epilogue(dx))
-        elif side := _winograd_side(b, node, dy, dx, winograd.turned(g)):
-            turned = conv.as_filter(weight, 1).transpose(0, 1, 3, 2)
-            winograd.forward(b, dy, dx, winograd.turned(g), side, None, lambda _: turned, True, **b.epilogue(dx))
+        elif side := _winograd_side(b, node, dy, dx, winograd.transposed(g)):
+            transposed = conv.as_filter(weight, 1).transpose(0, 1, 3, 2)
+            winograd.forward(
+                b, dy, dx, winograd.transposed(g), side, None, lambda _: transposed, True, **b.epilogue(dx)
+            )
         else:
             conv_dx.input_grad(b, dy, weight, dx, g, **b.epilogue(dx))
         return dx
@@ -116,14 +127,14 @@ class InputGrad(_Gradient):
 class FilterGrad(_Gradient):
     def lower(self, b: Lowering, node: Node, x: Buffer, dy: Buffer) -> Buffer:
         dw, g = b.output(node.outputs[0]), node.attributes["geometry"]
-        rounds = weights.word_for(b, node) is not None
-        if not rounds and (side := _winograd_side(b, node, x, dy, g)):
+        quantises = weights.word_for(b, node) is not None
+        if not quantises and (side := _winograd_side(b, node, x, dy, g)):
             winograd.filter_grad(b, x, dy, dw, g, side)
         elif conv_patches.suits(dy.shape, g):
-            conv_patches.filter_grad(b, x, dy, dw, g, rounds)
-        elif rounds:  # a word takes two images
+            conv_patches.filter_grad(b, x, dy, dw, g, quantises)
+        elif quantises:  # a word takes two images
             conv.filter_grad(
-                b, rounding.in_pairs(b, x, 0, CHANNELS_LAST), rounding.in_pairs(b, dy, 0, CHANNELS_LAST), dw, g
+                b, quantisation.in_pairs(b, x, 0, CHANNELS_LAST), quantisation.in_pairs(b, dy, 0, CHANNELS_LAST), dw, g
             )
         else:
             conv.filter_grad(b, x, dy, dw, g)

@@ -137,13 +137,13 @@ class Cast(Op):
 MAP, CAST = Map("map"), Cast("cast")
 
 
-def step_of(node: Node, operands: tuple[int, ...]) -> maps.Step:
+def step_of(node: Node, operands: tuple[int, ...]) -> maps.Instruction:
     """An elementwise node in a `Map`, where its operands have these numbers."""
     op = node.op
     assert isinstance(op, Elementwise)
     on_integers = all(x.dtype == INT64 for x in node.inputs) and op is not DETACH_STEP
     operands = operands * 2 if op is square else operands
-    return maps.Step("integer_" * on_integers + op.computed_as, operands, op.cycles, **node.attributes)
+    return maps.Instruction("integer_" * on_integers + op.computed_as, operands, op.cycles, **node.attributes)
 
 
 def cast(x: Value, dtype: np.dtype) -> Value:

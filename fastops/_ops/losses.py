@@ -101,10 +101,10 @@ class RowLoss(Op):
         (rows, classes), lanes, reduction = slope.shape, b.table(slope.dtype).lanes, node.attributes["reduction"]
         cycles = rows * (Target.LOSS_ROW_CYCLES + Target.LOSS_CYCLES * ceil_div(classes, lanes))
         scratch = round_up(classes, lanes) * slope.dtype.itemsize
-        if turns := arguments.get("turns"):
-            cycles = ceil_div(rows, lanes) * (Target.TURNED_ROWS_CYCLES + Target.LOSS_CYCLES * classes)
+        if transposes := arguments.get("transposes"):
+            cycles = ceil_div(rows, lanes) * (Target.TRANSPOSED_LOSS_CYCLES + Target.LOSS_CYCLES * classes)
             scratch = classes * lanes * slope.dtype.itemsize
-        block, grad = b.slab(rows, cycles, 8, lanes if turns else 1), b.output(slope)
+        block, grad = b.split(rows, cycles, 8, lanes if transposes else 1), b.output(slope)
         tasks = ceil_div(rows, block)
         result = b.output(value) if reduction == "none" else b.temp((tasks,), FLOAT64)
         b.emit(
@@ -132,7 +132,9 @@ class CrossEntropy(RowLoss):
             **shared, **guard,
         )  # fmt: skip
         options = dict(smoothing=node.attributes["smoothing"], mean=node.attributes["reduction"] == "mean")
-        options["turns"] = classes <= Target.TURNED_CLASSES and rows >= Target.TURNED_ROWS and not options["smoothing"]
+        options["transposes"] = (
+            classes <= Target.FEW_CLASSES and rows >= Target.ENOUGH_ROWS and not options["smoothing"]
+        )
         return self.emit(b, node, logits=moves.dense(b, logits), labels=checked, **shared, **options)
 
 

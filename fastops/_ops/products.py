@@ -9,7 +9,7 @@ from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
 from fastops._ops import shapes, sums, weights
 from fastops._ops.shapes import as_matrix, reshape, swap_last_two
-from fastops._plan import gemm, int8_filter, moves, rounding
+from fastops._plan import gemm, int8_filter, moves, quantisation
 from fastops._plan.buffer import Buffer
 from fastops._plan.builder import Builder
 from fastops._plan.forms import BFLOAT16_WORD, INT8_WORD
@@ -69,7 +69,7 @@ def _operands(
     (depth, columns), source = right.shape, weights.unchanging(right, factor) if right.size else None
     word = weights.word_for(b, node, source is not None)
     if word == BFLOAT16_WORD:
-        left = rounding.in_pairs(b, left, 1)
+        left = quantisation.in_pairs(b, left, 1)
     if source is None:
         return left, right
     panel = b.table(word or left.dtype).panel(columns)
@@ -80,7 +80,7 @@ def _operands(
 
     def make(b: Builder) -> Buffer:
         matrix = weights.scaled(b, right, factor, 1)
-        return (matrix if word is None else rounding.in_pairs(b, matrix, 0)).reshape(*like.shape)
+        return (matrix if word is None else quantisation.in_pairs(b, matrix, 0)).reshape(*like.shape)
 
     return left, gemm.Packed(gemm.pack_filter(b, source, like, make, panel), columns)
 
@@ -89,15 +89,17 @@ PRODUCT = Product("matmul")
 
 
 def product(left: Value, right: Value, bias: Value | None = None, scale: float = 1) -> Value:
-    allowed = weights.allowed_rounding(right, right.shape[0], right.shape[1]) if right.ndim == 2 else {}
+    allowed = weights.allowed_quantisation(right, right.shape[0], right.shape[1]) if right.ndim == 2 else {}
     return PRODUCT(left, right, bias, None, None, scale=scale, **allowed)
 
 
 def _laid_out_like(operand: Value, left: Value, right: Value, attributes: dict[str, Any]) -> Value:
-    """left @ right as an operand's gradient. That of w.T is made as w's, so that no copy has to turn it."""
-    turn = current().made_by(operand, shapes.TRANSPOSE)
-    if turn and left.ndim == right.ndim and turn.attributes["axes"] in ((1, 0), (0, 2, 1)):
-        return swap_last_two(_laid_out_like(turn.inputs[0], swap_last_two(right), swap_last_two(left), attributes))
+    """left @ right as an operand's gradient. That of w.T is made as w's, so that no copy has to transpose it."""
+    transposition = current().made_by(operand, shapes.TRANSPOSE)
+    if transposition and left.ndim == right.ndim and transposition.attributes["axes"] in ((1, 0), (0, 2, 1)):
+        return swap_last_two(
+            _laid_out_like(transposition.inputs[0], swap_last_two(right), swap_last_two(left), attributes)
+        )
     return PRODUCT(left, right, None, None, operand if right.ndim == 3 else None, **attributes)
 
 

@@ -37,12 +37,12 @@ def _together(b: Lowering, x: Buffer, columns: int) -> int:
 
 
 def _softmax_order(b: Lowering, x: Buffer, axis: int) -> Shape:
-    """The memory order to work in: that of x, unless turning it fills so many more lanes that the copies pay."""
+    """The memory order to work in: that of x, unless transposing it fills so many more lanes that the copies pay."""
     lanes, length = b.table(x.dtype).lanes, x.shape[axis]
 
     def cycles(order: Shape) -> float:
         inner = _inner(x.shape, order, axis)
-        copies = 0 if x.is_dense(order) else 2 * x.size / max(min(length, lanes), 1) * Target.TURN_CYCLES
+        copies = 0 if x.is_dense(order) else 2 * x.size / max(min(length, lanes), 1) * Target.FAR_TRANSPOSE_CYCLES
         if inner > 1:
             return copies + x.size / inner * ceil_div(inner, lanes) * (Target.COSTLY_CYCLES + Target.PASS_CYCLES)
         return copies + _cycles(b, x, length, Target.COSTLY_CYCLES)
@@ -155,8 +155,8 @@ class LayerNormGrad(Op):
     ) -> list[Buffer | None]:
         dx, d_weight, d_bias = map(b.output_if_needed, node.outputs)
         rows, columns = moments.shape[0], weight.size
-        slab = b.slab(rows, _cycles(b, x, columns, Target.NORM_GRAD_CYCLES), 2 * columns * x.dtype.itemsize)
-        partials = b.temp((ceil_div(rows, slab), 2 * columns), x.dtype)
+        split = b.split(rows, _cycles(b, x, columns, Target.NORM_GRAD_CYCLES), 2 * columns * x.dtype.itemsize)
+        partials = b.temp((ceil_div(rows, split), 2 * columns), x.dtype)
         arguments: dict[str, Any] = dict(
             node.attributes, x=x, dy=moves.dense(b, dy), weight=weight, moments=moments, dx=dx
         )
@@ -164,7 +164,7 @@ class LayerNormGrad(Op):
             arguments.update(
                 partials=partials, scratch=[round_up(columns, b.table(x.dtype).lanes) * x.dtype.itemsize] * 2
             )
-        _emit(b, "layer_norm_grad", x, columns, Target.NORM_GRAD_CYCLES, slab, **arguments)
+        _emit(b, "layer_norm_grad", x, columns, Target.NORM_GRAD_CYCLES, split, **arguments)
         for start, total in (0, d_bias), (columns, d_weight):
             if total is not None:
                 reduce.sum_rows(b, partials.slice(1, start, columns), total)

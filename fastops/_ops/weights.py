@@ -8,7 +8,7 @@ from fastops._graph.graph import Node, current
 from fastops._graph.value import Value
 from fastops._plan.buffer import Buffer
 from fastops._plan.builder import Builder, Unchanging
-from fastops._plan.rounding import Rounding
+from fastops._plan.quantisation import Quantisation
 from fastops._support.arrays import FLOAT32
 
 
@@ -32,7 +32,7 @@ def scaled(b: Builder, weights: Buffer, factor: Buffer | None, axis: int) -> Buf
         return b.fixed(np.multiply(view, factors.reshape(-1, *[1] * (view.ndim - axis - 1)), result))
 
 
-def allowed_rounding(
+def allowed_quantisation(
     weights: Value, channels: int, columns: int, taps: int = 1, winograd: bool = False
 ) -> dict[str, Any]:
     """The attribute of a new product, if it may round. Only weights count, since their shape is not the batch's."""
@@ -41,14 +41,18 @@ def allowed_rounding(
         return {}
     while (node := graph.producers.get(weights)) and len(node.operands) == 1:
         (weights,) = node.operands
-    return {"rounding": Rounding(graph.precision, channels, columns, taps, winograd)} if weights in graph.held else {}
+    return (
+        {"quantisation": Quantisation(graph.precision, channels, columns, taps, winograd)}
+        if weights in graph.held
+        else {}
+    )
 
 
 def for_gradients(node: Node) -> dict[str, Any]:
     """The attributes of a product's gradients. int8 is too coarse for those."""
-    return {name: x for name, x in node.attributes.items() if name != "rounding" or x.precision == "bfloat16"}
+    return {name: x for name, x in node.attributes.items() if name != "quantisation" or x.precision == "bfloat16"}
 
 
 def word_for(b: Builder, node: Node, unchanging: bool = False) -> np.dtype | None:
     """What the node's operands are rounded to, if anything."""
-    return node.attributes["rounding"].word(b, unchanging) if "rounding" in node.attributes else None
+    return node.attributes["quantisation"].word(b, unchanging) if "quantisation" in node.attributes else None

@@ -44,7 +44,7 @@ class Builder:
         self.input_count = 0
         self.cuts: dict[Hashable, tuple[int, int]] = {}  # of matrix products into tasks: a network repeats its layers
         self.forms = forms.chosen(self.isa)
-        self.rounded: dict[Hashable, Buffer] = {}  # operands in a lower precision, which several products may read
+        self.quantised: dict[Hashable, Buffer] = {}  # operands in a lower precision, which several products may read
         self._stored: list[StoredWeights] = []
         self._calls: list[Call] = []
         self._saved: list[Storage] = []
@@ -111,24 +111,24 @@ class Builder:
 
     @staticmethod
     @lru_cache(256)
-    def slab_count(items: int, cycles: float, partial_bytes: int, run: float = 1) -> int:
-        """The parts of a long sum. They follow the shape alone, so any thread count gives the same bits.
+    def split_count(items: int, cycles: float, partial_bytes: int, run: float = 1) -> int:
+        """Split-K: how many partial sums a long sum has. That follows the shape alone, and never the thread count.
 
         The kernel adds to its part once for every `run` items, and no part takes more than LONGEST_CHAIN of those.
         """
         most = min(
-            Target.MOST_SLABS,
+            Target.MOST_SPLITS,
             items,
-            max(1, min(int(cycles // Target.SMALLEST_SLAB), Target.SLAB_BYTES // max(partial_bytes, 1))),
+            max(1, min(int(cycles // Target.SMALLEST_SPLIT), Target.SPLIT_BYTES // max(partial_bytes, 1))),
         )
         for_threads = 1 << most.bit_length() >> 1  # a power of two divides evenly among most teams
         return max(for_threads, min(items, ceil(items / (run * Target.LONGEST_CHAIN))))
 
-    def slab(self, items: int, cycles: float, partial_bytes: int, multiple: int = 1, run: float = 1) -> int:
-        """The items of one such part."""
+    def split(self, items: int, cycles: float, partial_bytes: int, multiple: int = 1, run: float = 1) -> int:
+        """The items of one such split."""
         if items == 0:
             return multiple
-        return round_up(ceil_div(items, self.slab_count(items, cycles, partial_bytes, run)), multiple)
+        return round_up(ceil_div(items, self.split_count(items, cycles, partial_bytes, run)), multiple)
 
     def emit(
         self,

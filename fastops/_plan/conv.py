@@ -30,7 +30,7 @@ def as_filter(weight: Buffer, groups: int) -> Buffer:
     return weight.reshape(groups, outputs // groups, channels, prod(taps)).transpose(0, 3, 2, 1)
 
 
-class Form(NamedTuple):
+class Variant(NamedTuple):
     """The kernel, and how it fills its lanes."""
 
     cycles: float
@@ -39,7 +39,7 @@ class Form(NamedTuple):
     paired: bool = False  # input channels are read in pairs; see fastops/kernels/tile.h
 
 
-def forms(table: Table, channels: int, outputs: int, groups: int, pixels: int, visits: int) -> list[Form]:
+def variants(table: Table, channels: int, outputs: int, groups: int, pixels: int, visits: int) -> list[Variant]:
     """Each way to make so many output pixels, with its cycles for that alone."""
     inputs, columns, found = channels // groups, outputs // groups, []
     multiplied = groups > 1 and min(inputs, columns) == 1 and columns < table.lanes
@@ -48,10 +48,10 @@ def forms(table: Table, channels: int, outputs: int, groups: int, pixels: int, v
         vectors = ceil_div(columns << paired, table.lanes)
         step = Target.NARROW_STEP_CYCLES if vectors == 1 else Target.STEP_CYCLES
         cycles = groups * vectors * (visits * (inputs >> paired) * step + pixels * store)
-        found.append(Form(cycles / Target.PAIRING_GAIN**paired, False, table.panel(columns << paired), paired))
+        found.append(Variant(cycles / Target.PAIRING_GAIN**paired, False, table.panel(columns << paired), paired))
     if groups > 1 and channels < LARGEST_SPREAD:
         each = visits * inputs * Target.DEPTHWISE_STEP_CYCLES + pixels * Target.STORE_CYCLES
-        found.append(Form(ceil_div(outputs, table.lanes) * each, True, round_up(outputs, table.lanes)))
+        found.append(Variant(ceil_div(outputs, table.lanes) * each, True, round_up(outputs, table.lanes)))
     return found
 
 
@@ -65,8 +65,8 @@ def spreading_cycles(table: Table, x: Shape, y: Shape, g: Geometry) -> float:
 
 
 @lru_cache(256)
-def best_form(table: Table, x: Shape, y: Shape, g: Geometry) -> Form:
-    found = forms(table, x[1], y[1], g.groups, y[0] * y[2] * y[3], window.visits(x, y, g))
+def best_variant(table: Table, x: Shape, y: Shape, g: Geometry) -> Variant:
+    found = variants(table, x[1], y[1], g.groups, y[0] * y[2] * y[3], window.visits(x, y, g))
     if found[-1].depthwise:
         found[-1] = found[-1]._replace(cycles=found[-1].cycles + spreading_cycles(table, x, y, g))
     return min(found)
@@ -110,19 +110,19 @@ def _depthwise_arguments(b: Builder, blocks: Blocks, x: Buffer, y: Buffer, g: Ge
 
 def pack(
     b: Builder,
-    form: Form,
+    variant: Variant,
     source: Unchanging | None,
     like: Buffer,
     make_filter: Callable[[Builder], Buffer],
     places: Sequence[int] | None = None,
 ) -> Buffer:
     """The filter as the form's kernel reads it: (panels, steps, panel)."""
-    if not form.depthwise:
-        return gemm.pack_filter(b, source, like, make_filter, form.panel, form.paired, places)
+    if not variant.depthwise:
+        return gemm.pack_filter(b, source, like, make_filter, variant.panel, variant.paired, places)
     groups, taps, channels, columns = like.shape
     like = like._replace(shape=(1, taps, channels, groups * columns))
     return gemm.pack_filter(
-        b, source, like, lambda b: moves.reshape(b, make_filter(b).transpose(1, 2, 0, 3), *like.shape), form.panel,
+        b, source, like, lambda b: moves.reshape(b, make_filter(b).transpose(1, 2, 0, 3), *like.shape), variant.panel,
         places=places,
     )  # fmt: skip
 
@@ -145,41 +145,47 @@ def _has_short_rows(x: Shape, y: Shape, g: Geometry) -> bool:
     return short and not _spreads(x, y, g)
 
 
-def convolve(b: Builder, form: Form, x: Buffer, packed: Buffer, y: Buffer, g: Geometry, **post: Any) -> None:
+def convolve(b: Builder, variant: Variant, x: Buffer, packed: Buffer, y: Buffer, g: Geometry, **post: Any) -> None:
     """y = the epilogue of the convolution. y's pixels may have gaps between them, and the padding may be negative."""
     table, resident, pixels = b.table(x.dtype), b.target.resident_bytes, y.size // y.shape[1]
     post.update(filter=packed, y=y)
-    if form.depthwise and _has_short_rows(x.shape, y.shape, g):
+    if variant.depthwise and _has_short_rows(x.shape, y.shape, g):
         # It waits for memory, so a thread is best left with the rows that it wrote: one image gives no spare tasks.
-        tasks = min(b.task_goal(form.cycles), max(b.threads, y.shape[0]))
+        tasks = min(b.task_goal(variant.cycles), max(b.threads, y.shape[0]))
         blocks = window.cut(x.shape, y.shape, g, 0, even_block(pixels, ceil_div(pixels, tasks), y.shape[3]))
-        b.emit("depthwise", x.dtype, blocks.number, form.cycles, by_rows=True, **_window(blocks, x, y), **post)
+        b.emit("depthwise", x.dtype, blocks.number, variant.cycles, by_rows=True, **_window(blocks, x, y), **post)
         return
     fetch_x = x.nbytes > resident
-    if form.depthwise:
-        blocks = _cut(table, x.shape, y.shape, g, True, min(Target.BLOCK_PIXELS, b.block(pixels, form.cycles)))
+    if variant.depthwise:
+        blocks = _cut(table, x.shape, y.shape, g, True, min(Target.BLOCK_PIXELS, b.block(pixels, variant.cycles)))
         arguments = dict(_depthwise_arguments(b, blocks, x, y, g), fetch_x=fetch_x)
         b.emit(
-            "depthwise", x.dtype, blocks.number, form.cycles, chain_steps=_chain(packed.shape[1]), **arguments, **post
+            "depthwise",
+            x.dtype,
+            blocks.number,
+            variant.cycles,
+            chain_steps=_chain(packed.shape[1]),
+            **arguments,
+            **post,
         )
         return
-    (panels, steps, _), goal = packed.shape, b.task_goal(form.cycles)
+    (panels, steps, _), goal = packed.shape, b.task_goal(variant.cycles)
     # Threads split the larger of the images and the filter, so that each touches only its part of that one.
     panel_parts = min(panels, goal) if packed.size > x.size + y.size else 1
     most_pixels = min(Target.BLOCK_PIXELS, max(ceil_div(pixels * panel_parts, goal), Target.FEWEST_PIXELS))
     blocks = _cut(table, x.shape, y.shape, g, False, most_pixels)
     panel_block = even_block(panels, ceil_div(panels, ceil_div(goal, blocks.number)))
     # Short sums are soon done, so the output is better written a pixel at a time than a panel at a time.
-    together = 1 if form.paired or g.groups > 1 else max(b.target.l1_bytes // (packed.nbytes // panels), 1)
+    together = 1 if variant.paired or g.groups > 1 else max(b.target.l1_bytes // (packed.nbytes // panels), 1)
     # The CPU fetches ahead by itself where x and y are each passed once, from end to end.
     streams = g.taps == g.stride == (1, 1) and together >= panels
     scratch, chain = blocks.scratch(steps), _chain_box(g.taps, steps // prod(g.taps))
     if x.dtype == INT8_WORD:  # exact sums stay whole
-        chain = dict(chain_y=g.taps[0], chain_x=g.taps[1], chain_steps=x.shape[1], sums_tap=panels * form.panel)
+        chain = dict(chain_y=g.taps[0], chain_x=g.taps[1], chain_steps=x.shape[1], sums_tap=panels * variant.panel)
         scratch += [4 * chain["sums_tap"], SAMPLE_SCALE.itemsize * blocks.pixels]
     b.emit(
-        "conv", x.dtype, blocks.number * ceil_div(panels, panel_block), form.cycles, scratch=scratch,
-        columns=y.shape[1] // g.groups, panel=form.panel, paired=form.paired, panel_block=panel_block,
+        "conv", x.dtype, blocks.number * ceil_div(panels, panel_block), variant.cycles, scratch=scratch,
+        columns=y.shape[1] // g.groups, panel=variant.panel, paired=variant.paired, panel_block=panel_block,
         filter_panel=packed.strides[0], fetch_filter=packed.nbytes > resident // 2, together=together,
         by_pixels=panel_parts == 1, fetch_x=fetch_x and not streams, fetch_y=not streams,
         **chain, **_window(blocks, x, y) | _in_steps(table, x, y, g, 1), **post,
@@ -196,9 +202,9 @@ def forward(
     **post: Any,
 ) -> None:
     if y.size:
-        form = best_form(b.table(x.dtype), x.shape, y.shape, g)
+        variant = best_variant(b.table(x.dtype), x.shape, y.shape, g)
         like = x._replace(shape=(g.groups, prod(g.taps), x.shape[1] // g.groups, y.shape[1] // g.groups))
-        convolve(b, form, x, pack(b, form, source, like, make_filter), y, g, **post)
+        convolve(b, variant, x, pack(b, variant, source, like, make_filter), y, g, **post)
 
 
 def _suits_taps(blocks: Blocks, x: Shape, g: Geometry, paired: bool) -> bool:
@@ -210,43 +216,43 @@ def _suits_taps(blocks: Blocks, x: Shape, g: Geometry, paired: bool) -> bool:
 
 def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> None:
     table, outputs = b.table(x.dtype), dy.shape[1]
-    (cycles, depthwise, panel, paired), columns = best_form(table, x.shape, dy.shape, g), outputs // g.groups
+    (cycles, depthwise, panel, paired), columns = best_variant(table, x.shape, dy.shape, g), outputs // g.groups
     blocks = _cut(table, x.shape, dy.shape, g, depthwise, Target.GRAD_BLOCK_PIXELS)
     if by_taps := not depthwise and _suits_taps(blocks, x.shape, g, paired):
         pixel_bytes = min(x.shape[1], Target.TAP_CHANNELS) * table.itemsize
         blocks = window.cut(x.shape, dy.shape, g, pixel_bytes, Target.GRAD_BLOCK_PIXELS)
     # To a partial sum, in one block.
     additions = 1 if by_taps else blocks.parts + blocks.pixels // DEPTHWISE_RUN * depthwise
-    slabs = b.slab_count(blocks.number, cycles, dw.nbytes, 1 / additions)
-    partials = b.temp((slabs, dw.size), dw.dtype)
-    arguments = dict(dy=dy, partials=partials, slabs=slabs, fetch_x=x.nbytes + dy.nbytes > b.target.resident_bytes)
+    splits = b.split_count(blocks.number, cycles, dw.nbytes, 1 / additions)
+    partials = b.temp((splits, dw.size), dw.dtype)
+    arguments = dict(dy=dy, partials=partials, splits=splits, fetch_x=x.nbytes + dy.nbytes > b.target.resident_bytes)
     if depthwise:
-        parts = ceil_div(b.task_goal(cycles), slabs) if 0 < slabs < b.threads else 1
+        parts = ceil_div(b.task_goal(cycles), splits) if 0 < splits < b.threads else 1
         block = even_block(outputs, ceil_div(outputs, parts), _spread_lanes(table, outputs))
         b.emit(
-            "depthwise_filter_grad", x.dtype, slabs * ceil_div(outputs, block), cycles, channel_block=block,
+            "depthwise_filter_grad", x.dtype, splits * ceil_div(outputs, block), cycles, channel_block=block,
             **_depthwise_arguments(b, blocks, x, dy, g), **arguments,
         )  # fmt: skip
-    elif slabs:
+    elif splits:
         steps, panels = dw.size // outputs >> paired, g.groups * ceil_div(columns << paired, panel)
-        # Enough tasks for the threads, each with a part of the gradient that stays in L2 through its slab.
-        parts = max(ceil_div(b.task_goal(cycles), slabs), ceil_div(dw.nbytes, b.target.gradient_bytes))
+        # Enough tasks for the threads, each with a part of the gradient that stays in L2 through its split.
+        parts = max(ceil_div(b.task_goal(cycles), splits), ceil_div(dw.nbytes, b.target.gradient_bytes))
         panel_block = even_block(panels, ceil_div(panels, parts))
         step_parts = ceil_div(parts, ceil_div(panels, panel_block))
         step_block = even_block(steps, max(ceil_div(steps, step_parts), Target.FEWEST_PIXELS))
         reused = not table.wide_lanes and outputs > panel and step_block >= Target.MANY_ROWS
         packs = paired or columns % table.lanes != 0 or outputs * table.itemsize > Target.NARROW_ROW_BYTES or reused
         b.emit(
-            "conv_filter_grad", x.dtype, slabs * ceil_div(panels, panel_block) * ceil_div(steps, step_block), cycles,
+            "conv_filter_grad", x.dtype, splits * ceil_div(panels, panel_block) * ceil_div(steps, step_block), cycles,
             scratch=[*blocks.scratch(steps), 8 * step_block, 8 * step_block, blocks.pixels * panel * table.itemsize],
             columns=columns, panel=panel, paired=paired, panel_block=panel_block, step_block=step_block, pack_dy=packs,
             by_taps=by_taps, **_window(blocks, x, dy) | _in_steps(table, x, dy, g, 0), **arguments,
         )  # fmt: skip
-    join_slabs(b, partials, dw, paired)
+    join_splits(b, partials, dw, paired)
 
 
-def join_slabs(b: Builder, partials: Buffer, dw: Buffer, paired: bool = False) -> None:
-    """dw = the sum of slabs of (taps, channels, outputs). With pairs, a step's two channels are a last axis."""
+def join_splits(b: Builder, partials: Buffer, dw: Buffer, paired: bool = False) -> None:
+    """dw = the sum of splits of (taps, channels, outputs). With pairs, a step's two channels are a last axis."""
     total, (outputs, channels, *taps) = partials, dw.shape
     if partials.shape[0] != 1:
         total = b.temp((dw.size,), dw.dtype)

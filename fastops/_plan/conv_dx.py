@@ -51,10 +51,10 @@ def _phase_geometry(down: _Phase, across: _Phase, groups: int) -> Geometry:
 
 
 @lru_cache(256)
-def phase_form(table: Table, x: Shape, y: Shape, g: Geometry) -> conv.Form:
+def phase_variant(table: Table, x: Shape, y: Shape, g: Geometry) -> conv.Variant:
     """The one that all phases take, with the cycles of them all."""
     (down, across), pixels = (_phases(g, axis, x[2 + axis]) for axis in (0, 1)), x[0] * x[2] * x[3]
-    found, count = conv.forms(table, y[1], x[1], g.groups, pixels, window.visits(x, y, g)), len(down) * len(across)
+    found, count = conv.variants(table, y[1], x[1], g.groups, pixels, window.visits(x, y, g)), len(down) * len(across)
     if not count:
         return found[0]
     first, part = _phase_geometry(down[0], across[0], g.groups), (*x[:2], down[0].inputs, across[0].inputs)
@@ -65,9 +65,9 @@ def phase_form(table: Table, x: Shape, y: Shape, g: Geometry) -> conv.Form:
     down_parts, across_parts = (first.stretches(axis, y[2 + axis], part[2 + axis]) for axis in (0, 1))
     blocks = ceil_div(pixels, count * Target.BLOCK_PIXELS)
     parts = count * across_parts * (down_parts * min(blocks, x[0]) + max(blocks - x[0], 0))
-    form = min(found)
+    variant = min(found)
     starting = count * Target.TASK_CYCLES + parts * Target.PART_CYCLES
-    return form._replace(cycles=form.cycles * max(1, Target.LOWEST_TILE * parts / pixels) + starting)
+    return variant._replace(cycles=variant.cycles * max(1, Target.LOWEST_TILE * parts / pixels) + starting)
 
 
 def _tiles_exactly(x: Shape, y: Shape, g: Geometry) -> bool:
@@ -90,8 +90,8 @@ def _folded_cycles(table: Table, x: Shape, y: Shape, g: Geometry) -> float:
     gathering = window.visits(x, y, g) * Target.SHARE_CYCLES + x[0] * x[2] * x[3] * Target.FOLD_CYCLES
     if _tiles_exactly(x, y, g):
         gathering = min(gathering, prod(x) / min(g.taps[1] * channels, table.lanes) * Target.TRANSPOSE_CYCLES / vectors)
-    # The phases turn the whole filter. This form turns the shares instead, where those are fewer.
-    spared = max(outputs - rows, 0) * taps * channels / table.lanes * Target.TURN_CYCLES
+    # The phases transpose the whole filter. This form transposes the shares instead, where those are fewer.
+    spared = max(outputs - rows, 0) * taps * channels / table.lanes * Target.FAR_TRANSPOSE_CYCLES
     return g.groups * (shares + vectors * gathering - spared)
 
 
@@ -100,14 +100,14 @@ def _widened_cycles(table: Table, x: Shape, y: Shape, g: Geometry) -> float:
     if not g.groups == x[1] < y[1] or prod(wide[1:]) * table.itemsize > Target.LARGEST_SHARES_BYTES:
         return inf
     adding = prod(x) * Target.SHORT_ROW_CYCLES + prod(wide) / table.lanes * Target.PASS_CYCLES
-    return phase_form(table, wide, y, g._replace(groups=y[1])).cycles + adding
+    return phase_variant(table, wide, y, g._replace(groups=y[1])).cycles + adding
 
 
 def input_grad(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **post: Any) -> None:
     if dx.size:
         sizes = b.table(dy.dtype), dx.shape, dy.shape, g
         cycles = {
-            _by_phases: phase_form(*sizes).cycles,
+            _by_phases: phase_variant(*sizes).cycles,
             _folded: _folded_cycles(*sizes),
             _widened: _widened_cycles(*sizes),
         }
@@ -120,20 +120,20 @@ def _sliced(arguments: dict[str, Any], *cut: int) -> dict[str, Any]:
 
 
 def _by_phases(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **post: Any) -> None:
-    form = phase_form(b.table(dy.dtype), dx.shape, dy.shape, g)
+    variant = phase_variant(b.table(dy.dtype), dx.shape, dy.shape, g)
     phases = list(product(*(_phases(g, axis, dx.shape[2 + axis]) for axis in (0, 1))))
     if sum(down.inputs * across.inputs for down, across in phases) != prod(dx.shape[2:]):
         moves.combine(b, None, dx, **post)  # for the pixels that no tap reaches
     # The filter is packed once, with each phase's taps together, and at the end those of no phase.
     order = [y * g.taps[1] + x for down, across in phases for y in down.taps for x in across.taps]
     places = {tap: place for place, tap in enumerate(dict.fromkeys([*order, *range(prod(g.taps))]))}
-    turned = conv.as_filter(weight, g.groups).transpose(0, 1, 3, 2)
-    packed = conv.pack(b, form, None, turned, lambda _: turned, [places[tap] for tap in range(len(places))])
+    transposed = conv.as_filter(weight, g.groups).transpose(0, 1, 3, 2)
+    packed = conv.pack(b, variant, None, transposed, lambda _: transposed, [places[tap] for tap in range(len(places))])
     start, tap_steps = 0, packed.shape[1] // len(places)
     for down, across in phases:
         rows = _sliced(dict(post, y=dx), 2, down.first, down.inputs, g.stride[0])
         part = _sliced(rows, 3, across.first, across.inputs, g.stride[1])
-        geometry, share = _phase_geometry(down, across, g.groups), form._replace(cycles=form.cycles / len(phases))
+        geometry, share = _phase_geometry(down, across, g.groups), variant._replace(cycles=variant.cycles / len(phases))
         steps = prod(geometry.taps) * tap_steps
         conv.convolve(b, share, dy, packed.slice(1, start, steps), part.pop("y"), geometry, **part)
         start += steps
@@ -174,7 +174,7 @@ def _share_tables(b: Builder, x: Shape, y: Shape, g: Geometry) -> dict[str, Any]
 def _folded(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **post: Any) -> None:
     (images, outputs, out_height, out_width), (height, width) = dy.shape, dx.shape[2:]
     channels, taps, pixels = weight.shape[1], prod(g.taps), out_height * out_width
-    # The weights have (channel, tap) where the shares need (tap, channel). The smaller of the two is turned.
+    # The weights have (channel, tap) where the shares need (tap, channel). The smaller of the two is transposed.
     turns_shares, row = images * pixels < outputs // g.groups, taps * channels
     right = (weight if turns_shares else moves.dense(b, weight, CHANNELS_LAST).transpose(*CHANNELS_LAST)).reshape(
         g.groups, outputs // g.groups, row

@@ -1,13 +1,13 @@
 """Lowers a convolution with few output pixels, such as one whose kernel covers the input, as matrix products.
 
-The direct form turns the whole filter to match the input. This one turns the patches under the kernel, which are fewer,
-and reads and writes the weights as users keep them.
+The direct form transposes the whole filter to match the input. This one transposes the patches under the kernel,
+which are fewer, and reads and writes the weights as users keep them.
 """
 
 from math import prod
 from typing import Any
 
-from fastops._plan import gemm, moves, rounding, window
+from fastops._plan import gemm, moves, quantisation, window
 from fastops._plan.buffer import CHANNELS_LAST, Buffer
 from fastops._plan.builder import Builder
 from fastops._plan.target import Target
@@ -28,13 +28,15 @@ def _pixel_rows(y: Buffer) -> Buffer:
     return y.transpose(*CHANNELS_LAST).reshape(y.size // y.shape[1], y.shape[1])
 
 
-def forward(b: Builder, x: Buffer, weight: Buffer, y: Buffer, g: Geometry, rounds: bool, **post: Any) -> None:
+def forward(b: Builder, x: Buffer, weight: Buffer, y: Buffer, g: Geometry, quantises: bool, **post: Any) -> None:
     """If it `rounds`, the product is in bfloat16."""
     rows = _patch_rows(b, x, y.shape, g)
     right = weight.reshape(y.shape[1], rows.shape[1]).transpose(1, 0)
-    gemm.matmul(b, rounding.in_pairs(b, rows, 1) if rounds else rows, right, _pixel_rows(y), **post)
+    gemm.matmul(b, quantisation.in_pairs(b, rows, 1) if quantises else rows, right, _pixel_rows(y), **post)
 
 
-def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry, rounds: bool) -> None:
+def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry, quantises: bool) -> None:
     left, rows = _pixel_rows(dy).transpose(1, 0), _patch_rows(b, x, dy.shape, g)
-    gemm.matmul(b, rounding.in_pairs(b, left, 1) if rounds else left, rows, dw.reshape(dy.shape[1], rows.shape[1]))
+    gemm.matmul(
+        b, quantisation.in_pairs(b, left, 1) if quantises else left, rows, dw.reshape(dy.shape[1], rows.shape[1])
+    )

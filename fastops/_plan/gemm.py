@@ -41,7 +41,7 @@ def pack_filter(
 
     def fill(b: Builder, packed: Buffer) -> None:
         w, lanes = make(b), b.table(like.dtype).lanes
-        cycles = packed.size / lanes * Target.TURNED_PACK_CYCLES
+        cycles = packed.size / lanes * Target.TRANSPOSED_PACK_CYCLES
         block = min(
             b.block(channels, cycles / max(panels, 1), lanes), round_up(ceil_div(Target.PACKED_STEPS, taps), lanes)
         )
@@ -68,7 +68,7 @@ def tile_cycles(table: Table, m: int, n: int, k: int) -> float:
 
 
 def _pack_cycles(table: Table, n: int, k: int, transposed: bool) -> float:
-    return ceil_div(n, table.lanes) * k * (Target.TURNED_PACK_CYCLES if transposed else Target.PACK_CYCLES)
+    return ceil_div(n, table.lanes) * k * (Target.TRANSPOSED_PACK_CYCLES if transposed else Target.PACK_CYCLES)
 
 
 def _dot_cycles(table: Table, m: int, n: int, k: int) -> float:
@@ -124,23 +124,26 @@ def matmul(
             left, right, result = right.transpose(0, 2, 1), left.transpose(0, 2, 1), result.transpose(0, 2, 1)
     (batch, m, k), n, table = left.shape, result.shape[2], b.table(left.dtype)
 
-    rounds = isinstance(right, Buffer) and right.dtype != left.dtype
-    if isinstance(right, Buffer) and rounds and 1 not in right.strides[1:]:
+    quantises = isinstance(right, Buffer) and right.dtype != left.dtype
+    if isinstance(right, Buffer) and quantises and 1 not in right.strides[1:]:
         right = moves.dense(b, right)
 
-    # A result of very few columns would fill few lanes. Turning it, or B, puts the lanes along a long axis.
+    # A result of very few columns would fill few lanes. Transposing it, or B, puts the lanes along a long axis.
     if isinstance(right, Buffer) and 1 < n < table.lanes and not table.base:
-        narrow, turning = tile_cycles(table, m, n, k) - Target.SMALLEST_TASK / batch, n * Target.NARROW_TURN_CYCLES
+        narrow, transposing = (
+            tile_cycles(table, m, n, k) - Target.SMALLEST_TASK / batch,
+            n * Target.NARROW_TRANSPOSE_CYCLES,
+        )
         plain = left.strides[1] == 1 and result.is_dense() and "bias" not in epilogue
-        if plain and m >= table.lanes and tile_cycles(table, n, m, k) + m * turning < narrow:
+        if plain and m >= table.lanes and tile_cycles(table, n, m, k) + m * transposing < narrow:
             wide = b.temp((batch, n, m), result.dtype)
             matmul(b, right.transpose(0, 2, 1), left.transpose(0, 2, 1), wide, scale)
-            with moves.before_epilogue(b, result, **epilogue) as turned:
-                moves.copy(b, wide.transpose(0, 2, 1), turned)
+            with moves.before_epilogue(b, result, **epilogue) as transposed:
+                moves.copy(b, wide.transpose(0, 2, 1), transposed)
             if gelu:
                 moves.combine(b, result, gelu, activation=moves.Activation.GELU)
             return
-        if left.strides[2] == 1 != right.strides[1] and _dot_cycles(table, m, n, k) + k * turning < narrow:
+        if left.strides[2] == 1 != right.strides[1] and _dot_cycles(table, m, n, k) + k * transposing < narrow:
             right = moves.dense(b, right, (0, 2, 1))
 
     dot = False
@@ -148,41 +151,41 @@ def matmul(
         dot = _dot_cycles(table, m, n, k) < tile_cycles(table, m, n, k) + _pack_cycles(table, n, k, True)
     cycles = batch * (_dot_cycles if dot else tile_cycles)(table, m, n, k)
 
-    if not dot and _repays_turning(b, table, left, n):
-        turned = b.temp((batch, m, (ceil_div(k * table.itemsize, LINE) | 1) * LINE // table.itemsize), left.dtype)
-        moves.copy(b, left, left := turned.slice(2, 0, k))  # rows an odd number of lines apart
+    if not dot and _repays_transposing(b, table, left, n):
+        transposed = b.temp((batch, m, (ceil_div(k * table.itemsize, LINE) | 1) * LINE // table.itemsize), left.dtype)
+        moves.copy(b, left, left := transposed.slice(2, 0, k))  # rows an odd number of lines apart
 
-    # A small result gives few tasks however long its sums are, so those are cut into slabs. So is any very long sum.
-    k_slab, k_block = max(k, 1), Target.K_BLOCK_BYTES // table.itemsize
-    largest, shortest = Target.SMALL_RESULT, Target.SHORTEST_K_SLAB
+    # A small result gives few tasks however long its sums are, so it takes split-K. So does any very long sum.
+    k_split, k_block = max(k, 1), Target.K_BLOCK_BYTES // table.itemsize
+    largest, shortest = Target.SMALL_RESULT, Target.SHORTEST_K_SPLIT
     if not dot and _streams(right, m):  # threads that share B by rows, not by columns, each read one stream
-        largest, shortest = Target.STREAMED_RESULT, Target.STREAMED_SLAB * ceil_div(m, Target.FEW_ROWS)
+        largest, shortest = Target.STREAMED_RESULT, Target.STREAMED_SPLIT * ceil_div(m, Target.FEW_ROWS)
     small = result.size <= largest and batch < Target.FEW_MATRICES
     few_tasks = small and k >= 2 * shortest and epilogue.keys() <= {"addend"}
     if (few_tasks or k > k_block * Target.LONGEST_CHAIN) and result.is_dense() and left.dtype != INT8_WORD:
-        k_slab = max(b.slab(k, cycles, result.size * table.itemsize, table.lanes, run=k_block), shortest)
-    slabs = ceil_div(k, k_slab) or 1
-    target = b.temp((slabs, *result.shape), result.dtype) if slabs > 1 else result
+        k_split = max(b.split(k, cycles, result.size * table.itemsize, table.lanes, run=k_block), shortest)
+    splits = ceil_div(k, k_split) or 1
+    target = b.temp((splits, *result.shape), result.dtype) if splits > 1 else result
 
     steps = k * table.word_steps
     arguments = dict(
-        a=left, a_batch=left.strides[0], a_row=left.strides[1], a_step=left.strides[2], m=m, n=n, k=k, k_slab=k_slab,
-        c=target, c_batch=result.strides[0], c_row=result.strides[1], c_slab=result.size, scale=scale,
+        a=left, a_batch=left.strides[0], a_row=left.strides[1], a_step=left.strides[2], m=m, n=n, k=k, k_split=k_split,
+        c=target, c_batch=result.strides[0], c_row=result.strides[1], c_split=result.size, scale=scale,
         detail=f"{f'{batch} of ' * (batch > 1)}{m}x{steps}x{n}", flops=2 * batch * m * n * steps,
-        **(epilogue if slabs == 1 else {}),
+        **(epilogue if splits == 1 else {}),
     )  # fmt: skip
     if isinstance(right, Buffer):
-        arguments.update(dict(b_floats=right, b_float_steps=right.shape[1]) if rounds else dict(b=right))
+        arguments.update(dict(b_floats=right, b_float_steps=right.shape[1]) if quantises else dict(b=right))
         arguments.update(b_batch=right.strides[0], b_step=right.strides[1], b_column=right.strides[2])
-    arguments.update((_dot_form if dot else _tile_form)(b, table, left, right, batch * slabs, min(k, k_slab)))
-    tasks = batch * slabs * ceil_div(m, arguments["m_block"]) * ceil_div(n, arguments["n_block"])
-    if gelu and not dot and slabs == 1:
+    arguments.update((_dot_form if dot else _tile_form)(b, table, left, right, batch * splits, min(k, k_split)))
+    tasks = batch * splits * ceil_div(m, arguments["m_block"]) * ceil_div(n, arguments["n_block"])
+    if gelu and not dot and splits == 1:
         arguments.update(gelu=gelu)
     b.emit("gemm_dot" if dot else "gemm", left.dtype, tasks, cycles, **arguments)
-    if slabs > 1:
+    if splits > 1:
         if (bias := epilogue.get("bias")) is not None:  # to sum_rows, each element of the result is a column
             epilogue["bias"] = moves.dense(b, bias._replace(shape=result.shape, strides=(0, 0, 1)))
-        reduce.sum_rows(b, target.reshape(slabs, result.size), result, **epilogue)
+        reduce.sum_rows(b, target.reshape(splits, result.size), result, **epilogue)
     if gelu and "gelu" not in arguments:
         moves.combine(b, result, gelu, activation=moves.Activation.GELU)
 
@@ -212,13 +215,13 @@ def _crowds_cache(target: Target, table: Table, step_bytes: int, steps: int, pan
     return step_bytes >= LINE and steps * crowding > target.strip_lines and (panels > 1 or far)
 
 
-def _repays_turning(b: Builder, table: Table, left: Buffer, n: int) -> bool:
-    """Whether a transposed A is best turned once and whole, because many blocks of B will each meet all of it."""
+def _repays_transposing(b: Builder, table: Table, left: Buffer, n: int) -> bool:
+    """Whether a transposed A is best copied once and whole, because many blocks of B will each meet all of it."""
     (_, m, k), size = left.shape, table.itemsize
     steps = min(k, Target.K_BLOCK_BYTES // size)
-    if left.strides[1] != 1 or m <= Target.FEW_ROWS or left.nbytes > Target.LARGEST_TURNED_BYTES:
+    if left.strides[1] != 1 or m <= Target.FEW_ROWS or left.nbytes > Target.LARGEST_TRANSPOSED_BYTES:
         return False
-    if n < Target.TURNING_COLUMNS or steps < b.target.strip_lines:
+    if n < Target.TRANSPOSING_COLUMNS or steps < b.target.strip_lines:
         return False
     return _crowds_cache(b.target, table, abs(left.strides[2]) * size, steps, n / table.panel(n))
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fastops._core import native
-from fastops._plan import gemm, maps, rounding
+from fastops._plan import gemm, maps, quantisation
 from fastops._plan.buffer import INT32, Buffer, ceil_div, channels_last, round_up
 from fastops._plan.builder import Builder
 from fastops._plan.forms import INT8_WORD
@@ -38,7 +38,7 @@ def operands(
         scales = scales.copy()
         with np.errstate(all="ignore"):
             scales[:columns] *= factor.storage.contents()
-    x, sample_scales = rounding.quantised(b, x if piece.balance is None else _balanced(b, x, piece.balance))
+    x, sample_scales = quantisation.quantised(b, x if piece.balance is None else _balanced(b, x, piece.balance))
     scaling = dict(sample_scales=sample_scales, column_scales=b.fixed(scales), column_sums=b.fixed(piece.sums))
     return x, b.fixed(piece.panels), scaling
 
@@ -61,7 +61,7 @@ def _balance(weights: np.ndarray) -> np.ndarray | None:
 def _balanced(b: Builder, x: Buffer, balance: np.ndarray) -> Buffer:
     y, rank = b.temp(x.shape, x.dtype, channels_last(len(x.shape))), len(x.shape)
     factors = b.fixed(balance.reshape(-1, *[1] * (rank - 2)))
-    maps.emit(b, x.dtype, [maps.Step("multiply", (0, 1), Target.CHEAP_CYCLES)], [x, factors], [], {2: y})
+    maps.emit(b, x.dtype, [maps.Instruction("multiply", (0, 1), Target.CHEAP_CYCLES)], [x, factors], [], {2: y})
     return y
 
 
@@ -74,7 +74,7 @@ def _room(taps: int, words: int, columns: int, panel: int) -> Quantised:
 
 def _quantise(weights: np.ndarray, panel: int) -> Quantised:
     (taps, channels, columns), workspace, balance = weights.shape, native.Workspace(), _balance(weights)
-    piece = _room(taps, taps * rounding.int8_words(channels), columns, panel)._replace(balance=balance)
+    piece = _room(taps, taps * quantisation.int8_words(channels), columns, panel)._replace(balance=balance)
     # So many columns' floats stay in the cache.
     at_once = max(Target.QUANTISED_BYTES // (weights.nbytes // columns * panel), 1) * panel
     for start in range(0, columns, at_once):

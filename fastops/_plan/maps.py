@@ -18,7 +18,7 @@ UNIT_VECTORS = 4  # MAP_UNIT, there
 NAMED_STEPS = 8
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """Operands are numbered: the inputs, the constants, and then the results of the steps."""
 
     operation: str
@@ -39,7 +39,7 @@ def best_order(inputs: Sequence[Buffer], shape: Shape) -> Shape | None:
 def emit(
     b: Builder,
     dtype: np.dtype,
-    steps: Sequence[Step],
+    steps: Sequence[Instruction],
     inputs: Sequence[Buffer],
     constants: Sequence[float],
     outputs: dict[int, Buffer],
@@ -51,7 +51,7 @@ def emit(
     like, table = next(iter(outputs.values())), b.table(dtype)
     if like.size == 0:
         return
-    inputs = [_turned(b, x, like) for x in inputs]
+    inputs = [_transposed(b, x, like) for x in inputs]
     layouts = [_axes(x, like) for x in inputs]
     unit, streaming = UNIT_VECTORS * table.lanes, like.nbytes >= Target.STREAMING_BYTES
     code, registers = _encode(table.operations, steps, len(inputs), len(constants), list(outputs), streaming)
@@ -90,7 +90,7 @@ def _axes(x: Buffer, like: Buffer) -> list[tuple[int, int]]:
     return axes if any(stride for _, stride in axes) else []
 
 
-def _turned(b: Builder, x: Buffer, like: Buffer) -> Buffer:
+def _transposed(b: Builder, x: Buffer, like: Buffer) -> Buffer:
     """x in the results' order, if its own contiguous axis is another."""
     if x.shape != like.shape or x.size < Target.SMALLEST_TRANSPOSED:
         return x
@@ -99,7 +99,12 @@ def _turned(b: Builder, x: Buffer, like: Buffer) -> Buffer:
 
 
 def _encode(
-    numbers: dict[str, int], steps: Sequence[Step], inputs: int, constants: int, outputs: list[int], streaming: bool
+    numbers: dict[str, int],
+    steps: Sequence[Instruction],
+    inputs: int,
+    constants: int,
+    outputs: list[int],
+    streaming: bool,
 ) -> tuple[np.ndarray, int]:
     """The kernel's `map_step`s, and how many registers they use."""
     first_register, first_result = inputs + len(outputs) + constants, inputs + constants

@@ -42,19 +42,19 @@ def _middle_axis(b: Builder, kind: str, x: Buffer, y: Buffer) -> None:
         x = moves.dense(b, x)
     vectors = length * ceil_div(inner, lanes) if inner > 1 else ceil_div(length, lanes)
     cycles = outer * (vectors * Target.PASS_CYCLES + Target.JOIN_CYCLES)
-    slab = max(b.slab(length, cycles / outer, y.nbytes, lanes, run=length), Target.SHORTEST_SLAB)
-    slabs = max(1, ceil_div(length, slab))
-    result = y if slabs == 1 else b.temp((outer, slabs, inner), x.dtype)
-    outer_block = b.block(outer, cycles / slabs)
-    tasks = slabs * ceil_div(outer, outer_block)
+    split = max(b.split(length, cycles / outer, y.nbytes, lanes, run=length), Target.SHORTEST_SPLIT)
+    splits = max(1, ceil_div(length, split))
+    result = y if splits == 1 else b.temp((outer, splits, inner), x.dtype)
+    outer_block = b.block(outer, cycles / splits)
+    tasks = splits * ceil_div(outer, outer_block)
     inner_block = even_block(inner, ceil_div(inner * tasks, b.task_goal(cycles)), lanes)
     b.emit(
         "reduce_integers" if x.dtype == INT64 else "reduce", x.dtype, tasks * ceil_div(inner, inner_block), cycles,
         detail=f"{kind} {outer}x{length}x{inner}", x=x, y=result, kind=KINDS.index(kind),
         outer=outer, length=length, inner=inner, x_outer=x.strides[0], x_step=x.strides[1],
-        outer_block=outer_block, slab=slab, inner_block=inner_block,
+        outer_block=outer_block, split=split, inner_block=inner_block,
     )  # fmt: skip
-    if slabs > 1:
+    if splits > 1:
         _middle_axis(b, kind, result, y)
 
 
@@ -64,18 +64,18 @@ def sum_rows(b: Builder, x: Buffer, y: Buffer, **epilogue: Any) -> None:
     if x.strides[1] != 1:
         x = moves.dense(b, x)
     cycles = rows * ceil_div(columns, lanes) * Target.PASS_CYCLES
-    slab = max(
-        b.slab(rows, cycles, columns * x.dtype.itemsize, run=rows), Target.SHORTEST_ROW_SLAB
+    split = max(
+        b.split(rows, cycles, columns * x.dtype.itemsize, run=rows), Target.SHORTEST_ROW_SPLIT
     )  # the kernel takes any length
-    slabs = max(1, ceil_div(rows, slab))
-    result = y if slabs == 1 else b.temp((slabs, columns), x.dtype)
-    block = b.block(columns, cycles, 4 * lanes) if slabs < b.threads else max(columns, 1)
+    splits = max(1, ceil_div(rows, split))
+    result = y if splits == 1 else b.temp((splits, columns), x.dtype)
+    block = b.block(columns, cycles, 4 * lanes) if splits < b.threads else max(columns, 1)
     b.emit(
-        "sum_rows", x.dtype, slabs * ceil_div(columns, block), cycles, detail=f"{rows}x{columns}",
-        x=x, y=result, rows=rows, columns=columns, x_row=x.strides[0], row_slab=slab, column_block=block,
-        **(epilogue if slabs == 1 else {}),
+        "sum_rows", x.dtype, splits * ceil_div(columns, block), cycles, detail=f"{rows}x{columns}",
+        x=x, y=result, rows=rows, columns=columns, x_row=x.strides[0], row_split=split, column_block=block,
+        **(epilogue if splits == 1 else {}),
     )  # fmt: skip
-    if slabs > 1:
+    if splits > 1:
         sum_rows(b, result, y, **epilogue)
 
 
@@ -88,7 +88,7 @@ def sum_partials(b: Builder, partials: Buffer, scale: float = 1.0) -> Buffer:
 def sum_in_double(b: Builder, arrays: Sequence[Buffer], squares: bool, scale: float = 1.0) -> Buffer:
     """scale * the sum of all elements of the dense arrays, or of their squares, as one float64."""
     cycles = [x.size / b.table(x.dtype).lanes * 2 * Target.PASS_CYCLES for x in arrays]
-    blocks = [b.slab(x.size, work, 8, Target.FLAT_BLOCK, run=DOUBLE_LANES) for x, work in zip(arrays, cycles)]
+    blocks = [b.split(x.size, work, 8, Target.FLAT_BLOCK, run=DOUBLE_LANES) for x, work in zip(arrays, cycles)]
     counts = [ceil_div(x.size, block) for x, block in zip(arrays, blocks)]
     partials, start = b.temp((sum(counts),), FLOAT64), 0
     for x, work, block, count in zip(arrays, cycles, blocks, counts):

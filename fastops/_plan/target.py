@@ -1,6 +1,6 @@
 """Every block size and cost that the planner works with. Work is counted in rough cycles of one core.
 
-A name in capitals is the same on every machine, so it may shape a sum: choose a form, a chain or a slab. A name in
+A name in capitals is the same on every machine, so it may shape a sum: choose a form, a chain or a split. A name in
 lower case follows the machine's caches. Like the thread count, it may only cut independent outputs, pack an operand or
 fetch ahead, none of which changes a bit.
 """
@@ -24,18 +24,22 @@ class Target:
     HANDOVER = 12_000  # that each further shared wave must have: it moves data between the cores' caches
 
     # Long sums.
-    SMALLEST_SLAB = 12_000  # a slab must also repay the adding of its partial sum
-    MOST_SLABS = 64  # enough for the largest teams
-    SLAB_BYTES = 1 * MB  # for all partial sums of one reduction
-    LONGEST_CHAIN = 256  # additions to one number in a slab; each may round the same way, so errors grow with the count
-    SHORTEST_SLAB = 256  # items of a reduced axis, against which a partial sum is small
-    SHORTEST_ROW_SLAB = 64  # the same for the rows of a matrix
+    SMALLEST_SPLIT = 12_000  # a split must also repay the adding of its partial sum
+    MOST_SPLITS = 64  # enough for the largest teams
+    SPLIT_BYTES = 1 * MB  # for all partial sums of one reduction
+    LONGEST_CHAIN = (
+        256  # additions to one number in a split; each may round the same way, so errors grow with the count
+    )
+    SHORTEST_SPLIT = 256  # items of a reduced axis, against which a partial sum is small
+    SHORTEST_ROW_SPLIT = 64  # the same for the rows of a matrix
 
     # Passes over memory: the cycles for one vector, unless it says otherwise.
     PASS_CYCLES = 3  # if it only moves
-    TRANSPOSE_CYCLES = 6  # if it turns squares in registers
-    TURN_CYCLES = 20  # the same for a whole array, whose lines come from afar in an order that no prefetcher follows
-    NARROW_TURN_CYCLES = 1  # for each element, if a matrix has too few columns to fill those squares
+    TRANSPOSE_CYCLES = 6  # if it transposes squares in registers
+    FAR_TRANSPOSE_CYCLES = (
+        20  # the same for a whole array, whose lines come from afar in an order that no prefetcher follows
+    )
+    NARROW_TRANSPOSE_CYCLES = 1  # for each element, if a matrix has too few columns to fill those squares
     GATHER_CYCLES = 15  # if it collects single elements
     CHEAP_CYCLES, COSTLY_CYCLES = 2, 14  # of an elementwise operation without and with a polynomial
     RANDOM_CYCLES = 8  # for the generator's rounds
@@ -44,18 +48,20 @@ class Target:
     NORM_CYCLES, NORM_GRAD_CYCLES = 10, 12  # of a layer norm, which passes over each row three times
     POWER_CYCLES = 30  # for a logarithm and an exponential
     LOSS_CYCLES, LOSS_ROW_CYCLES = 20, 100  # of a loss on a softmax; each row also has a scalar logarithm
-    TURNED_CLASSES, TURNED_ROWS = 32, 8  # so few classes, and enough rows, are turned to give each row a lane
-    TURNED_ROWS_CYCLES = 250  # for turning a vector of rows both ways, and their logarithms
+    FEW_CLASSES, ENOUGH_ROWS = 32, 8  # so few classes, and enough rows, are transposed to give each row a lane
+    TRANSPOSED_LOSS_CYCLES = 250  # for transposing a vector of rows both ways, and their logarithms
     LOOKUP_CYCLES = 4  # for finding one row of a table
     JOIN_CYCLES = 12  # for joining the lanes of one row
-    SHORT_ROW_CYCLES = 5  # the same if a square of rows is turned and joined at once
+    SHORT_ROW_CYCLES = 5  # the same if a square of rows is transposed and joined at once
     ROW_CYCLES = 40  # for a row that is joined and then scaled
-    SMALLEST_PLANE = 48  # pixels from which batch norm works along planes, rather than turning them to channels-last
+    SMALLEST_PLANE = (
+        48  # pixels from which batch norm works along planes, rather than transposing them to channels-last
+    )
     SHORT_AXIS = 32  # of a softmax: so many rows can be streamed side by side
     FLAT_BLOCK = 256  # elements; tasks of a flat pass begin at multiples, so they share no cache line
     COPY_COLUMNS = 64  # the same for a copy
     TRANSPOSED_ROWS = 256  # of one task, whose half-written lines stay in L1
-    SMALLEST_TRANSPOSED = 256  # elements from which `copy` turns an input faster than `map` gathers it
+    SMALLEST_TRANSPOSED = 256  # elements from which `copy` transposes an input faster than `map` gathers it
     CHUNK_BYTES = 4 * KB  # of each place of a map: enough to hide the cost of starting a step
     STREAMING_BYTES = 16 * MB  # a result this large would only push its own operands out of the cache
 
@@ -65,7 +71,7 @@ class Target:
     NARROW_STEP_CYCLES = 0.65  # a tile of one vector needs a load for each of them
     STORE_CYCLES = 3  # for the epilogue
     GROUP_STORE_CYCLES = 25  # the same for a channel multiplier, whose short sums hide no wait for a line
-    PACK_CYCLES, TURNED_PACK_CYCLES = 2.5, 7  # for a vector of an operand that is copied, or transposed
+    PACK_CYCLES, TRANSPOSED_PACK_CYCLES = 2.5, 7  # for a vector of an operand that is copied, or transposed
     DOT_STEP_CYCLES, DOT_JOIN_CYCLES = 0.57, 2.5  # of the dot form, for a vector along k and for adding its lanes
 
     # Matrix products.
@@ -84,21 +90,24 @@ class Target:
     STREAMED_B_BYTES, STREAMED_STEPS = 512 * KB, 16  # a larger B is then read so many rows at a time, from end to end
     PACKED_STREAMED_B_BYTES, PACKED_STREAMED_STEPS = 2 * MB, 128  # the same if it is packed on the way
     SMALL_RESULT, FEW_MATRICES = 16_384, 8  # too few elements and matrices to give every thread a task
-    SHORTEST_K_SLAB = 1024  # steps, against which a partial result is small
-    STREAMED_RESULT, STREAMED_SLAB = 65_536, 64  # the same two for a streamed B; the steps are for each FEW_ROWS of A
+    SHORTEST_K_SPLIT = 1024  # steps, against which a partial result is small
+    STREAMED_RESULT, STREAMED_SPLIT = 65_536, 64  # the same two for a streamed B; the steps are for each FEW_ROWS of A
     WAY_BYTES = 4 * KB  # addresses this far apart fall in the same set of L1
     PAGE_BYTES, MAPPED_BYTES = 4 * KB, 256 * KB  # the first-level TLB holds about 64 pages
     FAR_STEP_BYTES = 16 * KB  # steps of a transposed A this far apart miss the TLB as well as the cache
     NEAR_A_BYTES, MANY_PANELS = 64 * KB, 8  # wide tiles pack a transposed A that spans more, and meets so many panels
-    TURNING_COLUMNS, LARGEST_TURNED_BYTES = 768, 64 * MB  # of B, that repay turning such an A whole, up to this size
+    TRANSPOSING_COLUMNS, LARGEST_TRANSPOSED_BYTES = (
+        768,
+        64 * MB,
+    )  # of B, that repay transposing such an A whole, up to this size
     BUSY_BLOCK = 12_000  # a shorter block is over before a line that is fetched ahead arrives
 
     # Lower precision. The smallest weights that repay rounding the other operand, as (either side, elements).
     SMALLEST_FOURFOLD = 16, 1 << 13  # where int8 multiplies four times as fast
     SMALLEST_TWOFOLD = 32, 1 << 14  # for bfloat16, and for int8 without a dot product
-    SMALLEST_ROUNDED_ANEW = 128, 1 << 17  # in training, where the weights are rounded in every step too
+    SMALLEST_REQUANTISED = 128, 1 << 17  # in training, where the weights are rounded in every step too
     COUNTED_TAPS = 4  # a filter counts up to so many times, since each rounded input then meets several of its taps
-    FEWEST_ROUNDED_CHANNELS = 16  # a first convolution has fewer: it would lose the most, and gain the least
+    FEWEST_QUANTISED_CHANNELS = 16  # a first convolution has fewer: it would lose the most, and gain the least
     QUANTISE_CYCLES = 5  # for finding a vector's range, and then its bytes
     QUANTISED_BYTES = 2 * MB  # of float weights that are quantised at once
 
@@ -123,7 +132,7 @@ class Target:
     PACKED_STEPS = 256  # of one task of packing, whose source lines stay in L1 until all their taps are taken
     DEPTHWISE_STEP_CYCLES = 1.0  # each multiply-add loads a vector of its own
     SPREAD_CYCLES = 2  # for moving the lanes of one vector of the input to their outputs
-    OUTPUTS_PER_PATCH = 2  # from which turning the patches under a kernel costs less than turning the filter
+    OUTPUTS_PER_PATCH = 2  # from which transposing the patches under a kernel costs less than transposing the filter
     SHARE_CYCLES, FOLD_CYCLES = 1.5, 10  # of a folded dx: for gathering one share, and for each pixel
     SHARES_BYTES = 4 * MB  # it takes as many images at once as keep their shares in L3
     LARGEST_SHARES_BYTES = 64 * MB  # of one image; beyond, the memory is worth more than the time

@@ -98,7 +98,7 @@ def cut(x: Shape, y: Shape, g: Geometry, pixel_bytes: int, most_pixels: int, cop
         block[axis] = even_block(totals[axis], too_many - 1)
         if block[axis] < totals[axis]:
             break
-    if 1 < block[0] < images:  # few blocks divide evenly among threads and slabs only if they are a power of two
+    if 1 < block[0] < images:  # few blocks divide evenly among threads and splits only if they are a power of two
         block[0] = ceil_div(images, 1 << (ceil_div(images, block[0]) - 1).bit_length())
     parts = prod(min(g.stretches(axis, x[2 + axis], y[2 + axis]), block[1 + axis]) for axis in (0, 1))
     arguments = dict(

@@ -46,13 +46,13 @@ def best_side(table: Table, x: Shape, y: Shape, g: Geometry, prepared: bool) -> 
     def cycles(side: int) -> float:
         filter_bytes = ((side + 2) ** 2 if side else 9) * x[1] * y[1] * table.itemsize
         fetch = filter_bytes / (Target.MEMORY_RATE if filter_bytes > Target.CACHED_FILTER_BYTES else Target.CACHE_RATE)
-        compute = _cycles(table, x, y, side) if side else conv.best_form(table, x, y, g).cycles
+        compute = _cycles(table, x, y, side) if side else conv.best_variant(table, x, y, g).cycles
         return max(compute, fetch) + Target.UNHIDDEN_SHARE * min(compute, fetch) + (0 if prepared else fetch)
 
     return min((0, 2, 4), key=cycles)
 
 
-def turned(g: Geometry) -> Geometry:
+def transposed(g: Geometry) -> Geometry:
     """The convolution of dy that gives dx, where g can take Winograd's form."""
     return g._replace(padding=(2 - g.padding[0], 2 - g.padding[1]))
 
@@ -144,18 +144,18 @@ def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry, side
     table, channels, outputs = b.table(x.dtype), x.shape[1], dy.shape[1]
     tiles, cycles, panel = _tiles(dy.shape, side), _cycles(table, x.shape, dy.shape, side), table.panel(outputs)
     tile_block = even_block(tiles, Target.GRAD_BLOCK_TILES)
-    slabs = b.slab_count(ceil_div(tiles, tile_block), cycles, dw.nbytes)
+    splits = b.split_count(ceil_div(tiles, tile_block), cycles, dw.nbytes)
     panel_block = even_block(ceil_div(outputs, panel), Target.GRAD_CHANNELS // panel)
-    others = slabs * ceil_div(outputs, panel_block * panel)
+    others = splits * ceil_div(outputs, panel_block * panel)
     for_threads = ceil_div(channels, ceil_div(min(b.task_goal(cycles), b.threads), others))
     channel_block = even_block(channels, min(Target.GRAD_CHANNELS, for_threads), table.lanes)
     tasks = others * ceil_div(channels, channel_block)
-    partials = b.temp((slabs, dw.size), x.dtype)
+    partials = b.temp((splits, dw.size), x.dtype)
     tables = [CORNER_BYTES * tile_block, 8 * channel_block, 8 * channel_block, 8 * tile_block]
     staged = tile_block * channel_block, tile_block * panel, channel_block * panel_block * panel
     b.emit(
         "winograd_filter_grad", x.dtype, tasks, cycles, scratch=tables + _scratch(table, side, *staged),
-        dy=dy, partials=partials, slabs=slabs, channel_block=channel_block,
+        dy=dy, partials=partials, splits=splits, channel_block=channel_block,
         panel=panel, panel_block=panel_block, tile_block=tile_block, **_tiling(b, x, dy, g, side),
     )  # fmt: skip
-    conv.join_slabs(b, partials, dw)
+    conv.join_splits(b, partials, dw)

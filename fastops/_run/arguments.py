@@ -13,17 +13,17 @@ from fastops._support import checks
 from fastops._support.arrays import INT64
 from fastops._support.symbolic import Size
 from fastops._trace import structure
-from fastops._trace.structure import Form
+from fastops._trace.structure import Structure
 from fastops._trace.trace import Trace
 from fastops._trace.traced import Operand, Traced
 
 FIXED_TYPES = (int, str, type(None), np.integer, np.bool_, Size)
 
 
-class CallForm(NamedTuple):
+class StaticArguments(NamedTuple):
     """All of a call but its arrays. For arrays and None, by position, it is left out."""
 
-    parts: Form
+    parts: Structure
     floats: tuple[bool, ...]  # which of the arrays were single floats
 
 
@@ -58,7 +58,7 @@ def native_array(name: str, x: Any) -> np.ndarray:
     return checks.plain(array, array.dtype.newbyteorder("="))
 
 
-def split(args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, CallForm | None]:
+def split(args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, StaticArguments | None]:
     if not kwargs and native.signature(args) is not None and all(x is None or x.dtype.kind in "fiub" for x in args):
         return args, None
     leaves: list[Any] = []
@@ -71,10 +71,10 @@ def split(args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, CallForm | None
             for path, leaf in structure.match(structure.flatten(x, [], is_data), x, name):
                 native_array(path, leaf)
         raise
-    return arrays, CallForm(parts, tuple([isinstance(x, (float, np.floating)) for x in leaves]))
+    return arrays, StaticArguments(parts, tuple([isinstance(x, (float, np.floating)) for x in leaves]))
 
 
-def join(form: CallForm | None, leaves: Sequence[Any]) -> tuple[Arrays, dict[str, Any]]:
+def join(form: StaticArguments | None, leaves: Sequence[Any]) -> tuple[Arrays, dict[str, Any]]:
     return (tuple(leaves), {}) if form is None else structure.build(form.parts, iter(leaves))
 
 

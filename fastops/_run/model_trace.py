@@ -28,7 +28,7 @@ from fastops._run.reads import Reads
 from fastops._support import checks
 from fastops._support.arrays import FLOAT32, FLOAT64, INT64, Prepared, Shape
 from fastops._trace import structure, traced
-from fastops._trace.structure import LEAF, Form
+from fastops._trace.structure import LEAF, Structure
 from fastops._trace.trace import Result, Trace
 from fastops._trace.traced import Traced
 from fastops.parameter import Parameter
@@ -66,7 +66,7 @@ class ModelTrace(Trace, Calls):
         self.entries: list[Traced | None] = []  # what it is handed
         self.cut: Cut | None = None
         self.cuts_ahead = 0  # NumPy layers before the stage begins; negative once it has ended
-        self.forms: tuple[Form, dict[str, Form]] = LEAF, {}  # of the result and of each tap, in `exits`
+        self.forms: tuple[Structure, dict[str, Structure]] = LEAF, {}  # of the result and of each tap, in `exits`
         self._recorder = Recorder()
         self._stream: MaskStream | None = None
         self._serving = False

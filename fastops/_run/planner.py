@@ -8,7 +8,7 @@ import numpy as np
 from fastops._compile.liveness import count_readers
 from fastops._core import native
 from fastops._run import arguments
-from fastops._run.arguments import CallForm
+from fastops._run.arguments import StaticArguments
 from fastops._run.calls import every_tap, find_taps
 from fastops._run.model import Arrays, Model, debug_logger, size_info
 from fastops._run.model_trace import Frozen, ModelTrace, is_traced
@@ -31,7 +31,7 @@ class Planner:
 
     def first_stage(
         self, model: Model, args: Arrays, kwargs: dict[str, Any] | None, taps: tuple[str, ...]
-    ) -> tuple[Stage, Arrays, CallForm | None]:
+    ) -> tuple[Stage, Arrays, StaticArguments | None]:
         """Checks the arguments and plans for them. Nothing else changes."""
         stage = None if kwargs else self._stages.find((native.signature(args), None, taps, 0))
         if stage is not None:
@@ -39,7 +39,9 @@ class Planner:
         arrays, form = model._clean_arguments(args, kwargs or {})
         return self.stage(model, form, taps, arrays, 0), arrays, form
 
-    def stage(self, model: Model, form: CallForm | None, taps: tuple[str, ...], arrays: Arrays, index: int) -> Stage:
+    def stage(
+        self, model: Model, form: StaticArguments | None, taps: tuple[str, ...], arrays: Arrays, index: int
+    ) -> Stage:
         """The one after `index` NumPy layers, for arrays that have a signature."""
         key = (native.signature(arrays), form, taps, index)
         stage = self._stages.find(key)
@@ -55,7 +57,7 @@ class Planner:
         return stage
 
     def _record(
-        self, model: Model, arrays: Arrays, form: CallForm | None, taps: tuple[str, ...], index: int
+        self, model: Model, arrays: Arrays, form: StaticArguments | None, taps: tuple[str, ...], index: int
     ) -> ModelTrace:
         trace = ModelTrace(model.dtype if model._is_module else FLOAT64)
         opaque = self._frozen is not None and model._is_custom  # a predictor runs its forward; a runner is run by that

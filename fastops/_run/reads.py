@@ -8,7 +8,7 @@ import numpy as np
 
 from fastops._guards.recorder import Outside
 from fastops._run import randomness
-from fastops._run.arguments import CallForm
+from fastops._run.arguments import StaticArguments
 from fastops._run.cache import Cached, Plans
 from fastops._run.randomness import MaskStream
 from fastops._run.retracing import Retracing
@@ -113,7 +113,7 @@ class TracedPlans(Generic[Plan]):
                 return plan
         return None
 
-    def add(self, key: Hashable, plan: Plan, form: CallForm | None) -> None:
+    def add(self, key: Hashable, plan: Plan, form: StaticArguments | None) -> None:
         """The plan is right for the call that it was traced in, which has this form."""
         self._retracing.note(plan.reads, form and form.parts)
         plan.reads.hold()

@@ -16,7 +16,7 @@ from fastops._run.model_trace import Cut
 from fastops._run.stage import Results, Stage
 from fastops._support import checks
 from fastops._support.arrays import Shape
-from fastops._trace.structure import Form, match
+from fastops._trace.structure import Structure, match
 
 
 def checked(cut: Cut, method: str, result: Any) -> np.ndarray:
@@ -57,7 +57,7 @@ class Relay:
         callers = arrays[0]
         self._dx_kind = callers.shape, checks.compute_dtype([callers])
         exits: list[list[Any]] = []
-        tapped: dict[str, tuple[Form, list[tuple[int, int]]]] = {}
+        tapped: dict[str, tuple[Structure, list[tuple[int, int]]]] = {}
         while True:
             number = len(self.stages)
             outputs, kept = run_stage(stage, arrays, number)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from fastops._core import native
 from fastops._guards.recorder import Outside
-from fastops._trace.structure import Form
+from fastops._trace.structure import Structure
 from fastops._trace.trace import users_frame
 
 FEWEST_CALLS = 10  # a plan that served fewer has not repaid its tracing
@@ -31,9 +31,9 @@ class Retracing:
 
     def __init__(self, name: str) -> None:
         self._name, self._in_a_row, self._has_warned = name, 0, False
-        self._latest: tuple[Reading, Form | None] | None = None
+        self._latest: tuple[Reading, Structure | None] | None = None
 
-    def note(self, reads: Reading, arguments: Form | None) -> None:
+    def note(self, reads: Reading, arguments: Structure | None) -> None:
         """Call it for each new trace, with the form of its (args, kwargs)."""
         if self._has_warned:
             return
@@ -49,7 +49,7 @@ class Retracing:
             warnings.warn(message, PerformanceWarning, _users_level())
 
 
-def _advice(earlier: Reading, earlier_arguments: Form | None, arguments: Form | None) -> str | None:
+def _advice(earlier: Reading, earlier_arguments: Structure | None, arguments: Structure | None) -> str | None:
     if culprit := earlier.outside.unwatchable:
         return f"changes of {culprit} cannot be watched. Read it outside, and pass in the array or float that you need"
     if culprit := earlier.change():
@@ -60,7 +60,7 @@ def _advice(earlier: Reading, earlier_arguments: Form | None, arguments: Form | 
     return None
 
 
-def _named(arguments: Form | None) -> list[tuple[str, Form]]:
+def _named(arguments: Structure | None) -> list[tuple[str, Structure]]:
     if arguments is None:
         return []
     args, kwargs = arguments.parts or ()

@@ -24,7 +24,7 @@ from fastops._run.model import Arrays
 from fastops._run.model_trace import ModelTrace
 from fastops._support import checks
 from fastops._support.arrays import Shape
-from fastops._trace.structure import LEAF, Form, build
+from fastops._trace.structure import LEAF, Structure, build
 from fastops.parameter import Parameter
 
 NODE_BYTES = 1000  # about what Python keeps for each node of a graph
@@ -33,8 +33,8 @@ NODE_BYTES = 1000  # about what Python keeps for each node of a graph
 class Results(NamedTuple):
     """How a flat list of arrays makes up a model's result, and then each tap."""
 
-    form: Form
-    taps: dict[str, Form]
+    form: Structure
+    taps: dict[str, Structure]
     kinds: list[tuple[Shape, np.dtype | None]]  # each array's shape, and its gradient's dtype if it has one
 
     def pack(self, outputs: Sequence[Any], with_taps: bool) -> Any:

@@ -129,5 +129,7 @@ def _summed(term: Term, needed: list[str]) -> Term:
 def _shaped(term: Term, order: list[str]) -> Value:
     """With its axes in this order, and an axis of one element for each letter that it lacks."""
     x, letters = term
-    turned = shapes.transpose(x, tuple(letters.index(letter) for letter in order if letter in letters))
-    return shapes.reshape(turned, tuple(x.shape[letters.index(letter)] if letter in letters else 1 for letter in order))
+    transposed = shapes.transpose(x, tuple(letters.index(letter) for letter in order if letter in letters))
+    return shapes.reshape(
+        transposed, tuple(x.shape[letters.index(letter)] if letter in letters else 1 for letter in order)
+    )

@@ -4,30 +4,30 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 
-class Form(NamedTuple):
+class Structure(NamedTuple):
     """A `kind` of None is a leaf. Something that is no leaf and has no parts is its `keys`, as it is."""
 
     kind: type | None
     keys: Hashable = None
-    parts: tuple["Form", ...] | None = None
+    parts: tuple["Structure", ...] | None = None
 
 
-LEAF = Form(None)
+LEAF = Structure(None)
 
 
-def flatten(thing: Any, leaves: list[Any], is_leaf: Callable[[Any], bool]) -> Form:
+def flatten(thing: Any, leaves: list[Any], is_leaf: Callable[[Any], bool]) -> Structure:
     """Appends the leaves in order."""
     if is_leaf(thing):
         leaves.append(thing)
         return LEAF
     if isinstance(thing, dict):
-        return Form(dict, tuple(thing), tuple([flatten(part, leaves, is_leaf) for part in thing.values()]))
+        return Structure(dict, tuple(thing), tuple([flatten(part, leaves, is_leaf) for part in thing.values()]))
     if isinstance(thing, (tuple, list)):
-        return Form(type(thing), None, tuple([flatten(part, leaves, is_leaf) for part in thing]))
-    return Form(type(thing), thing)
+        return Structure(type(thing), None, tuple([flatten(part, leaves, is_leaf) for part in thing]))
+    return Structure(type(thing), thing)
 
 
-def build(form: Form, leaves: Iterator[Any]) -> Any:
+def build(form: Structure, leaves: Iterator[Any]) -> Any:
     kind, keys, parts = form
     if kind is None:
         return next(leaves)
@@ -45,7 +45,7 @@ def map_leaves(thing: Any, is_leaf: Callable[[Any], bool], convert: Callable[[An
     return build(form, map(convert, leaves))
 
 
-def match(form: Form, thing: Any, name: str) -> list[tuple[str, Any]]:
+def match(form: Structure, thing: Any, name: str) -> list[tuple[str, Any]]:
     """The name and the part of `thing` for each leaf of `form`. None, or a missing key, stands for all below it."""
     kind, keys, parts = form
     if parts is None:

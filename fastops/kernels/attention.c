@@ -196,7 +196,7 @@ KERNEL(attention_grad, {
             const dim seen = begin_queries(a, &b, query), at = row_of(a->y_strides, h, query),
                       y_row = a->y_strides[2];
             sum_products_of_rows(along, p->y + at, p->dy + at, y_row, b.queries, a->width);
-            const right_matrix turned_dy = as_lanes(a, rooms[0], p->dy + at, y_row, b.queries, a->width),
+            const right_matrix transposed_dy = as_lanes(a, rooms[0], p->dy + at, y_row, b.queries, a->width),
                                dy = as_steps(a, rooms[1], p->dy + at, y_row, b.queries, a->width),
                                q = as_steps(a, rooms[2], a->q + row_of(a->q_strides, h, query),
                                             a->q_strides[2], b.queries, a->depth);
@@ -204,7 +204,7 @@ KERNEL(attention_grad, {
                 score_keys(a, &b, key, seen);
                 const left_matrix v = {a->v + row_of(a->v_strides, h, key), b.keys, a->v_strides[2], a->width,
                                        1};
-                multiply_block(a, &b, d, QUERY_BLOCK, v, turned_dy, 1, 0);
+                multiply_block(a, &b, d, QUERY_BLOCK, v, transposed_dy, 1, 0);
                 score_gradients(a, &b, d, p->largest + h.first_query + query,
                                 p->inverse + h.first_query + query, along);
                 if (p->dv)

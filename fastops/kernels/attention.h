@@ -1,7 +1,7 @@
 // What attention's forward and backward share: their tasks, and the scores of one block.
 //
 // A block's scores are kept as (keys, queries), so each query has a lane: softmax then needs no sums across
-// lanes, and only the queries have to be turned.
+// lanes, and only the queries have to be transposed.
 #ifndef FASTOPS_ATTENTION_H
 #define FASTOPS_ATTENTION_H
 
@@ -98,7 +98,7 @@ typedef struct {
     dim key, keys;
     dim *tables;
     real *q_room, *scores; // the scores are (keys, QUERY_BLOCK)
-    right_matrix turned_q;
+    right_matrix transposed_q;
 } score_block;
 
 // For rows of q, k, v or their gradients, packed either way.
@@ -159,7 +159,7 @@ INLINE dim begin_queries(const attending *a, score_block *b, dim query) {
     b->query = query, b->queries = min_dim(QUERY_BLOCK, b->h.queries - query);
     b->lanes = round_up(b->queries, LANES);
     const real *q = a->q + row_of(a->q_strides, b->h, query);
-    b->turned_q = as_lanes(a, b->q_room, q, a->q_strides[2], b->queries, a->depth);
+    b->transposed_q = as_lanes(a, b->q_room, q, a->q_strides[2], b->queries, a->depth);
     return a->causal ? min_dim(b->h.keys, query + b->queries) : b->h.keys;
 }
 
@@ -189,7 +189,7 @@ static void score_keys(const attending *a, score_block *b, dim key, dim seen) {
                     strides[3], strides[2], b->keys, strides[2] ? b->queries : b->lanes, strides[2] != 0);
     }
     const left_matrix keys = {a->k + row_of(a->k_strides, b->h, key), b->keys, a->k_strides[2], a->depth, 1};
-    multiply_block(a, b, b->scores, QUERY_BLOCK, keys, b->turned_q, (real)a->scale, a->mask != NULL);
+    multiply_block(a, b, b->scores, QUERY_BLOCK, keys, b->transposed_q, (real)a->scale, a->mask != NULL);
     if (a->replaces) replace_hidden_scores(a, b);
     for (dim j = max_dim(b->query + 1 - key, 0); a->causal && j < b->keys; j++) {
         FOR_VECTORS (i, n, 0, key + j - b->query) // the queries before this key

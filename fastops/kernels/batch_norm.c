@@ -7,11 +7,11 @@
 
 #define PLANE_RUN 1024 // NORM_RUN within a plane
 
-// A task sums one slab of rows into partials[slab], which is (2, channels).
-RECORD(norm_slabs, {
+// A task sums one split of rows into partials[split], which is (2, channels).
+RECORD(norm_splits, {
     const real *x;
     real *partials;
-    dim rows, channels, plane, row_slab;
+    dim rows, channels, plane, row_split;
 });
 
 // The rows from `row` on that lie together in each plane, and in *at their offset in the first.
@@ -35,12 +35,12 @@ INLINE real sum_of_gaps(const int SQUARE, const real *x, const real *other, dim 
     return vsum((sum[0] + sum[1]) + (sum[2] + sum[3]));
 }
 
-// The slab's mean, measured from the matrix's first row, and its summed squares about that mean. Neither
+// The split's mean, measured from the matrix's first row, and its summed squares about that mean. Neither
 // cancels when the values lie far from zero.
-KERNEL(batch_norm_sums, { norm_slabs s; }) {
-    const norm_slabs s = p->s;
+KERNEL(batch_norm_sums, { norm_splits s; }) {
+    const norm_splits s = p->s;
     real *means = s.partials + 2 * task * s.channels, *squares = means + s.channels;
-    span rows = block_of(task, s.row_slab, s.rows);
+    span rows = block_of(task, s.row_split, s.rows);
     for (dim row = rows.start, at, count; s.plane && row < rows.end; row += count) {
         count = plane_run(row, rows.end, s.channels, s.plane, &at);
         for (dim c = 0; c < s.channels; c++, at += s.plane) {
@@ -53,15 +53,15 @@ KERNEL(batch_norm_sums, { norm_slabs s; }) {
     if (!s.plane) column_moments(s.x, rows, s.channels, s.channels, means, squares);
 }
 
-// Joins the slabs and updates the running statistics or, with no partials, reads the running statistics.
+// Joins the splits and updates the running statistics or, with no partials, reads the running statistics.
 KERNEL(batch_norm_moments, {
-    norm_slabs s;
+    norm_splits s;
     const real *weight;
     real *moments, *running_mean, *running_var;
     dim *batches;         // absent unless the running statistics can be updated
     double eps, momentum; // a negative momentum stands for the plain average of all batches
 }) {
-    const norm_slabs s = p->s;
+    const norm_splits s = p->s;
     const int tracks = s.partials && p->batches;
     const double momentum = !tracks ? 0 : p->momentum < 0 ? 1 / (double)(*p->batches + 1) : p->momentum;
     if (tracks) ++*p->batches;
@@ -73,15 +73,15 @@ KERNEL(batch_norm_moments, {
             const vec kept_mean = mean * vset((real)(1 - momentum)),
                       kept_variance = variance * vset((real)(1 - momentum));
             long_sum means = empty_sum(), squares = empty_sum();
-            for (dim row = 0, slab = 0; row < s.rows; row += s.row_slab, slab++) {
-                const vec share = vset((real)min_dim(s.row_slab, s.rows - row) / (real)s.rows);
-                add_product(&means, vload_n(s.partials + 2 * slab * s.channels + c, n), share);
+            for (dim row = 0, split = 0; row < s.rows; row += s.row_split, split++) {
+                const vec share = vset((real)min_dim(s.row_split, s.rows - row) / (real)s.rows);
+                add_product(&means, vload_n(s.partials + 2 * split * s.channels + c, n), share);
             }
             mean = lane_sums(means);
-            for (dim row = 0, slab = 0; row < s.rows; row += s.row_slab, slab++) {
-                const real *partial = s.partials + 2 * slab * s.channels + c;
+            for (dim row = 0, split = 0; row < s.rows; row += s.row_split, split++) {
+                const real *partial = s.partials + 2 * split * s.channels + c;
                 const vec gap = vload_n(partial, n) - mean;
-                add_term(&squares, vfma(gap * gap, vset((real)min_dim(s.row_slab, s.rows - row)),
+                add_term(&squares, vfma(gap * gap, vset((real)min_dim(s.row_split, s.rows - row)),
                                         vload_n(partial + s.channels, n)));
             }
             variance = vfinite_or_nan(lane_sums(squares));
@@ -143,14 +143,14 @@ INLINE void pass_block(const int GRAD, norm_pass q, dim task) {
 KERNEL(batch_norm, { norm_pass pass; }) { pass_block(0, p->pass, task); }
 KERNEL(batch_norm_grad, { norm_pass pass; }) { pass_block(1, p->pass, task); }
 
-// The slab's parts of the bias's gradient, sum(dy), and of the weight's, sum(dy * normalised x).
+// The split's parts of the bias's gradient, sum(dy), and of the weight's, sum(dy * normalised x).
 KERNEL(batch_norm_grad_sums, {
-    norm_slabs s;
+    norm_splits s;
     const real *dy, *moments;
 }) {
-    const norm_slabs s = p->s;
+    const norm_splits s = p->s;
     real *dbias = s.partials + 2 * task * s.channels, *dweight = dbias + s.channels;
-    span rows = block_of(task, s.row_slab, s.rows);
+    span rows = block_of(task, s.row_split, s.rows);
     memset(dbias, 0, 2 * (size_t)s.channels * sizeof(real));
     for (dim row = rows.start, at, count; s.plane && row < rows.end; row += count) {
         count = plane_run(row, rows.end, s.channels, s.plane, &at);

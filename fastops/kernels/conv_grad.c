@@ -103,14 +103,14 @@ static void add_by_taps(product *block, const gradient_share *s, pixel_block *b,
     }
 }
 
-// partials[slab, step, output channel] = the sum over the slab's pixels of x[pixel, step] * dy[pixel,
+// partials[split, step, output channel] = the sum over the split's pixels of x[pixel, step] * dy[pixel,
 // channel]. With pairs, the two input channels of a step are a last axis.
 KERNEL(conv_filter_grad, {
     window g;
     conv_panels c;
     const word *dy; // a block's pixels are consecutive in it
     real *partials;
-    dim step_block, slabs, by_taps, pack_dy, fetch_x;
+    dim step_block, splits, by_taps, pack_dy, fetch_x;
 }) {
     const window *g = &p->g;
     pixel_block b = prepare_blocks(g, in_place(g, 1 + p->c.paired), &scratch);
@@ -125,7 +125,7 @@ KERNEL(conv_filter_grad, {
     product block = {
         .a_rows = s.a_rows, .c = p->partials + task * depth * s.c_row, .c_rows = s.c_rows, .scale = 1};
     block.panel = p->c.panel, block.pairing = p->c.paired ? PAIRED_ROWS : UNPAIRED;
-    const span blocks = part_of(task, p->slabs, block_count(g));
+    const span blocks = part_of(task, p->splits, block_count(g));
     for (dim index = blocks.start; index < blocks.end; index++) {
         block.ahead = (lookahead){.count = 0};
         if (p->fetch_x) {

@@ -197,13 +197,13 @@ INLINE void depthwise_steps(const pixel_block *b, span pixels, const real *input
     }
 }
 
-// partials[slab, step, output channel], as in conv_filter_grad.
+// partials[split, step, output channel], as in conv_filter_grad.
 KERNEL(depthwise_filter_grad, {
     window g;
     spreading s;
     const real *dy;
     real *partials;
-    dim slabs, channel_block, fetch_x; // a block of channels is a multiple of those that are spread at once
+    dim splits, channel_block, fetch_x; // a block of channels is a multiple of those that are spread at once
 }) {
     const window *g = &p->g;
     pixel_block b = prepare_blocks(g, spread_layout(g, &p->s), &scratch);
@@ -211,7 +211,7 @@ KERNEL(depthwise_filter_grad, {
               lanes = spread_lanes(&p->s);
     dim *steps = carve(&scratch, depth, sizeof(dim)), *rows = carve(&scratch, depth, sizeof(dim));
     const span own = next_block(&task, p->channel_block, outputs),
-               blocks = part_of(task, p->slabs, block_count(g));
+               blocks = part_of(task, p->splits, block_count(g));
     real *partials = p->partials + task * depth * outputs;
     for (dim k = 0; k < depth; k++) zero_run(partials + k * outputs + own.start, length(own));
     for (dim index = blocks.start; index < blocks.end; index++) {

@@ -14,8 +14,8 @@ static void interleave_rows(real *to, dim to_row, const real *from, dim from_row
 
 // Lane l of the packed rows comes from the `count` contiguous elements at from + lanes[l], which count
 // through (row, tap). Such a row goes to to + places[tap] * to_tap + row * to_row.
-static void turn_taps(real *to, dim to_tap, dim to_row, const dim *places, dim taps, const real *from,
-                      const dim *lanes, dim used, dim count) {
+static void transpose_taps(real *to, dim to_tap, dim to_row, const dim *places, dim taps, const real *from,
+                           const dim *lanes, dim used, dim count) {
     dim tap = 0;
     FOR_VECTORS (start, n, 0, count) {
         vec square[LANES];
@@ -52,9 +52,9 @@ KERNEL(pack_filter, {
             lanes[l] = (l >> q.paired) * q.w_column + (l & q.paired) * q.w_channel;
         for (dim row = 0; row < height >> q.paired; row += together) {
             FOR_VECTORS (j, n, 0, width << q.paired)
-                turn_taps(to + row * q.panel + j, to_tap, q.panel, q.places, q.taps,
-                          corner + (row << q.paired) * q.w_channel + (j >> q.paired) * q.w_column, lanes, n,
-                          together * q.taps);
+                transpose_taps(to + row * q.panel + j, to_tap, q.panel, q.places, q.taps,
+                               corner + (row << q.paired) * q.w_channel + (j >> q.paired) * q.w_column, lanes,
+                               n, together * q.taps);
         }
         return;
     }

@@ -4,7 +4,7 @@
 #include "epilogue.h"
 #include "pack.h"
 
-#define GROUP_SLAB (256 * NORM_RUN) // pixels that are summed in `real` before they are added in double
+#define GROUP_SPLIT (256 * NORM_RUN) // pixels that are summed in `real` before they are added in double
 
 RECORD(grouping, {
     const real *x, *weight;
@@ -17,14 +17,14 @@ RECORD(grouping, {
 static void group_moments(const grouping *g, const real *x, dim count, double eps, real *means,
                           real *inverses, void *scratch) {
     double *mean = carve(&scratch, count, sizeof(double)), *square = carve(&scratch, count, sizeof(double));
-    for (dim slab = 0; slab * GROUP_SLAB < g->pixels; slab++) {
-        const span rows = block_of(slab, GROUP_SLAB, g->pixels);
+    for (dim split = 0; split * GROUP_SPLIT < g->pixels; split++) {
+        const span rows = block_of(split, GROUP_SPLIT, g->pixels);
         const double share = (double)(rows.end - rows.start) / (double)rows.end;
         column_moments(x, rows, g->channels, count, means, inverses);
         for (dim c = 0; c < count; c++) {
-            const double gap = slab ? means[c] - mean[c] : 0;
-            mean[c] = slab ? mean[c] + gap * share : means[c];
-            square[c] = (slab ? square[c] : 0) + inverses[c] + gap * gap * share * (double)rows.start;
+            const double gap = split ? means[c] - mean[c] : 0;
+            mean[c] = split ? mean[c] + gap * share : means[c];
+            square[c] = (split ? square[c] : 0) + inverses[c] + gap * gap * share * (double)rows.start;
         }
     }
     for (dim first = 0, end; first < count; first = end) {
@@ -93,9 +93,9 @@ KERNEL(group_norm_grad, {
         const real *means = p->moments + row, *inverses = means + g->channels;
         real *d_bias = p->partials + row, *d_weight = d_bias + g->channels;
         for (dim c = 0; c < count; c++) plain[c] = along[c] = 0;
-        for (dim slab = 0; slab * GROUP_SLAB < g->pixels; slab++) {
+        for (dim split = 0; split * GROUP_SPLIT < g->pixels; split++) {
             zero_run(d_bias, count), zero_run(d_weight, count);
-            add_grad_sums(g->x + at, p->dy + at, block_of(slab, GROUP_SLAB, g->pixels), g->channels, count,
+            add_grad_sums(g->x + at, p->dy + at, block_of(split, GROUP_SPLIT, g->pixels), g->channels, count,
                           means, inverses, d_bias, d_weight);
             for (dim c = 0; c < count; c++) plain[c] += d_bias[c], along[c] += d_weight[c];
         }

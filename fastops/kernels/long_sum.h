@@ -2,7 +2,7 @@
 //
 // In one plain chain, a million terms of 0.7 come to 0.693 each. Here terms are added in short runs, and what
 // the total loses of one run is carried into the next. Sums that are built up in memory are kept short by the
-// planner instead: see Builder.slab.
+// planner instead: see Builder.split.
 #ifndef FASTOPS_LONG_SUM_H
 #define FASTOPS_LONG_SUM_H
 

@@ -52,9 +52,9 @@ RECORD(labelled, {
     dim classes, ignored;
 });
 
-// Up to LANES short rows from `first` on, turned so that each has a lane. Returns the sum of their losses. If
-// that is not finite it has written nothing, and the rows must go one by one.
-static real turned_rows(const labelled *q, dim first, dim n, double inverse, real *turned) {
+// Up to LANES short rows from `first` on, transposed so that each has a lane. Returns the sum of their
+// losses. If that is not finite it has written nothing, and the rows must go one by one.
+static real transposed_rows(const labelled *q, dim first, dim n, double inverse, real *transposed) {
     real labels[LANES] = {0}, weights[LANES] = {0}, shares[LANES] = {0};
     for (dim i = 0; i < n; i++) {
         const dim label = q->labels[first + i];
@@ -62,27 +62,27 @@ static real turned_rows(const labelled *q, dim first, dim n, double inverse, rea
         labels[i] = (real)label, weights[i] = q->weight ? q->weight[label] : 1;
         shares[i] = (real)(weights[i] * inverse);
     }
-    copy_matrix(turned, LANES, q->logits + first * q->classes, 1, q->classes, q->classes, n, 1);
+    copy_matrix(transposed, LANES, q->logits + first * q->classes, 1, q->classes, q->classes, n, 1);
     const vec label = vload(labels);
-    vec top = vload(turned), own = top, number = vzero();
+    vec top = vload(transposed), own = top, number = vzero();
     for (dim c = 1; c < q->classes; c++) {
-        number += vset(1), top = vmax(vload(turned + c * LANES), top);
-        own = vselect(vless(label, number), own, vload(turned + c * LANES));
+        number += vset(1), top = vmax(vload(transposed + c * LANES), top);
+        own = vselect(vless(label, number), own, vload(transposed + c * LANES));
     }
     exponentials sum = {empty_sum(), vzero()};
     for (dim c = 0; c < q->classes; c++) {
-        const vec e = vexp(vload(turned + c * LANES) - top);
-        vstore(turned + c * LANES, e), add_exponential(&sum, e);
+        const vec e = vexp(vload(transposed + c * LANES) - top);
+        vstore(transposed + c * LANES, e), add_exponential(&sum, e);
     }
     const vec rest = lane_sums(sum.others), losses = vload(weights) * (vlog1p_whole(rest) + (top - own));
     const real total = vsum(losses);
     if (!isfinite(total)) return total;
     const vec share = vload(shares) / (vset(1) + rest);
     for (dim c = 0; c < q->classes; c++) {
-        const vec e = vload(turned + c * LANES);
-        vstore(turned + c * LANES, vif_equal(label, vset((real)c), (e - vset(1)) - rest, e) * share);
+        const vec e = vload(transposed + c * LANES);
+        vstore(transposed + c * LANES, vif_equal(label, vset((real)c), (e - vset(1)) - rest, e) * share);
     }
-    copy_matrix(q->grad + first * q->classes, q->classes, turned, 1, LANES, n, q->classes, 0);
+    copy_matrix(q->grad + first * q->classes, q->classes, transposed, 1, LANES, n, q->classes, 0);
     if (q->losses) vstore_n(q->losses + first, losses, n);
     return total;
 }
@@ -94,7 +94,7 @@ KERNEL(cross_entropy, {
     const double *summary;
     double *partials;
     dim rows, block, mean;
-    dim turns; // the rows are short, and there is no smoothing
+    dim transposes; // the rows are short, and there is no smoothing
     double smoothing;
 }) {
     const labelled q = p->l;
@@ -105,8 +105,8 @@ KERNEL(cross_entropy, {
     double total = 0;
     span s = block_of(task, p->block, p->rows);
     for (dim i = s.start; i < s.end; i++) {
-        if (p->turns && (i - s.start) % LANES == 0) {
-            const real sum = turned_rows(&q, i, min_dim(LANES, s.end - i), inverse, exps);
+        if (p->transposes && (i - s.start) % LANES == 0) {
+            const real sum = transposed_rows(&q, i, min_dim(LANES, s.end - i), inverse, exps);
             if (isfinite(sum)) {
                 total += sum, i += LANES - 1;
                 continue;

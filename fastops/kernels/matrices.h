@@ -5,15 +5,15 @@
 #include "pack.h"
 #include "tile.h"
 
-// A task owns a block of C for one slab of k. With several slabs, each has a C of its own, c_slab apart.
+// A task owns a block of C for one split of k. With several splits, each has a C of its own, c_split apart.
 RECORD(matrices, {
     const word *a, *b;
     real *c;
     dim m, n, k;
     dim a_batch, a_row, a_step;
     dim b_batch, b_step, b_column;
-    dim c_batch, c_slab, c_row;
-    dim m_block, n_block, k_block, k_slab;
+    dim c_batch, c_split, c_row;
+    dim m_block, n_block, k_block, k_split;
     double scale;
     epilogue post;
 });
@@ -27,9 +27,9 @@ INLINE matrix_task open_matrices(const matrices *g, dim task) {
     matrix_task t;
     t.columns = next_block(&task, g->n_block, g->n);
     t.rows = next_block(&task, g->m_block, g->m);
-    t.steps = next_block(&task, g->k_slab, g->k);
+    t.steps = next_block(&task, g->k_split, g->k);
     t.a = task * g->a_batch, t.b = task * g->b_batch;
-    t.c = task * g->c_batch + t.steps.start / g->k_slab * g->c_slab;
+    t.c = task * g->c_batch + t.steps.start / g->k_split * g->c_split;
     return t;
 }
 

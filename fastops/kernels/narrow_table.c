@@ -1,5 +1,5 @@
 // The kernels of a narrow form (form.h) as one unit. The build compiles it once for each form, with
-// FO_FORM_HEADER set as well as what table.c needs.
+// FO_FORM_HEADER set as well as FO_ISA_HEADER, FO_REAL_BITS and FO_TABLE.
 #pragma GCC diagnostic ignored "-Wunused-function" // the headers also serve kernels that are not here
 #include "conv.c"
 #include "gemm.c"

@@ -42,15 +42,15 @@ INLINE void reduce_columns(const int KIND, const int VECTORS, vec *total, const 
     FOR_UNROLLED (j, VECTORS) total[j] = reduced_lanes(KIND, sum[j]);
 }
 
-// y[slab, j] = finish(the sum of x[i, j] over the slab's rows).
+// y[split, j] = finish(the sum of x[i, j] over the split's rows).
 KERNEL(sum_rows, {
     const real *x;
     real *y;
-    dim rows, columns, x_row, row_slab, column_block;
+    dim rows, columns, x_row, row_split, column_block;
     epilogue post;
 }) {
     span columns = next_block(&task, p->column_block, p->columns),
-         rows = block_of(task, p->row_slab, p->rows);
+         rows = block_of(task, p->row_split, p->rows);
     const real *x = p->x + rows.start * p->x_row;
     real *y = p->y + task * p->columns;
     vec total[4];
@@ -100,25 +100,25 @@ KERNEL(sum_in_double, {
     p->partials[task] = p->squares ? sum_in_lanes(1, p->x, s) : sum_in_lanes(0, p->x, s);
 }
 
-// (outer, length, inner) becomes (outer, slabs, inner), dense. The last axis of x that is not 1 is
+// (outer, length, inner) becomes (outer, splits, inner), dense. The last axis of x that is not 1 is
 // contiguous.
 RECORD(reduction, {
     dim kind, outer, length, inner;
     dim x_outer, x_step;
-    dim outer_block, slab, inner_block;
+    dim outer_block, split, inner_block;
 });
 
 typedef struct {
     span outer, steps, inner;
-    dim slabs, slab;
+    dim splits, split;
 } reduction_task;
 
 INLINE reduction_task open_reduction(const reduction *r, dim task) {
     reduction_task t;
     t.inner = next_block(&task, r->inner_block, r->inner);
-    t.steps = next_block(&task, r->slab, r->length);
+    t.steps = next_block(&task, r->split, r->length);
     t.outer = block_of(task, r->outer_block, r->outer);
-    t.slabs = max_dim(ceil_div(r->length, r->slab), 1), t.slab = t.steps.start / r->slab;
+    t.splits = max_dim(ceil_div(r->length, r->split), 1), t.split = t.steps.start / r->split;
     return t;
 }
 
@@ -139,7 +139,8 @@ INLINE real reduce_row(const int KIND, const real *x, dim length) {
 
 #define SHORT_ROW_VECTORS 4
 
-// Reduces up to LANES rows. Each comes down to one vector, and turning those joins all their lanes at once.
+// Reduces up to LANES rows. Each comes down to one vector, and transposing those joins all their lanes at
+// once.
 INLINE void reduce_short_rows(const int KIND, real *y, const real *x, dim x_row, dim rows, dim length) {
     const real idle = start_reducing(KIND).run[0];
     vec square[LANES];
@@ -159,14 +160,14 @@ INLINE void reduce_short_rows(const int KIND, real *y, const real *x, dim x_row,
 INLINE void reduce_block(const int KIND, const reduction r, const real *all_x, real *all_y, dim task) {
     const reduction_task t = open_reduction(&r, task);
     const dim length = t.steps.end - t.steps.start;
-    if (r.inner == 1 && r.length <= SHORT_ROW_VECTORS * LANES && t.slabs == 1) {
+    if (r.inner == 1 && r.length <= SHORT_ROW_VECTORS * LANES && t.splits == 1) {
         FOR_VECTORS (i, n, t.outer.start, t.outer.end)
             reduce_short_rows(KIND, all_y + i, all_x + i * r.x_outer, r.x_outer, n, length);
         return;
     }
     for (dim i = t.outer.start; i < t.outer.end; i++) {
         const real *x = all_x + i * r.x_outer + t.steps.start * r.x_step;
-        real *y = all_y + (i * t.slabs + t.slab) * r.inner;
+        real *y = all_y + (i * t.splits + t.split) * r.inner;
         if (r.inner == 1) {
             *y = reduce_row(KIND, x, length);
             continue;
@@ -213,7 +214,7 @@ KERNEL(reduce_integers, {
                          : r.kind == REDUCE_MAX ? max_dim(result, value)
                                                 : min_dim(result, value);
             }
-            p->y[(i * t.slabs + t.slab) * r.inner + j] = result;
+            p->y[(i * t.splits + t.split) * r.inner + j] = result;
         }
     }
 }

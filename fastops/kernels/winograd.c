@@ -250,18 +250,18 @@ INLINE void taps_of(const int SIDE, transformed sums, real *to, dim to_tap, dim 
                      vstore_n(to + (3 * i + j) * to_tap, value, n));
 }
 
-// partials[slab, tap, channel, column]. A task owns a range of channels and of panels, for one slab of the
+// partials[split, tap, channel, column]. A task owns a range of channels and of panels, for one split of the
 // blocks of tiles, and keeps its sums at the points in the scratch.
 KERNEL(winograd_filter_grad, {
     tiling g;
     const real *dy;
     real *partials;
-    dim channel_block, slabs;
+    dim channel_block, splits;
 }) {
     const tiling *g = &p->g;
     const span channels = next_block(&task, p->channel_block, g->channels);
     const span columns = next_block(&task, g->panel_block * g->panel, g->columns);
-    const span blocks = part_of(task, p->slabs, ceil_div(tile_count(g), g->tile_block));
+    const span blocks = part_of(task, p->splits, ceil_div(tile_count(g), g->tile_block));
     const dim rows = channels.end - channels.start, points = (g->side + 2) * (g->side + 2);
     tile_corner *corners = carve(&scratch, g->tile_block, sizeof(tile_corner));
     dim *a_rows = carve(&scratch, rows, sizeof(dim)), *c_rows = carve(&scratch, rows, sizeof(dim));

@@ -126,10 +126,10 @@ class BaseMLP(Settings):
         """With this estimator's weights, which it takes back at the end. One that cannot be shared waits here for the
         next `partial_fit`."""
         widths, solver = (samples.x.shape[1], *map(len, self.intercepts_)), getattr(self._descent, "solver", "lbfgs")
-        form = _trainers.Form(widths, self.activation, self.out_activation_, self.dropout, samples.x.dtype, solver)
+        design = _trainers.Design(widths, self.activation, self.out_activation_, self.dropout, samples.x.dtype, solver)
         trainer = self.__dict__.pop("_trainer", None)
-        if trainer is None or trainer.form != form or not incremental:
-            trainer = _trainers.borrow(form, int(random.randint(2**31)) + self.t_ if self.dropout else 0)
+        if trainer is None or trainer.design != design or not incremental:
+            trainer = _trainers.borrow(design, int(random.randint(2**31)) + self.t_ if self.dropout else 0)
         trainer.load(self.coefs_, self.intercepts_, self.alpha)
         network = trainer.network
         self.coefs_, self.intercepts_ = [p.data for p in network.coefs], [p.data for p in network.intercepts]

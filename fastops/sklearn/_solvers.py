@@ -107,7 +107,7 @@ class Adam(Descent):
         for optimizer in trainer.optimizers:
             optimizer.eps = self._settings["eps"]
         # That is a large part of a small step. In float32, an epsilon that is up to 5% too large will do.
-        return self.steps * (1.1 if trainer.form.dtype == np.float32 else 1)
+        return self.steps * (1.1 if trainer.design.dtype == np.float32 else 1)
 
 
 @cache

@@ -1,7 +1,7 @@
 """Networks with planned training steps. An estimator holds only arrays, and borrows one of these for each fit.
 
 Planning takes about as long as a whole fit on a small table, and the fits of a search or a cross-validation mostly
-have one form.
+have one design.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ MOST_IDLE = 8
 LARGEST_IDLE = 1 << 20  # weights, and a batch's hidden values; planning is nothing beside a fit with more
 
 
-class Form(NamedTuple):
+class Design(NamedTuple):
     widths: tuple[int, ...]
     activation: str
     output: str
@@ -28,15 +28,18 @@ class Form(NamedTuple):
 
 
 class Trainer:
-    def __init__(self, form: Form, seed: int) -> None:
-        self.form, shapes = form, list(pairwise(form.widths))
+    def __init__(self, design: Design, seed: int) -> None:
+        self.design, shapes = design, list(pairwise(design.widths))
         coefs, intercepts = [np.zeros(shape) for shape in shapes], [np.zeros(shape[1]) for shape in shapes]
         with fo.seeded(seed):
-            self.network = Network(coefs, intercepts, form.activation, form.dropout, form.dtype)
-            self.objective, groups = Objective(self.network, form.output), (self.network.coefs, self.network.intercepts)
+            self.network = Network(coefs, intercepts, design.activation, design.dropout, design.dtype)
+            self.objective, groups = (
+                Objective(self.network, design.output),
+                (self.network.coefs, self.network.intercepts),
+            )
             # Only the first decays its weights.
             self.optimizers: list[Any] = [
-                fo.SGD(each, 1.0) if form.solver == "sgd" else fo.Adam(each) for each in groups
+                fo.SGD(each, 1.0) if design.solver == "sgd" else fo.Adam(each) for each in groups
             ]
         self.step = fo.train_step(self.objective, self.optimizers)
 
@@ -54,22 +57,22 @@ class Trainer:
 
     def can_be_shared(self, batch_rows: int) -> bool:
         """Not with dropout, whose masks must follow from each estimator's own `random_state`."""
-        size = sum((inputs + batch_rows) * outputs for inputs, outputs in pairwise(self.form.widths))
-        return size <= LARGEST_IDLE and not self.form.dropout
+        size = sum((inputs + batch_rows) * outputs for inputs, outputs in pairwise(self.design.widths))
+        return size <= LARGEST_IDLE and not self.design.dropout
 
 
-_idle: dict[Form, Trainer] = {}  # the one used last comes last
+_idle: dict[Design, Trainer] = {}  # the one used last comes last
 _lock = Lock()
 
 
-def borrow(form: Form, seed: int) -> Trainer:
+def borrow(design: Design, seed: int) -> Trainer:
     with _lock:
-        trainer = _idle.pop(form, None)
-    return trainer or Trainer(form, seed)
+        trainer = _idle.pop(design, None)
+    return trainer or Trainer(design, seed)
 
 
 def give_back(trainer: Trainer) -> None:
     with _lock:
-        _idle[trainer.form] = trainer
+        _idle[trainer.design] = trainer
         if len(_idle) > MOST_IDLE:
             del _idle[next(iter(_idle))]

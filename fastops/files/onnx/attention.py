@@ -115,11 +115,11 @@ def _masked(y: Value, masks_left: int) -> Scores | None:
 def _scores(y: Value, masks_left: int) -> Scores | None:
     product, scale = _unscaled(y)
     if factors := _factors(product):
-        (q, of_q), (turned_k, of_k) = map(_unscaled, factors)
-        if turn := current().made_by(turned_k, shapes.TRANSPOSE):
-            *others, second_last, last = turn.attributes["axes"]
-            k = shapes.transpose(turn.inputs[0], (*others, last, second_last))
+        (q, of_q), (transposed_k, of_k) = map(_unscaled, factors)
+        if transposition := current().made_by(transposed_k, shapes.TRANSPOSE):
+            *others, second_last, last = transposition.attributes["axes"]
+            k = shapes.transpose(transposition.inputs[0], (*others, last, second_last))
         else:
-            k = shapes.swap_last_two(turned_k)
+            k = shapes.swap_last_two(transposed_k)
         return Scores(_stacked(q, y.shape[:-2]), _stacked(k, y.shape[:-2]), scale * of_q * of_k)
     return _masked(y, masks_left - 1) if masks_left else None

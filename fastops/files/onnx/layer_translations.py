@@ -18,8 +18,8 @@ from fastops.files.onnx.translations import Named, reshape, translates, weighted
 @translates("matmul")
 def _matmul(o: Emitter, left: Named, right: Named, bias: str | None, scale: float) -> str:
     if len(left.shape) == 2 and scale == 1:
-        turn = o.made_by(right, "Transpose")
-        return o.Gemm(left, turn.inputs[0] if turn else right, bias, transB=bool(turn))
+        transposition = o.made_by(right, "Transpose")
+        return o.Gemm(left, transposition.inputs[0] if transposition else right, bias, transB=bool(transposition))
     y = o.MatMul(left, right)
     y = y if scale == 1 else o.Mul(y, scale)
     return o.Add(y, bias) if bias else y
@@ -206,8 +206,8 @@ def _projection(o: Emitter, gates: Named) -> _Projection:
     product, zeros = o.made_by(total.inputs[0] if total else gates, "MatMul"), np.zeros(width, gates.dtype)
     fits = not total or o.shapes.get(total.inputs[1]) == (width,)
     if product and o.shapes.get(product.inputs[1], ())[1:] == (width,) and fits:
-        turn = o.made_by(product.inputs[1], "Transpose")
-        weight = turn.inputs[0] if turn else o.Transpose(product.inputs[1])
+        transposition = o.made_by(product.inputs[1], "Transpose")
+        weight = transposition.inputs[0] if transposition else o.Transpose(product.inputs[1])
         return _Projection(product.inputs[0], weight, total.inputs[1] if total else zeros)
     return _Projection(gates, np.eye(width, dtype=gates.dtype), zeros)
 

@@ -17,7 +17,7 @@ GROUP_STEPS = 8  # as in fastops/kernels/quantise.c
 DEEPEST_INT8_SUM = 1 << 17  # steps; a sum, less its zero point's share, then fits int32
 
 
-class Rounding(NamedTuple):
+class Quantisation(NamedTuple):
     """That a product may round its operands, and the sizes of its weights. Its gradients' products have the same."""
 
     precision: str
@@ -29,7 +29,7 @@ class Rounding(NamedTuple):
     def word(self, b: Builder, unchanging: bool) -> np.dtype | None:
         """What the operands are best rounded to, if anything. Weights that change are rounded in every run."""
         word, depth = WORDS[self.precision], self.taps * self.channels
-        if word not in b.forms or self.channels < Target.FEWEST_ROUNDED_CHANNELS:
+        if word not in b.forms or self.channels < Target.FEWEST_QUANTISED_CHANNELS:
             return None
         fourfold = word == INT8_WORD and b.table(word).group_words == 1
         if self.has_winograd and not fourfold:
@@ -39,7 +39,7 @@ class Rounding(NamedTuple):
         ):
             return None
         if not unchanging:
-            side, area = Target.SMALLEST_ROUNDED_ANEW
+            side, area = Target.SMALLEST_REQUANTISED
         else:
             side, area = Target.SMALLEST_FOURFOLD if fourfold else Target.SMALLEST_TWOFOLD
         weights = depth * self.columns * min(self.taps, Target.COUNTED_TAPS)
@@ -57,8 +57,8 @@ def _spaced(words: int) -> int:
 
 def quantised(b: Builder, x: Buffer) -> tuple[Buffer, Buffer]:
     """The words of (rows, channels), or of (images, channels, height, width), and each row's or image's scale."""
-    if (key := (x, INT8_WORD)) in b.rounded:
-        return b.rounded[key], b.rounded[x, SAMPLE_SCALE]
+    if (key := (x, INT8_WORD)) in b.quantised:
+        return b.quantised[key], b.quantised[x, SAMPLE_SCALE]
     (count, channels, *sides), order = x.shape, (0, *range(2, len(x.shape)), 1)
     pixels, words = prod(sides), int8_words(channels)
     if not x.slice(0, 0, 1).is_dense(order):
@@ -78,7 +78,7 @@ def quantised(b: Builder, x: Buffer) -> tuple[Buffer, Buffer]:
         samples.update(ranges=b.temp((count, parts, 2), FLOAT32))
         b.emit("sample_ranges", INT8_WORD, tasks, cycles / 2, **samples)
     b.emit("quantise", INT8_WORD, tasks, cycles, y=y, y_sample=y.strides[0], scales=scales, **samples)
-    b.rounded[key], b.rounded[key[0], SAMPLE_SCALE] = y, scales
+    b.quantised[key], b.quantised[key[0], SAMPLE_SCALE] = y, scales
     return y, scales
 
 
@@ -87,15 +87,15 @@ def in_pairs(b: Builder, x: Buffer, axis: int, order: Shape | None = None) -> Bu
 
     The result is dense in `order`. Without one, x is a matrix, and keeps its own.
     """
-    if (key := (x, axis, order)) in b.rounded:
-        return b.rounded[key]
+    if (key := (x, axis, order)) in b.quantised:
+        return b.quantised[key]
     is_matrix = order is None
     order = order or ((1, 0) if x.strides[0] == 1 != x.strides[1] else (0, 1))
     if not is_matrix or x.strides[order[1]] != 1:
         x = moves.dense(b, x, order)
     down, shape = axis == order[0], [ceil_div(size, 2) if at == axis else size for at, size in enumerate(x.shape)]
     room = [_spaced(size) if is_matrix and at == order[1] else size for at, size in enumerate(shape)]
-    y = b.rounded[key] = b.temp(tuple(room), BFLOAT16_WORD, order).slice(order[-1], 0, shape[order[-1]])
+    y = b.quantised[key] = b.temp(tuple(room), BFLOAT16_WORD, order).slice(order[-1], 0, shape[order[-1]])
     if y.size:
         source, words = (each.transpose(*order) for each in (x, y))
         source, words = (
