@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from fastops._compile.gradient import GRAD
+from fastops._compile import gradient
+from fastops._graph import schema
 from fastops._graph.value import Value
 from fastops._ops import activations, convolution, noise, products, reductions, rowwise, sequences, shapes
 from fastops._ops import elementwise as ew
@@ -145,7 +146,7 @@ def sequence_positions(x: Array, offsets: Array) -> Array:
         shape = np.shape(x) if traced.holds_operands(x) else checks.real_array("x", x).shape
         rows = sequences.rows_of(shape)
         if ACTIVE.get() is not None:  # where the rows may be a free size, which is no setting
-            return Traced(sequences.positions(traced.lift(offsets).value, rows))
+            return Traced(sequences.sequence_positions.checked(traced.lift(offsets).value, rows=rows))
     return _SEQUENCE_POSITIONS.run((rows,), (offsets,))[0]
 
 
@@ -212,12 +213,12 @@ def detach(x: Array) -> Array:
 
 def rand_like(x: Array) -> Array:
     """Uniform noise in [0, 1), new in every run. It follows `fastops.seed`."""
-    return _noise(_RAND, noise.uniform, x)
+    return _noise(_RAND, noise.uniform_like, x)
 
 
 def randn_like(x: Array) -> Array:
     """Standard normal noise, new in every run. It follows `fastops.seed`."""
-    return _noise(_RANDN, noise.normal, x)
+    return _noise(_RANDN, noise.normal_like, x)
 
 
 def grad(y: Array, x: Array) -> Array:
@@ -235,7 +236,7 @@ def grad(y: Array, x: Array) -> Array:
             raise ValueError(
                 "nothing was computed from x. A slice is a new value: take it first, and compute y from it"
             )
-    return Traced(ew.cast(GRAD(y, source), traced.lift(x).dtype))
+    return Traced(ew.cast(gradient.grad(y, source), traced.lift(x).dtype))
 
 
 def _scalar(result: Array) -> Array:
@@ -249,7 +250,7 @@ def _number(name: str, x: Value | float) -> Value | float:
 def _elu(x: Value, alpha: Value | float) -> Value:
     if isinstance(alpha, Value):
         return ew.where(ew.less(0, x), x, ew.multiply(activations.elu(x, alpha=1.0), alpha))
-    return activations.elu(x, alpha=checks.number("alpha", alpha))
+    return activations.elu.checked(x, alpha=alpha)
 
 
 def _gelu(x: Value, approximate: str) -> Value:
@@ -265,29 +266,18 @@ def _normalize(x: Value, axis: Any, eps: Value | float) -> Value:
     return ew.divide(x, ew.at_least(ew.where(ew.equal(norm, inf), nan, norm), _number("eps", eps)))  # not zeros
 
 
-def _check_bias(bias: Value | None, w: Value) -> None:
-    if bias is not None:
-        checks.same_shape("bias", bias.shape, w.shape[:1])
-
-
 def _linear(x: Value, w: Value, bias: Value | None) -> Value:
     if w.ndim != 2 or x.shape[-1:] != w.shape[1:]:
         raise ValueError(f"x must have shape (..., in) and w (out, in), got {x.shape} and {w.shape}")
-    _check_bias(bias, w)
+    schema.check_shape("bias", bias, w.shape[:1])
     rows = x if x.ndim > 1 else shapes.reshape(x, (1, x.size))
     return shapes.reshape(products.product(rows, shapes.swap_last_two(w), bias), (*x.shape[:-1], w.shape[0]))
 
 
 def _conv2d(x: Value, w: Value, bias: Value | None, stride: Any, padding: Any, dilation: Any, groups: Any) -> Value:
-    groups = checks.count("groups", groups)
-    if w.ndim != 4 or not w.size or w.shape[0] % groups:
-        raise ValueError(f"w must have shape (out, in / groups, H, W), with out a multiple of {groups}; got {w.shape}")
-    _check_bias(bias, w)
     stride, padding = checks.pair("stride", stride), checks.convolution_padding("padding", padding)
-    geometry = convolution.geometry_of(
-        (w.shape[2], w.shape[3]), stride, padding, checks.pair("dilation", dilation), groups
-    )
-    return convolution.conv2d(x, w, bias, geometry, traced.active().winograd)
+    window = convolution.window_of(w.shape[2:], stride, padding, checks.pair("dilation", dilation), groups)
+    return convolution.conv2d(x, w, bias, **{**window, "groups": checks.count("groups", groups)})
 
 
 @cache
@@ -313,12 +303,17 @@ _ELU, _GELU = Function("elu", _elu, "x"), Function("gelu", _gelu, "x")
 _SIGMOID = Function("sigmoid", activations.sigmoid, "x")
 _HARDSWISH = Function("hardswish", activations.hardswish, "x")
 _HARDSIGMOID = Function("hardsigmoid", activations.hardsigmoid, "x")
-_SOFTMAX = Function("softmax", lambda x, axis: rowwise.softmax(x, axis=checks.axis(axis, x.shape)), "x")
-_LOG_SOFTMAX = Function("log_softmax", lambda x, axis: rowwise.log_softmax(x, axis=checks.axis(axis, x.shape)), "x")
+_SOFTMAX = Function("softmax", rowwise.softmax, "x")
+_LOG_SOFTMAX = Function("log_softmax", rowwise.log_softmax, "x")
 _LOGSUMEXP, _NORMALIZE = Function("logsumexp", _logsumexp, "x"), Function("normalize", _normalize, "x")
 _LINEAR = Function("linear", _linear, "x", "w", Operand("bias", Role.OPTIONAL))
 _CONV2D = Function("conv2d", _conv2d, "x", "w", Operand("bias", Role.OPTIONAL))
-_SEQUENCE_POOL = Function("sequence_pool", sequences.pool, "x", Operand("offsets", Role.INTEGERS))
-_SEQUENCE_POSITIONS = Function("sequence_positions", sequences.positions, Operand("offsets", Role.INTEGERS))
-_RAND = Function("rand_like", noise.uniform, "x", Operand("state", Role.OWN))
-_RANDN = Function("randn_like", noise.normal, "x", Operand("state", Role.OWN))
+_SEQUENCE_POOL = Function(
+    "sequence_pool",
+    lambda x, offsets, mode: sequences.sequence_pool.checked(x, offsets, mode=mode),
+    "x",
+    Operand("offsets", Role.INTEGERS),
+)
+_SEQUENCE_POSITIONS = Function("sequence_positions", sequences.sequence_positions, Operand("offsets", Role.INTEGERS))
+_RAND = Function("rand_like", noise.uniform_like, "x", Operand("state", Role.OWN))
+_RANDN = Function("randn_like", noise.normal_like, "x", Operand("state", Role.OWN))

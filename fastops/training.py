@@ -92,12 +92,12 @@ class _StepPlan(TracedPlan):
         graph, self.form = trace.graph, trace.forms[0]
         self.scalars = [not each.shape for each in trace.exits]
         with graph.building():
-            results = [shapes.PRIVATE(each.value) for each in trace.exits]  # as they are before the update
+            results = [shapes.private(each.value) for each in trace.exits]  # as they are before the update
             gradients = _gradients(trace, [p for p in step._parameters if p.requires_grad])
             self.written = list(gradients)
             states = [(each, dict(each._state)) for each in step._optimizers]
             if step._group is None:
-                own = {p: Gradient(shapes.PRIVATE(values), rows) for p, (values, rows) in gradients.items()}
+                own = {p: Gradient(shapes.private(values), rows) for p, (values, rows) in gradients.items()}
                 step._add_updates(trace, own)
             elif any(grad.rows for grad in gradients.values()):
                 raise ValueError("train_step: a group averages whole gradients, so no Embedding may have sparse=True")
@@ -215,7 +215,7 @@ class Step:
 
     def _record(self, arrays: Arrays, form: StaticArguments | None) -> ModelTrace:
         trace = ModelTrace(min(p._data.dtype for p in self._parameters))
-        trace.winograd, trace.graph.precision = self._winograd, self._precision
+        trace.graph.winograd, trace.graph.precision = self._winograd, self._precision
         for each in self._optimizers:
             trace.reads.watch(each)
         trace.reads.arrays.update((p, p._data) for p in self._parameters)

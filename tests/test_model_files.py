@@ -11,7 +11,8 @@ from stored_models import Everything, export_everything, inputs_for_everything, 
 
 import fastops as fo
 import fastops.functional as F
-from fastops.files import graph_file, operations
+from fastops import _ops
+from fastops.files import graph_file
 
 X = np.random.default_rng(1).normal(size=(4, 3, 12, 12)).astype(np.float32)
 
@@ -50,8 +51,8 @@ def test_every_operation_gives_the_same_bits_at_other_sizes(tmp_path):
 
 def test_the_fixtures_and_the_docs_have_every_operation():
     graphs = [split(path.read_bytes())[1] for path in ROOT.glob("tests/fixtures/graph_*.safetensors")]
-    assert operations.named("no such operation") is None  # so all families have been imported
-    names = {*operations.OPERATIONS, *graph_file.SIZE_OPERATIONS}
+    assert _ops.find("no such operation") is None  # so all families have been imported
+    names = {*graph_file.OPERATIONS, *graph_file.SIZE_OPERATIONS}
     assert names == {node["op"] for graph in graphs for node in graph["nodes"]}
     documented = " ".join(re.findall("`([^`\n]+)`", (ROOT / "docs/model-files.md").read_text(encoding="utf-8"))).split()
     assert names <= set(documented)

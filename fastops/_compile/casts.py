@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from fastops._graph.graph import Graph, Node
 from fastops._graph.value import Value
+from fastops._ops import elementwise as ew
 from fastops._ops import indexing, shapes
-from fastops._ops.elementwise import CAST
+from fastops._ops.elementwise import cast
 
-VIEWS = (shapes.ALIAS, shapes.DETACH, shapes.RESHAPE, shapes.TRANSPOSE)
-SELECTIONS = (shapes.SLICE, indexing.take)
+VIEWS = (shapes.alias, ew.detach, shapes.reshape, shapes.transpose)
+SELECTIONS = (shapes.view, indexing.take)
 
 
 def postpone(graph: Graph, nodes: Sequence[Node]) -> list[Node]:
@@ -17,7 +18,7 @@ def postpone(graph: Graph, nodes: Sequence[Node]) -> list[Node]:
     result: list[Node] = []
     for node in nodes:
         x, y = next(iter(node.inputs), None), next(iter(node.outputs), None)
-        if node.op is CAST and x in graph.held and y:
+        if node.op is cast and x in graph.held and y:
             uncast[y] = x
         elif (
             x in uncast
@@ -28,6 +29,6 @@ def postpone(graph: Graph, nodes: Sequence[Node]) -> list[Node]:
             uncast[y] = twin = Value(y.shape, uncast[x].dtype)
             result.append(node._replace(inputs=(uncast[x], *node.inputs[1:]), outputs=(twin,)))
             if node.op in SELECTIONS:
-                node = Node(CAST, (twin,), {"dtype": y.dtype.name}, (y,), node.layers)
+                node = Node(cast, (twin,), {"dtype": y.dtype}, (y,), node.layers)
         result.append(node)
     return result

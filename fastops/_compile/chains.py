@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from fastops._compile.liveness import count_readers
 from fastops._graph.graph import Graph, Node, layers_of
 from fastops._graph.value import Value
-from fastops._ops.elementwise import MAP, Elementwise, step_of
+from fastops._ops.elementwise import MAP, Elementwise, instruction_of
 from fastops._plan.maps import MOST_INPUTS, MOST_OUTPUTS
 
 
@@ -73,7 +73,7 @@ class _Joiner:
         place = {value: index for index, value in enumerate([*loads, *numbers, *made])}
         outputs = tuple(value for value in made if value in chain.exits)
         attributes = dict(
-            steps=tuple(step_of(node, tuple(place[x] for x in node.inputs)) for node in members),
+            steps=tuple(instruction_of(node, tuple(place[x] for x in node.inputs)) for node in members),
             constants=tuple(self.numbers[x] for x in numbers),
             results=tuple(place[value] for value in outputs),
         )

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from fastops._compile.liveness import count_readers
 from fastops._graph.graph import Node
-from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
-from fastops._ops.shapes import PLACE, Place
+from fastops._ops.lowering import Lowering
+from fastops._ops.shapes import Place, place
 from fastops._plan.buffer import CHANNELS_LAST, Buffer
 
 
 def places(b: Lowering, nodes: Sequence[Node], kept: Sequence[Value]) -> dict[Value, Buffer]:
     """The memory of each such image, and within it that of each part which nothing else reads."""
-    joins = [n for n in nodes if n.op is PLACE and n.attributes["axis"] == 1 and n.outputs[0].ndim == 4]
+    joins = [n for n in nodes if n.op is place and n.attributes["axis"] == 1 and n.outputs[0].ndim == 4]
     readers, found = count_readers(nodes if joins else (), kept), {}
     for node in joins:
         (y,) = node.outputs

@@ -8,9 +8,9 @@ from fastops._compile.liveness import count_readers
 from fastops._graph.graph import Graph, Node, Op, layers_of
 from fastops._graph.value import Value
 from fastops._ops import activations
-from fastops._ops.batch_norm import ARRANGE_FOR_NORM, BATCH_NORM
+from fastops._ops.batch_norm import ARRANGE_FOR_NORM, batch_norm
 from fastops._ops.elementwise import Elementwise, add, at_least, at_most, multiply
-from fastops._ops.products import PRODUCT
+from fastops._ops.products import product
 from fastops._plan.moves import Activation
 
 ACTIVATIONS: dict[Op, Activation] = {
@@ -59,7 +59,7 @@ class _Fusion:
             return False
         at = self.made_at[node.inputs[0]]
         producer = self.placed[at]
-        if producer is None or producer.op is not PRODUCT or producer.inputs[1].ndim != 2:
+        if producer is None or producer.op is not product or producer.inputs[1].ndim != 2:
             return False
         if producer.outputs[1:] or "activation" in producer.attributes:
             return False
@@ -72,7 +72,7 @@ class _Fusion:
         return node if node is not None and node.outputs[0] is value else None
 
     def candidates(self, node: Node) -> Sequence[Value]:
-        if node.op is BATCH_NORM:
+        if node.op is batch_norm:
             arranged = self.only_for_reader(node.inputs[0])
             return arranged.operands if arranged and arranged.op is ARRANGE_FOR_NORM else ()
         if node.op in (add, multiply):
@@ -95,14 +95,14 @@ class _Fusion:
             if passed_by or any(self.readers[state] > 1 for state in producer.op.writes(producer)):
                 return False
             self.placed[at], at = None, len(self.placed)
-        if node.op is BATCH_NORM:
+        if node.op is batch_norm:
             self.placed[self.made_at[node.inputs[0]]] = None
         self.put(merged, at)
         return True
 
     def merged(self, producer: Node, node: Node, value: Value) -> Node | None:
-        if node.op is BATCH_NORM:
-            return None if self.readers[node.outputs[1]] else folding.batch_norm(self.graph, producer, node)
+        if node.op is batch_norm:
+            return None if self.readers[node.outputs[1]] else folding.frozen_norm(self.graph, producer, node)
         if node.op in ACTIVATING:
             return self.activate(producer, node)
         other = node.inputs[node.inputs[0] is value]
@@ -139,6 +139,6 @@ class _Fusion:
 
 
 def _takes_bias(producer: Node, term: Value) -> bool:
-    if producer.op is not PRODUCT or producer.inputs[1].ndim != 2 or producer.inputs[BIAS] is not None:
+    if producer.op is not product or producer.inputs[1].ndim != 2 or producer.inputs[BIAS] is not None:
         return False
     return term.shape[-1:] == (term.size,) == producer.outputs[0].shape[-1:]

@@ -5,10 +5,10 @@ import numpy as np
 from fastops._graph.graph import Graph, Node
 from fastops._graph.value import Held, Value
 from fastops._ops import shapes
-from fastops._ops.batch_norm import BATCH_NORM
-from fastops._ops.convolution import CONVOLUTION
+from fastops._ops.batch_norm import batch_norm
+from fastops._ops.convolution import conv2d
 from fastops._ops.elementwise import multiply
-from fastops._ops.products import PRODUCT
+from fastops._ops.products import product
 from fastops._plan import stored
 
 BIAS = 2  # the place of that input in a product, a convolution and a batch norm; in the first two the factor follows
@@ -16,9 +16,9 @@ BIAS = 2  # the place of that input in a product, a convolution and a batch norm
 
 def _fixed(graph: Graph, value: Value) -> Held | None:
     """The array that never changes, of which the value is a view."""
-    if transposition := graph.made_by(value, shapes.TRANSPOSE):  # a reshape after it could be a copy
+    if transposition := graph.made_by(value, shapes.transpose):  # a reshape after it could be a copy
         value = transposition.inputs[0]
-    while view := graph.made_by(value, shapes.RESHAPE):
+    while view := graph.made_by(value, shapes.reshape):
         value = view.inputs[0]
     held = graph.held.get(value)
     return held if held and held.prepared is not None and stored.is_dense(held.array) else None
@@ -32,8 +32,8 @@ def _vectors(graph: Graph, *values: Value | None) -> list[np.ndarray] | None:
     return [each.array.reshape(-1).astype(np.float64) for each in held if each]
 
 
-def batch_norm(graph: Graph, producer: Node, norm: Node) -> Node | None:
-    by_channel = producer.op is CONVOLUTION or (producer.op is PRODUCT and producer.outputs[0].ndim == 2)
+def frozen_norm(graph: Graph, producer: Node, norm: Node) -> Node | None:
+    by_channel = producer.op is conv2d or (producer.op is product and producer.outputs[0].ndim == 2)
     state = _vectors(graph, *norm.inputs[1:5]) if by_channel and all(norm.inputs[1:5]) else None
     if not state or norm.attributes["by_batch"]:
         return None
@@ -46,8 +46,8 @@ def batch_norm(graph: Graph, producer: Node, norm: Node) -> Node | None:
 def arithmetic(graph: Graph, producer: Node, node: Node, other: Value) -> Node | None:
     """A product or a sum with a number for each channel, as in a batch norm that Caffe's exporters split in three."""
     y = node.outputs[0]
-    frozen_norm = producer.op is BATCH_NORM and not producer.attributes["by_batch"]
-    if not (producer.op is CONVOLUTION or frozen_norm) or y.shape[1] < 2:
+    is_frozen_norm = producer.op is batch_norm and not producer.attributes["by_batch"]
+    if not (producer.op is conv2d or is_frozen_norm) or y.shape[1] < 2:
         return None
     by_channel = (1,) * (y.ndim - other.ndim) + other.shape == (1, y.shape[1]) + (1,) * (y.ndim - 2)
     if not by_channel or not (found := _vectors(graph, other)) or not np.isfinite(found).all():
@@ -57,7 +57,7 @@ def arithmetic(graph: Graph, producer: Node, node: Node, other: Value) -> Node |
 
 
 def _scaled(graph: Graph, producer: Node, scale: np.ndarray, shift: np.ndarray) -> Node | None:
-    (x, weights, bias, *others), is_norm = producer.inputs, producer.op is BATCH_NORM
+    (x, weights, bias, *others), is_norm = producer.inputs, producer.op is batch_norm
     held, own = _fixed(graph, weights), _vectors(graph, bias, weights if is_norm else others[0])
     if not held or held.prepared is None or not own or producer.attributes.keys() & {"fused", "activation"}:
         return None

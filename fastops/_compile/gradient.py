@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
-from fastops._graph.graph import Composite, Gradients, Graph, Node, NoSecondDerivative, current
+from fastops._graph.graph import Gradients, Graph, Node, NoSecondDerivative, Op, current
+from fastops._graph.schema import ANY
 from fastops._graph.value import Value
 from fastops._ops import shapes, sums
 from fastops._ops.elementwise import add
@@ -27,18 +28,24 @@ def gradient(graph: Graph, seeds: Iterable[Seed], sources: Sequence[Value], part
         graph.simplifying, graph.layers = before
 
 
-class Grad(Composite):
-    """Of (y, x): the gradient of y's sum. A file holds this node, and so none of the operations that it comes to."""
+class Grad(Op):
+    """The gradient of y's sum for x. A file holds this node, and so none of the operations that it comes to."""
+
+    name = "grad"
+    inputs = dict(y=ANY, x=ANY)  # they may differ in width
+    has_lowering = False
 
     def infer(self, y: Value, x: Value) -> Value:
+        if y.dtype.kind != "f" or x.dtype.kind != "f":
+            raise TypeError(f"it takes floats, got {y.dtype} and {x.dtype}")
         return Value(x.shape, x.dtype)
 
-    def expand(self, y: Value, x: Value) -> Value:
+    def decompose(self, y: Value, x: Value) -> Value:
         (found,) = gradient(current(), [(y, None)], [x])
         return found or sums.filled(x.shape, 0, x.dtype)
 
 
-GRAD = Grad("grad")
+grad = Grad()
 
 
 class _Backward:
@@ -46,7 +53,7 @@ class _Backward:
         self.graph, self.sources, self.wanted, self.partly = graph, sources, set(sources), partly
         self.path: list[Node] = []  # the nodes that a source reaches
         for node in graph.nodes:
-            if node.op.differentiable and not self.wanted.isdisjoint(node.operands):
+            if node.op.is_differentiable and not self.wanted.isdisjoint(node.operands):
                 self.wanted.update(value for value in node.outputs if value.dtype != INT64)
                 self.path.append(node)
         self.sums: dict[Value, Value] = {}
@@ -78,7 +85,7 @@ class _Backward:
     def give(self, value: Value, term: Value) -> None:
         if value not in self.wanted:
             return
-        if self.graph.made_by(term, shapes.PLACE):
+        if self.graph.made_by(term, shapes.place):
             self.placed[value].append(term)
         else:
             self.sums[value] = add(term, self.sums[value]) if value in self.sums else term

@@ -6,8 +6,8 @@ import numpy as np
 
 from fastops._compile import casts, chains, concatenations, epilogues, liveness, norm_pool, residuals
 from fastops._graph.graph import Graph, Node
-from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
+from fastops._ops.lowering import Lowering
 from fastops._plan import moves
 from fastops._plan.buffer import Buffer
 from fastops._plan.program import Program

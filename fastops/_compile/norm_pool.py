@@ -25,16 +25,16 @@ def fuse(nodes: Sequence[Node], kept: Sequence[Value]) -> Sequence[Node]:
             readers.setdefault(value, []).append(node)
     replaced: dict[int, list[Node]] = {}
     for node in nodes:
-        if node.op is batch_norm.BATCH_NORM:
+        if node.op is batch_norm.batch_norm:
             replaced.update(_replacements(node, readers))
     return [new for node in nodes for new in replaced.get(id(node), [node])]
 
 
 def _replacements(norm: Node, readers: Readers) -> dict[int, list[Node]]:
     """By the id of each node that goes. There are none unless all of the pattern is there, with no other readers."""
-    found: dict[Op, Node] = {batch_norm.BATCH_NORM: norm}
+    found: dict[Op, Node] = {batch_norm.batch_norm: norm}
     for maker, output, wanted in [
-        (batch_norm.BATCH_NORM, 0, [relu]),
+        (batch_norm.batch_norm, 0, [relu]),
         (relu, 0, [MAX_POOL, relu_grad]),
         (MAX_POOL, 1, [POOL_GRAD]),
         (POOL_GRAD, 0, [relu_grad]),
@@ -56,7 +56,7 @@ def _replacements(norm: Node, readers: Readers) -> dict[int, list[Node]]:
         MAX_POOL: [Node(NORM_POOL, (x, moments, bias), pool.attributes, (pooled, places, chosen), forward)],
         relu_grad: [
             found[relu_grad]._replace(inputs=(pooled, unpool.inputs[0]), outputs=(gated,)),
-            Node(shapes.ARRANGE, (gated,), {"order": CHANNELS_LAST}, (dense,), unpool.layers),
+            Node(shapes.arrange, (gated,), {"order": CHANNELS_LAST}, (dense,), unpool.layers),
         ],
         batch_norm.GRAD_SUMS: [sums._replace(inputs=(chosen, dense, moments))],
         batch_norm.INPUT_GRAD: [

@@ -6,19 +6,19 @@ from fastops._compile.liveness import count_readers
 from fastops._graph.graph import Node, layers_of
 from fastops._graph.value import Value
 from fastops._ops.elementwise import Elementwise, add
-from fastops._ops.rowwise import LAYER_NORM
-from fastops._ops.shapes import ARRANGE
+from fastops._ops.rowwise import layer_norm
+from fastops._ops.shapes import arrange
 
 
 def fuse(nodes: Sequence[Node], kept: Sequence[Value]) -> Sequence[Node]:
     """The norm gains the `addend`, and a third output: the sum, which also stands for its arranged twin."""
-    if not any(node.op is LAYER_NORM for node in nodes):
+    if not any(node.op is layer_norm for node in nodes):
         return nodes
     readers, placed = count_readers(nodes, kept), dict[int, Node](enumerate(nodes))
     made_at = {value: index for index, node in enumerate(nodes) for value in node.outputs}
     for index, norm in enumerate(nodes):
-        arranged_at = made_at.get(norm.inputs[0]) if norm.op is LAYER_NORM else None
-        if arranged_at is None or (arranged := nodes[arranged_at]).op is not ARRANGE:
+        arranged_at = made_at.get(norm.inputs[0]) if norm.op is layer_norm else None
+        if arranged_at is None or (arranged := nodes[arranged_at]).op is not arrange:
             continue
         total, sum_at = arranged.inputs[0], made_at.get(arranged.inputs[0], arranged_at)
         if nodes[sum_at].op is not add or any(x.shape != total.shape for x in nodes[sum_at].inputs):

@@ -1,1 +1,1 @@
-"""The graph as plain data, and what an operation must provide."""
+"""The graph as plain data, and what an operation must provide. It needs nothing of the planner's."""

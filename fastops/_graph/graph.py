@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastops._core import native
-from fastops._graph.lowering import Lowering
+from fastops._graph.schema import INTERNAL, Input, check_inputs, checked_attributes
 from fastops._graph.value import Held, Value
-from fastops._plan.buffer import Buffer
 from fastops._support import symbolic
 from fastops._support.arrays import INT64, Prepared, aligned_copy
+from fastops._support.checks import Check
 
 Gradients = Sequence[Value | None]
 
@@ -25,7 +25,7 @@ class Node(NamedTuple):
 
     op: Op
     inputs: tuple[Any, ...]  # Values, and None for an absent one
-    attributes: dict[str, Any]  # numbers, text, None and tuples of those
+    attributes: dict[str, Any]  # numbers, text, dtypes, None and tuples of those
     outputs: tuple[Value, ...]
     layers: tuple[str, ...]  # the keys of the layers that have a part in it
 
@@ -42,30 +42,73 @@ def layers_of(*nodes: Node) -> tuple[str, ...]:
 
 
 class Op:
-    """One operation's shape rule, gradient and lowering. Calling it adds a node to the graph that is being built."""
+    """All that there is to know of one operation. There are three ways in, and each ends in the next:
 
-    differentiable = True  # else its outputs count as constants
-    has_epilogue: ClassVar[bool] = False  # it can add a residual and apply an activation before it stores output 0
-    layout_input: ClassVar[int | None] = None  # an input of which only the memory order is used
+    - `checked` takes inputs and attributes from outside, as from a file, and holds them to the schema.
+    - Calling it takes shortcuts, and adds what its kernels need before them: memory orders, and checks of indices.
+    - `node` adds just this node to the graph that is being built, once `infer` has agreed to its shapes.
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    One that has a schema can be stored. Its name, inputs and attributes are then part of the file format.
+    """
+
+    name: str
+    inputs: Mapping[str, Input] = {}
+    attributes: Mapping[str, Check] = {}
+    is_variadic = False  # its one input may be repeated
+    is_differentiable = True  # else its outputs count as constants
+    has_lowering = True  # else it is always decomposed before it runs
+    has_epilogue = False  # it can add a residual and apply an activation before it stores output 0
+    layout_input: int | None = None  # an input of which only the memory order is used
+
+    def __init__(self, name: str = "") -> None:
+        self.name = name or self.name
+        self._public_inputs = [(key, each) for key, each in self.inputs.items() if each is not INTERNAL]
+        if self.inputs or self.attributes:
+            OPS[self.name] = self
+
+    def checked(self, /, *inputs: Value | None, **attributes: Any) -> Any:
+        check_inputs(self.schema_of(inputs), inputs)
+        return self(*inputs, **checked_attributes(self.attributes, attributes))
+
+    def schema_of(self, inputs: Sequence[object]) -> list[tuple[str, Input]]:
+        return self._public_inputs * max(len(inputs), 1) if self.is_variadic else self._public_inputs
 
     def __call__(self, *inputs: Any, **attributes: Any) -> Any:
-        outputs = current().add(self, inputs, attributes)
+        return self.node(*inputs, **attributes)
+
+    def node(self, *inputs: Any, **attributes: Any) -> Any:
+        graph = current()
+        stays_whole = self.has_lowering if graph.file_ops is None else self.name in graph.file_ops
+        if not stays_whole:
+            self.infer(*inputs, **attributes)
+            if (result := self.decompose(*inputs, **attributes)) is not None:
+                return result
+        outputs = graph.add(self, inputs, attributes)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def infer(self, *inputs: Any, **attributes: Any) -> Value | Sequence[Value]:
-        """The outputs; by default one like the first input. Raises ValueError for shapes that do not fit."""
+        """The outputs; by default one like the first input. Raises ValueError for what its kernels cannot take."""
         return Value(inputs[0].shape, inputs[0].dtype)
 
     def vjp(self, node: Node, wanted: Sequence[bool], *gradients: Any) -> Gradients:
         """Adds the nodes that take the outputs' gradients to the inputs'. Those that nothing reads are dropped."""
         raise no_second_derivative(self.name)
 
-    def lower(self, b: Lowering, node: Node, *inputs: Any) -> Buffer | list[Buffer | None]:
-        """Emits the primitives, and returns each output's buffer."""
+    def lower(self, *arguments: Any, **keywords: Any) -> Any:
+        """Of (a Lowering, the node, its inputs' buffers): emits the primitives, and returns each output's buffer."""
         raise NotImplementedError
+
+    def decompose(self, *inputs: Any, **attributes: Any) -> Value | None:
+        """The same in other operations. It stands in where there is no lowering, or where a file has no such name."""
+        return None
+
+    def as_stored(self, node: Node) -> Node:
+        """The node as a file holds it, with what `checked` takes and gives."""
+        if OPS.get(self.name) is not self:
+            raise TypeError(f"export: a file cannot hold {self.name}, which layer {node.layers[0]!r} runs in eval mode")
+        attributes = {name: node.attributes[name] for name in self.attributes}
+        inputs = node.inputs[: len(self._public_inputs)]
+        return node._replace(inputs=inputs, attributes=attributes, outputs=node.outputs[:1])
 
     def writes(self, node: Node) -> Sequence[Value]:
         """The inputs that it changes. Such a node is never dropped or merged."""
@@ -76,17 +119,7 @@ class Op:
         return False
 
 
-class Composite(Op):
-    """A formula that needs to know its sizes, to make tables of them. In a graph for a file it stays one node."""
-
-    def __call__(self, *inputs: Any, **attributes: Any) -> Any:
-        if current().for_file:
-            return super().__call__(*inputs, **attributes)
-        self.infer(*inputs, **attributes)
-        return self.expand(*inputs, **attributes)
-
-    def expand(self, *inputs: Any, **attributes: Any) -> Value:
-        raise NotImplementedError
+OPS: dict[str, Op] = {}  # those that can be stored, by name; `_ops.find` imports the families that fill it
 
 
 class NoSecondDerivative(TypeError):
@@ -106,17 +139,26 @@ class Graph:
     def __init__(self) -> None:
         self.inputs: list[Value | None] = []
         self.held: dict[Value, Held] = {}
-        self.numbers: dict[Value, Any] = {}  # the values that are single constants, or free sizes
+        self.numbers: dict[Value, Any] = {}  # the values that are single constants, or symbolic sizes
         self.nodes: list[Node] = []
         self.producers: dict[Value, Node] = {}
         self.layers: tuple[str, ...] = ("",)  # credited with the nodes that follow
         # While gradients are derived, a node that is there already is used again, and identities are left out.
         # Users' values stay distinct, since F.grad tells them apart.
         self.simplifying = False
-        self.precision: str | None = None  # to which the products that follow may round their operands
-        self.for_file = False  # it is written out or checked, and never lowered
+        self.precision: str | None = None  # to which the products that follow may quantise their operands
+        self.winograd = False  # whether the convolutions that follow may take Winograd's form
+        self.file_ops: Container[str] | None = None  # only if it is for a file, and never runs: the names that has
         self._known: dict[Hashable, tuple[Value, ...]] = {}
         self._prepared: Prepared = {}  # from the constants
+
+    @property
+    def for_file(self) -> bool:
+        return self.file_ops is not None
+
+    def culprit(self, otherwise: str) -> str:
+        """For the error of a check at run time: the layer whose nodes are being added."""
+        return f"layer {self.layers[0]!r}" if self.layers[0] else otherwise
 
     def input(self, shape: tuple[int, ...], dtype: np.dtype) -> Value:
         self.inputs.append(value := Value(shape, dtype))
@@ -154,7 +196,8 @@ class Graph:
         return self._known[key][0]
 
     def add(self, op: Op, inputs: tuple[Any, ...], attributes: dict[str, Any]) -> tuple[Value, ...]:
-        key = None if self.for_file else (op, inputs, *attributes.values())  # a look-up would compare free sizes
+        # In a graph for a file, a look-up would compare symbolic sizes.
+        key = (op, inputs, *attributes.values()) if self.file_ops is None else None
         if self.simplifying and key in self._known:
             return self._known[key]
         inferred = op.infer(*inputs, **attributes)

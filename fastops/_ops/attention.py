@@ -6,26 +6,57 @@ from typing import Any
 
 import numpy as np
 
+from fastops._graph import schema
 from fastops._graph.graph import Gradients, Node, Op, current, no_second_derivative
-from fastops._graph.lowering import Lowering
+from fastops._graph.schema import FLOAT, INTEGER, INTERNAL, optional
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
 from fastops._ops import indexing, products, reductions, rowwise, sequences, shapes, sums
+from fastops._ops.lowering import Lowering
 from fastops._plan import attention as plan
 from fastops._plan import moves
 from fastops._plan.buffer import Buffer
 from fastops._support import checks, symbolic
 from fastops._support.arrays import Shape
 
+Dropping = tuple[Value, Value] | tuple[None, None]  # a key and a rate
+
 
 class Attention(Op):
-    """Of (q, k, v, mask, offsets, key, rate), of which the last four may be None.
+    """q, k and v are (N, heads, rows, features). The mask is added to the scores, (N, heads, queries, keys).
 
-    q, k and v are (N, heads, rows, features), and the mask, which is added to the scores, broadcasts to (N, heads,
-    queries, keys). For the gradient it also gives each query's largest score, and the inverse of its softmax's sum.
+    With offsets N is 1, and the rows are those of a ragged batch. A key and a rate give dropout. For the gradient, its
+    node also gives each query's largest score, and the inverse of its softmax's sum.
     """
 
-    def infer(self, q: Value, k: Value, v: Value, *others: Value | None, **settings: Any) -> Sequence[Value]:
+    name = "attention"
+    inputs = dict(
+        q=FLOAT, k=FLOAT, v=FLOAT, mask=optional(FLOAT), offsets=optional(INTEGER), key=INTERNAL, rate=INTERNAL
+    )
+    attributes = dict(scale=checks.number, causal=checks.flag)
+
+    def __call__(
+        self, q: Value, k: Value, v: Value, mask: Value | None, offsets: Value | None,
+        dropping: Dropping = (None, None), **settings: Any,
+    ) -> Value:  # fmt: skip
+        if offsets is not None:
+            schema.check_rank("q", q, 4)
+            offsets = sequences.check_offsets(offsets, q.shape[2], self.name)
+        return self.node(q, k, v, mask, offsets, *dropping, **settings)[0]
+
+    def infer(
+        self, q: Value, k: Value, v: Value, mask: Value | None, offsets: Value | None, *dropping: Any, **settings: Any
+    ) -> Sequence[Value]:
+        if mask and offsets:
+            raise ValueError("it takes a mask or offsets, not both: a ragged batch has no matrix of scores to mask")
+        for name, x in ("q", q), ("k", k), ("v", v), ("the mask", mask or q):
+            schema.check_rank(name, x, 4)
+        keys = (1, *q.shape[1:3]) if offsets else (*q.shape[:2], k.shape[2])
+        schema.check_shape("q", q, (*keys[:2], q.shape[2], q.shape[3] or 1))
+        schema.check_shape("k", k, (*keys, q.shape[3]))
+        schema.check_shape("v", v, (*keys, v.shape[3]))
+        if mask:
+            _check_mask(mask.shape, (*q.shape[:3], k.shape[2]))
         return [Value(shape, q.dtype) for shape in ((*q.shape[:3], v.shape[3]), q.shape[:3], q.shape[:3])]
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, *inner: Value | None) -> Gradients:
@@ -41,6 +72,15 @@ class Attention(Op):
         plan.forward(b, x, y, largest, inverse, **node.attributes)
         return [y, largest, inverse]
 
+    def as_stored(self, node: Node) -> Node:
+        if node.inputs[5] is not None:
+            culprit = f"layer {node.layers[0]!r}" if node.layers[0] else "the model"
+            raise TypeError(
+                f"export: a file cannot hold attention with dropout, which {culprit} runs in eval mode; "
+                "pass dropout_p=0 unless self.training"
+            )
+        return super().as_stored(node)
+
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
         mask, offsets, key = node.inputs[3:6]
         return all(batched[:3]) and (not mask or batched[3] or mask.shape[0] == 1) and not offsets and not key
@@ -48,6 +88,8 @@ class Attention(Op):
 
 class AttentionGrad(Op):
     """Of attention's inputs, dy and its outputs: the gradients for q, k, v and each head's mask."""
+
+    name = "attention_grad"
 
     def infer(self, q: Value, k: Value, v: Value, mask: Value | None, *others: Any, **_: Any) -> Sequence[Value]:
         of_mask = (*q.shape[:2], mask.shape[2] if mask else 1, k.shape[2])
@@ -65,24 +107,23 @@ class AttentionGrad(Op):
 class DropoutFactors(Op):
     """What attention with this key and rate multiplies its weights by."""
 
-    differentiable = False
+    name = "attention_dropout"
+    is_differentiable = False
 
-    def infer(self, key: Value, rate: Value, *, shape: Shape, dtype: str) -> Value:
-        return Value(shape, np.dtype(dtype))
+    def infer(self, key: Value, rate: Value, *, shape: Shape, dtype: np.dtype) -> Value:
+        return Value(shape, dtype)
 
     def lower(self, b: Lowering, node: Node, key: Buffer, rate: Buffer) -> Buffer:
         plan.dropout_factors(b, key, rate, y := b.output(node.outputs[0]))
         return y
 
 
-ATTENTION, ATTENTION_GRAD = Attention("attention"), AttentionGrad("attention_grad")
-DROPOUT_FACTORS = DropoutFactors("attention_dropout")
-Dropping = tuple[Value, Value] | tuple[None, None]  # a key and a rate
+attend, ATTENTION_GRAD, DROPOUT_FACTORS = Attention(), AttentionGrad(), DropoutFactors()
 
 
 def as_terms(allowed: Value) -> Value:
     """A mask of bools as what it adds to the scores."""
-    spread = current().made_by(allowed, sums.BROADCAST)
+    spread = current().made_by(allowed, sums.broadcast)
     return sums.broadcast(as_terms(spread.inputs[0]), allowed.shape) if spread else ew.where(allowed, 0, -inf)
 
 
@@ -98,18 +139,15 @@ def attention(
     _check_shapes(q, k, v, offsets is not None)
     if isinstance(scale, Value) or symbolic.is_symbolic(q.shape[-1] if scale is None else scale):
         q, scale = ew.multiply(q, _default_scale(q) if scale is None else scale), 1.0
-    settings = dict(scale=_default_scale(q) if scale is None else checks.number("scale", scale), causal=causal)
+    scale = _default_scale(q) if scale is None else checks.number("scale", scale)
     if offsets is not None:
-        if mask is not None:
-            raise ValueError("it takes a mask or offsets, not both: a ragged batch has no matrix of scores to mask")
-        offsets = sequences.checked(offsets, q.shape[0], "attention")
         q, k, v = (shapes.transpose(shapes.reshape(x, (1, *x.shape)), (0, 2, 1, 3)) for x in (q, k, v))
-        y = shapes.transpose(ATTENTION(q, k, v, None, offsets, *dropping, **settings)[0], (0, 2, 1, 3))
+        y = shapes.transpose(attend(q, k, v, mask, offsets, dropping, scale=scale, causal=causal), (0, 2, 1, 3))
         return shapes.reshape(y, y.shape[1:])
     leading = sums.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     q, k, v = (_with_four_axes(sums.broadcast(x, leading + x.shape[-2:])) for x in (q, k, v))
     mask = mask and _fitted_mask(mask, (*leading, q.shape[2], k.shape[2]))
-    y = ATTENTION(q, k, v, mask, None, *dropping, **settings, **{"replaces": True} if replaces else {})[0]
+    y = attend(q, k, v, mask, None, dropping, scale=scale, causal=causal, replaces=replaces)
     return shapes.reshape(y, leading + y.shape[2:])
 
 
@@ -123,13 +161,13 @@ def weights(q: Value, k: Value, mask: Value | None, dropping: Dropping, causal: 
         queries, keys = (ew.cast(indexing.places(x.shape[2]), q.dtype) for x in (q, k))
         scores = ew.where(ew.less(shapes.reshape(queries, (queries.size, 1)), keys), -inf, scores)
     if mask:
-        blind = ew.equal(sums.reduced(reductions.MAX, ew.detach(scores), (3,), True), -inf)
+        blind = ew.equal(reductions.MAX(ew.detach(scores), (3,), True), -inf)
         shares = ew.where(blind, 0, rowwise.softmax(ew.where(blind, 0, scores), axis=3))
     else:
         shares = rowwise.softmax(scores, axis=3)
     if dropping[0] is None:
         return shares
-    return ew.multiply(shares, DROPOUT_FACTORS(*dropping, shape=shares.shape, dtype=shares.dtype.name))
+    return ew.multiply(shares, DROPOUT_FACTORS(*dropping, shape=shares.shape, dtype=shares.dtype))
 
 
 def _default_scale(q: Value) -> Any:
@@ -154,7 +192,7 @@ def _with_four_axes(x: Value) -> Value:
 
 
 def _fitted_mask(mask: Value, scores: Shape) -> Value:
-    while spread := current().made_by(mask, sums.BROADCAST):  # the kernel does that for nothing
+    while spread := current().made_by(mask, sums.broadcast):  # the kernel does that for nothing
         _check_mask(mask.shape, scores)
         mask = spread.inputs[0]
     _check_mask(mask.shape, scores)

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+from fastops._graph import schema
 from fastops._graph.graph import Gradients, Node, Op, no_second_derivative
-from fastops._graph.lowering import Lowering
+from fastops._graph.schema import FLOAT, INTERNAL, optional
 from fastops._graph.value import Value
-from fastops._ops.shapes import Arrange, cut
+from fastops._ops.lowering import Lowering
+from fastops._ops.shapes import Arrange, arrange, cut
 from fastops._plan import moves, reduce
 from fastops._plan.buffer import Buffer, ceil_div, channels_last
 from fastops._plan.target import Target
+from fastops._support import checks
 from fastops._support.arrays import Shape
 
 NORM_RUN, PLANE_RUN = 32, 1024  # as in fastops/kernels/column_sums.h and batch_norm.c
@@ -29,10 +32,8 @@ def _order(x: Buffer) -> Shape | None:
 class ArrangeForNorm(Arrange):
     """x, in the order in which `like` is normalised."""
 
+    name = "arrange_for_norm"
     layout_input = 1
-
-    def vjp(self, node: Node, wanted: Sequence[bool], *gradients: Value) -> Gradients:
-        return [*gradients, None]
 
     def lower(self, b: Lowering, node: Node, *inputs: Buffer) -> Buffer:
         return moves.dense(b, inputs[0], _order(inputs[1] or inputs[0]))
@@ -64,22 +65,44 @@ def _map_rows(b: Lowering, kernel: str, x: Buffer, **arguments: Any) -> None:
 
 
 class BatchNorm(Op):
-    """Of (x, weight, bias, running mean, running variance, batches). The last three are None if it keeps none.
+    """Without a mean and a variance it takes the batch's. Its node's second output is the kernels' `moments`."""
 
-    Its second output is the kernels' `moments`.
-    """
-
+    name = "batch_norm"
+    inputs = dict(x=FLOAT, weight=FLOAT, bias=FLOAT, mean=optional(FLOAT), variance=optional(FLOAT), batches=INTERNAL)
+    attributes = dict(eps=checks.non_negative)
     has_epilogue = True
 
+    def __call__(
+        self, x: Value, weight: Value, bias: Value, mean: Value | None = None, variance: Value | None = None,
+        batches: Value | None = None, *, eps: float, momentum: float | None = 0.0, training: bool = False,
+    ) -> Value:  # fmt: skip
+        """In `training` it takes the batch's statistics, and updates the running ones."""
+        state = [each and arrange(each) for each in (weight, bias, mean, variance)]
+        by_batch = (training or mean is None) and x.size > 0
+        x = ARRANGE_FOR_NORM.node(x, None)
+        return self.node(x, *state, batches, eps=eps, momentum=momentum, by_batch=by_batch)[0]
+
     def infer(
-        self, x: Value, *state: Value | None, eps: float, momentum: float | None, by_batch: bool
-    ) -> Sequence[Value]:
+        self, x: Value, weight: Value, bias: Value, mean: Value | None, variance: Value | None, batches: Value | None,
+        *, eps: float, momentum: float | None, by_batch: bool,
+    ) -> Sequence[Value]:  # fmt: skip
+        schema.check_rank("the weight", weight, 1, filled=True)
+        for each in bias, mean, variance:
+            schema.check_shape("each channel's numbers", each, weight.shape)
+        if (mean is None) != (variance is None):
+            raise ValueError("it takes both a mean and a variance, or neither")
+        channels = weight.size
+        if x.ndim < 2 or x.shape[1] != channels:
+            raise ValueError(f"x must have shape (N, {channels}) or (N, {channels}, H, W), got {x.shape}")
+        if by_batch and x.size == channels:
+            advice = "; call eval()" if mean else ""
+            raise ValueError(f"training needs more than one value in each channel, got shape {x.shape}{advice}")
         return Value(x.shape, x.dtype), Value((3, x.shape[1]), x.dtype)
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, d_moments: Value | None) -> Gradients:
         if dy is None or d_moments:
             raise no_second_derivative(self.name)
-        x, moments, dy = node.inputs[0], node.outputs[1], ARRANGE_FOR_NORM(dy, node.inputs[0])
+        x, moments, dy = node.inputs[0], node.outputs[1], ARRANGE_FOR_NORM.node(dy, node.inputs[0])
         sums, channels = GRAD_SUMS(x, dy, moments), x.shape[1]
         d_bias, d_weight = cut(sums, 0, range(channels)), cut(sums, 0, range(channels, 2 * channels))
         return [INPUT_GRAD(x, dy, moments, sums if node.attributes["by_batch"] else None), d_weight, d_bias]
@@ -109,6 +132,8 @@ class BatchNorm(Op):
 class GradSums(Op):
     """The bias's gradient, and then the weight's."""
 
+    name = "batch_norm_grad"
+
     def infer(self, x: Value, dy: Value, moments: Value) -> Value:
         return Value((2 * x.shape[1],), x.dtype)
 
@@ -118,7 +143,10 @@ class GradSums(Op):
         return sums
 
 
-class InputGrad(Op):
+class BatchNormGrad(Op):
+    """The gradient for x."""
+
+    name = "batch_norm_grad"
     has_epilogue = True
 
     def lower(self, b: Lowering, node: Node, x: Buffer, dy: Buffer, moments: Buffer, sums: Buffer | None) -> Buffer:
@@ -127,26 +155,4 @@ class InputGrad(Op):
         return dx
 
 
-ARRANGE_FOR_NORM = ArrangeForNorm("arrange_for_norm")
-BATCH_NORM, GRAD_SUMS, INPUT_GRAD = BatchNorm("batch_norm"), GradSums("batch_norm_grad"), InputGrad("batch_norm_grad")
-
-
-def batch_norm(
-    x: Value,
-    weight: Value,
-    bias: Value,
-    statistics: Sequence[Value],
-    eps: float,
-    momentum: float | None,
-    training: bool,
-) -> Value:
-    """`statistics` is the running mean, the running variance and the count of batches, or empty."""
-    channels, tracks = weight.size, bool(statistics)
-    if x.ndim < 2 or x.shape[1] != channels:
-        raise ValueError(f"x must have shape (N, {channels}) or (N, {channels}, H, W), got {x.shape}")
-    if (training or not tracks) and x.size == channels:
-        advice = "; call eval()" * tracks
-        raise ValueError(f"training needs more than one value in each channel, got shape {x.shape}{advice}")
-    by_batch = (training or not tracks) and x.size > 0
-    state = weight, bias, *(statistics or (None, None, None))
-    return BATCH_NORM(ARRANGE_FOR_NORM(x, None), *state, eps=eps, momentum=momentum, by_batch=by_batch)[0]
+batch_norm, ARRANGE_FOR_NORM, GRAD_SUMS, INPUT_GRAD = BatchNorm(), ArrangeForNorm(), GradSums(), BatchNormGrad()

@@ -1,21 +1,35 @@
-"""Convolution and its transpose. Their images are channels-last, and their attributes are those of a `Geometry`."""
+"""Convolution and its transpose. Their nodes take channels-last images, and have the window as a `Geometry`."""
 
 from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from fastops._graph.graph import Gradients, Node, Op
-from fastops._graph.lowering import Lowering
+from fastops._graph import schema
+from fastops._graph.graph import Gradients, Node, Op, current
+from fastops._graph.schema import FLOAT, INTERNAL, optional
 from fastops._graph.value import Value
 from fastops._ops import indexing, sums, weights
-from fastops._ops.elementwise import add
-from fastops._ops.shapes import arrange, place, reshape, resized
+from fastops._ops.lowering import Lowering
+from fastops._ops.shapes import arrange, pad, resized
 from fastops._plan import conv, conv_dx, conv_patches, int8_filter, moves, quantisation, winograd
 from fastops._plan.buffer import CHANNELS_LAST, Buffer
 from fastops._plan.builder import Builder
 from fastops._plan.forms import INT8_WORD
 from fastops._plan.window import Geometry, Pair
+from fastops._support import checks, symbolic
 from fastops._support.arrays import Shape
+from fastops._support.checks import Check
+
+# Each but the last is a pair, down and across. `before` and `after` are the padding.
+WINDOW: dict[str, Check] = dict(
+    stride=schema.sides, before=schema.paddings, after=schema.paddings, dilation=schema.sides, groups=checks.count
+)
+PADDING_MODES: dict[str, Any] = {
+    "zeros": None,
+    "reflect": "reflect",
+    "replicate": "edge",
+    "circular": "wrap",
+}  # np.pad's
 
 
 def _winograd_side(b: Builder, node: Node, x: Buffer, y: Buffer, g: Geometry, prepared: bool = False) -> int:
@@ -33,23 +47,48 @@ def _convolve_int8(
         conv.convolve(b, variant, x, packed, y, g, **scaling, **post)
 
 
-def _attributes(weight: Value, g: Geometry, allow_winograd: bool) -> dict[str, Any]:
-    """Of a convolution with these weights, and of its gradients."""
-    outputs, channels = weight.shape[:2]
-    has_winograd = allow_winograd and winograd.applies(channels, g)
-    allowed = (
-        weights.allowed_quantisation(weight, channels, outputs, prod(g.taps), has_winograd) if g.groups == 1 else {}
-    )
-    return dict(geometry=g, winograd=allow_winograd, **allowed)
+def _geometry(weight: Value, stride: Pair, before: Pair, after: Pair, dilation: Pair, groups: int) -> Geometry:
+    if weight.ndim != 4 or not weight.size or weight.shape[0] % groups:
+        raise ValueError(
+            f"w must have shape (out, in / groups, H, W), with out a multiple of {groups}; got {weight.shape}"
+        )
+    surplus = after[0] - before[0], after[1] - before[1]
+    return Geometry(schema.sides("the kernel", weight.shape[2:]), stride, before, dilation, groups, surplus)
+
+
+def _attributes(weight: Value, g: Geometry) -> dict[str, Any]:
+    """Of a convolution's node with these weights, and of its gradients'."""
+    (outputs, channels), allows_winograd = weight.shape[:2], current().winograd
+    has_winograd = allows_winograd and winograd.applies(channels, g)
+    allowed = weights.allowed_quantisation(weight, channels, outputs, prod(g.taps), has_winograd)
+    return dict(geometry=g, winograd=allows_winograd, **(allowed if g.groups == 1 else {}))
+
+
+def _window(g: Geometry, after: Shape) -> dict[str, Any]:
+    return dict(stride=g.stride, before=g.padding, after=after, dilation=g.dilation, groups=g.groups)
+
+
+def _check_channels(x: Value, channels: int) -> None:
+    if x.ndim != 4 or x.shape[1] != channels:
+        raise ValueError(f"x must have shape (N, {channels}, H, W), got {x.shape}")
 
 
 class Convolution(Op):
     """A pass may fold a `factor` for each output channel into weights that never change."""
 
+    name = "conv2d"
+    inputs = dict(x=FLOAT, weight=FLOAT, bias=optional(FLOAT), factor=INTERNAL)
+    attributes = WINDOW
     has_epilogue = True
 
-    def infer(self, x: Value, weight: Value, *others: Value | None, geometry: Geometry, **form: Any) -> Value:
+    def __call__(self, x: Value, weight: Value, bias: Value | None, **window: Any) -> Value:
+        attributes = _attributes(weight, _geometry(weight, **window))
+        return self.node(arrange(x, CHANNELS_LAST), arrange(weight), bias, None, **attributes)
+
+    def infer(self, x: Value, weight: Value, bias: Value | None, factor: None, geometry: Geometry, **_: Any) -> Value:
         g = geometry
+        schema.check_shape("bias", bias, weight.shape[:1])
+        _check_channels(x, weight.shape[1] * g.groups)
         padded = [size + 2 * padding + surplus for size, padding, surplus in zip(x.shape[2:], g.padding, g.surplus)]
         span = [g.reach(axis, 1) for axis in (0, 1)]
         if padded[0] < span[0] or padded[1] < span[1] or 0 in x.shape[2:]:
@@ -94,11 +133,18 @@ class Convolution(Op):
             conv.forward(b, x, y, g, source, make_filter, **post)
         return y
 
+    def as_stored(self, node: Node) -> Node:
+        g = node.attributes["geometry"]
+        after = tuple(before + surplus for before, surplus in zip(g.padding, g.surplus))
+        return node._replace(inputs=node.inputs[:3], attributes=_window(g, after))
+
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
         return not any(batched[1:])
 
 
 class _Gradient(Op):
+    name = "conv2d_grad"
+
     def infer(self, *inputs: Value, shape: Shape, **attributes: Any) -> Value:
         return Value(shape, inputs[0].dtype)
 
@@ -142,67 +188,60 @@ class FilterGrad(_Gradient):
 
 
 class Transposed(InputGrad):
-    """The gradient for a convolution's input, as a layer's forward."""
+    """The gradient for a convolution's input, as a layer's forward. Padding below 0 `after` the image adds zeros."""
+
+    name = "conv_transpose2d"
+    inputs = dict(x=FLOAT, weight=FLOAT)
+    attributes = {**WINDOW, "after": schema.each(schema.at_least(-checks.LARGEST_SETTING), 2)}
+
+    def __call__(self, x: Value, weight: Value, *, after: Pair, output_padding: Pair = (0, 0), **window: Any) -> Value:
+        cropped = symbolic.maximum(after[0], 0), symbolic.maximum(after[1], 0)
+        g = _geometry(weight, after=cropped, **window)
+        _check_channels(x, weight.shape[0])
+        added = [output_padding[axis] + cropped[axis] - after[axis] for axis in (0, 1)]
+        sizes = [g.reach(axis, x.shape[2 + axis]) - g.padding[axis] - cropped[axis] + added[axis] for axis in (0, 1)]
+        if min(*sizes, *x.shape[2:]) < 1:
+            raise ValueError(f"x of shape {x.shape} leaves no pixel of the result, with padding {g.padding}")
+        for axis, extra, stride in zip((2, 3), added, g.stride):  # the convolution of the result is that large
+            x = pad(x, axis, 0, extra // stride)
+        shape = (x.shape[0], weight.shape[1] * g.groups, *sizes)
+        return self.node(arrange(x, CHANNELS_LAST), arrange(weight), shape=shape, **_attributes(weight, g))
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
         (x, weight), dy = node.inputs, arrange(dy, CHANNELS_LAST)
         form = {name: each for name, each in weights.for_gradients(node).items() if name != "shape"}
-        return [CONVOLUTION(dy, weight, None, None, **form), FILTER_GRAD(dy, x, shape=weight.shape, **form)]
+        return [conv2d.node(dy, weight, None, None, **form), FILTER_GRAD(dy, x, shape=weight.shape, **form)]
+
+    def as_stored(self, node: Node) -> Node:
+        g, x, y = node.attributes["geometry"], node.inputs[0].shape, node.outputs[0].shape
+        after = tuple(g.reach(axis, x[2 + axis]) - g.padding[axis] - y[2 + axis] for axis in (0, 1))
+        return node._replace(attributes=_window(g, after))
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
         return not batched[1]
 
 
-CONVOLUTION, INPUT_GRAD, FILTER_GRAD = Convolution("conv2d"), InputGrad("conv2d_grad"), FilterGrad("conv2d_grad")
-TRANSPOSED = Transposed("conv_transpose2d")
-PADDING_MODES: dict[str, Any] = {
-    "zeros": None,
-    "reflect": "reflect",
-    "replicate": "edge",
-    "circular": "wrap",
-}  # np.pad's
+conv2d, conv_transpose2d, INPUT_GRAD, FILTER_GRAD = Convolution(), Transposed(), InputGrad(), FilterGrad()
 
 
-def geometry_of(taps: Pair, stride: Pair, padding: Pair | str, dilation: Pair, groups: int) -> Geometry:
-    """ "same" puts the odd pixel of padding after the image, and "causal" puts all of it before."""
-    if not isinstance(padding, str):
-        return Geometry(taps, stride, padding, dilation, groups)
-    if padding == "same" and stride != (1, 1):
+def window_of(taps: Shape, stride: Shape, padding: Shape | str, dilation: Shape, groups: int) -> dict[str, Any]:
+    """The attributes for PyTorch's settings. "same" pads an odd pixel after the image, and "causal" all before it."""
+    if padding == "same" and max(stride) > 1:
         raise ValueError(f"padding='same' needs a stride of 1, got {max(stride)}")
-    down, across = (0 if padding == "valid" else (count - 1) * step for count, step in zip(taps, dilation))
-    if padding == "causal":
-        return Geometry(taps, stride, (down, across), dilation, groups, (-down, -across))
-    return Geometry(taps, stride, (down // 2, across // 2), dilation, groups, (down % 2, across % 2))
+    if isinstance(padding, str):
+        totals = [0 if padding == "valid" else (count - 1) * step for count, step in zip(taps, dilation)]
+        before = tuple(total if padding == "causal" else total // 2 for total in totals)
+        after = tuple(total - first for total, first in zip(totals, before))
+    else:
+        before = after = padding
+    return dict(stride=stride, before=before, after=after, dilation=dilation, groups=groups)
 
 
-def _check_channels(x: Value, channels: int) -> None:
-    if x.ndim != 4 or x.shape[1] != channels:
-        raise ValueError(f"x must have shape (N, {channels}, H, W), got {x.shape}")
-
-
-def conv2d(
-    x: Value, weight: Value, bias: Value | None, g: Geometry, allow_winograd: bool, padding_mode: str = "zeros"
-) -> Value:
-    _check_channels(x, weight.shape[1] * g.groups)
-    if padding_mode != "zeros" and 0 not in x.shape[2:]:
-        for axis, before, surplus in zip((2, 3), g.padding, g.surplus):
-            if before or surplus:
-                places = indexing.places(x.shape[axis], before, before + surplus, PADDING_MODES[padding_mode])
+def padded_conv2d(x: Value, weight: Value, bias: Value | None, window: dict[str, Any], padding_mode: str) -> Value:
+    if padding_mode != "zeros" and x.ndim == 4 and 0 not in x.shape[2:]:
+        for axis, before, after in zip((2, 3), window["before"], window["after"]):
+            if before or after:
+                places = indexing.places(x.shape[axis], before, after, PADDING_MODES[padding_mode])
                 x = indexing.pixels_at(x, axis, places)
-        g = g._replace(padding=(0, 0), surplus=(0, 0))
-    return CONVOLUTION(arrange(x, CHANNELS_LAST), arrange(weight), bias, None, **_attributes(weight, g, allow_winograd))
-
-
-def conv_transpose2d(
-    x: Value, weight: Value, bias: Value | None, g: Geometry, output_padding: Pair, allow_winograd: bool
-) -> Value:
-    _check_channels(x, weight.shape[0])
-    cropped = [2 * padding + surplus for padding, surplus in zip(g.padding, g.surplus)]
-    sizes = [g.reach(axis, x.shape[2 + axis]) - cropped[axis] + output_padding[axis] for axis in (0, 1)]
-    if min(*sizes, *x.shape[2:]) < 1:
-        raise ValueError(f"x of shape {x.shape} leaves no pixel of the result, with padding {g.padding}")
-    for axis, extra, stride in zip((2, 3), output_padding, g.stride):  # the convolution of the result is that large
-        x = place([x], axis, [0], x.shape[axis] + extra // stride)
-    shape = (x.shape[0], weight.shape[1] * g.groups, *sizes)
-    y = TRANSPOSED(arrange(x, CHANNELS_LAST), arrange(weight), shape=shape, **_attributes(weight, g, allow_winograd))
-    return y if bias is None else add(y, reshape(bias, (bias.size, 1, 1)))
+        window = {**window, "before": (0, 0), "after": (0, 0)}
+    return conv2d(x, weight, bias, **window)

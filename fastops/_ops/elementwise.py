@@ -6,14 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from fastops._graph import schema
 from fastops._graph.graph import Gradients, Node, Op, current
-from fastops._graph.lowering import Lowering
+from fastops._graph.schema import ANY, FLOAT, NUMBER, Input
 from fastops._graph.value import Value
 from fastops._ops import shapes, sums
+from fastops._ops.lowering import Lowering
 from fastops._plan import maps, moves
 from fastops._plan.buffer import Buffer
 from fastops._plan.target import Target
+from fastops._support import checks
 from fastops._support.arrays import FLOAT64, INT64
+from fastops._support.checks import Check
 
 # One operand's gradient, from (dy, y, *operands, **attributes); None where there is none.
 Rule = Callable[..., Value] | None
@@ -21,26 +25,42 @@ CHEAP, COSTLY = Target.CHEAP_CYCLES, Target.COSTLY_CYCLES
 
 
 class Elementwise(Op):
-    """Its operands broadcast and have one dtype, which Python numbers among them take.
+    """Its operands broadcast and have one dtype, which Python numbers among them take. It has a rule for each.
 
-    It is lowered as a step of a `Map`, under its name or that of `computed_as`.
+    It is lowered as an instruction of a `Map`, under its name or that of `computed_as`.
     """
 
-    def __init__(self, name: str, cycles: float, *rules: Rule, computed_as: str = "") -> None:
+    def __init__(
+        self,
+        name: str,
+        cycles: float,
+        *rules: Rule,
+        takes: Input | None = FLOAT,
+        computed_as: str = "",
+        formula: Callable[..., Value] | None = None,
+        **attributes: Check,
+    ) -> None:
+        """`takes` is None for one that only gradients use, and no file holds. `formula` is its decomposition."""
+        if takes is not None:
+            self.inputs = self.inputs or dict.fromkeys("abc"[: len(rules)] if rules[1:] else "x", takes)
+            self.attributes = attributes
         super().__init__(name)
-        self.cycles, self.rules, self.differentiable = cycles, rules, any(rules)
-        self.computed_as = computed_as or name
+        self.cycles, self.rules, self.is_differentiable = cycles, rules, any(rules)
+        self.computed_as, self.formula = computed_as or name, formula
 
     def __call__(self, *operands: Value | float, **attributes: float) -> Value:
         graph = current()
         dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Value))
         inputs = [x if isinstance(x, Value) else graph.number(x, dtype) for x in operands]
         if not graph.simplifying:
-            return super().__call__(*inputs, **attributes)
+            return self.node(*inputs, **attributes)
         # A gradient that a sum has spread out is worked on before it is spread.
         shape = sums.broadcast_shapes(*(x.shape for x in inputs))
-        inputs = [spread.inputs[0] if (spread := graph.made_by(x, sums.BROADCAST)) else x for x in inputs]
-        return sums.broadcast(self.shortcut(*inputs) or super().__call__(*inputs, **attributes), shape)
+        inputs = [spread.inputs[0] if (spread := graph.made_by(x, sums.broadcast)) else x for x in inputs]
+        return sums.broadcast(self.shortcut(*inputs) or self.node(*inputs, **attributes), shape)
+
+    def decompose(self, *inputs: Value, **attributes: float) -> Value | None:
+        return self.formula(*inputs, **attributes) if self.formula else None
 
     def shortcut(self, *inputs: Value) -> Value | None:
         """The result, if it takes no work."""
@@ -83,7 +103,7 @@ class Chained(Elementwise):
     """
 
     def __init__(self, plain: Elementwise, *rules: Rule) -> None:
-        super().__init__(f"chain_{plain.name}", plain.cycles + CHEAP, *rules)
+        super().__init__(f"chain_{plain.name}", plain.cycles + CHEAP, *rules, takes=None)
         self.plain = plain
 
     def shortcut(self, *inputs: Value) -> Value | None:
@@ -105,23 +125,44 @@ class Comparison(Elementwise):
         return Value(result.shape, FLOAT64) if result.dtype == INT64 else result
 
 
+class Where(Elementwise):
+    inputs = dict(condition=ANY, yes=NUMBER, no=NUMBER)
+
+    def __call__(self, *operands: Any, **attributes: float) -> Value:
+        condition, *branches = operands
+        dtype = next((x.dtype for x in branches if isinstance(x, Value)), condition.dtype)
+        return super().__call__(cast(condition, FLOAT64 if dtype == INT64 else dtype), *branches)
+
+
 class Map(Op):
     """Elementwise nodes that a pass has joined; the attributes are those of `maps.emit`."""
 
+    name = "map"
+
     def lower(self, b: Lowering, node: Node, *inputs: Buffer) -> list[Buffer | None]:
-        steps, constants, results = node.attributes.values()
+        steps, constants, results = (node.attributes[name] for name in ("steps", "constants", "results"))
         first = node.outputs[0]
         order = maps.best_order(inputs, first.shape)
         outputs = [b.output(value, order) for value in node.outputs]
-        maps.emit(
-            b, FLOAT64 if first.dtype == INT64 else first.dtype, steps, inputs, constants, dict(zip(results, outputs))
-        )
+        dtype = FLOAT64 if first.dtype == INT64 else first.dtype
+        maps.emit(b, dtype, steps, inputs, constants, dict(zip(results, outputs)))
         return [*outputs]
 
 
 class Cast(Op):
-    def infer(self, x: Value, *, dtype: str) -> Value:
-        return Value(x.shape, np.dtype(dtype))
+    name = "cast"
+    inputs = dict(x=ANY)
+    attributes = dict(dtype=schema.dtype)
+
+    def __call__(self, x: Value, dtype: np.dtype) -> Value:
+        if x.dtype == dtype:
+            return x
+        if x in current().numbers and dtype != INT64:
+            return current().number(current().numbers[x], dtype)
+        return self.node(x, dtype=dtype)
+
+    def infer(self, x: Value, *, dtype: np.dtype) -> Value:
+        return Value(x.shape, dtype)
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
         return [cast(dy, node.inputs[0].dtype)]
@@ -134,24 +175,38 @@ class Cast(Op):
         return True
 
 
-MAP, CAST = Map("map"), Cast("cast")
+class Number(Op):
+    """A single constant, or a symbolic size. The graph holds those itself, so only a file has such a node."""
+
+    name = "number"
+    attributes = dict(value=lambda name, value: value, dtype=schema.dtype)
+
+    def __call__(self, *, value: Any, dtype: np.dtype) -> Value:
+        number = checks.size("value", value, -(2**63)) if dtype == INT64 else schema.real("value", value)
+        return current().number(number, dtype)
 
 
-def step_of(node: Node, operands: tuple[int, ...]) -> maps.Instruction:
+class Detach(shapes.Alias):
+    """Within a chain of elementwise nodes it is an instruction, which keeps the chain whole. Elsewhere it is a view."""
+
+    name = "detach"
+    is_differentiable = False
+
+    def __call__(self, x: Value) -> Value:
+        producer = current().producers.get(x)
+        return DETACH_IN_CHAIN(x) if producer and isinstance(producer.op, Elementwise) else self.node(x)
+
+
+MAP, cast, number, detach = Map(), Cast(), Number(), Detach()
+
+
+def instruction_of(node: Node, operands: tuple[int, ...]) -> maps.Instruction:
     """An elementwise node in a `Map`, where its operands have these numbers."""
     op = node.op
     assert isinstance(op, Elementwise)
-    on_integers = all(x.dtype == INT64 for x in node.inputs) and op is not DETACH_STEP
-    operands = operands * 2 if op is square else operands
-    return maps.Instruction("integer_" * on_integers + op.computed_as, operands, op.cycles, **node.attributes)
-
-
-def cast(x: Value, dtype: np.dtype) -> Value:
-    if x.dtype == dtype:
-        return x
-    if x in current().numbers and dtype != INT64:
-        return current().number(current().numbers[x], dtype)
-    return CAST(x, dtype=dtype.name)
+    on_integers = all(x.dtype == INT64 for x in node.inputs) and op is not DETACH_IN_CHAIN
+    name = f"integer_{op.computed_as}" if on_integers else op.computed_as
+    return maps.Instruction(name, operands * 2 if op is square else operands, op.cycles, **node.attributes)
 
 
 def passed(dy: Value, *_: Any) -> Value:
@@ -171,13 +226,18 @@ def _root_grad(dy: Value, y: Value, x: Value) -> Value:
     return where(at_zero, 0, chain_divide(dy, where(at_zero, 1, add(y, y))))
 
 
-less, less_equal, equal = Comparison("less", CHEAP), Comparison("less_equal", CHEAP), Comparison("equal", CHEAP)
+less, less_equal, equal = (
+    Comparison(name, CHEAP, None, None, takes=NUMBER) for name in ("less", "less_equal", "equal")
+)
 # fmt: off
-add: Elementwise = Elementwise("add", CHEAP, passed, passed)
-subtract: Elementwise = Elementwise("subtract", CHEAP, passed, lambda dy, y, a, b: negative(dy))
+add: Elementwise = Elementwise("add", CHEAP, passed, passed, takes=NUMBER)
+subtract: Elementwise = Elementwise("subtract", CHEAP, passed, lambda dy, y, a, b: negative(dy), takes=NUMBER)
 negative: Elementwise = Negative("negative", CHEAP, lambda dy, y, x: negative(dy))
-multiply: Elementwise = Multiply("multiply", CHEAP, lambda dy, y, a, b: chain(dy, b), lambda dy, y, a, b: chain(dy, a))
-square: Elementwise = Elementwise("square", CHEAP, lambda dy, y, x: chain(multiply(dy, 2), x), computed_as="multiply")
+multiply: Elementwise = Multiply(
+    "multiply", CHEAP, lambda dy, y, a, b: chain(dy, b), lambda dy, y, a, b: chain(dy, a), takes=NUMBER)
+square: Elementwise = Elementwise(
+    "square", CHEAP, lambda dy, y, x: chain(multiply(dy, 2), x), takes=NUMBER, computed_as="multiply",
+    formula=lambda x: multiply(x, x))
 # a * b, where an `a` of 0 gives 0 for an infinite b too.
 weighted: Elementwise = Elementwise(
     "weighted", 4, lambda dy, y, a, b: chain(dy, b), lambda dy, y, a, b: _weighted_share(dy, a))
@@ -188,12 +248,12 @@ chain_divide: Elementwise = Chained(
     divide, lambda g, y, dy, b: chain_divide(g, b), lambda g, y, dy, b: negative(chain_divide(chain_both(g, y), b)))
 # The product of two gradients, in a second derivative. A 0 in either stays.
 chain_both: Elementwise = Elementwise(
-    "chain_both", 2 * CHEAP, lambda g, y, a, b: chain_both(g, b), lambda g, y, a, b: chain_both(g, a))
-floor_divide: Elementwise = Elementwise("floor_divide", 200)
+    "chain_both", 2 * CHEAP, lambda g, y, a, b: chain_both(g, b), lambda g, y, a, b: chain_both(g, a), takes=None)
+floor_divide: Elementwise = Elementwise("floor_divide", 200, None, None, takes=NUMBER)
 remainder: Elementwise = Elementwise(
-    "remainder", 200, passed, lambda dy, y, a, b: negative(chain(dy, floor_divide(a, b))))
+    "remainder", 200, passed, lambda dy, y, a, b: negative(chain(dy, floor_divide(a, b))), takes=NUMBER)
 absolute: Elementwise = Elementwise("absolute", CHEAP, lambda dy, y, x: chain(dy, sign(x)))
-sign: Elementwise = Elementwise("sign", 4)
+sign: Elementwise = Elementwise("sign", 4, None)
 # Equal operands share the gradient.
 maximum: Elementwise = Elementwise(
     "maximum", CHEAP,
@@ -201,7 +261,7 @@ maximum: Elementwise = Elementwise(
 minimum: Elementwise = Elementwise(
     "minimum", CHEAP,
     lambda dy, y, a, b: weighted(larger_share(b, a), dy), lambda dy, y, a, b: weighted(larger_share(a, b), dy))
-larger_share: Elementwise = Elementwise("larger_share", 3)
+larger_share: Elementwise = Elementwise("larger_share", 3, None, None, takes=None)
 # max(x, bound) and min(x, bound), where x keeps the whole gradient at the bound.
 at_least: Elementwise = Elementwise(
     "at_least", CHEAP, lambda dy, y, x, bound: where(less(x, bound), 0, dy),
@@ -209,7 +269,7 @@ at_least: Elementwise = Elementwise(
 at_most: Elementwise = Elementwise(
     "at_most", CHEAP, lambda dy, y, x, bound: where(less(bound, x), 0, dy),
     lambda dy, y, x, bound: where(less(bound, x), dy, 0), computed_as="minimum")
-where: Elementwise = Elementwise(
+where: Elementwise = Where(
     "where", 3, None, lambda dy, y, c, a, b: where(c, dy, 0), lambda dy, y, c, a, b: where(c, 0, dy))
 sqrt: Elementwise = Elementwise("sqrt", 8, lambda dy, y, x: chain_divide(dy, add(y, y)))
 # The square root in a norm, whose gradient at 0 is taken to be 0.
@@ -222,7 +282,7 @@ power: Elementwise = Elementwise(
     "power", 3 * COSTLY, _power_for_base, lambda dy, y, a, b: chain(dy, multiply(y, log(where(equal(a, 0), 1, a)))))
 sin: Elementwise = Elementwise("sin", 2 * COSTLY, lambda dy, y, x: chain(dy, cos(x)))
 cos: Elementwise = Elementwise("cos", 2 * COSTLY, lambda dy, y, x: chain(dy, negative(sin(x))))
-DETACH_STEP: Elementwise = Elementwise("detach", CHEAP, computed_as="copy")
+DETACH_IN_CHAIN = Elementwise("detach_in_chain", CHEAP, None, takes=None, computed_as="copy", formula=detach.node)
 # fmt: on
 
 
@@ -232,9 +292,3 @@ def logical_not(condition: Value) -> Value:
 
 def clip(x: Value, low: Value | float, high: Value | float) -> Value:
     return at_most(at_least(x, low), high)
-
-
-def detach(x: Value) -> Value:
-    """Within a chain of elementwise nodes it is a step, which keeps the chain whole. Elsewhere it is a view."""
-    producer = current().producers.get(x)
-    return DETACH_STEP(x) if producer and isinstance(producer.op, Elementwise) else shapes.DETACH(x)

@@ -2,22 +2,35 @@
 
 from collections.abc import Sequence
 
+from fastops._graph import schema
 from fastops._graph.graph import Gradients, Node, Op, current
-from fastops._graph.lowering import Lowering
+from fastops._graph.schema import FLOAT, INTEGER
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
 from fastops._ops import indexing
+from fastops._ops.lowering import Lowering
 from fastops._ops.shapes import concatenate, reshape
 from fastops._ops.updates import Gradient
 from fastops._plan import moves
 from fastops._plan.buffer import Buffer
+from fastops._support import checks
 from fastops._support.arrays import INT64
 
 
 class LookUp(Op):
-    """table[indices], for indices that are known to be in range. The row `padding`, or -1, has no gradient."""
+    """table[indices]. The row `padding`, or -1, has no gradient."""
+
+    name = "embedding"
+    inputs = dict(table=FLOAT, indices=INTEGER)
+    attributes = dict(padding=checks.integer, sparse=checks.flag)
+
+    def __call__(self, table: Value, indices: Value, *, padding: int, sparse: bool) -> Value:
+        self.infer(table, indices, padding=padding, sparse=sparse)
+        return self.node(table, indexing.in_range(indices, table.shape[0]), padding=padding, sparse=sparse)
 
     def infer(self, table: Value, indices: Value, *, padding: int, sparse: bool) -> Value:
+        schema.check_rank("the table", table, 2, filled=True)
+        checks.integer("padding", padding, -1, table.shape[0] - 1)
         return Value((*indices.shape, table.shape[1]), table.dtype)
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
@@ -38,13 +51,15 @@ class LookUp(Op):
 class TableGrad(Op):
     """Of (dy, indices). It is a whole table, whatever `sparse` says: see `sparse_gradient`."""
 
+    name = "embedding_grad"
+
     def infer(self, dy: Value, indices: Value, *, rows: int, padding: int, sparse: bool) -> Value:
         return Value((rows, dy.shape[1]), dy.dtype)
 
     def vjp(self, node: Node, wanted: Sequence[bool], g: Value) -> Gradients:
         indices = node.inputs[1]
         padded = ew.cast(ew.equal(reshape(indices, (indices.size, 1)), node.attributes["padding"]), g.dtype)
-        return [ew.where(padded, 0, LOOK_UP(g, indices, padding=-1, sparse=False))]
+        return [ew.where(padded, 0, look_up.node(g, indices, padding=-1, sparse=False))]
 
     def lower(self, b: Lowering, node: Node, dy: Buffer, indices: Buffer) -> Buffer:
         table = b.output(node.outputs[0])
@@ -54,6 +69,8 @@ class TableGrad(Op):
 
 class DistinctRows(Op):
     """The distinct indices that are not -1, and then -1s; and each index's place among those, or -1."""
+
+    name = "distinct_rows"
 
     def infer(self, indices: Value) -> Sequence[Value]:
         return Value(indices.shape, INT64), Value(indices.shape, INT64)
@@ -67,12 +84,12 @@ class DistinctRows(Op):
         return [rows, places]
 
 
-LOOK_UP, TABLE_GRAD, DISTINCT_ROWS = LookUp("embedding"), TableGrad("embedding_grad"), DistinctRows("distinct_rows")
+look_up, TABLE_GRAD, DISTINCT_ROWS = LookUp(), TableGrad(), DistinctRows()
 
 
 def embedding(table: Value, indices: Value, padding: int, sparse: bool, culprit: str) -> Value:
     checked = indexing.check_indices(indices, axis=None, size=table.shape[0], culprit=culprit)
-    return LOOK_UP(table, checked, padding=padding, sparse=sparse)
+    return look_up(table, checked, padding=padding, sparse=sparse)
 
 
 def sparse_gradient(whole: Value) -> Gradient | None:
@@ -93,8 +110,8 @@ def sparse_gradient(whole: Value) -> Gradient | None:
             "reaches all of its rows; leave sparse out"
         )
     credited, graph.layers = graph.layers, uses[0].layers
-    rows, places = DISTINCT_ROWS(concatenate([_without_padding(use) for use in uses], 0))
-    dy = concatenate([use.inputs[0] for use in uses], 0)
+    rows, places = DISTINCT_ROWS(concatenate(*map(_without_padding, uses), axis=0))
+    dy = concatenate(*(use.inputs[0] for use in uses), axis=0)
     sums = TABLE_GRAD(dy, places, rows=rows.size, padding=-1, sparse=False)
     graph.layers = credited
     return Gradient(sums, rows)

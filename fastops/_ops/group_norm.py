@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from math import lcm, prod
 from typing import Any
 
+from fastops._graph import schema
 from fastops._graph.graph import Gradients, Node, Op, no_second_derivative
-from fastops._graph.lowering import Lowering
+from fastops._graph.schema import FLOAT
 from fastops._graph.value import Value
 from fastops._ops import sums
+from fastops._ops.lowering import Lowering
 from fastops._ops.shapes import arrange, cut
 from fastops._plan.arena import LINE
 from fastops._plan.buffer import Buffer, ceil_div, channels_last, even_block
 from fastops._plan.target import Target
+from fastops._support import checks
 
 
 def _emit(b: Lowering, kernel: str, node: Node, x: Buffer, y: Buffer | None, **arguments: Any) -> None:
@@ -33,9 +36,26 @@ def _emit(b: Lowering, kernel: str, node: Node, x: Buffer, y: Buffer | None, **a
 class GroupNorm(Op):
     """Its second output has, for each image and channel, the group's mean and inverse deviation."""
 
+    name = "group_norm"
+    inputs = dict(x=FLOAT, weight=FLOAT, bias=FLOAT)
+    attributes = dict(groups=checks.count, eps=checks.non_negative)
     has_epilogue = True
 
+    def __call__(self, x: Value, weight: Value, bias: Value, *, groups: int, eps: float) -> Value:
+        x = arrange(x, channels_last(x.ndim))
+        return self.node(x, arrange(weight), arrange(bias), groups=groups, eps=eps)[0]
+
+    @staticmethod
+    def check_groups(groups: int, channels: int) -> None:
+        if channels % groups:
+            raise ValueError(f"num_groups must divide num_channels, {channels}; got {groups}")
+
     def infer(self, x: Value, weight: Value, bias: Value, *, groups: int, eps: float) -> Sequence[Value]:
+        schema.check_rank("the weight", weight, 1, filled=True)
+        schema.check_shape("bias", bias, weight.shape)
+        self.check_groups(groups, weight.size)
+        if x.ndim < 2 or x.shape[1] != weight.size or 0 in x.shape[2:]:
+            raise ValueError(f"x must have shape (N, {weight.size}, ...) with at least one pixel, got {x.shape}")
         return Value(x.shape, x.dtype), Value((x.shape[0], 2 * x.shape[1]), x.dtype)
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, d_moments: Value | None) -> Gradients:
@@ -59,6 +79,7 @@ class GroupNorm(Op):
 class GroupNormGrad(Op):
     """The gradient for x, and each image's part of those for the bias and the weight."""
 
+    name = "group_norm_grad"
     has_epilogue = True
 
     def infer(self, x: Value, dy: Value, weight: Value, moments: Value, *, groups: int) -> Sequence[Value]:
@@ -73,10 +94,4 @@ class GroupNormGrad(Op):
         return [dx, partials]
 
 
-GROUP_NORM, GROUP_NORM_GRAD = GroupNorm("group_norm"), GroupNormGrad("group_norm_grad")
-
-
-def group_norm(x: Value, weight: Value, bias: Value, groups: int, eps: float) -> Value:
-    if x.ndim < 2 or x.shape[1] != weight.size or 0 in x.shape[2:]:
-        raise ValueError(f"x must have shape (N, {weight.size}, ...) with at least one pixel, got {x.shape}")
-    return GROUP_NORM(arrange(x, channels_last(x.ndim)), weight, bias, groups=groups, eps=eps)[0]
+group_norm, GROUP_NORM_GRAD = GroupNorm(), GroupNormGrad()

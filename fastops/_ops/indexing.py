@@ -6,15 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from fastops._graph.graph import Composite, Gradients, Node, Op, current
-from fastops._graph.lowering import Lowering
+from fastops._graph import schema
+from fastops._graph.graph import Gradients, Node, Op, current
+from fastops._graph.schema import ANY, INTEGER
 from fastops._graph.value import Value
 from fastops._ops import shapes, weights
+from fastops._ops.lowering import Lowering
 from fastops._plan import moves
 from fastops._plan.buffer import CHANNELS_LAST, Buffer, ceil_div
 from fastops._plan.builder import Builder
 from fastops._plan.target import Target
+from fastops._support import checks, symbolic
 from fastops._support.arrays import INT64, Shape
+
+PADDING_MODES = ("edge", "reflect", "symmetric", "wrap")
 
 
 def out_of_range(index: object, axis: int | None, size: int) -> str:
@@ -28,8 +33,15 @@ class CheckIndices(Op):
     Without an `axis` they are a table's rows, which cannot be counted from the end.
     """
 
+    name = "check_indices"
+    inputs = dict(indices=INTEGER)
+    attributes = dict(axis=checks.optional(checks.integer), size=checks.size)
+
+    def __call__(self, x: Value, axis: int | None, size: int, culprit: str = "") -> Value:
+        return self.node(x, axis=axis, size=size, culprit=culprit or current().culprit("indexing"))
+
     def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
-        axis, size, culprit = node.attributes.values()
+        axis, size, culprit = (node.attributes[name] for name in ("axis", "size", "culprit"))
         y, least = b.temp(x.shape, x.dtype), 0 if axis is None else -size
         guard = b.guard(lambda _, index: IndexError(f"{culprit}: {out_of_range(index, axis, size)}"))
         arguments = dict(x=moves.dense(b, x), y=y, size=x.size, least=least, limit=size)
@@ -38,6 +50,21 @@ class CheckIndices(Op):
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
         return True
+
+
+def in_range(indices: Value, rows: int) -> Value:
+    """The indices, checked in every run, unless they are constants or have just been checked."""
+    graph, source = current(), indices
+    while reshaping := graph.made_by(source, shapes.reshape):
+        source = reshaping.inputs[0]
+    if made := graph.made_by(source, check_indices) or graph.made_by(source, places):
+        if symbolic.same(made.attributes["size"], rows):
+            return indices
+    elif graph.is_constant(source) and not isinstance(rows, symbolic.Size):
+        array = graph.held[source].array
+        if ((array >= 0) & (array < rows)).all():
+            return indices
+    return check_indices(indices, None, rows)
 
 
 def _look_up(b: Builder, kernel: str, x: Buffer, indices: Buffer, y: Buffer, table: Shape, **arguments: Any) -> None:
@@ -64,9 +91,18 @@ def emit_scatter_add(b: Lowering, x: Buffer, indices: Buffer, y: Buffer, ignored
 
 
 class Take(Op):
-    """x[:, indices] of (tables, rows, columns), for a vector of indices that are known to be in range."""
+    """x[:, indices] of (tables, rows, columns). Its node takes for granted that the indices are in range."""
+
+    name = "take"
+    inputs = dict(x=ANY, indices=INTEGER)
+
+    def __call__(self, x: Value, indices: Value) -> Value:
+        self.infer(x, indices)
+        return self.node(x, in_range(indices, x.shape[1]))
 
     def infer(self, x: Value, indices: Value) -> Value:
+        schema.check_rank("x", x, 3)
+        schema.check_rank("indices", indices, 1)
         return Value((x.shape[0], indices.size, x.shape[2]), x.dtype)
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
@@ -90,39 +126,43 @@ class Take(Op):
 
 
 class ScatterAdd(Op):
+    name = "scatter_add"
+
     def infer(self, x: Value, indices: Value, *, rows: int) -> Value:
         return Value((x.shape[0], rows, x.shape[2]), x.dtype)
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
-        return [take(dy, node.inputs[1])]
+        return [take.node(dy, node.inputs[1])]
 
     def lower(self, b: Lowering, node: Node, x: Buffer, indices: Buffer) -> Buffer:
         emit_scatter_add(b, x, indices, y := b.output(node.outputs[0]))
         return y
 
 
-class Places(Composite):
+class Places(Op):
     """The places along an axis of `size`, padded as np.pad does it."""
+
+    name = "places"
+    attributes = dict(size=checks.size, before=checks.size, after=checks.size, mode=checks.one_of(*PADDING_MODES))
+    has_lowering = False
+
+    def __call__(self, size: int, before: int = 0, after: int = 0, mode: str = "edge") -> Value:
+        return self.node(size=size, before=before, after=after, mode=mode)
 
     def infer(self, *, size: int, before: int, after: int, mode: str) -> Value:
         return Value((before + size + after,), INT64)
 
-    def expand(self, *, size: int, before: int, after: int, mode: Any) -> Value:
+    def decompose(self, *, size: int, before: int, after: int, mode: Any) -> Value:
         return current().constant(np.pad(np.arange(size), (before, after), mode), INT64)
 
 
-check_indices, take, scatter_add = CheckIndices("check_indices"), Take("take"), ScatterAdd("scatter_add")
-PLACES, PADDING_MODES = Places("places"), ("edge", "reflect", "symmetric", "wrap")
-
-
-def places(size: int, before: int = 0, after: int = 0, mode: str = "edge") -> Value:
-    return PLACES(size=size, before=before, after=after, mode=mode)
+check_indices, take, scatter_add, places = CheckIndices(), Take(), ScatterAdd(), Places()
 
 
 def gather(x: Value, first: int, end: int, places: Value) -> Value:
     """The axes of `places` replace those of x from `first` to `end`, which the places count through in C's order."""
     table = shapes.reshape(x, (prod(x.shape[:first]), prod(x.shape[first:end]), prod(x.shape[end:])))
-    taken = take(table, shapes.reshape(places, (places.size,)))
+    taken = take.node(table, shapes.reshape(places, (places.size,)))
     return shapes.reshape(taken, (*x.shape[:first], *places.shape, *x.shape[end:]))
 
 

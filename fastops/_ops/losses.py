@@ -2,14 +2,17 @@
 
 import struct
 from collections.abc import Sequence
+from functools import partial
 from math import nan, prod
 from typing import Any
 
+from fastops._graph import schema
 from fastops._graph.graph import Gradients, Node, Op, no_second_derivative
-from fastops._graph.lowering import Lowering
+from fastops._graph.schema import FLOAT, INTEGER, optional
 from fastops._graph.value import Value
 from fastops._ops import activations, pooling, products, rowwise, sums
 from fastops._ops import elementwise as ew
+from fastops._ops.lowering import Lowering
 from fastops._ops.reductions import total
 from fastops._ops.shapes import move_axis, reshape
 from fastops._plan import moves, reduce
@@ -19,10 +22,11 @@ from fastops._support import checks, symbolic
 from fastops._support.arrays import FLOAT64, INT64
 
 Scalar = Value | float  # a setting that may be known only at run time
+REDUCTION = checks.one_of("mean", "sum", "none")
 
 
 def reduced(losses: Value, reduction: str) -> Value:
-    if checks.choice("reduction", reduction, ("mean", "sum", "none")) == "none":
+    if REDUCTION("reduction", reduction) == "none":
         return losses
     return total(losses, scale=1.0 if reduction == "sum" else 1 / losses.size if losses.size else nan)
 
@@ -41,8 +45,7 @@ def l1(prediction: Value, target: Value, reduction: str) -> Value:
 
 
 def huber(prediction: Value, target: Value, delta: Scalar, reduction: str) -> Value:
-    if not isinstance(delta, Value) and checks.number("delta", delta) <= 0:
-        raise ValueError(f"delta must be above 0, got {delta}")
+    delta = delta if isinstance(delta, Value) else checks.positive("delta", delta)
     size = ew.absolute(_difference(prediction, target))
     near = ew.at_most(size, delta)
     beyond = ew.weighted(delta, ew.subtract(size, near))
@@ -55,12 +58,14 @@ binary: ew.Elementwise = ew.Elementwise(
     "binary_cross_entropy", 2 * ew.COSTLY,
     lambda dy, y, x, on, off: ew.chain(dy, _binary_slope(x, on, off)),
     lambda dy, y, x, on, off: ew.chain(dy, activations.softplus(ew.negative(x))),
-    lambda dy, y, x, on, off: ew.chain(dy, activations.softplus(x)))
+    lambda dy, y, x, on, off: ew.chain(dy, activations.softplus(x)),
+    formula=lambda x, on, off: ew.add(
+        ew.weighted(on, activations.softplus(ew.negative(x))), ew.weighted(off, activations.softplus(x))))
 _binary_slope: ew.Elementwise = ew.Elementwise(
     "binary_cross_entropy_slope", ew.COSTLY,
     lambda dy, y, x, on, off: ew.chain(dy, ew.multiply(ew.add(on, off), activations.sigmoid_slope(x))),
     lambda dy, y, x, on, off: ew.chain(dy, ew.negative(activations.sigmoid(ew.negative(x)))),
-    lambda dy, y, x, on, off: ew.chain(dy, activations.sigmoid(x)))
+    lambda dy, y, x, on, off: ew.chain(dy, activations.sigmoid(x)), takes=None)
 # fmt: on
 
 
@@ -82,8 +87,13 @@ def bce_with_logits(
 class RowLoss(Op):
     """A loss of (N, C) logits whose kernel gives its gradient too, as the second output."""
 
-    def infer(self, logits: Value, *others: Value | None, reduction: str, **attributes: Any) -> Sequence[Value]:
-        each = checks.choice("reduction", reduction, ("mean", "sum", "none")) == "none"
+    def __call__(self, *inputs: Value | None, **attributes: Any) -> Value:
+        return self.node(*inputs, **attributes)[0]
+
+    def outputs_for(self, name: str, logits: Value, reduction: str) -> Sequence[Value]:
+        if logits.ndim != 2 or logits.shape[1] == 0:
+            raise ValueError(f"{name} must have shape (N, C) with at least one class, got {logits.shape}")
+        each = reduction == "none"
         return Value(logits.shape[:1], logits.dtype) if each else Value((), FLOAT64), Value(logits.shape, logits.dtype)
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, d_slope: Value | None) -> Gradients:
@@ -117,7 +127,17 @@ class RowLoss(Op):
 
 
 class CrossEntropy(RowLoss):
-    """Of (logits, labels, the classes' weights or None). A label that is out of range stops the run."""
+    """`weight` has a number for each class. A label that is out of range stops the run."""
+
+    name = "cross_entropy"
+    inputs = dict(logits=FLOAT, labels=INTEGER, weight=optional(FLOAT))
+    attributes = dict(ignore_index=checks.integer, smoothing=checks.fraction, reduction=REDUCTION)
+
+    def infer(self, logits: Value, labels: Value, weight: Value | None, *, reduction: str, **_: Any) -> Sequence[Value]:
+        outputs = self.outputs_for("logits", logits, reduction)
+        schema.check_shape("labels", labels, logits.shape[:1])
+        schema.check_shape("weight", weight, logits.shape[1:])
+        return outputs
 
     def lower(
         self, b: Lowering, node: Node, logits: Buffer, labels: Buffer, weight: Buffer | None
@@ -139,6 +159,15 @@ class CrossEntropy(RowLoss):
 
 
 class Distillation(RowLoss):
+    name = "kd_loss"
+    inputs = dict(student=FLOAT, teacher=FLOAT)
+    attributes = dict(temperature=checks.positive, reduction=REDUCTION)
+
+    def infer(self, student: Value, teacher: Value, *, temperature: float, reduction: str) -> Sequence[Value]:
+        outputs = self.outputs_for("student_logits", student, reduction)
+        checks.same_shape("teacher_logits", teacher.shape, student.shape, like="student_logits")
+        return outputs
+
     @staticmethod
     def share(node: Node) -> float:
         return 1 / max(node.inputs[0].shape[0], 1) if node.attributes["reduction"] == "mean" else 1
@@ -158,6 +187,9 @@ class Distillation(RowLoss):
 class WholeLabels(Op):
     """Floats as int64. One that is not whole stops the run."""
 
+    name = "whole_labels"
+    inputs = dict(x=FLOAT)
+
     def infer(self, x: Value) -> Value:
         return Value(x.shape, INT64)
 
@@ -173,9 +205,11 @@ class WholeLabels(Op):
         b.emit("to_integers", x.dtype, x=moves.dense(b, x), y=y, size=x.size, block=x.size, **b.guard(explain))
         return y
 
+    def decompose(self, x: Value) -> Value:
+        return ew.cast(x, INT64)  # without the check
 
-CROSS_ENTROPY, DISTILLATION = CrossEntropy("cross_entropy"), Distillation("kd_loss")
-WHOLE_LABELS = WholeLabels("whole_labels")
+
+cross_entropy_of_rows, distillation, whole_labels = CrossEntropy(), Distillation(), WholeLabels()
 
 
 def cross_entropy(
@@ -198,19 +232,15 @@ def cross_entropy(
             f"floats of the logits' shape; got {labels.shape}"
         )
     rows = reshape(move_axis(logits, 1, logits.ndim - 1), (prod(places), classes))
-    labels = reshape(labels if labels.dtype == INT64 else WHOLE_LABELS(labels), rows.shape[:1])
+    labels = reshape(labels if labels.dtype == INT64 else whole_labels(labels), rows.shape[:1])
 
-    def at(smoothing: float) -> Value:
-        return CROSS_ENTROPY(rows, labels, weight, ignore_index=ignore_index, smoothing=smoothing, reduction=reduction)[
-            0
-        ]
-
+    at = partial(cross_entropy_of_rows.checked, rows, labels, weight, ignore_index=ignore_index, reduction=reduction)
     if isinstance(smoothing, Value):  # the loss is linear in it
-        sharp, flat = at(0), at(1)
+        sharp, flat = at(smoothing=0), at(smoothing=1)
         share = ew.cast(smoothing, sharp.dtype)
         loss = ew.add(ew.weighted(ew.subtract(1, share), sharp), ew.weighted(share, flat))
     else:
-        loss = at(smoothing)
+        loss = at(smoothing=smoothing)
     return reshape(loss, places) if reduction == "none" else loss
 
 
@@ -223,15 +253,10 @@ def _against_probabilities(logits: Value, targets: Value, weight: Value | None, 
 
 
 def kd(student: Value, teacher: Value, temperature: Scalar, reduction: str) -> Value:
-    if student.ndim != 2 or student.shape[1] == 0:
-        raise ValueError(f"student_logits must have shape (N, C) with at least one class, got {student.shape}")
-    checks.same_shape("teacher_logits", teacher.shape, student.shape, like="student_logits")
     if isinstance(temperature, Value):
         loss = kd(ew.divide(student, temperature), ew.divide(teacher, temperature), 1.0, reduction)
         return ew.multiply(loss, ew.cast(ew.square(temperature), loss.dtype))
-    if (temperature := checks.number("temperature", temperature)) <= 0:
-        raise ValueError(f"temperature must be above 0, got {temperature}")
-    return DISTILLATION(student, teacher, temperature=temperature, reduction=reduction)[0]
+    return distillation.checked(student, teacher, temperature=temperature, reduction=reduction)
 
 
 def _fsp_of_pair(name: str, first: Value, second: Value) -> Value:

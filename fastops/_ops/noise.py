@@ -5,18 +5,23 @@ from math import pi
 
 import numpy as np
 
+from fastops._graph import schema
 from fastops._graph.graph import Gradients, Node, Op
-from fastops._graph.lowering import Lowering
+from fastops._graph.schema import INTEGER
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
+from fastops._ops.lowering import Lowering
 from fastops._plan import moves
 from fastops._plan.buffer import Buffer
 from fastops._plan.target import Target
+from fastops._support import checks
 from fastops._support.arrays import INT64, Shape
 
 
 class NextKey(Op):
     """Of a stream's state, and of dropout's rate or None."""
+
+    name = "random_key"
 
     def infer(self, state: Value, rate: Value | None) -> Value:
         return Value((), INT64)
@@ -33,10 +38,14 @@ class NextKey(Op):
 class Dropout(Op):
     """The mask goes by places in memory, so the gradient is laid out `like` the result."""
 
+    name = "dropout"
     layout_input = 3
 
+    def __call__(self, x: Value, state: Value, rate: Value) -> Value:
+        return self.node(x, NEXT_KEY(state, rate), rate, None)
+
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
-        return [self(dy, *node.inputs[1:3], node.outputs[0])]
+        return [self.node(dy, *node.inputs[1:3], node.outputs[0])]
 
     def lower(self, b: Lowering, node: Node, x: Buffer, key: Buffer, rate: Buffer, like: Buffer | None) -> Buffer:
         y = b.output(node.outputs[0], (like or x).order)
@@ -45,28 +54,36 @@ class Dropout(Op):
 
 
 class Uniform(Op):
-    def infer(self, key: Value, *, shape: Shape, dtype: str) -> Value:
-        return Value(shape, np.dtype(dtype))
+    """Noise in [0, 1). A file leaves the stream's state out, since a loaded model has its own."""
+
+    name = "uniform"
+    inputs = dict(state=INTEGER)
+    attributes = dict(shape=schema.shape, dtype=checks.float_dtype)
+
+    def __call__(self, state: Value, shape: Shape, dtype: np.dtype) -> Value:
+        return self.node(NEXT_KEY(state, None), shape=shape, dtype=dtype)
+
+    def infer(self, key: Value, *, shape: Shape, dtype: np.dtype) -> Value:
+        return Value(shape, dtype)
 
     def lower(self, b: Lowering, node: Node, key: Buffer) -> Buffer:
         y = b.output(node.outputs[0])
         b.emit_flat("uniform", y, Target.RANDOM_CYCLES, y=y, key=key)
         return y
 
-
-NEXT_KEY, DROPOUT, UNIFORM = NextKey("random_key"), Dropout("dropout"), Uniform("uniform")
-
-
-def dropout(x: Value, state: Value, rate: Value) -> Value:
-    return DROPOUT(x, NEXT_KEY(state, rate), rate, None)
+    def as_stored(self, node: Node) -> Node:
+        return node._replace(inputs=())
 
 
-def uniform(like: Value, state: Value) -> Value:
-    return UNIFORM(NEXT_KEY(state, None), shape=like.shape, dtype=like.dtype.name)
+NEXT_KEY, dropout, uniform = NextKey(), Dropout(), Uniform()
 
 
-def normal(like: Value, state: Value) -> Value:
+def uniform_like(x: Value, state: Value) -> Value:
+    return uniform(state, x.shape, x.dtype)
+
+
+def normal_like(x: Value, state: Value) -> Value:
     """By Box and Muller's transform."""
-    first, second = uniform(like, state), uniform(like, state)
+    first, second = uniform_like(x, state), uniform_like(x, state)
     radius = ew.sqrt(ew.multiply(ew.log(ew.subtract(1, first)), -2))
     return ew.multiply(radius, ew.cos(ew.multiply(second, 2 * pi)))

@@ -1,23 +1,30 @@
 """Pooling of channels-last images. Its `windows` hold a table for each of the two axes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from fastops._graph.graph import Composite, Gradients, Node, Op, current
-from fastops._graph.lowering import Lowering
+from fastops._graph import schema
+from fastops._graph.graph import Gradients, Node, Op, current
+from fastops._graph.schema import FLOAT
 from fastops._graph.value import Value
 from fastops._ops.indexing import pixels_at
+from fastops._ops.lowering import Lowering
 from fastops._ops.reductions import mean
 from fastops._ops.shapes import arrange, as_one_row, as_sequences
 from fastops._plan import moves, pool
 from fastops._plan.buffer import CHANNELS_LAST, Buffer
 from fastops._plan.pool import Sliding, Windows
-from fastops._support import symbolic
+from fastops._support import checks, symbolic
 from fastops._support.arrays import INT64, Shape
+
+KINDS, SINGLE = ("max", "average"), Sliding(1, 1)
 
 
 class AveragePool(Op):
+    name = "average_pool"
+
     def infer(self, x: Value, *, windows: Windows) -> Value | Sequence[Value]:
         return Value((*x.shape[:2], len(windows.down), len(windows.across)), x.dtype)
 
@@ -35,6 +42,8 @@ class AveragePool(Op):
 class MaxPool(AveragePool):
     """Its second output is each maximum's place in its window."""
 
+    name = "max_pool"
+
     def infer(self, x: Value, *, windows: Windows) -> Sequence[Value]:
         tallest, widest = windows.extent
         if tallest * widest > pool.LARGEST_WINDOW:
@@ -47,6 +56,7 @@ class MaxPool(AveragePool):
 
 
 class PoolGrad(Op):
+    name = "pooling_grad"
     has_epilogue = True
 
     def infer(self, dy: Value, places: Value | None, *, shape: Shape, windows: Windows) -> Value:
@@ -61,6 +71,8 @@ class PoolGrad(Op):
 class NormPool(Op):
     """The maxima of relu(batch norm of x), their places, and x at those. Only a pass makes it, after the gradient."""
 
+    name = "norm_pool"
+
     def infer(self, x: Value, moments: Value, bias: Value, *, windows: Windows) -> Sequence[Value]:
         return [Value((*x.shape[:2], len(windows.down), len(windows.across)), x.dtype) for _ in range(3)]
 
@@ -71,6 +83,7 @@ class NormPool(Op):
 class NormPoolGrad(Op):
     """The gradient of a max pool, and then that of the batch norm of x before it."""
 
+    name = "norm_pool_grad"
     has_epilogue = True
 
     def lower(
@@ -81,18 +94,35 @@ class NormPoolGrad(Op):
         return dx
 
 
-class SlidingPool(Composite):
-    """Maxima or averages. An average may count the padding, or have a `divisor` of its own."""
+class Pool(Op):
+    """Maxima or averages of sliding windows. An average may count the padding, or have a `divisor` of its own.
 
-    def infer(self, x: Value, *, axes: Sequence[Sliding], kind: str, count_padding: bool, divisor: int | None) -> Value:
+    The other attributes are the fields of a `Sliding`, each as a pair.
+    """
+
+    name = "pool"
+    inputs = dict(x=FLOAT)
+    attributes = dict(
+        kernel=schema.sides, stride=schema.sides, before=schema.paddings, after=schema.paddings, dilation=schema.sides,
+        ceil_mode=schema.each(checks.flag, 2), kind=checks.one_of(*KINDS), count_padding=checks.flag,
+        divisor=checks.optional(checks.count),
+    )  # fmt: skip
+    has_lowering = False
+
+    def infer(self, x: Value, **attributes: Any) -> Value:
+        axes = axes_in(attributes)
+        if any(max(axis.before, axis.after) >= axis.span for axis in axes):
+            raise ValueError(
+                f"the padding, {attributes['before']} and {attributes['after']}, must be smaller than the window"
+            )
+        schema.check_image(x)
+        _check_fit(x, axes)
         pool.check_side(max(x.shape[2:]))
         return Value((*x.shape[:2], *(axis.count(size) for axis, size in zip(axes, x.shape[2:]))), x.dtype)
 
-    def expand(
-        self, x: Value, *, axes: Sequence[Sliding], kind: str, count_padding: bool, divisor: int | None
-    ) -> Value:
+    def decompose(self, x: Value, *, kind: str, count_padding: bool, divisor: int | None, **fields: Any) -> Value:
         tables = []
-        for number, axis in zip((2, 3), axes):
+        for number, axis in zip((2, 3), axes_in(fields)):
             inputs, windows = axis.table(x.shape[number], count_padding)
             if axis.dilation > 1:
                 x = pixels_at(x, number, current().constant(np.array(inputs, INT64), INT64))
@@ -100,21 +130,47 @@ class SlidingPool(Composite):
         return _pooled(x, kind, Windows(*(map(pool.divided_by, tables, (1, divisor)) if divisor else tables)))
 
 
-class AdaptivePool(Composite):
+class AdaptivePool(Op):
     """The maxima or averages of as many windows as `size` asks for."""
+
+    name = "adaptive_pool"
+    inputs = dict(x=FLOAT)
+    attributes = dict(size=schema.sides, kind=checks.one_of(*KINDS))
+    has_lowering = False
+
+    def __call__(self, x: Value, size: Shape, kind: str = "average") -> Value:
+        schema.check_image(x)
+        if kind == "max" and symbolic.same(x.shape[2:], size):
+            return x
+        if kind == "average" and size == (1, 1):  # a reduction shares one image's pixels among threads
+            return mean(x, (2, 3), keepdims=True)
+        return self.node(x, size=size, kind=kind)
 
     def infer(self, x: Value, *, size: Shape, kind: str) -> Value:
         pool.check_side(max(*x.shape[2:], *size))
         return Value((*x.shape[:2], *size), x.dtype)
 
-    def expand(self, x: Value, *, size: Shape, kind: str) -> Value:
+    def decompose(self, x: Value, *, size: Shape, kind: str) -> Value:
         return _pooled(x, kind, Windows(*map(pool.adaptive, x.shape[2:], size)))
 
 
-NORM_POOL, NORM_POOL_GRAD = NormPool("norm_pool"), NormPoolGrad("norm_pool_grad")
-AVERAGE_POOL, MAX_POOL, POOL_GRAD = AveragePool("average_pool"), MaxPool("max_pool"), PoolGrad("pooling_grad")
-SLIDING_POOL, ADAPTIVE_POOL = SlidingPool("pool"), AdaptivePool("adaptive_pool")
-KINDS, SINGLE = ("max", "average"), Sliding(1, 1)
+pool2d, adaptive_pool = Pool(), AdaptivePool()
+AVERAGE_POOL, MAX_POOL, POOL_GRAD = AveragePool(), MaxPool(), PoolGrad()
+NORM_POOL, NORM_POOL_GRAD = NormPool(), NormPoolGrad()
+
+
+def axes_in(attributes: dict[str, Any]) -> list[Sliding]:
+    return [Sliding(*axis) for axis in zip(*(attributes[name] for name in Sliding._fields))]
+
+
+def attributes_of(axes: Sequence[Sliding]) -> dict[str, Any]:
+    return dict(zip(Sliding._fields, zip(*axes)))
+
+
+def _check_fit(x: Value, axes: Sequence[Sliding]) -> None:
+    if any(axis.count(size) < 1 for axis, size in zip(axes, x.shape[2:])):
+        kernel, padding = zip(*((axis.kernel, axis.before) for axis in axes))
+        raise ValueError(f"kernel_size {kernel} with padding {padding} does not fit x of shape {x.shape}")
 
 
 def _pooled(x: Value, kind: str, windows: Windows) -> Value:
@@ -124,18 +180,10 @@ def _pooled(x: Value, kind: str, windows: Windows) -> Value:
 def sliding_pool(
     x: Value, axes: Sequence[Sliding], kind: str, count_padding: bool = False, divisor: int | None = None
 ) -> Value:
-    """Of (N, C, H, W) images or (N, C, L) sequences. Each padding must be below its window's span."""
-    if any(size < 1 or axis.count(size) < 1 for axis, size in zip(axes, x.shape[2:])):
-        kernel, padding = zip(*((axis.kernel, axis.before) for axis in axes))
-        raise ValueError(f"kernel_size {kernel} with padding {padding} does not fit x of shape {x.shape}")
-    if x.ndim == 3:
-        return as_sequences(sliding_pool(as_one_row(x), (SINGLE, *axes), kind, count_padding, divisor))
-    return SLIDING_POOL(x, axes=tuple(axes), kind=kind, count_padding=count_padding, divisor=divisor)
-
-
-def adaptive_pool(x: Value, size: Shape, kind: str = "average") -> Value:
-    if kind == "max" and symbolic.same(x.shape[2:], size):
-        return x
-    if kind == "average" and size == (1, 1):  # a reduction shares one image's pixels among threads
-        return mean(x, (2, 3), keepdims=True)
-    return ADAPTIVE_POOL(x, size=size, kind=kind)
+    """Of (N, C, H, W) images or, with one axis, of (N, C, L) sequences."""
+    if len(axes) == 2:
+        return pool2d(x, **attributes_of(axes), kind=kind, count_padding=count_padding, divisor=divisor)
+    if x.ndim != 3 or 0 in x.shape[2:]:
+        raise ValueError(f"x must have shape (N, C, L) with a length of at least 1, got {x.shape}")
+    _check_fit(x, axes)
+    return as_sequences(sliding_pool(as_one_row(x), (SINGLE, *axes), kind, count_padding, divisor))

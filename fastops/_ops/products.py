@@ -4,15 +4,18 @@ from collections.abc import Sequence
 from math import nan, prod
 from typing import Any
 
+from fastops._graph import schema
 from fastops._graph.graph import Gradients, Node, Op, current
-from fastops._graph.lowering import Lowering
+from fastops._graph.schema import FLOAT, INTERNAL, optional
 from fastops._graph.value import Value
 from fastops._ops import shapes, sums, weights
+from fastops._ops.lowering import Lowering
 from fastops._ops.shapes import as_matrix, reshape, swap_last_two
 from fastops._plan import gemm, int8_filter, moves, quantisation
 from fastops._plan.buffer import Buffer
 from fastops._plan.builder import Builder
 from fastops._plan.forms import BFLOAT16_WORD, INT8_WORD
+from fastops._support import symbolic
 from fastops._support.arrays import Shape
 
 
@@ -23,10 +26,22 @@ class Product(Op):
     memory if `like` is. A pass may also add a second output, the GELU of the first.
     """
 
+    name = "matmul"
+    inputs = dict(left=FLOAT, right=FLOAT, bias=optional(FLOAT), factor=INTERNAL, like=INTERNAL)
+    attributes = dict(scale=schema.real)
     has_epilogue = True
     layout_input = 4
 
-    def infer(self, left: Value, right: Value, *others: Value | None, **attributes: Any) -> Value:
+    def __call__(self, left: Value, right: Value, bias: Value | None = None, scale: float = 1) -> Value:
+        allowed = weights.allowed_quantisation(right, right.shape[0], right.shape[1]) if right.ndim == 2 else {}
+        return self.node(left, right, bias, None, None, scale=scale, **allowed)
+
+    def infer(self, left: Value, right: Value, bias: Value | None, *others: Any, **attributes: Any) -> Value:
+        stacked = left.ndim == right.ndim == 3 and bias is None and symbolic.agree(left.shape[0], right.shape[0])
+        if not (stacked or left.ndim >= right.ndim == 2) or not symbolic.agree(left.shape[-1], right.shape[-2]):
+            raise ValueError(f"shapes {left.shape} and {right.shape} do not fit a matrix product")
+        if bias is not None:
+            schema.check_shape("bias", bias, (1, right.shape[1]) if bias.ndim == 2 else right.shape[1:])
         return Value((*left.shape[:-1], right.shape[-1]), left.dtype)
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
@@ -85,22 +100,17 @@ def _operands(
     return left, gemm.Packed(gemm.pack_filter(b, source, like, make, panel), columns)
 
 
-PRODUCT = Product("matmul")
-
-
-def product(left: Value, right: Value, bias: Value | None = None, scale: float = 1) -> Value:
-    allowed = weights.allowed_quantisation(right, right.shape[0], right.shape[1]) if right.ndim == 2 else {}
-    return PRODUCT(left, right, bias, None, None, scale=scale, **allowed)
+product = Product()
 
 
 def _laid_out_like(operand: Value, left: Value, right: Value, attributes: dict[str, Any]) -> Value:
     """left @ right as an operand's gradient. That of w.T is made as w's, so that no copy has to transpose it."""
-    transposition = current().made_by(operand, shapes.TRANSPOSE)
+    transposition = current().made_by(operand, shapes.transpose)
     if transposition and left.ndim == right.ndim and transposition.attributes["axes"] in ((1, 0), (0, 2, 1)):
         return swap_last_two(
             _laid_out_like(transposition.inputs[0], swap_last_two(right), swap_last_two(left), attributes)
         )
-    return PRODUCT(left, right, None, None, operand if right.ndim == 3 else None, **attributes)
+    return product.node(left, right, None, None, operand if right.ndim == 3 else None, **attributes)
 
 
 def matmul(left: Value, right: Value) -> Value:

@@ -5,21 +5,26 @@ follow the length. The product with the input, and the weights' gradients, are p
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+from fastops._graph import schema
 from fastops._graph.graph import Gradients, Node, Op, no_second_derivative
-from fastops._graph.lowering import Lowering
+from fastops._graph.schema import FLOAT, optional
 from fastops._graph.value import Value
 from fastops._ops import sums, weights
 from fastops._ops.elementwise import add
+from fastops._ops.lowering import Lowering
 from fastops._ops.products import product
 from fastops._ops.shapes import arrange, as_matrix, place, reshape, swap_last_two, view
 from fastops._plan import gemm, moves
 from fastops._plan.buffer import Buffer, ceil_div, even_block, round_up
 from fastops._plan.target import Target
+from fastops._support import checks
 from fastops._support.arrays import Shape
 
 GATES = {"lstm": 4, "gru": 3}  # in the order of fastops/kernels/recurrent.c
+RESULTS = {"lstm": 2, "gru": 1}
 
 
 class Walk(NamedTuple):
@@ -67,19 +72,39 @@ def _emit(b: Lowering, kernel: str, walk: Walk, over_time: Shape, matrix: Buffer
 
 
 class Recurrence(Op):
-    """Of (the input's part of the gates, the recurrent weights, their bias, the first h, the first cell).
+    """From the input's part of the gates, it gives each step's h and an LSTM's last cell.
 
-    The last three may be None. It gives each step's h and the last cell and, for the gradient, the h before each step
-    and the gates.
+    Its node also gives, for the gradient, the h before each step and the gates.
     """
 
-    def infer(self, x: Value, weight: Value, *others: Value | None, walk: Walk) -> Sequence[Value]:
-        (gates, hidden), rows = weight.shape, x.shape[:2]
-        shapes = (*rows, hidden), (walk.sizes(x.shape)[1], hidden), (*rows, hidden), (*rows, gates + hidden)
-        return [Value(shape, x.dtype) for shape in shapes]
+    name = "recurrence"
+    inputs = dict(gates=FLOAT, weight=FLOAT, bias=optional(FLOAT), h=optional(FLOAT), cell=optional(FLOAT))
+    attributes = dict(
+        kind=checks.one_of(*GATES), time_axis=partial(checks.integer, least=0, most=1), reverse=checks.flag
+    )
+
+    def __call__(self, *inputs: Value | None, **walk: Any) -> Sequence[Value]:
+        return self.node(*inputs, **walk)[: RESULTS[walk["kind"]]]
+
+    def infer(
+        self, gates: Value, weight: Value, bias: Value | None, h: Value | None, cell: Value | None, **attributes: Any
+    ) -> Sequence[Value]:
+        schema.check_rank("the gates", gates, 3)
+        schema.check_rank("the weight", weight, 2, filled=True)
+        walk, hidden = Walk(**attributes), weight.shape[1]
+        (steps, samples), width, rows = walk.sizes(gates.shape), GATES[walk.kind] * hidden, gates.shape[:2]
+        if not steps or (cell and walk.kind != "lstm"):
+            raise ValueError("it takes at least one step, and only an LSTM has a cell")
+        schema.check_shape("the weight", weight, (width, hidden))
+        schema.check_shape("the gates", gates, (*rows, width))
+        schema.check_shape("bias", bias, (width,))
+        for state in h, cell:
+            schema.check_shape("a state", state, (samples, hidden))
+        shapes = (*rows, hidden), (samples, hidden), (*rows, hidden), (*rows, width + hidden)
+        return [Value(shape, gates.dtype) for shape in shapes]
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, d_cell: Value | None, *inner: Any) -> Gradients:
-        walk, (y, _, h_before, kept) = node.attributes["walk"], node.outputs
+        walk, (y, _, h_before, kept) = Walk(**node.attributes), node.outputs
         if any(inner):
             raise no_second_derivative(walk.kind)
         dy = dy or sums.filled(y.shape, 0, y.dtype)
@@ -93,16 +118,21 @@ class Recurrence(Op):
         arguments = dict(
             zip(("bias", "first_h", "first_cell", "y", "last_cell", "h_before", "kept"), [*others, *outputs])
         )
-        _emit(b, self.name, node.attributes["walk"], x.shape, weight.transpose(1, 0), x=x, **arguments)
+        _emit(b, self.name, Walk(**node.attributes), x.shape, weight.transpose(1, 0), x=x, **arguments)
         return outputs
+
+    def as_stored(self, node: Node) -> Node:
+        return node._replace(outputs=node.outputs[: RESULTS[node.attributes["kind"]]])
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
         states = all(rows for value, rows in zip(node.inputs[3:], batched[3:]) if value)
-        return node.attributes["walk"].time_axis == 1 and batched[0] and not any(batched[1:3]) and states
+        return node.attributes["time_axis"] == 1 and batched[0] and not any(batched[1:3]) and states
 
 
 class RecurrenceGrad(Op):
     """The gradients for the input's part of the gates, for a GRU's recurrent part, and for the first h and cell."""
+
+    name = "recurrence_grad"
 
     def infer(self, dy: Value, d_cell: Value | None, weight: Value, *kept: Value, walk: Walk) -> Sequence[Value]:
         gates, state = (*dy.shape[:2], weight.shape[0]), (walk.sizes(dy.shape)[1], dy.shape[2])
@@ -124,15 +154,15 @@ class RecurrenceGrad(Op):
         return outputs
 
 
-RECURRENCE, RECURRENCE_GRAD = Recurrence("recurrence"), RecurrenceGrad("recurrence_grad")
+recurrence, RECURRENCE_GRAD = Recurrence(), RecurrenceGrad()
 
 
-def recurrence(
+def recurrent_layer(
     x: Value, weight_ih: Value, weight_hh: Value, bias_ih: Value | None, bias_hh: Value | None,
     weight_hr: Value | None, h: Value | None, cell: Value | None, kind: str, time_axis: int, reverse: bool,
-) -> list[Value | None]:  # fmt: skip
+) -> list[Value]:  # fmt: skip
     """Each step's h, the last h, and an LSTM's last cell. The shapes must have been checked."""
-    walk = Walk(kind, time_axis, reverse)
+    walk = Walk(kind, time_axis, bool(reverse))
     (steps, samples), (first, last) = walk.sizes(x.shape), walk.ends(x.shape)
     gates = product(arrange(x), swap_last_two(weight_ih), bias_ih)
     if weight_hr is not None:  # the steps carry the state from before its projection, which the weights take in
@@ -141,7 +171,7 @@ def recurrence(
             start = reshape(product(h, swap_last_two(weight_hh)), shape)
             gates, h = add(gates, place([start], time_axis, [first], steps)), None
         weight_hh = product(weight_hh, weight_hr)
-    y, cell, _, _ = RECURRENCE(gates, weight_hh, bias_hh, h, cell, walk=walk)
+    y, *last_cell = recurrence(gates, weight_hh, bias_hh, h, cell, **walk._asdict())
     y = y if weight_hr is None else product(y, swap_last_two(weight_hr))
     h = reshape(view(y, time_axis, last, 1), (samples, y.shape[2]))
-    return [y, h, cell if kind == "lstm" else None]
+    return [y, h, *last_cell]

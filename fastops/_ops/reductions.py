@@ -5,14 +5,16 @@ from math import inf, prod
 
 import numpy as np
 
-from fastops._graph.graph import Composite, Gradients, Node, Op, current
-from fastops._graph.lowering import Lowering
+from fastops._graph import schema
+from fastops._graph.graph import Gradients, Node, Op, current
+from fastops._graph.schema import ANY, FLOAT
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
 from fastops._ops import shapes, sums
+from fastops._ops.lowering import Lowering
 from fastops._plan import moves, reduce
 from fastops._plan.buffer import Buffer
-from fastops._support import symbolic
+from fastops._support import checks, symbolic
 from fastops._support.arrays import FLOAT32, FLOAT64, INT64, Shape
 
 
@@ -33,6 +35,10 @@ class Extreme(sums.Reduction):
 class Total(Op):
     """`scale` times the sum of all elements, as one float64, for a loss."""
 
+    name = "total"
+    inputs = dict(x=FLOAT)
+    attributes = dict(scale=schema.real)
+
     def infer(self, x: Value, *, scale: float) -> Value:
         return Value((), FLOAT64)
 
@@ -44,28 +50,35 @@ class Total(Op):
         return reduce.sum_in_double(b, [moves.dense(b, x, x.order)], False, node.attributes["scale"])
 
 
-class PlaceOfExtreme(Composite):
+class PlaceOfExtreme(Op):
     """Where along an axis the first extreme, or the first NaN, is."""
+
+    inputs = dict(x=ANY)
+    attributes = dict(axis=checks.integer, keepdims=checks.flag)
+    has_lowering = False
 
     def __init__(self, extreme: Extreme) -> None:
         super().__init__(f"arg{extreme.name}")
         self.extreme = extreme
 
+    def __call__(self, x: Value, axis: int, keepdims: bool) -> Value:
+        return self.node(x, axis=checks.axis(axis, x.shape), keepdims=keepdims)
+
     def infer(self, x: Value, *, axis: int, keepdims: bool) -> Value:
         shape = sums.reduced_shape(x.shape, (axis,), keepdims)
         return Value(self.extreme.infer(x, axes=(axis,), shape=shape).shape, INT64)
 
-    def expand(self, x: Value, *, axis: int, keepdims: bool) -> Value:
+    def decompose(self, x: Value, *, axis: int, keepdims: bool) -> Value:
         length = x.shape[axis]
-        chosen = ew.equal(x, sums.reduced(self.extreme, x, (axis,), True))
+        chosen = ew.equal(x, self.extreme(x, (axis,), True))
         if x.dtype != INT64:
             chosen = ew.where(ew.equal(x, x), chosen, 1)
         dtype = FLOAT32 if chosen.dtype == FLOAT32 and length < 2**24 else FLOAT64  # one that holds every place
         places = current().constant(np.arange(length).reshape(length, *[1] * (x.ndim - axis - 1)), dtype)
-        return ew.cast(sums.reduced(MIN, ew.where(ew.cast(chosen, dtype), places, length), (axis,), keepdims), INT64)
+        return ew.cast(MIN(ew.where(ew.cast(chosen, dtype), places, length), (axis,), keepdims), INT64)
 
 
-MAX, MIN, total = Extreme("max"), Extreme("min"), Total("total")
+MAX, MIN, total = Extreme("max"), Extreme("min"), Total()
 argmax, argmin = PlaceOfExtreme(MAX), PlaceOfExtreme(MIN)
 
 
@@ -85,7 +98,7 @@ def norm(x: Value, axes: Shape, keepdims: bool) -> Value:
 def logsumexp(x: Value, axes: Shape, keepdims: bool) -> Value:
     if x.size == 0:
         return ew.log(sums.sum_over(x, axes, keepdims))
-    top = shapes.DETACH(sums.reduced(MAX, x, axes, True))
+    top = ew.detach(MAX(x, axes, True))
     top = ew.where(ew.less(ew.absolute(top), inf), top, 0)
     rest = ew.log(sums.sum_over(ew.exp(ew.subtract(x, top)), axes, keepdims))
     return ew.add(rest, shapes.reshape(top, rest.shape))

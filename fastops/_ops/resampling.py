@@ -1,17 +1,22 @@
 """Interpolation of channels-last images. It is linear, so its gradient is the same with the terms transposed."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastops._graph import schema
 from fastops._graph.graph import Gradients, Node, Op
-from fastops._graph.lowering import Lowering
+from fastops._graph.schema import FLOAT
 from fastops._graph.value import Value
+from fastops._ops.lowering import Lowering
 from fastops._ops.shapes import as_one_row, as_sequences
 from fastops._plan import moves, pool
 from fastops._plan.buffer import CHANNELS_LAST, Buffer, ceil_div
 from fastops._plan.target import Target
+from fastops._support import checks, symbolic
+from fastops._support.arrays import Shape
 
 KEPT_ROWS = 4  # as in fastops/kernels/resample.c
 CUBIC_SLOPE = -0.75  # of Keys's kernel at a distance of 1, as PyTorch and OpenCV have it
@@ -65,13 +70,34 @@ class Interpolation(NamedTuple):
         return np.searchsorted(targets, np.arange(1 + (self.inputs if transposed else self.outputs))), sources, weights
 
 
+def _scale(name: str, given: Any) -> Any:
+    checks.number(name, symbolic.example(given), 1 / checks.LARGEST_SETTING, checks.LARGEST_SETTING)
+    return given
+
+
 class Resample(Op):
+    """Its attributes are the fields of an `Interpolation`, each as a pair. Its node has two of those."""
+
+    name = "resample"
+    inputs = dict(x=FLOAT)
+    attributes = dict(
+        kind=schema.each(checks.one_of(*KINDS), 2),
+        outputs=schema.sides,
+        scale=schema.each(checks.optional(_scale), 2),
+        coordinates=schema.each(checks.one_of(*COORDINATES), 2),
+        slope=schema.each(partial(checks.number, least=-1e6, most=1e6), 2),
+    )
+
+    def __call__(self, x: Value, **fields: Any) -> Value:
+        schema.check_image(x)
+        return self.node(x, axes=axes_in(fields, x.shape[2:]), transposed=False)
+
     def infer(self, x: Value, *, axes: tuple[Interpolation, Interpolation], transposed: bool) -> Value:
         pool.check_side(max(size for axis in axes for size in (axis.inputs, axis.outputs)))
         return Value((*x.shape[:2], *(axis.inputs if transposed else axis.outputs for axis in axes)), x.dtype)
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
-        return [self(dy, axes=node.attributes["axes"], transposed=not node.attributes["transposed"])]
+        return [self.node(dy, axes=node.attributes["axes"], transposed=not node.attributes["transposed"])]
 
     def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
         (images, channels, height, width), y = x.shape, b.output(node.outputs[0], CHANNELS_LAST)
@@ -94,19 +120,31 @@ class Resample(Op):
         )  # fmt: skip
         return y
 
+    def as_stored(self, node: Node) -> Node:
+        return node._replace(attributes=attributes_of(node.attributes["axes"]))
+
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
         return True
 
 
-RESAMPLE = Resample("resample")
+resample = Resample()
+
+
+def axes_in(fields: dict[str, Any], inputs: Shape) -> tuple[Interpolation, ...]:
+    pairs = {**fields, "inputs": inputs}
+    return tuple(Interpolation(*axis) for axis in zip(*(pairs[name] for name in Interpolation._fields)))
+
+
+def attributes_of(axes: Sequence[Interpolation]) -> dict[str, Any]:
+    return {name: pair for name, pair in zip(Interpolation._fields, zip(*axes)) if name != "inputs"}
 
 
 def unchanged(size: int) -> Interpolation:
     return Interpolation("floor", size, size, 1.0, "asymmetric")
 
 
-def resample(x: Value, axes: Sequence[Interpolation]) -> Value:
+def interpolate(x: Value, axes: Sequence[Interpolation]) -> Value:
     """Of (N, C, H, W) images or (N, C, L) sequences."""
     if x.ndim == 3:
-        return as_sequences(resample(as_one_row(x), (unchanged(1), *axes)))
-    return RESAMPLE(x, axes=tuple(axes), transposed=False)
+        return as_sequences(interpolate(as_one_row(x), (unchanged(1), *axes)))
+    return resample(x, **attributes_of(axes))

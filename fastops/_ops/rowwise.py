@@ -4,16 +4,18 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+from fastops._graph import schema
 from fastops._graph.graph import Gradients, Node, Op, no_second_derivative
-from fastops._graph.lowering import Lowering
+from fastops._graph.schema import FLOAT, INTERNAL
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
+from fastops._ops.lowering import Lowering
 from fastops._ops.shapes import arrange
 from fastops._ops.sums import sum_over
 from fastops._plan import moves, reduce
 from fastops._plan.buffer import Buffer, ceil_div, channels_last, even_block, round_up
 from fastops._plan.target import Target
-from fastops._support import symbolic
+from fastops._support import checks, symbolic
 from fastops._support.arrays import Shape
 
 
@@ -75,6 +77,13 @@ def _emit_down(b: Lowering, kernel: str, like: Buffer, length: int, inner: int, 
 class Softmax(Op):
     """The result has the memory order of x."""
 
+    name = "softmax"
+    inputs = dict(x=FLOAT)
+    attributes = dict(axis=checks.integer)
+
+    def __call__(self, x: Value, axis: int) -> Value:
+        return self.node(x, axis=checks.axis(axis, x.shape))
+
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
         return [SOFTMAX_GRAD(node.outputs[0], dy, **node.attributes)]
 
@@ -94,12 +103,16 @@ class Softmax(Op):
 
 
 class LogSoftmax(Softmax):
+    name = "log_softmax"
+
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
         return [ew.subtract(dy, ew.multiply(ew.exp(node.outputs[0]), sum_over(dy, (node.attributes["axis"],), True)))]
 
 
 class SoftmaxGrad(Op):
     """y * (dy - sum(y * dy))."""
+
+    name = "softmax_grad"
 
     def vjp(self, node: Node, wanted: Sequence[bool], g: Value) -> Gradients:
         (y, dy), axes = node.inputs, (node.attributes["axis"],)
@@ -122,7 +135,16 @@ class SoftmaxGrad(Op):
 class LayerNorm(Op):
     """Its second output is each row's mean and inverse deviation. Unless it is `centred`, the mean counts as 0."""
 
+    name = "layer_norm"
+    inputs = dict(x=FLOAT, weight=FLOAT, bias=FLOAT)
+    attributes = dict(eps=checks.non_negative, centred=checks.flag)
+
+    def __call__(self, x: Value, weight: Value, bias: Value, eps: float, centred: bool = True) -> Value:
+        return self.node(arrange(x), arrange(weight), arrange(bias), eps=eps, centred=centred)[0]
+
     def infer(self, x: Value, weight: Value, bias: Value, *, eps: float, centred: bool) -> Sequence[Value]:
+        schema.check_rank("the weight", weight, max(weight.ndim, 1), filled=True)
+        schema.check_shape("bias", bias, weight.shape)
         if x.shape[-weight.ndim :] != weight.shape:
             raise ValueError(f"the shape of x must end in {weight.shape}, got {x.shape}")
         return Value(x.shape, x.dtype), Value((x.size // weight.size, 2), x.dtype)
@@ -146,6 +168,8 @@ class LayerNorm(Op):
 
 class LayerNormGrad(Op):
     """The gradients for x, the weight and the bias."""
+
+    name = "layer_norm_grad"
 
     def infer(self, x: Value, dy: Value, weight: Value, moments: Value, *, centred: bool) -> Sequence[Value]:
         return [Value(like.shape, x.dtype) for like in (x, weight, weight)]
@@ -172,12 +196,28 @@ class LayerNormGrad(Op):
 
 
 class ResponseNorm(Op):
-    """Of x with its channels last in memory or, with dy, the gradient for x."""
+    """x / (k + gain * the sum of squares over each channel and so many `before` and `after` it)^beta.
+
+    With dy, its node gives the gradient for x.
+    """
+
+    name = "lrn"
+    inputs = dict(x=FLOAT, dy=INTERNAL)
+    attributes = dict(
+        before=schema.at_least(0), after=schema.at_least(0), gain=checks.number, beta=checks.number, k=checks.number
+    )
+
+    def __call__(self, x: Value, before: int, after: int, gain: float, beta: float, k: float) -> Value:
+        if x.ndim < 2:
+            raise ValueError(f"x must have shape (N, C, ...), got {x.shape}")
+        before, after = symbolic.minimum(before, x.shape[1]), symbolic.minimum(after, x.shape[1])
+        y = self.node(arrange(x, channels_last(x.ndim)), None, before=before, after=after, gain=gain, beta=beta, k=k)
+        return y if y.ndim == 4 else arrange(y)
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
         if node.inputs[1] is not None:
             raise no_second_derivative(self.name)
-        return [self(node.inputs[0], dy, **node.attributes)]
+        return [self.node(node.inputs[0], dy, **node.attributes)]
 
     def lower(self, b: Lowering, node: Node, x: Buffer, dy: Buffer | None) -> Buffer:
         y, size = b.temp_like(x), node.attributes["before"] + node.attributes["after"] + 1
@@ -190,19 +230,5 @@ class ResponseNorm(Op):
         return True
 
 
-softmax, log_softmax, SOFTMAX_GRAD = Softmax("softmax"), LogSoftmax("log_softmax"), SoftmaxGrad("softmax_grad")
-LAYER_NORM, LAYER_NORM_GRAD = LayerNorm("layer_norm"), LayerNormGrad("layer_norm_grad")
-RESPONSE_NORM = ResponseNorm("lrn")
-
-
-def layer_norm(x: Value, weight: Value, bias: Value, eps: float, centred: bool = True) -> Value:
-    return LAYER_NORM(arrange(x), weight, bias, eps=eps, centred=centred)[0]
-
-
-def response_norm(x: Value, before: int, after: int, gain: float, beta: float, k: float) -> Value:
-    """x / (k + gain * the sum of squares over each channel and so many before and after it)^beta."""
-    if x.ndim < 2:
-        raise ValueError(f"x must have shape (N, C, ...), got {x.shape}")
-    before, after = symbolic.minimum(before, x.shape[1]), symbolic.minimum(after, x.shape[1])
-    y = RESPONSE_NORM(arrange(x, channels_last(x.ndim)), None, before=before, after=after, gain=gain, beta=beta, k=k)
-    return y if y.ndim == 4 else arrange(y)
+softmax, log_softmax, SOFTMAX_GRAD = Softmax(), LogSoftmax(), SoftmaxGrad()
+layer_norm, LAYER_NORM_GRAD, response_norm = LayerNorm(), LayerNormGrad(), ResponseNorm()

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from functools import partial
 from math import prod
 
-from fastops._graph.graph import Gradients, Node, Op
-from fastops._graph.lowering import Lowering
+from fastops._graph.graph import Gradients, Node, Op, current
+from fastops._graph.schema import FLOAT, INTEGER
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
 from fastops._ops import indexing, shapes
+from fastops._ops.lowering import Lowering
 from fastops._plan import moves
 from fastops._plan.buffer import Buffer, ceil_div
 from fastops._plan.target import Target
-from fastops._support import checks
+from fastops._support import checks, symbolic
 from fastops._support.arrays import INT64
 
 POOLING_MODES = ("sum", "mean", "max", "first")  # in the order of fastops/kernels/sequences.c
@@ -29,15 +30,37 @@ def _bad_offsets(culprit: str, rows: int, position: int, value: int) -> ValueErr
 class CheckOffsets(Op):
     """Offsets that rise from 0 to `rows`. Any others stop the run."""
 
+    name = "check_offsets"
+    inputs = dict(offsets=INTEGER)
+    attributes = dict(rows=checks.size)
+
+    def __call__(self, offsets: Value, rows: int, culprit: str = "") -> Value:
+        earlier = current().made_by(offsets, self)
+        if earlier and symbolic.same(earlier.attributes["rows"], rows):
+            return offsets
+        return self.node(offsets, rows=rows, culprit=culprit or current().culprit("offsets"))
+
+    def infer(self, offsets: Value, *, rows: int, culprit: str) -> Value:
+        if offsets.ndim != 1 or not offsets.size:
+            raise ValueError(f"offsets must have shape (sequences + 1,), got {offsets.shape}")
+        return Value(offsets.shape, INT64)
+
     def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
-        rows, culprit = node.attributes.values()
+        rows, culprit = node.attributes["rows"], node.attributes["culprit"]
         y, guard = b.temp(x.shape, INT64), b.guard(partial(_bad_offsets, culprit, rows))
         b.emit(self.name, INT64, detail=str(x.size), x=moves.dense(b, x), y=y, sequences=x.size - 1, rows=rows, **guard)
         return y
 
 
-class Places(Op):
-    """Each row's place in its sequence, and the number of that sequence."""
+class SequencePositions(Op):
+    """Each row's place in its sequence. Its node also gives the number of that sequence."""
+
+    name = "sequence_positions"
+    inputs = dict(offsets=INTEGER)
+    attributes = dict(rows=checks.size)
+
+    def __call__(self, offsets: Value, rows: int) -> Value:
+        return self.node(check_offsets(offsets, rows, self.name), rows=rows)[0]
 
     def infer(self, offsets: Value, *, rows: int) -> Sequence[Value]:
         return Value((rows,), INT64), Value((rows,), INT64)
@@ -49,15 +72,22 @@ class Places(Op):
         return [positions, owners]
 
 
-class Pool(Op):
+class SequencePool(Op):
     """(rows, ...) give (sequences, ...). Equal maxima share the gradient."""
+
+    name = "sequence_pool"
+    inputs = dict(x=FLOAT, offsets=INTEGER)
+    attributes = dict(mode=checks.one_of(*POOLING_MODES))
+
+    def __call__(self, x: Value, offsets: Value, mode: str) -> Value:
+        return self.node(x, check_offsets(offsets, rows_of(x.shape), self.name), mode=mode)
 
     def infer(self, x: Value, offsets: Value, *, mode: str) -> Value:
         return Value((offsets.size - 1, *x.shape[1:]), x.dtype)
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
         (x, offsets), mode = node.inputs, node.attributes["mode"]
-        positions, owners = PLACES(offsets, rows=x.shape[0])
+        positions, owners = sequence_positions.node(offsets, rows=x.shape[0])
 
         def for_each_row(y: Value) -> Value:
             return indexing.gather(y, 0, 1, owners)
@@ -67,7 +97,7 @@ class Pool(Op):
 
         if mode == "max":
             chosen = ew.equal(x, for_each_row(node.outputs[0]))
-            return [ew.where(chosen, for_each_row(ew.divide(dy, self(chosen, offsets, mode="sum"))), 0)]
+            return [ew.where(chosen, for_each_row(ew.divide(dy, self.node(chosen, offsets, mode="sum"))), 0)]
         if mode == "first":
             return [ew.where(ew.equal(as_column(positions), 0), for_each_row(dy), 0)]
         if mode == "mean":
@@ -88,27 +118,10 @@ class Pool(Op):
         return y
 
 
-CHECK_OFFSETS, PLACES, POOL = CheckOffsets("check_offsets"), Places("sequence_positions"), Pool("sequence_pool")
-
-
-def checked(offsets: Value | None, rows: int, culprit: str) -> Value:
-    if offsets is None or offsets.dtype != INT64:
-        raise TypeError(f"offsets must be integers, got {offsets and offsets.dtype}")
-    if offsets.ndim != 1 or not offsets.size:
-        raise ValueError(f"offsets must have shape (sequences + 1,), got {offsets.shape}")
-    return CHECK_OFFSETS(offsets, rows=rows, culprit=culprit)
+check_offsets, sequence_positions, sequence_pool = CheckOffsets(), SequencePositions(), SequencePool()
 
 
 def rows_of(shape: tuple[int, ...]) -> int:
     if not shape:
         raise ValueError("x must have shape (rows, ...), got ()")
     return shape[0]
-
-
-def positions(offsets: Value, rows: int) -> Value:
-    return PLACES(checked(offsets, rows, "sequence_positions"), rows=rows)[0]
-
-
-def pool(x: Value, offsets: Value, mode: str) -> Value:
-    mode = checks.choice("mode", mode, POOLING_MODES)
-    return POOL(x, checked(offsets, rows_of(x.shape), "sequence_pool"), mode=mode)

@@ -1,15 +1,19 @@
 """Views, which copy nothing, and the operations that only move elements."""
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
 from math import prod
 from typing import Any
 
+from fastops._graph import schema
 from fastops._graph.graph import Gradients, Node, Op, current
-from fastops._graph.lowering import Lowering
+from fastops._graph.schema import ANY, NUMBER
 from fastops._graph.value import Value
+from fastops._ops.lowering import Lowering
 from fastops._plan import moves, stored
 from fastops._plan.buffer import CHANNELS_LAST, Buffer
-from fastops._support import symbolic
+from fastops._support import checks, symbolic
 from fastops._support.arrays import Shape
 
 
@@ -21,32 +25,48 @@ def inverse(axes: Sequence[int]) -> Shape:
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 
-class Arrange(Op):
-    """x, dense in a memory order. As a node of its own, one copy serves both forward and backward."""
+class Alias(Op):
+    """x under another name."""
 
-    def vjp(self, node: Node, wanted: Sequence[bool], *gradients: Value) -> Gradients:
-        return gradients
+    name = "alias"
+    inputs = dict(x=ANY)
 
-    def lower(self, b: Lowering, node: Node, *inputs: Buffer) -> Buffer:
-        return moves.dense(b, inputs[0], node.attributes["order"])
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
+        return [dy]
+
+    def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
+        return x
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
         return True
 
 
-class Alias(Arrange):
-    """x under another name."""
+class Arrange(Op):
+    """x, dense in a memory order, by default C's. As a node of its own, one copy serves both forward and backward."""
 
-    def __init__(self, name: str, differentiable: bool) -> None:
-        super().__init__(name)
-        self.differentiable = differentiable
+    name = "arrange"
+
+    def __call__(self, x: Value, order: Shape | None = None) -> Value:
+        held = current().held.get(x)
+        return x if order is None and held and stored.is_dense(held.array) else self.node(x, order=order)
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
+        return [dy]
 
     def lower(self, b: Lowering, node: Node, *inputs: Buffer) -> Buffer:
-        return inputs[0]
+        return moves.dense(b, inputs[0], node.attributes["order"])
+
+    def decompose(self, x: Value, *others: Any, **attributes: Any) -> Value:
+        return x  # a file holds no memory orders
+
+    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
+        return True
 
 
 class Private(Op):
     """x in dense memory of its own, which later nodes may change, and which no change of theirs reaches."""
+
+    name = "private"
 
     def lower(self, b: Lowering, node: Node, *inputs: Buffer) -> Buffer:
         own = moves.private(b, inputs[0], b.taken, None)
@@ -55,6 +75,15 @@ class Private(Op):
 
 
 class Reshape(Op):
+    name = "reshape"
+    inputs = dict(x=ANY)
+    attributes = dict(shape=schema.shape)
+
+    def __call__(self, x: Value, shape: Shape) -> Value:
+        if current().simplifying and (earlier := current().made_by(x, self)):
+            x = earlier.inputs[0]
+        return x if symbolic.same(shape, x.shape) else self.node(x, shape=shape)
+
     def infer(self, x: Value, *, shape: Shape) -> Value:
         if not symbolic.agree(prod(shape), x.size):
             raise ValueError(f"cannot reshape {x.shape} into {shape}")
@@ -81,7 +110,18 @@ def _channels_last_copy(b: Lowering, x: Buffer, shape: Shape) -> Buffer:
 
 
 class Transpose(Op):
+    name = "transpose"
+    inputs = dict(x=ANY)
+    attributes = dict(axes=schema.axes)
+
+    def __call__(self, x: Value, axes: Shape) -> Value:
+        if current().simplifying and (earlier := current().made_by(x, self)):
+            x, axes = earlier.inputs[0], tuple(earlier.attributes["axes"][axis] for axis in axes)
+        return x if axes == tuple(range(x.ndim)) else self.node(x, axes=axes)
+
     def infer(self, x: Value, *, axes: Shape) -> Value:
+        if sorted(axes) != list(range(x.ndim)):
+            raise ValueError(f"axes must name each axis once, for shape {x.shape}; got {axes}")
         return Value(tuple(x.shape[axis] for axis in axes), x.dtype)
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
@@ -97,11 +137,27 @@ class Transpose(Op):
 class Slice(Op):
     """`count` places along an axis, from `start` on and `step` apart."""
 
+    name = "slice"
+    inputs = dict(x=ANY)
+    attributes = dict(
+        axis=checks.integer, start=partial(checks.size, least=-(2**63)), count=checks.size, step=checks.integer
+    )
+
+    def __call__(self, x: Value, axis: int, start: int, count: int, step: int = 1) -> Value:
+        axis = checks.axis(axis, x.shape)
+        if count in (0, 1):  # so that no unused number can overflow an offset
+            start, step = start if count else 0, 1
+        whole = symbolic.same((count, step), (x.shape[axis], 1)) and symbolic.example(start) == 0
+        return x if whole else self.node(x, axis=axis, start=start, count=count, step=step)
+
     def infer(self, x: Value, *, axis: int, start: int, count: int, step: int) -> Value:
+        size, last = x.shape[axis], start + (count - 1) * step
+        if not step or (count > 0 and not (0 <= start < size and 0 <= last < size)):
+            raise ValueError(f"{count} places from {start} on, {step} apart, do not fit axis {axis} of shape {x.shape}")
         return Value(resized(x.shape, axis, count), x.dtype)
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
-        axis, start, count, step = node.attributes.values()
+        axis, start, count, step = (node.attributes[name] for name in ("axis", "start", "count", "step"))
         if step < 0:
             dy, start, step = cut(dy, axis, slice(None, None, -1)), start + (count - 1) * step, -step
         return [place([dy], axis, [start], node.inputs[0].shape[axis], step)]
@@ -114,7 +170,14 @@ class Slice(Op):
 
 
 class Place(Op):
-    """Parts at their `starts` along an axis of `size`, and zeros between them. It concatenates and it pads."""
+    """Parts at their `starts` along an axis of `size`, and zeros between them. Files hold its two uses below."""
+
+    name = "place"
+
+    def __call__(self, parts: Sequence[Value], axis: int, starts: Sequence[int], size: int, step: int = 1) -> Value:
+        if len(parts) == 1 and symbolic.same(parts[0].shape[axis], size):
+            return parts[0]
+        return self.node(*parts, axis=axis, starts=tuple(starts), size=size, step=step)
 
     def infer(self, *parts: Value, axis: int, starts: Shape, size: int, step: int) -> Value:
         return Value(resized(parts[0].shape, axis, size), parts[0].dtype)
@@ -136,26 +199,49 @@ class Place(Op):
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
         return node.attributes["axis"] != 0 and all(batched)
 
+    def as_stored(self, node: Node) -> Node:
+        axis, before = node.attributes["axis"], node.attributes["starts"][0]
+        if len(node.inputs) > 1:
+            return node._replace(op=concatenate, attributes=dict(axis=axis))
+        after = node.attributes["size"] - before - node.inputs[0].shape[axis]
+        return node._replace(op=pad, attributes=dict(axis=axis, before=before, after=after))
+
     @staticmethod
     def places(node: Node) -> list[range]:
-        axis, starts, _, step = node.attributes.values()
+        axis, starts, step = (node.attributes[name] for name in ("axis", "starts", "step"))
         return [range(start, start + part.shape[axis] * step, step) for part, start in zip(node.inputs, starts)]
 
 
-ARRANGE, PRIVATE = Arrange("arrange"), Private("private")
-ALIAS, DETACH = Alias("alias", differentiable=True), Alias("detach", differentiable=False)
-RESHAPE, TRANSPOSE, SLICE, PLACE = Reshape("reshape"), Transpose("transpose"), Slice("slice"), Place("place")
+class Concatenate(Op):
+    name = "concatenate"
+    inputs = dict(part=NUMBER)
+    attributes = dict(axis=checks.integer)
+    is_variadic = True
+
+    def __call__(self, *parts: Value, axis: int) -> Value:
+        axis = checks.axis(axis, parts[0].shape)
+        others = [(part.ndim, *resized(part.shape, axis, 0)) for part in parts]
+        if not all(symbolic.agree(each, others[0]) for each in others):
+            raise ValueError(f"the arrays must agree on every axis but {axis}, got shapes {[p.shape for p in parts]}")
+        *starts, size = accumulate((part.shape[axis] for part in parts), initial=0)
+        return place(parts, axis, starts, size)
 
 
-def arrange(x: Value, order: Shape | None = None) -> Value:
-    held = current().held.get(x)
-    return x if order is None and held and stored.is_dense(held.array) else ARRANGE(x, order=order)
+class Pad(Op):
+    """With zeros."""
+
+    name = "pad"
+    inputs = dict(x=ANY)
+    attributes = dict(axis=checks.integer, before=checks.size, after=checks.size)
+
+    def __call__(self, x: Value, axis: int, before: int, after: int) -> Value:
+        axis = checks.axis(axis, x.shape)
+        return place([x], axis, [before], before + x.shape[axis] + after)
 
 
-def reshape(x: Value, shape: Shape) -> Value:
-    if current().simplifying and (earlier := current().made_by(x, RESHAPE)):
-        x = earlier.inputs[0]
-    return x if symbolic.same(shape, x.shape) else RESHAPE(x, shape=shape)
+alias, arrange, private = Alias(), Arrange(), Private()
+reshape, transpose, view = Reshape(), Transpose(), Slice()
+place, concatenate, pad = Place(), Concatenate(), Pad()
 
 
 def as_matrix(x: Value) -> Value:
@@ -173,12 +259,6 @@ def as_sequences(x: Value) -> Value:
     return reshape(x, (*x.shape[:2], x.shape[3]))
 
 
-def transpose(x: Value, axes: Shape) -> Value:
-    if current().simplifying and (earlier := current().made_by(x, TRANSPOSE)):
-        x, axes = earlier.inputs[0], tuple(earlier.attributes["axes"][axis] for axis in axes)
-    return x if axes == tuple(range(x.ndim)) else TRANSPOSE(x, axes=axes)
-
-
 def swap_last_two(x: Value) -> Value:
     return transpose(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
@@ -194,28 +274,6 @@ def cut(x: Value, axis: int, places: slice | range) -> Value:
     return view(x, axis, *symbolic.sliced(x.shape[axis], slice(places.start, places.stop, places.step)))
 
 
-def view(x: Value, axis: int, start: int, count: int, step: int = 1) -> Value:
-    """The places must lie within the axis."""
-    whole = symbolic.same((count, step), (x.shape[axis], 1))
-    return x if whole else SLICE(x, axis=axis, start=start, count=count, step=step)
-
-
-def place(parts: Sequence[Value], axis: int, starts: Sequence[int], size: int, step: int = 1) -> Value:
-    if len(parts) == 1 and symbolic.same(parts[0].shape[axis], size):
-        return parts[0]
-    return PLACE(*parts, axis=axis, starts=tuple(starts), size=size, step=step)
-
-
-def concatenate(parts: Sequence[Value], axis: int) -> Value:
-    others = [(part.ndim, *resized(part.shape, axis, 0)) for part in parts]
-    if not all(symbolic.agree(each, others[0]) for each in others):
-        raise ValueError(f"the arrays must agree on every axis but {axis}, got shapes {[p.shape for p in parts]}")
-    starts = [0]
-    for part in parts:
-        starts.append(starts[-1] + part.shape[axis])
-    return place(parts, axis, starts[:-1], starts[-1])
-
-
 def merge_placed(terms: Sequence[Value]) -> list[Value]:
     """Fewer terms with the same sum, from outputs of `place`: parts that lie apart along one axis share a node.
 
@@ -223,12 +281,12 @@ def merge_placed(terms: Sequence[Value]) -> list[Value]:
     """
     groups: list[tuple[Any, set[int], list[Value], list[int]]] = []  # (axis, size and step; filled; parts; starts)
     for node in map(current().producers.__getitem__, terms):
-        axis, starts, size, step = node.attributes.values()
+        frame = tuple(node.attributes[name] for name in ("axis", "size", "step"))
         filled = set[int]().union(*Place.places(node))
-        group = next((g for g in groups if g[0] == (axis, size, step) and g[1].isdisjoint(filled)), None)
+        group = next((g for g in groups if g[0] == frame and g[1].isdisjoint(filled)), None)
         if group is None:
-            groups.append(group := ((axis, size, step), set(), [], []))
+            groups.append(group := (frame, set(), [], []))
         group[1].update(filled)
         group[2].extend(node.inputs)
-        group[3].extend(starts)
+        group[3].extend(node.attributes["starts"])
     return [place(parts, axis, starts, size, step) for (axis, size, step), _, parts, starts in groups]

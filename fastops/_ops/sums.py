@@ -5,13 +5,15 @@ from itertools import zip_longest
 
 import numpy as np
 
+from fastops._graph import schema
 from fastops._graph.graph import Gradients, Node, Op, current
-from fastops._graph.lowering import Lowering
+from fastops._graph.schema import ANY
 from fastops._graph.value import Value
+from fastops._ops.lowering import Lowering
 from fastops._ops.shapes import inverse, reshape
 from fastops._plan import reduce
 from fastops._plan.buffer import Buffer
-from fastops._support import symbolic
+from fastops._support import checks, symbolic
 from fastops._support.arrays import Shape
 
 
@@ -29,6 +31,13 @@ def with_ones(shape: Shape, axes: Shape) -> Shape:
 
 
 class Broadcast(Op):
+    name = "broadcast"
+    inputs = dict(x=ANY)
+    attributes = dict(shape=schema.shape)
+
+    def __call__(self, x: Value, shape: Shape) -> Value:
+        return x if symbolic.same(x.shape, shape) else self.node(x, shape=shape)
+
     def infer(self, x: Value, *, shape: Shape) -> Value:
         sizes = zip_longest(reversed(x.shape), reversed(shape), fillvalue=1)
         if x.ndim > len(shape) or any(symbolic.example(old) not in (1, symbolic.example(new)) for old, new in sizes):
@@ -46,7 +55,15 @@ class Broadcast(Op):
 
 
 class Reduction(Op):
-    """Over `axes`. The result's `shape` has the other axes, and any axes of one element between them."""
+    """Over `axes`. Its node has the result's `shape`: the other axes, and any axes of one element between them."""
+
+    inputs = dict(x=ANY)
+    attributes = dict(axes=schema.axes, keepdims=checks.flag)
+
+    def __call__(self, x: Value, axes: Shape | int | None, keepdims: bool = False) -> Value:
+        axes = tuple(sorted(checks.axes(axes, x.shape)))
+        shape = reduced_shape(x.shape, axes, keepdims)
+        return reshape(x, shape) if all(x.shape[axis] == 1 for axis in axes) else self.node(x, axes=axes, shape=shape)
 
     def infer(self, x: Value, *, axes: Shape, shape: Shape) -> Value:
         return Value(shape, x.dtype)
@@ -59,6 +76,10 @@ class Reduction(Op):
         y = b.output(value, (*ones, *(places[rank] for rank in inverse(inverse(kept)))))  # the order of `kept`
         reduce.over_axes(b, self.name, x, axes, y)
         return y
+
+    def as_stored(self, node: Node) -> Node:
+        keepdims = node.outputs[0].ndim == node.inputs[0].ndim
+        return node._replace(attributes=dict(axes=node.attributes["axes"], keepdims=keepdims))
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
         return 0 not in node.attributes["axes"]
@@ -74,11 +95,7 @@ class Sum(Reduction):
         return [broadcast(self.with_all_axes(node, dy), node.inputs[0].shape)]
 
 
-BROADCAST, SUM = Broadcast("broadcast"), Sum("sum")
-
-
-def broadcast(x: Value, shape: Shape) -> Value:
-    return x if symbolic.same(x.shape, shape) else BROADCAST(x, shape=shape)
+broadcast, sum_over = Broadcast(), Sum("sum")
 
 
 def filled(shape: Shape, number: float, dtype: np.dtype) -> Value:
@@ -89,19 +106,10 @@ def reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
     return with_ones(shape, axes) if keepdims else tuple(n for axis, n in enumerate(shape) if axis not in axes)
 
 
-def reduced(op: Reduction, x: Value, axes: Shape, keepdims: bool) -> Value:
-    shape = reduced_shape(x.shape, axes, keepdims)
-    return reshape(x, shape) if all(x.shape[axis] == 1 for axis in axes) else op(x, axes=axes, shape=shape)
-
-
-def sum_over(x: Value, axes: Shape, keepdims: bool = False) -> Value:
-    return reduced(SUM, x, axes, keepdims)
-
-
 def sum_to(x: Value, shape: Shape) -> Value:
     """Undoes a broadcast from `shape`."""
     if x.shape == shape:
         return x
     padded = (1,) * (x.ndim - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(x.shape) if size != padded[axis])
-    return SUM(x, axes=axes, shape=shape) if axes else reshape(x, shape)
+    return sum_over.node(x, axes=axes, shape=shape) if axes else reshape(x, shape)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fastops._graph.graph import Node, Op
-from fastops._graph.lowering import Lowering
 from fastops._graph.value import Value
+from fastops._ops.lowering import Lowering
 from fastops._plan import reduce
 from fastops._plan.buffer import Buffer, ceil_div
 from fastops._plan.target import Target
@@ -21,6 +21,8 @@ class Gradient(NamedTuple):
 
 class Clip(Op):
     """Scales the gradients to a joint norm of at most `max_norm`, and gives the square of the norm from before."""
+
+    name = "clip"
 
     def infer(self, max_norm: Value, *gradients: Value) -> Value:
         return Value((), FLOAT64)
@@ -79,6 +81,8 @@ class Update(Op):
 class AdamAdvance(Op):
     """Counts a step for each `active` parameter, and gives a row of two bias corrections for each."""
 
+    name = "adam_advance"
+
     def infer(self, rates: Value, steps: Value, *, active: tuple[int, ...]) -> Value:
         return Value((len(active), 2), FLOAT64)
 
@@ -91,5 +95,5 @@ class AdamAdvance(Op):
         return node.inputs[1:]
 
 
-clip, adam_advance = Clip("clip"), AdamAdvance("adam_advance")
+clip, adam_advance = Clip(), AdamAdvance()
 sgd, adam = Update("sgd", "velocity"), Update("adam", "mean", "square")

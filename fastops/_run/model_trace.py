@@ -19,7 +19,7 @@ from fastops._graph.value import Value
 from fastops._guards import kinds
 from fastops._guards.recorder import Recorder
 from fastops._ops import shapes
-from fastops._ops.elementwise import CAST, cast
+from fastops._ops.elementwise import cast
 from fastops._run import arguments, tuples
 from fastops._run.calls import Calls
 from fastops._run.model import Arrays, Model, Module, child_path, label, outside_numpy_layers
@@ -232,14 +232,14 @@ class ModelTrace(Trace, Calls):
     @contextmanager
     def serving(self, frozen: Frozen) -> Iterator[None]:
         """For the layers of a predictor."""
-        before = self._serving, self.winograd, self.graph.precision
+        before = self._serving, self.graph.winograd, self.graph.precision
         self.frozen.update(frozen.prepared)
         self._recorder.trust(frozen.plain_arrays)
-        self._serving, self.winograd, self.graph.precision = True, frozen.winograd, frozen.precision
+        self._serving, self.graph.winograd, self.graph.precision = True, frozen.winograd, frozen.precision
         try:
             yield
         finally:
-            self._serving, self.winograd, self.graph.precision = before
+            self._serving, self.graph.winograd, self.graph.precision = before
 
     def noise_state(self) -> Value:
         assert self._stream is not None
@@ -283,7 +283,7 @@ class ModelTrace(Trace, Calls):
         self.reads.arrays.update((p, p._data) for p in self.parameters if isinstance(p, Parameter))
         self.reads.before_each_call += self.refreshes
         graph = self.graph
-        casts = [node for node in graph.nodes if node.op is CAST and node.inputs[0] in graph.inputs]
+        casts = [node for node in graph.nodes if node.op is cast and node.inputs[0] in graph.inputs]
         readers = count_readers(graph.nodes, [each.value for each in self.exits]) if casts else {}
         for node in casts:
             (x,), (y,) = node.inputs, node.outputs
@@ -302,4 +302,4 @@ def _as_argument(x: Traced | np.ndarray | float, dtype: np.dtype) -> Any:
     if x.dtype.kind != "f":
         return (x := traced.lift(x)).like(x.value)
     value = traced.as_dtype(x, dtype)
-    return Traced(value if isinstance(x, Traced) else shapes.ALIAS(value))  # F.grad tells equal constants apart
+    return Traced(value if isinstance(x, Traced) else shapes.alias(value))  # F.grad tells equal constants apart

@@ -148,7 +148,7 @@ def integer(name: str, value: Any, least: int = -(2**63), most: int = 2**63 - 1)
 
 
 def size(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> Any:
-    """An integer that may follow the free axes of an export."""
+    """An integer, which may be symbolic."""
     checked = integer(name, symbolic.example(value), least, most)
     return value if isinstance(value, symbolic.Size) else checked
 
@@ -198,6 +198,12 @@ def fraction(name: str, value: Any) -> float:
     return number(name, value, 0, 1)
 
 
+def positive(name: str, value: Any) -> float:
+    if number(name, value) <= 0:
+        raise ValueError(f"{name} must be above 0, got {value}")
+    return float(value)
+
+
 def non_zero(name: str, value: Any) -> float:
     if number(name, value) == 0:
         raise ValueError(f"{name} must be a finite number other than 0, got {value}")
@@ -210,6 +216,8 @@ def threshold(name: str, value: Any) -> float | None:
 
 def axis(value: Any, shape: Shape) -> int:
     """Counted from the front."""
+    if type(value) is int and 0 <= value < len(shape):
+        return value
     if not -len(shape) <= integer("axis", value) < len(shape):
         raise ValueError(f"axis {value} is out of range for shape {shape}")
     return int(value) % len(shape)

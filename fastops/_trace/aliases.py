@@ -39,19 +39,19 @@ class Memory:
         if self._elements is None:
             self._elements = np.arange(prod(shape := _example(self.whole))).reshape(shape)
         node = None if view is self.whole else current().producers.get(view)
-        if node is None or node.op not in (shapes.RESHAPE, shapes.SLICE, shapes.TRANSPOSE, sums.BROADCAST):
+        if node is None or node.op not in (shapes.reshape, shapes.view, shapes.transpose, sums.broadcast):
             return self._elements
         source = self._elements_of(node.inputs[0])
         if source.shape != _example(node.inputs[0]):  # it comes of a view that is not followed, such as a diagonal
             return self._elements
-        if node.op is shapes.SLICE:
+        if node.op is shapes.view:
             axis, start, count, step = (
                 symbolic.example(node.attributes[n]) for n in ("axis", "start", "count", "step")
             )
             return source.take(start + step * np.arange(count), axis)
-        if node.op is shapes.TRANSPOSE:
+        if node.op is shapes.transpose:
             return source.transpose(node.attributes["axes"])
-        return source.reshape(_example(view)) if node.op is shapes.RESHAPE else np.broadcast_to(source, _example(view))
+        return source.reshape(_example(view)) if node.op is shapes.reshape else np.broadcast_to(source, _example(view))
 
 
 def _example(value: Value) -> tuple[int, ...]:

@@ -100,13 +100,13 @@ OF_FLOATS: dict[np.ufunc, Formula] = {
 OF_NUMBERS: dict[np.ufunc, tuple[Formula, Formula]] = {  # for floats, and for integers
     np.subtract: (ew.subtract, ew.subtract), np.square: (ew.square, ew.square),
     np.floor_divide: (ew.floor_divide, ew.floor_divide), np.remainder: (ew.remainder, ew.remainder),
-    np.positive: (shapes.ALIAS, shapes.ALIAS), np.negative: (ew.negative, _negative_integer),
+    np.positive: (shapes.alias, shapes.alias), np.negative: (ew.negative, _negative_integer),
     np.sign: (ew.sign, _integer_sign),
 }
 OF_ANYTHING: dict[np.ufunc, tuple[Formula, Formula, Formula]] = {  # and for bools
     np.add: (ew.add, ew.add, ew.maximum), np.multiply: (ew.multiply, ew.multiply, ew.multiply),
     np.maximum: (ew.maximum, _larger_integer, ew.maximum), np.minimum: (ew.minimum, _smaller_integer, ew.minimum),
-    np.absolute: (ew.absolute, _integer_size, shapes.ALIAS),
+    np.absolute: (ew.absolute, _integer_size, shapes.alias),
 }
 COMPARISONS: dict[np.ufunc, Formula] = {
     np.less: ew.less, np.less_equal: ew.less_equal, np.equal: ew.equal, np.not_equal: _differ,

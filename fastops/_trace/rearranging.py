@@ -45,7 +45,7 @@ FUNCTIONS[np.ravel] = partial(reshape, shape=-1)
 @implements(np.copy)
 def copy(x: Any) -> Traced:
     x = lift(x)
-    return x.like(shapes.ALIAS(x.value))
+    return x.like(shapes.alias(x.value))
 
 
 @implements(np.transpose)
@@ -106,7 +106,7 @@ def concatenate(arrays: Any, axis: Any = 0) -> Traced:
     parts = _parts(arrays)
     if axis is None:
         parts, axis = [reshape(part, -1) for part in parts], 0
-    return parts[0].like(shapes.concatenate([part.value for part in parts], checks.axis(axis, parts[0].shape)))
+    return parts[0].like(shapes.concatenate(*(part.value for part in parts), axis=axis))
 
 
 @implements(np.stack)
@@ -148,7 +148,7 @@ def pad(x: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any 
         if mode != "constant":
             x = x.like(indexing.gather(x.value, axis, axis + 1, indexing.places(x.shape[axis], before, after, mode)))
         elif isinstance(fills, np.ndarray) and not fills[axis].any():
-            x = x.like(shapes.place([x.value], axis, [before], before + x.shape[axis] + after))
+            x = x.like(shapes.pad(x.value, axis, before, after))
         else:
             ends = [full_like(x, fills[axis, end], shape=shapes.resized(x.shape, axis, widths[end])) for end in (0, 1)]
             x = concatenate([ends[0], x, ends[1]], axis)

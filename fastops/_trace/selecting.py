@@ -33,7 +33,7 @@ def _checked(indices: Indices, axis: int, size: int, name: str) -> Value:
     if isinstance(indices, Traced) or isinstance(size, symbolic.Size):
         frame = users_frame()  # a run-time error has no traceback into the traced code
         culprit = f"{name} in {frame.f_code.co_filename}, line {frame.f_lineno}"
-        return indexing.check_indices(as_dtype(indices, INT64), axis=axis, size=size, culprit=culprit)
+        return indexing.check_indices(as_dtype(indices, INT64), axis, size, culprit)
     for index in (indices.min(), indices.max()) if indices.size else ():
         if not -size <= int(index) < size:
             raise IndexError(f"{name}: {indexing.out_of_range(index, axis, size)}")

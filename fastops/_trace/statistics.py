@@ -32,7 +32,7 @@ def _as_float(x: Any, dtype: Any = None) -> Traced:
 @implements(np.sum)
 def sum_(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
     (x,) = alike([_in_dtype(x, dtype)], bools=False)
-    return _in_dtype(Traced(sums.sum_over(x.value, _axes(axis, x), keepdims)), dtype)
+    return _in_dtype(Traced(sums.sum_over(x.value, axis, keepdims)), dtype)
 
 
 @implements(np.mean)
@@ -56,13 +56,13 @@ def std(x: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdim
 
 def _extreme(op: Extreme, x: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
     x = lift(x)
-    return x.like(sums.reduced(op, x.value, _axes(axis, x), keepdims))
+    return x.like(op(x.value, axis, keepdims))
 
 
 def _place(op: PlaceOfExtreme, x: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
     x = lift(x).value
     if axis is not None:
-        return Traced(op(x, axis=checks.axis(axis, x.shape), keepdims=bool(keepdims)))
+        return Traced(op(x, axis, bool(keepdims)))
     place = op(shapes.reshape(x, (x.size,)), axis=0, keepdims=False)
     return Traced(shapes.reshape(place, (1,) * x.ndim * keepdims))
 

@@ -32,7 +32,6 @@ class Trace:
         self.dtype = dtype  # of parameters, and of floats that come from integers; each Module sets its own
         self.token = object()  # its values hold this, and not the trace, which holds them
         self.frozen: dict[int, Prepared] = {}  # by the ids of predictors' arrays, which never change
-        self.winograd = False
         self.parameters: dict[Learned, Value] = {}  # those that are not frozen
         self.narrowed: dict[Value, np.dtype] = {}  # the dtypes of integer results that callers do not get as int64
         self.refreshes: list[partial[None]] = []  # to be called before each run

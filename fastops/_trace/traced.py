@@ -353,7 +353,7 @@ def operand(x: Any, name: str = "an operand") -> Traced | np.ndarray:
         return Traced(active().graph.number(x, INT64 if symbolic.is_whole(x) else active().dtype))
     if holds_operands(x):
         parts = alike(x)
-        stacked = shapes.concatenate([shapes.reshape(part.value, (1, *part.shape)) for part in parts], 0)
+        stacked = shapes.concatenate(*(shapes.reshape(part.value, (1, *part.shape)) for part in parts), axis=0)
         return parts[0].like(stacked)
     return checks.real_array(name, x)
 

@@ -1,6 +1,6 @@
 """Traces a model with free sizes, and lists the graph as the steps of a file."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from inspect import signature
 from typing import Any, NoReturn
 
@@ -8,9 +8,7 @@ import numpy as np
 
 from fastops._compile.liveness import prune
 from fastops._graph.value import Value
-from fastops._ops.batch_norm import ARRANGE_FOR_NORM
 from fastops._ops.noise import NEXT_KEY
-from fastops._ops.shapes import ARRANGE
 from fastops._plan import stored
 from fastops._run import arguments
 from fastops._run.model import Arrays, Model, child_path, label
@@ -23,15 +21,14 @@ from fastops._trace import structure, traced
 from fastops._trace.traced import Traced
 from fastops.files.listing import Capture, Listing, Port, Step, Tensor, check_node_count, unique
 from fastops.files.loaded import LoadedModel
-from fastops.files.operations import step_of
 from fastops.layers.base import Layer
 from fastops.layers.snapshot import evaluate_unregistered, snapshot
 
 
 class _ExportTrace(ModelTrace):
-    def __init__(self, dtype: np.dtype) -> None:
+    def __init__(self, dtype: np.dtype, operations: Container[str]) -> None:
         super().__init__(dtype)
-        self.graph.for_file, self.symbols = True, symbolic.Symbols(traced.operand)
+        self.graph.file_ops, self.symbols = operations, symbolic.Symbols(traced.operand)
         self.buffers: dict[int, Value] = {}
         self.arguments: list[Traced] = []
         self.result: Any = None
@@ -50,7 +47,10 @@ class _ExportTrace(ModelTrace):
         return self.buffers[id(array)]
 
 
-def capture(model: Layer, examples: Arrays, dynamic: Sequence[Sequence[int]] | None) -> Capture:
+def capture(
+    model: Layer, examples: Arrays, dynamic: Sequence[Sequence[int]] | None, operations: Container[str]
+) -> Capture:
+    """Any but the named `operations` are decomposed, where they can be."""
     model = snapshot(model, {id(p): p for p in model.parameters()}).eval()  # the user's keeps its mode
     evaluate_unregistered(model)
     if not model._is_module and len(examples) != model._input_count:
@@ -62,7 +62,7 @@ def capture(model: Layer, examples: Arrays, dynamic: Sequence[Sequence[int]] | N
         names, free_axes = _inputs(model, examples, dynamic)
 
     def record(free_axes: list[Sequence[int]]) -> _ExportTrace:
-        trace = _ExportTrace(model.dtype if model._is_module else FLOAT64)
+        trace = _ExportTrace(model.dtype if model._is_module else FLOAT64, operations)
         with trace.serving(Frozen(dict.fromkeys(map(id, model._live_state().values()), {}), False)):
             trace.record(lambda: _walk(trace, model, arrays, form, free_axes))
         trace.finish(floats_too=not model._is_module)
@@ -131,16 +131,11 @@ def _listed(model: Layer, trace: _ExportTrace, names: list[str], arrays: list[np
         (value, Port(unique(name, taken), value.dtype if x.dtype.kind == "f" else x.dtype, value.shape))
         for name, value, x in zip(names, filter(None, graph.inputs), arrays)
     ]
-    stands_for: dict[Value, Value] = {}  # memory orders are the planner's matter
-    steps: list[Step] = []
-    for node in prune([node for node in graph.nodes if node.op is not NEXT_KEY], [y.value for y in trace.exits]):
-        if node.op in (ARRANGE, ARRANGE_FOR_NORM):
-            stands_for[node.outputs[0]] = stands_for.get(node.inputs[0], node.inputs[0])
-        else:
-            step = step_of(node, graph)
-            steps.append(step._replace(inputs=tuple(stands_for.get(x, x) for x in step.inputs), label=node.layers[0]))
+    nodes = prune([node for node in graph.nodes if node.op is not NEXT_KEY], [y.value for y in trace.exits])
+    held = [node.op.as_stored(node) for node in nodes]
+    steps = [Step(node.op.name, node.inputs, node.attributes, node.outputs, node.layers[0]) for node in held]
     outputs = [
-        (stands_for.get(y.value, y.value), Port(unique(name, taken), trace.narrowed.get(y.value, y.dtype), y.shape))
+        (y.value, Port(unique(name, taken), trace.narrowed.get(y.value, y.dtype), y.shape))
         for name, y in _results(model, trace.result)
     ]
     read = dict.fromkeys([*(x for step in steps for x in step.inputs), *(y for y, _ in outputs)])
@@ -151,7 +146,7 @@ def _listed(model: Layer, trace: _ExportTrace, names: list[str], arrays: list[np
     steps = numbers + steps
     check_node_count(len(steps))
     live = {*(x for x, _ in inputs), *(y for step in steps for y in step.outputs)}
-    taps = {key: x for key, value in _taps(trace).items() if (x := stands_for.get(value, value)) in live}
+    taps = {key: x for key, x in _taps(trace).items() if x in live}
     widths = [value.dtype for value, port in inputs if value.dtype != INT64 and port.dtype != bool]
     dtype = max(widths, default=model.dtype if model.parameters() else trace.exits[0].value.dtype)
     listing = Listing(model.name, FLOAT32 if dtype == INT64 else dtype, inputs, steps, outputs, taps)

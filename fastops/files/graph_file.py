@@ -2,33 +2,25 @@
 
 import json
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from fastops import _ops
 from fastops._disk import tensor_file
 from fastops._disk.source import Source
 from fastops._disk.tensor_file import StoredTensor
+from fastops._graph.graph import OPS, Op
+from fastops._graph.schema import ANY, MOST_AXES
 from fastops._graph.value import Value
+from fastops._ops.elementwise import cast
 from fastops._run.randomness import NoiseStream
 from fastops._support import checks, symbolic
-from fastops._support.arrays import aligned_empty
+from fastops._support.arrays import FLOAT32, aligned_empty
 from fastops._trace.trace import Trace
-from fastops._trace.traced import Traced
-from fastops.files import operations
-from fastops.files.listing import (
-    MOST_AXES,
-    ROLES,
-    Capture,
-    Listing,
-    Name,
-    Port,
-    Step,
-    Tensor,
-    check_node_count,
-    describe,
-)
+from fastops._trace.traced import Traced, active
+from fastops.files.listing import ROLES, Capture, Listing, Name, Port, Step, Tensor, check_node_count, describe
 from fastops.files.loaded import LoadedModel, check_shape
 from fastops.files.metadata import CONSTANT_PREFIX, VERSION_METADATA, check_version, parse_json
 
@@ -38,6 +30,8 @@ MOST_NESTED_GRADS = 8  # each one may triple the graph
 SIZE_OPERATIONS = ("axis", "require", *symbolic.OPERATORS)  # their values are numbers, known when a plan is made
 PORT_DTYPES = {np.dtype(code).name: np.dtype(code) for code in tensor_file.DTYPES.values()}
 
+OPERATIONS: Container[str] = OPS  # those that stay whole in an export
+
 
 class StoredModel(LoadedModel):
     def __init__(self, listing: Listing, tensors: dict[Name, Tensor]) -> None:
@@ -46,15 +40,15 @@ class StoredModel(LoadedModel):
             self._stream = NoiseStream()
 
     def _apply(self, step: Step, inputs: list[Any], values: dict[Name, Any]) -> Sequence[Any]:
-        attributes = {name: _with_sizes(each, values) for name, each in step.attributes.items()}
-        if step.operator in SIZE_OPERATIONS or not (operation := operations.named(step.operator)):
+        attributes = {name: _decoded(each, values) for name, each in step.attributes.items()}
+        if step.operator in SIZE_OPERATIONS or not (op := _ops.find(step.operator)):
             return _size_step(step.operator, *inputs, **attributes)
-        build, optional = operation
-        if any(x is None for x in inputs[:optional]):
-            raise ValueError("an input is missing")
         if "dtype" in attributes:
             attributes["dtype"] = self._float_dtype(PORT_DTYPES[attributes["dtype"]]).name
-        made = build(*(None if x is None else _value(x) for x in inputs), **attributes)
+        operands = [None if x is None else _value(x) for x in inputs]
+        if step.operator == "uniform":
+            operands.insert(0, active().noise_state())
+        made = op.checked(*_widened(op, operands), **attributes)
         return [made] if isinstance(made, Value) else made
 
     def _sources(self, trace: Trace, given: Sequence[Any]) -> dict[Name, Any]:
@@ -77,9 +71,18 @@ def _value(x: Any) -> Value:
     return x if isinstance(x, Value) else x.value
 
 
-def _with_sizes(attribute: Any, values: dict[Name, Any]) -> Any:
+def _widened(op: Op, inputs: list[Value | None]) -> list[Value | None]:
+    """Floats that must be alike differ once a model has been converted, since a loss's total stays float64."""
+    floats = {x for x, (_, kind) in zip(inputs, op.schema_of(inputs)) if x and x.dtype.kind == "f" and kind != ANY}
+    widest = max((x.dtype for x in floats), default=FLOAT32)
+    return [cast(x, widest) if x in floats else x for x in inputs]
+
+
+def _decoded(attribute: Any, values: dict[Name, Any]) -> Any:
     if isinstance(attribute, list):
-        return [_with_sizes(each, values) for each in attribute]
+        return tuple([_decoded(each, values) for each in attribute])
+    if attribute in ("inf", "-inf", "nan"):  # JSON has no such numbers
+        return float(attribute)
     if not isinstance(attribute, dict):
         return attribute
     if not isinstance(size := values.get(attribute["size"]), (int, float, symbolic.Size)):
@@ -165,6 +168,8 @@ class _Writer:
                 inputs, operands = ((self.inputs[a],), {"a": b}) if symbol == "axis" else ((), {"a": a, "b": b})
                 self.add(Step(symbol, inputs, operands, (name,)))
             return {"size": self.number(name)}
+        if isinstance(given, np.dtype):
+            return given.name
         given = given.item() if isinstance(given, np.generic) else given
         return repr(given) if isinstance(given, float) and not math.isfinite(given) else given
 
@@ -250,7 +255,7 @@ def _step(index: int, node: Any) -> Step:
             _are_values([*(x for x in inputs if x is not None), *outputs]) and isinstance(node.get("layer", ""), str)
         ):
             step = Step(name, tuple(inputs), attributes, tuple(outputs), node.get("layer", ""))
-            if name not in SIZE_OPERATIONS and not operations.named(name):
+            if name not in SIZE_OPERATIONS and not _ops.find(name):
                 raise ValueError(f"{describe(index, step)} is unknown: the file is damaged, or from a newer fastops")
             return step
     raise _damaged(f"node {index}", "an op, inputs, attributes and outputs")

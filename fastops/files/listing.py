@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 MOST_NODES = 200_000  # of a file; a transformer of a hundred layers has some 20,000
-MOST_AXES = 32  # as in NumPy 1
 ROLES = ("parameter", "fixed parameter", "buffer", "constant")  # a fixed one has requires_grad=False
 
 Name = Hashable  # of a value: a number in our file, text in ONNX, and the graph's Value on the way out

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from fastops._graph.graph import OPS
+from fastops._graph.schema import MOST_AXES
 from fastops._ops.elementwise import cast
 from fastops._run import arguments
 from fastops._run.calls import CALLS, Calls
@@ -22,7 +24,7 @@ from fastops._support.changes import Change
 from fastops._trace import structure, traced
 from fastops._trace.trace import ACTIVE, Trace
 from fastops._trace.traced import Traced
-from fastops.files.listing import MOST_AXES, MOST_NODES, Listing, Name, Port, Step, Tensor, describe
+from fastops.files.listing import MOST_NODES, Listing, Name, Port, Step, Tensor, describe
 from fastops.layers.base import Layer
 from fastops.layers.module import Module
 from fastops.parameter import Parameter
@@ -163,7 +165,7 @@ class LoadedModel(Module):
     def _try_out(self, shapes: Sequence[Shape]) -> None:
         """Traces it for inputs of these shapes, so that every step is checked now. Nothing is planned."""
         trace = _TryOut(self.dtype)
-        trace.graph.for_file = True
+        trace.graph.file_ops = OPS
 
         def run() -> None:
             dtypes = [self.dtype if port.dtype.kind == "f" else INT64 for port in self.inputs]

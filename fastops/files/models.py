@@ -34,13 +34,15 @@ def export(
         path = checks.path(path)
         if not isinstance(model, (Layer, Predictor)):
             raise TypeError(f"model must be a Layer, got {type(model).__name__}")
-    encode = graph_file.encode
+    encode, operations = graph_file.encode, graph_file.OPERATIONS
     if path.lower().endswith(ONNX_SUFFIX):
         _check_onnx_is_there(path)
-        from fastops.files.onnx.writing import encode
-    listing = capture.capture(model._model if isinstance(model, Predictor) else model, examples, dynamic)
+        from fastops.files.onnx import writing
+
+        encode, operations = writing.encode, writing.OPERATIONS
+    captured = capture.capture(model._model if isinstance(model, Predictor) else model, examples, dynamic, operations)
     with checks.blaming("export"):
-        parts = encode(listing)
+        parts = encode(captured)
     output.write(path, parts)
 
 

@@ -126,7 +126,7 @@ class LeakyReLU(_InPlace):
 class ELU(_InPlace):
     """x where x > 0, else alpha (e^x - 1)."""
 
-    _settings = {"alpha": checks.number, **_InPlace._settings}
+    _settings = {**activations.elu.attributes, **_InPlace._settings}
 
     def __init__(
         self, alpha: float = 1.0, inplace: bool = False, *, name: str | None = None, dtype: DTypeLike | None = None
@@ -162,14 +162,14 @@ class Softplus(_InPlace):
 class Softmax(Layer):
     """e^x, scaled to sum to 1 along `axis`."""
 
-    _settings = {"axis": checks.integer}
+    _settings = {**rowwise.softmax.attributes}
 
     def __init__(self, axis: int = -1, *, name: str | None = None, dtype: DTypeLike | None = None) -> None:
         super().__init__(name=name, dtype=dtype)
         self.axis = axis
 
     def _describe(self, trace: Trace, x: Value) -> Value:
-        return rowwise.softmax(x, axis=checks.axis(self.axis, x.shape))
+        return rowwise.softmax(x, self.axis)
 
 
 class Dropout(_InPlace):

@@ -7,8 +7,8 @@ from numpy.typing import DTypeLike
 
 from fastops._graph.value import Value
 from fastops._ops import convolution
-from fastops._ops.shapes import as_one_row, as_sequences
-from fastops._plan.window import Geometry
+from fastops._ops.elementwise import add
+from fastops._ops.shapes import as_one_row, as_sequences, reshape
 from fastops._support import checks
 from fastops._support.arrays import Shape
 from fastops._trace.trace import Trace
@@ -63,7 +63,7 @@ class _Convolution(Layer):
         self.kernel_size, self.stride, self.padding, self.dilation = kernel_size, stride, padding, dilation
         self.padding_mode = padding_mode
         with checks.blaming(self.name):
-            self._geometry()
+            self._window()
         self._create_weight_and_bias(bias)
 
     def _parameter_shapes(self) -> dict[str, Shape]:
@@ -74,8 +74,8 @@ class _Convolution(Layer):
             )
         return {"weight": (outputs, inputs // self.groups, *self.kernel_size), "bias": (outputs,)}
 
-    def _geometry(self) -> Geometry:
-        return convolution.geometry_of(self.kernel_size, self.stride, self.padding, self.dilation, self.groups)
+    def _window(self) -> dict[str, Any]:
+        return convolution.window_of(self.kernel_size, self.stride, self.padding, self.dilation, self.groups)
 
 
 class Conv2d(_Convolution):
@@ -85,7 +85,7 @@ class Conv2d(_Convolution):
 
     def _describe(self, trace: Trace, x: Value) -> Value:
         weight, bias = self._state_values(trace)
-        return convolution.conv2d(x, weight, bias, self._geometry(), trace.winograd, self.padding_mode)
+        return convolution.padded_conv2d(x, weight, bias, self._window(), self.padding_mode)
 
 
 class Conv1d(_Convolution):
@@ -93,18 +93,19 @@ class Conv1d(_Convolution):
 
     _settings = _settings_for(1)
 
-    def _geometry(self) -> Geometry:
+    def _window(self) -> dict[str, Any]:
         padding = self.padding if isinstance(self.padding, str) else (0, self.padding[0])
         taps, stride, dilation = ((1, each) for (each,) in (self.kernel_size, self.stride, self.dilation))
-        return convolution.geometry_of(taps, stride, padding, dilation, self.groups)
+        return convolution.window_of(taps, stride, padding, dilation, self.groups)
 
     def _describe(self, trace: Trace, x: Value) -> Value:
-        (weight, bias), g = self._state_values(trace), self._geometry()
+        (weight, bias), window = self._state_values(trace), self._window()
         if x.ndim != 3 or x.shape[1] != self.in_channels:
             raise ValueError(f"x must have shape (N, {self.in_channels}, L), got {x.shape}")
-        if x.shape[2] < (least := max(g.reach(1, 1) - 2 * g.padding[1] - g.surplus[1], 1)):
+        span = (self.kernel_size[0] - 1) * self.dilation[0] + 1
+        if x.shape[2] < (least := max(span - window["before"][1] - window["after"][1], 1)):
             raise ValueError(f"x must have a length of at least {least} for this kernel, got shape {x.shape}")
-        y = convolution.conv2d(as_one_row(x), as_one_row(weight), bias, g, False, self.padding_mode)
+        y = convolution.padded_conv2d(as_one_row(x), as_one_row(weight), bias, window, self.padding_mode)
         return as_sequences(y)
 
 
@@ -155,4 +156,5 @@ class ConvTranspose2d(_Convolution):
     def _describe(self, trace: Trace, x: Value) -> Value:
         self._check_output_padding()
         weight, bias = self._state_values(trace)
-        return convolution.conv_transpose2d(x, weight, bias, self._geometry(), self.output_padding, trace.winograd)
+        y = convolution.conv_transpose2d(x, weight, output_padding=self.output_padding, **self._window())
+        return y if bias is None else add(y, reshape(bias, (bias.size, 1, 1)))

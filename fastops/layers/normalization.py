@@ -55,7 +55,7 @@ class BatchNorm(_Norm):
 
     _settings = {
         "num_features": checks.count,
-        "eps": checks.non_negative,
+        **batch_norm.attributes,
         "momentum": checks.optional(checks.fraction),
     }
     running_mean: Any = None  # these three are arrays, if it tracks them
@@ -87,8 +87,9 @@ class BatchNorm(_Norm):
         return {**channels, "num_batches_tracked": ()}
 
     def _describe(self, trace: Trace, x: Value) -> Value:
-        weight, bias, *statistics = self._filled_state(trace, x)
-        return batch_norm(x, weight, bias, statistics, self.eps, self.momentum, self.training)
+        return batch_norm(
+            x, *self._filled_state(trace, x), eps=self.eps, momentum=self.momentum, training=self.training
+        )
 
     def _in_paddle(self, name: str, array: np.ndarray) -> dict[str, np.ndarray]:
         if name == "num_batches_tracked":
@@ -99,7 +100,11 @@ class BatchNorm(_Norm):
 class GroupNorm(_Norm):
     """Normalises each sample of (N, C, ...) over each of `num_groups` runs of channels."""
 
-    _settings = {"num_groups": checks.count, "num_channels": checks.count, "eps": checks.non_negative}
+    _settings = {
+        "num_groups": group_norm.attributes["groups"],
+        "num_channels": checks.count,
+        "eps": group_norm.attributes["eps"],
+    }
 
     def __init__(
         self,
@@ -117,13 +122,12 @@ class GroupNorm(_Norm):
         self._create_affine("affine", affine, bias)
 
     def _parameter_shapes(self) -> dict[str, Shape]:
-        if self.num_channels % self.num_groups:
-            raise ValueError(f"num_groups must divide num_channels, {self.num_channels}; got {self.num_groups}")
+        group_norm.check_groups(self.num_groups, self.num_channels)
         return dict.fromkeys(["weight", "bias"], (self.num_channels,))
 
     def _describe(self, trace: Trace, x: Value) -> Value:
         weight, bias = self._filled_state(trace, x)
-        return group_norm(x, weight, bias, self.num_groups, self.eps)
+        return group_norm(x, weight, bias, groups=self.num_groups, eps=self.eps)
 
 
 class _RowNorm(_Norm):
@@ -137,7 +141,7 @@ class _RowNorm(_Norm):
 class LayerNorm(_RowNorm):
     """Normalises over the last axis, or over the last axes if `features` is a shape."""
 
-    _settings = {"features": _features, "eps": checks.non_negative}
+    _settings = {"features": _features, "eps": rowwise.layer_norm.attributes["eps"]}
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from fastops._graph import schema
 from fastops._graph.value import Value
 from fastops._ops.pooling import adaptive_pool, sliding_pool
 from fastops._ops.reductions import mean
@@ -14,12 +15,6 @@ from fastops._support import checks
 from fastops._support.arrays import Shape
 from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
-
-
-def _check_image(x: Value, axes: int = 2) -> None:
-    if x.ndim != 2 + axes or 0 in x.shape[2:]:
-        wanted = "(N, C, H, W) with at least one pixel" if axes == 2 else "(N, C, L) with a length of at least 1"
-        raise ValueError(f"x must have shape {wanted}, got {x.shape}")
 
 
 def _settings_for(axes: int, **others: checks.Check) -> dict[str, checks.Check]:
@@ -44,7 +39,6 @@ class _SlidingPool(Layer):
 
     def _describe(self, trace: Trace, x: Value) -> Value:
         self._check_padding()
-        _check_image(x, len(self.kernel_size))
         return self._pool(x)
 
     def _axes(self, dilation: Shape) -> list[Sliding]:
@@ -150,7 +144,6 @@ class AdaptiveAvgPool2d(Layer):
         self.output_size = output_size
 
     def _describe(self, trace: Trace, x: Value) -> Value:
-        _check_image(x)
         return adaptive_pool(x, tuple(size or own for size, own in zip(self.output_size, x.shape[2:])))
 
 
@@ -158,5 +151,5 @@ class GlobalAvgPool2d(Layer):
     """(N, C, H, W) to (N, C): the mean of each channel."""
 
     def _describe(self, trace: Trace, x: Value) -> Value:
-        _check_image(x)
+        schema.check_image(x)
         return mean(x, (2, 3), keepdims=False)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastops._ops.recurrent import GATES, recurrence
+from fastops._ops.recurrent import GATES, recurrent_layer
 from fastops._run.function import Function, Operand, Role
 from fastops._support import checks
 from fastops._support.arrays import Shape
@@ -13,7 +13,9 @@ from fastops.layers.activation import Dropout
 from fastops.layers.module import BuiltInModule
 
 PARTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")  # of each layer and direction
-_RECURRENCE = Function("recurrence", recurrence, "x", *(Operand(name, Role.OPTIONAL) for name in (*PARTS, "h", "c")))
+_RECURRENCE = Function(
+    "recurrence", recurrent_layer, "x", *(Operand(name, Role.OPTIONAL) for name in (*PARTS, "h", "c"))
+)
 
 
 class _Recurrent(BuiltInModule):
@@ -101,7 +103,7 @@ class _Recurrent(BuiltInModule):
                 h, c, *_ = *(state[len(last)] for state in first), None, None
                 y, *own = _RECURRENCE.run((self._kind, time_axis, reverse), (x, *parts, h, c))
                 outputs.append(y)
-                last.append([state for state in own if state is not None])
+                last.append(own)
             x = np.concatenate(outputs, 2)
         stacked = [np.stack(each) for each in zip(*last)]
         return (x[:, 0], [state[:, 0] for state in stacked]) if alone else (x, stacked)

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from fastops._graph.value import Value
 from fastops._ops.pooling import adaptive_pool
-from fastops._ops.resampling import Interpolation, resample
+from fastops._ops.resampling import Interpolation, interpolate
 from fastops._ops.shapes import as_one_row, as_sequences
 from fastops._support import checks, symbolic
 from fastops._support.arrays import Shape
@@ -33,9 +33,7 @@ def _one_or_each(check: checks.Check) -> checks.Check:
 
 
 def _factor(name: str, value: Any) -> float:
-    if checks.number(name, value, most=checks.LARGEST_SETTING) <= 0:
-        raise ValueError(f"{name} must be above 0, got {value}")
-    return float(value)
+    return checks.positive(name, checks.number(name, value, most=checks.LARGEST_SETTING))
 
 
 class Upsample(Layer):
@@ -87,7 +85,7 @@ class Upsample(Layer):
             raise ValueError(f"{given} must have a number for each axis after the channels of x, of shape {x.shape}")
         axes = [self._along(kind, inputs, wanted) for inputs, wanted in zip(x.shape[2:], each)]
         if kind != "area":
-            return resample(x, axes)
+            return interpolate(x, axes)
         size = tuple(axis.outputs for axis in axes)
         return adaptive_pool(x, size) if x.ndim == 4 else as_sequences(adaptive_pool(as_one_row(x), (1, *size)))
 

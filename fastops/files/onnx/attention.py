@@ -50,12 +50,12 @@ def _number(x: Value) -> float | None:
 
 
 def _unspread(x: Value) -> Value:
-    return next(iter(operands(x, sums.BROADCAST)), x)
+    return next(iter(operands(x, sums.broadcast)), x)
 
 
 def _unstacked(x: Value) -> Value:
     """The same stack of matrices, before any reshapes of its leading axes."""
-    while (source := operands(x, shapes.RESHAPE)) and symbolic.same(source[0].shape[-2:], x.shape[-2:]):
+    while (source := operands(x, shapes.reshape)) and symbolic.same(source[0].shape[-2:], x.shape[-2:]):
         x = source[0]
     return x
 
@@ -66,7 +66,7 @@ def _stacked(x: Value, leading: Shape) -> Value:
 
 def _factors(y: Value) -> tuple[Value, Value] | None:
     """The two stacks of matrices of which y is the product."""
-    node = current().made_by(_unstacked(y), products.PRODUCT)
+    node = current().made_by(_unstacked(y), products.product)
     plain = node and node.inputs[1].ndim == 3 and node.inputs[2] is None and node.attributes["scale"] == 1
     return node.inputs[:2] if node and plain else None
 
@@ -116,7 +116,7 @@ def _scores(y: Value, masks_left: int) -> Scores | None:
     product, scale = _unscaled(y)
     if factors := _factors(product):
         (q, of_q), (transposed_k, of_k) = map(_unscaled, factors)
-        if transposition := current().made_by(transposed_k, shapes.TRANSPOSE):
+        if transposition := current().made_by(transposed_k, shapes.transpose):
             *others, second_last, last = transposition.attributes["axes"]
             k = shapes.transpose(transposition.inputs[0], (*others, last, second_last))
         else:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastops._ops import pooling, resampling
 from fastops._ops.resampling import ROUNDINGS, Interpolation
-from fastops._plan.pool import Sliding
 from fastops._support import symbolic
 from fastops._support.arrays import FLOAT32, FLOAT64, INT64, Shape
 from fastops.files.onnx.emitter import Emitter
@@ -112,7 +112,7 @@ def _lrn(o: Emitter, x: Named, before: int, after: int, gain: float, beta: float
 @translates("pool")
 def _pool(o: Emitter, x: str, kind: str, count_padding: bool, divisor: int | None, **fields: Any) -> str:
     """Runtimes and opsets differ on ceil_mode, so the last window's overhang is written as padding."""
-    axes = [Sliding(*each) for each in zip(*(fields[name] for name in Sliding._fields))]
+    axes = pooling.axes_in(fields)
     before, overhang = fields["before"], tuple(axis.overhang for axis in axes)
     pads = (*before, *(axis.after + axis.overhang for axis in axes))
     if kind == "max" and any(padding >= kernel for padding, kernel in zip(pads, fields["kernel"] * 2)):
@@ -154,8 +154,7 @@ def _adaptive_pool(o: Emitter, x: Named, size: Shape, kind: str) -> str:
 @translates("resample")
 def _resample(o: Emitter, x: Named, **fields: Any) -> str:
     y, pending = str(x), dict[int, Interpolation]()
-    for axis, *each in zip((2, 3), *(fields.get(name, x.shape[2:]) for name in Interpolation._fields)):
-        along = Interpolation(*each)
+    for axis, along in enumerate(resampling.axes_in(fields, x.shape[2:]), 2):
         if symbolic.same((along.inputs, along.scale or 1), (along.outputs, 1)):
             continue
         if along.kind.startswith("nearest") and not (isinstance(along.scale, float) and along.scale.is_integer()):

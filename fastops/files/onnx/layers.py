@@ -9,14 +9,15 @@ import numpy as np
 
 from fastops._graph.graph import current
 from fastops._graph.value import Value
-from fastops._ops import resampling, shapes
+from fastops._ops import convolution, pooling, resampling, rowwise, shapes
+from fastops._ops.batch_norm import batch_norm as batch_norm_op
+from fastops._ops.group_norm import group_norm as group_norm_op
 from fastops._ops.pooling import SINGLE
 from fastops._plan.pool import Sliding
 from fastops._support import checks, symbolic
 from fastops._trace.traced import Traced
 from fastops.files.listing import Step
 from fastops.files.onnx.table import Array, Facts, lifted, operator, sizes, values
-from fastops.files.operations import layers, norms, resizing
 
 AUTO_PAD = {"auto_pad": ("NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID")}
 
@@ -64,12 +65,13 @@ def _kernel(weight: Array, kernel_shape: Any) -> Sequence[int]:
 
 def _without_zeros(x: Value, windows: list[Sliding]) -> Value:
     """Takes what a Pad node has put around x into the windows' padding, which costs nothing."""
-    while (made := current().made_by(x, shapes.PLACE)) and len(made.inputs) == 1 and made.attributes["axis"] >= 2:
-        (inner,), (axis, (before,), size, _) = made.inputs, made.attributes.values()
+    while (made := current().made_by(x, shapes.place)) and len(made.inputs) == 1 and made.attributes["axis"] >= 2:
+        (inner,), padding = made.inputs, made.op.as_stored(made).attributes
         if 0 in inner.shape:
             break
-        window, after, x = windows[axis - 2], size - before - inner.shape[axis], inner
-        windows[axis - 2] = window._replace(before=window.before + before, after=window.after + after)
+        axis, x = padding["axis"] - 2, inner
+        before, after = windows[axis].before + padding["before"], windows[axis].after + padding["after"]
+        windows[axis] = windows[axis]._replace(before=before, after=after)
     return x
 
 
@@ -81,7 +83,7 @@ def convolve(
     windows = _windows(x, _kernel(weight, kernel_shape), strides, dilations, pads, auto_pad)
     x, weight, bias = values(x, weight, bias)
     images, weight, window = _as_images(_without_zeros(x, windows), weight, windows)
-    y: Any = layers.conv2d(images, weight, bias, groups=group, **window)
+    y = convolution.conv2d.checked(images, weight, bias, groups=group, **window)
     return Traced(y if x.ndim == 4 else shapes.as_sequences(y))
 
 
@@ -101,7 +103,7 @@ def convolve_transposed(
         windows[axis] = window._replace(after=window.after - extra)
     x, weight = values(x, weight)
     images, weight, attributes = _as_images(x, weight, windows)
-    y: Any = layers.conv_transpose2d(images, weight, groups=group, **attributes)
+    y = convolution.conv_transpose2d.checked(images, weight, groups=group, **attributes)
     result = Traced(y if x.ndim == 4 else shapes.as_sequences(y))
     return result if bias is None else result + bias.reshape(y.shape[1], *[1] * (x.ndim - 2))
 
@@ -121,8 +123,9 @@ def _separably(x: Array, axes: dict[int, Any], same: Callable[[int], Any], funct
 
 def _pool(x: Array, windows: list[Sliding], kind: str, count_padding: bool) -> Traced:
     def pooled(images: Value, pair: list[Sliding]) -> Any:
-        fields = dict(zip(Sliding._fields, zip(*pair)))
-        return layers.pool(images, **fields, kind=kind, count_padding=count_padding, divisor=None)
+        return pooling.pool2d.checked(
+            images, **pooling.attributes_of(pair), kind=kind, count_padding=count_padding, divisor=None
+        )
 
     return _separably(x, dict(enumerate(windows, 2)), lambda _: SINGLE, pooled)
 
@@ -165,7 +168,7 @@ def _training_outputs(step: Step, _: Facts) -> Iterator[str]:
     refusals=_training_outputs,
 )  # fmt: skip
 def batch_norm(x: Array, *state: Array, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0) -> Traced:
-    return Traced(layers.normalise_channels(*values(x, *state), eps=epsilon))
+    return Traced(batch_norm_op.checked(*values(x, *state), eps=epsilon))
 
 
 @operator("InstanceNormalization", folds=False, weights=[1, 2])
@@ -184,14 +187,14 @@ def group_norm(
         scale, bias = (
             np.broadcast_to(each[:, None], (num_groups, x.shape[1] // num_groups)).ravel() for each in (scale, bias)
         )
-    return Traced(norms.normalise_groups(*values(x, scale, bias), groups=num_groups, eps=epsilon))
+    return Traced(group_norm_op.checked(*values(x, scale, bias), groups=num_groups, eps=epsilon))
 
 
 def _normalised_rows(x: Array, scale: Array, bias: Array, axis: int, epsilon: float, centred: bool) -> Traced:
     shape = x.shape[checks.axis(axis, x.shape) :]
     if symbolic.same(scale.shape, shape) and (bias is None or symbolic.same(bias.shape, shape)):
         operands = values(x, scale, np.zeros(shape) if bias is None else bias)
-        return Traced(norms.normalise_rows(*operands, eps=epsilon, centred=centred))
+        return Traced(rowwise.layer_norm.checked(*operands, eps=epsilon, centred=centred))
     y = _normalised_rows(x, np.ones(shape), None, axis, epsilon, centred) * scale
     return y if bias is None else y + bias
 
@@ -213,7 +216,7 @@ def rms_norm(x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, s
 @operator("LRN", folds=False)
 def response_norm(x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Traced:
     reach = dict(before=(size - 1) // 2, after=size // 2)
-    return Traced(norms.normalise_responses(*values(x), **reach, gain=alpha / size, beta=beta, k=bias))
+    return Traced(rowwise.response_norm.checked(*values(x), **reach, gain=alpha / size, beta=beta, k=bias))
 
 
 RESIZING = {
@@ -257,7 +260,7 @@ def resize(
             settings[axis] = resampling.Interpolation(kind, size, outputs, scale, coordinates, cubic_coeff_a)
 
     def resampled(images: Value, pair: list[resampling.Interpolation]) -> Any:
-        return resizing.resample(images, **resizing.attributes_of(pair))
+        return resampling.resample.checked(images, **resampling.attributes_of(pair))
 
     if x.dtype.kind == "f":
         return _separably(x, settings, resampling.unchanged, resampled)

@@ -72,7 +72,7 @@ def _gelu(y: Value) -> Value | None:
 def _row_mean_of(y: Value) -> tuple[Value, int] | None:
     """The x of which y is the mean over the last axes, with their number."""
     total, count = operands(y, ew.divide) or (y, y)
-    if node := current().made_by(total, sums.SUM):
+    if node := current().made_by(total, sums.sum_over):
         (x,), axes = node.inputs, node.attributes["axes"]
         last = axes == tuple(range(x.ndim - len(axes), x.ndim)) and total.ndim == x.ndim
         if last and isinstance(size := prod(x.shape[-len(axes) :]), int) and size and _is(count, size):
@@ -107,7 +107,7 @@ def _log_softmax(y: Value) -> Value | None:
     shifted, logarithm = operands(y, ew.subtract) or (y, y)
     x, top = operands(shifted, ew.subtract) or (y, y)
     largest = current().made_by(top, reductions.MAX)
-    total = current().made_by(next(iter(operands(logarithm, ew.log)), y), sums.SUM)
+    total = current().made_by(next(iter(operands(logarithm, ew.log)), y), sums.sum_over)
     if largest and total and largest.inputs == (x,) and operands(total.inputs[0], ew.exp) == (shifted,):
         axes = total.attributes["axes"]
         if axes == largest.attributes["axes"] and len(axes) == 1 and top.ndim == logarithm.ndim == x.ndim:
@@ -122,7 +122,7 @@ def _is_filled(x: Value, number: float) -> bool:
 def _with_affine(y: Value) -> Value | None:
     for op in ew.multiply, ew.add:
         for normalised, other in either_way(y, op):
-            if node := current().made_by(normalised, rowwise.LAYER_NORM):
+            if node := current().made_by(normalised, rowwise.layer_norm):
                 x, weight, bias = node.inputs
                 if (
                     symbolic.same(other.shape, weight.shape)
@@ -130,5 +130,5 @@ def _with_affine(y: Value) -> Value | None:
                     and (op is ew.add or _is_filled(weight, 1))
                 ):
                     affine = (weight, shapes.arrange(other)) if op is ew.add else (shapes.arrange(other), bias)
-                    return rowwise.LAYER_NORM(x, *affine, **node.attributes)[0]
+                    return rowwise.layer_norm.node(x, *affine, **node.attributes)[0]
     return None

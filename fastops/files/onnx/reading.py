@@ -14,8 +14,9 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from fastops._disk.source import Source
+from fastops._graph.schema import MOST_AXES
 from fastops._support.arrays import FLOAT32, aligned_copy
-from fastops.files.listing import MOST_AXES, ROLES, Listing, Name, Port, Step, Tensor, unique
+from fastops.files.listing import ROLES, Listing, Name, Port, Step, Tensor, unique
 from fastops.files.onnx.arithmetic import DTYPES
 from fastops.files.onnx.functions import STANDARD, inlined, standard_opset
 from fastops.files.onnx.model import OF_SHAPES, OnnxModel

@@ -8,10 +8,10 @@ import numpy as np
 
 import fastops.functional as F
 from fastops._ops import indexing
+from fastops._ops.recurrent import recurrence
 from fastops._trace.traced import Traced
 from fastops.files.listing import Step
 from fastops.files.onnx.table import Array, Facts, lifted, operator, values
-from fastops.files.operations import recurrences
 
 OUR_GATES = {"lstm": (0, 2, 3, 1), "gru": (1, 0, 2)}  # their places among ONNX's: i, o, f, c and z, r, h
 ACTIVATIONS = {"LSTM": ("Sigmoid", "Tanh", "Tanh"), "GRU": ("Sigmoid", "Tanh")}
@@ -78,7 +78,7 @@ def _layer(
         states = [None if state is None else state[:, way] if layout else state[way] for state in first]
         if cell is None:
             operands = values(gates, weight_hh, bias_hh, *[*states, None][:2])
-            y, *last_cell = map(Traced, recurrences.recurrence(*operands, kind=kind, time_axis=layout, reverse=reverse))
+            y, *last_cell = map(Traced, recurrence.checked(*operands, kind=kind, time_axis=layout, reverse=reverse))
             found.append([y, y.swapaxes(0, layout)[0 if reverse else -1], *last_cell])
         else:
             zeros = np.zeros_like(gates, shape=(gates.shape[1 - layout], hidden))

@@ -14,7 +14,7 @@ OPSET = 20
 REFUSED = {
     "uniform": "noise (F.rand_like, F.randn_like)",
     "grad": "F.grad",
-    "check_offsets": "a ragged batch (offsets)",
+    **dict.fromkeys(["check_offsets", "sequence_pool", "sequence_positions"], "a ragged batch (offsets)"),
 }
 
 
@@ -50,10 +50,8 @@ TRANSLATIONS.update(
     alias=lambda o, x: x,
     detach=lambda o, x: x,
     number=lambda o, value, dtype: o.number(value, np.dtype(dtype)),
-    cast=lambda o, x, dtype: o.Cast(x, to=np.dtype(dtype)),
-    whole_labels=lambda o, x: o.Cast(x, to=INT64),
+    cast=lambda o, x, dtype: o.Cast(x, to=dtype),
     where=lambda o, condition, yes, no: o.Where(o.condition(condition), yes, no),
-    square=lambda o, x: o.Mul(x, x),
     transpose=lambda o, x, axes: o.Transpose(x, perm=axes),
     broadcast=lambda o, x, shape: o.Expand(x, shape),
     take=lambda o, x, indices: o.Gather(x, indices, axis=1),
@@ -125,11 +123,6 @@ def _hardswish(o: Emitter, x: str) -> str:
 def _scaled_softplus(o: Emitter, x: str, alpha: float, threshold: float) -> str:
     y = o.Div(_softplus(o, scaled := o.Mul(x, alpha)), alpha)
     return y if threshold == inf else o.Where(o.Greater(scaled, threshold), x, y)
-
-
-@translates("binary_cross_entropy")
-def _binary_cross_entropy(o: Emitter, x: str, on: str, off: str) -> str:
-    return o.Add(weighted(o, on, _softplus(o, o.Neg(x))), weighted(o, off, _softplus(o, x)))
 
 
 @translates("remainder")

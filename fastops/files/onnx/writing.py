@@ -18,15 +18,15 @@ from fastops.files.onnx.table import ROLES_KEY
 from fastops.files.onnx.translations import OPSET, REFUSED, TRANSLATIONS, Named
 
 IR_VERSION = 9  # the oldest that has the opset
+OPERATIONS = {*TRANSLATIONS, *REFUSED}  # those that stay whole in an export
 
 
 def encode(captured: Capture) -> list[bytes | memoryview]:
     listing = captured.listing
-    found = {
-        f"{REFUSED[s.operator]}{f' in {s.label!r}' * bool(s.label)}": 0 for s in listing.steps if s.operator in REFUSED
-    }
-    if found:
-        raise TypeError(f"ONNX cannot hold {'; '.join(found)}. Our own file can: give it another suffix than .onnx")
+    if refused := [step for step in listing.steps if step.operator not in TRANSLATIONS]:
+        culprits = [REFUSED.get(s.operator, s.operator) + (f" in {s.label!r}" if s.label else "") for s in refused]
+        listed = "; ".join(dict.fromkeys(culprits))
+        raise TypeError(f"ONNX cannot hold {listed}. Our own file can: give it another suffix than .onnx")
     writer = _Writer(captured)
     nodes = writer.translate()
     read = {name for node in nodes for name in node.inputs}
