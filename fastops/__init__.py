@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from fastops._support.version import __version__
 from fastops.runtime import available_isas, get_isa, get_num_threads, set_isa, set_num_threads, show_config
 
 if TYPE_CHECKING:

@@ -146,7 +146,7 @@ def sequence_positions(x: Array, offsets: Array) -> Array:
         shape = np.shape(x) if traced.holds_operands(x) else checks.real_array("x", x).shape
         rows = sequences.rows_of(shape)
         if ACTIVE.get() is not None:  # where the rows may be a free size, which is no setting
-            return Traced(sequences.sequence_positions.checked(traced.lift(offsets).value, rows=rows))
+            return Traced(sequences.sequence_positions.checked(traced.alike([offsets])[0].value, rows=rows))
     return _SEQUENCE_POSITIONS.run((rows,), (offsets,))[0]
 
 
@@ -208,7 +208,7 @@ def detach(x: Array) -> Array:
         if ACTIVE.get() is None:
             return np.array(checks.real_array("x", x))
         x = traced.lift(x)
-        return x.like(ew.detach(x.value))
+        return Traced(ew.detach(x.value))
 
 
 def rand_like(x: Array) -> Array:

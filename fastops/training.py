@@ -7,6 +7,7 @@ import numpy as np
 
 from fastops._compile import liveness
 from fastops._compile.gradient import gradient
+from fastops._compile.legalise import legalise
 from fastops._compile.lower import Compilation
 from fastops._core import native
 from fastops._ops import embedding, shapes, updates
@@ -92,7 +93,7 @@ class _StepPlan(TracedPlan):
         graph, self.form = trace.graph, trace.forms[0]
         self.scalars = [not each.shape for each in trace.exits]
         with graph.building():
-            results = [shapes.private(each.value) for each in trace.exits]  # as they are before the update
+            results = [shapes.private(each) for each in trace.outputs]  # as they are before the update
             gradients = _gradients(trace, [p for p in step._parameters if p.requires_grad])
             self.written = list(gradients)
             states = [(each, dict(each._state)) for each in step._optimizers]
@@ -122,13 +123,14 @@ class _StepPlan(TracedPlan):
 
 def _gradients(trace: ModelTrace, parameters: list[Parameter]) -> dict[Parameter, Gradient]:
     """Of the trace's first result, for those parameters that it reaches."""
-    graph, loss = trace.graph, trace.exits[0].value
+    graph, loss = trace.graph, trace.outputs[0]
     used, forward = [p for p in parameters if p in trace.parameters], list(graph.nodes)
     found = gradient(graph, [(loss, None)], [trace.parameters[p] for p in used])
     with checks.blaming("train_step"):
         gradients = {p: embedding.sparse_gradient(grad) or Gradient(grad) for p, grad in zip(used, found) if grad}
+    legalise(graph)
     graph.nodes[len(forward) :] = liveness.recompute(forward, (), graph.nodes[len(forward) :])
-    return gradients
+    return {p: Gradient(graph.legal(values), rows) for p, (values, rows) in gradients.items()}
 
 
 class Step:
@@ -239,7 +241,7 @@ class Step:
         if trace.parameters.keys().isdisjoint(self._parameters):
             raise ValueError("train_step: loss uses none of the optimizer's parameters, so it would train nothing")
         trace.forms = structure.flatten(result, trace.exits, is_traced), {}
-        trace.finish(floats_too=False)
+        trace.finish(trace.dtype, floats_too=False)
         return trace
 
     def _add_updates(self, trace: ModelTrace, gradients: dict[Parameter, Gradient]) -> None:

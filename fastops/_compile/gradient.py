@@ -9,7 +9,6 @@ from fastops._graph.schema import ANY
 from fastops._graph.value import Value
 from fastops._ops import shapes, sums
 from fastops._ops.elementwise import add
-from fastops._support.arrays import INT64
 
 Seed = tuple[Value, Value | None]  # a value and its gradient; None stands for ones
 
@@ -54,7 +53,7 @@ class _Backward:
         self.path: list[Node] = []  # the nodes that a source reaches
         for node in graph.nodes:
             if node.op.is_differentiable and not self.wanted.isdisjoint(node.operands):
-                self.wanted.update(value for value in node.outputs if value.dtype != INT64)
+                self.wanted.update(value for value in node.outputs if value.dtype.kind == "f")
                 self.path.append(node)
         self.sums: dict[Value, Value] = {}
         self.placed: dict[Value, list[Value]] = defaultdict(list)  # the gradients of slices wait for each other

@@ -14,7 +14,7 @@ from fastops._core import native
 from fastops._graph.schema import INTERNAL, Input, check_inputs, checked_attributes
 from fastops._graph.value import Held, Value
 from fastops._support import symbolic
-from fastops._support.arrays import INT64, Prepared, aligned_copy
+from fastops._support.arrays import Prepared, aligned_copy
 from fastops._support.checks import Check
 
 Gradients = Sequence[Value | None]
@@ -149,6 +149,8 @@ class Graph:
         self.precision: str | None = None  # to which the products that follow may quantise their operands
         self.winograd = False  # whether the convolutions that follow may take Winograd's form
         self.file_ops: Container[str] | None = None  # only if it is for a file, and never runs: the names that has
+        self.twins: dict[Value, Value] = {}  # what holds a value in the kernels' dtypes; see _compile/legalise.py
+        self.legalised = 0  # nodes
         self._known: dict[Hashable, tuple[Value, ...]] = {}
         self._prepared: Prepared = {}  # from the constants
 
@@ -188,7 +190,7 @@ class Graph:
             (value,) = self._known.setdefault(("size", symbolic.key(number), dtype), (Value((), dtype),))
             self.numbers[value] = number
             return value
-        number = int(number) if dtype == INT64 else float(number)
+        number = int(number) if dtype.kind == "i" else float(number)
         if (key := ("number", repr(number), dtype)) not in self._known:
             with np.errstate(over="ignore"):
                 self._known[key] = (self.hold(np.array(number, dtype), self._prepared),)
@@ -202,12 +204,17 @@ class Graph:
             return self._known[key]
         inferred = op.infer(*inputs, **attributes)
         outputs = (inferred,) if isinstance(inferred, Value) else tuple(inferred)
-        node = Node(op, inputs, attributes, outputs, self.layers)
-        self.nodes.append(node)
-        for value in outputs:
-            self.producers[value] = node
+        self.append(Node(op, inputs, attributes, outputs, self.layers))
         self._known.setdefault(key, outputs)
         return outputs
+
+    def append(self, node: Node) -> None:
+        self.nodes.append(node)
+        for value in node.outputs:
+            self.producers[value] = node
+
+    def legal(self, value: Value) -> Value:
+        return self.twins.get(value, value)
 
     def made_by(self, value: Value, op: Op) -> Node | None:
         node = self.producers.get(value)

@@ -9,7 +9,7 @@ from fastops._support.arrays import Prepared, Shape, check_size
 
 
 class Value:
-    """An array of float32, float64 or int64 whose contents and strides are not known. Conditions are floats."""
+    """An array of floats, integers or bools whose contents and strides are not known."""
 
     __slots__ = ("dtype", "shape")
 

@@ -16,7 +16,7 @@ from fastops._plan import maps, moves
 from fastops._plan.buffer import Buffer
 from fastops._plan.target import Target
 from fastops._support import checks
-from fastops._support.arrays import FLOAT64, INT64
+from fastops._support.arrays import BOOL, FLOAT64, INT64
 from fastops._support.checks import Check
 
 # One operand's gradient, from (dy, y, *operands, **attributes); None where there is none.
@@ -118,20 +118,21 @@ class Negative(Elementwise):
 
 
 class Comparison(Elementwise):
-    """Gives 0 or 1, as a float of its operands' width."""
-
     def infer(self, *inputs: Value, **attributes: float) -> Value:
-        result = super().infer(*inputs)
-        return Value(result.shape, FLOAT64) if result.dtype == INT64 else result
+        return Value(sums.broadcast_shapes(*(x.shape for x in inputs)), BOOL)
 
 
 class Where(Elementwise):
+    """Its condition is a bool or, as in files, a float that is 0 or 1."""
+
     inputs = dict(condition=ANY, yes=NUMBER, no=NUMBER)
 
     def __call__(self, *operands: Any, **attributes: float) -> Value:
         condition, *branches = operands
-        dtype = next((x.dtype for x in branches if isinstance(x, Value)), condition.dtype)
-        return super().__call__(cast(condition, FLOAT64 if dtype == INT64 else dtype), *branches)
+        if condition.dtype != BOOL:
+            dtype = next((x.dtype for x in branches if isinstance(x, Value)), condition.dtype)
+            condition = cast(condition, dtype if dtype.kind == "f" else FLOAT64)
+        return super().__call__(condition, *branches)
 
 
 class Map(Op):
@@ -150,6 +151,8 @@ class Map(Op):
 
 
 class Cast(Op):
+    """Only a float that is 0 or 1 may become a bool."""
+
     name = "cast"
     inputs = dict(x=ANY)
     attributes = dict(dtype=schema.dtype)
@@ -157,8 +160,10 @@ class Cast(Op):
     def __call__(self, x: Value, dtype: np.dtype) -> Value:
         if x.dtype == dtype:
             return x
-        if x in current().numbers and dtype != INT64:
+        if x in current().numbers and dtype.kind == "f":
             return current().number(current().numbers[x], dtype)
+        if x.dtype == BOOL and (spread := current().made_by(x, sums.broadcast)):  # attention looks for a mask's source
+            return sums.broadcast(self(spread.inputs[0], dtype), x.shape)
         return self.node(x, dtype=dtype)
 
     def infer(self, x: Value, *, dtype: np.dtype) -> Value:

@@ -58,7 +58,7 @@ class TableGrad(Op):
 
     def vjp(self, node: Node, wanted: Sequence[bool], g: Value) -> Gradients:
         indices = node.inputs[1]
-        padded = ew.cast(ew.equal(reshape(indices, (indices.size, 1)), node.attributes["padding"]), g.dtype)
+        padded = ew.equal(reshape(indices, (indices.size, 1)), node.attributes["padding"])
         return [ew.where(padded, 0, look_up.node(g, indices, padding=-1, sparse=False))]
 
     def lower(self, b: Lowering, node: Node, dy: Buffer, indices: Buffer) -> Buffer:

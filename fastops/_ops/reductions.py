@@ -15,7 +15,7 @@ from fastops._ops.lowering import Lowering
 from fastops._plan import moves, reduce
 from fastops._plan.buffer import Buffer
 from fastops._support import checks, symbolic
-from fastops._support.arrays import FLOAT32, FLOAT64, INT64, Shape
+from fastops._support.arrays import BOOL, FLOAT32, FLOAT64, INT64, Shape
 
 
 class Extreme(sums.Reduction):
@@ -28,7 +28,8 @@ class Extreme(sums.Reduction):
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
         chosen = ew.equal(node.inputs[0], self.with_all_axes(node, node.outputs[0]))
-        share = ew.divide(self.with_all_axes(node, dy), sums.sum_over(chosen, node.attributes["axes"], keepdims=True))
+        ties = sums.sum_over(ew.cast(chosen, dy.dtype), node.attributes["axes"], keepdims=True)
+        share = ew.divide(self.with_all_axes(node, dy), ties)
         return [ew.where(chosen, share, 0)]
 
 
@@ -71,11 +72,11 @@ class PlaceOfExtreme(Op):
     def decompose(self, x: Value, *, axis: int, keepdims: bool) -> Value:
         length = x.shape[axis]
         chosen = ew.equal(x, self.extreme(x, (axis,), True))
-        if x.dtype != INT64:
+        if x.dtype.kind == "f":
             chosen = ew.where(ew.equal(x, x), chosen, 1)
-        dtype = FLOAT32 if chosen.dtype == FLOAT32 and length < 2**24 else FLOAT64  # one that holds every place
+        dtype = FLOAT32 if x.dtype in (FLOAT32, BOOL) and length < 2**24 else FLOAT64  # one that holds every place
         places = current().constant(np.arange(length).reshape(length, *[1] * (x.ndim - axis - 1)), dtype)
-        return ew.cast(MIN(ew.where(ew.cast(chosen, dtype), places, length), (axis,), keepdims), INT64)
+        return ew.cast(MIN(ew.where(chosen, places, length), (axis,), keepdims), INT64)
 
 
 MAX, MIN, total = Extreme("max"), Extreme("min"), Total()

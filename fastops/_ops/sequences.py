@@ -97,7 +97,8 @@ class SequencePool(Op):
 
         if mode == "max":
             chosen = ew.equal(x, for_each_row(node.outputs[0]))
-            return [ew.where(chosen, for_each_row(ew.divide(dy, self.node(chosen, offsets, mode="sum"))), 0)]
+            ties = self.node(ew.cast(chosen, x.dtype), offsets, mode="sum")
+            return [ew.where(chosen, for_each_row(ew.divide(dy, ties)), 0)]
         if mode == "first":
             return [ew.where(ew.equal(as_column(positions), 0), for_each_row(dy), 0)]
         if mode == "mean":

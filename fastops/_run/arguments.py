@@ -10,7 +10,7 @@ import numpy as np
 from fastops._core import native
 from fastops._run.model import Arrays
 from fastops._support import checks
-from fastops._support.arrays import INT64
+from fastops._support.arrays import BOOL, INT64
 from fastops._support.symbolic import Size
 from fastops._trace import structure
 from fastops._trace.structure import Structure
@@ -83,7 +83,7 @@ def as_input(trace: Trace, array: np.ndarray | None, dtype: np.dtype) -> Traced 
     if array is None:
         trace.graph.inputs.append(None)
         return None
-    return Traced(trace.graph.input(array.shape, INT64 if array.dtype.kind in "iu" else dtype), array.dtype.kind == "b")
+    return Traced(trace.graph.input(array.shape, {"f": dtype, "b": BOOL}.get(array.dtype.kind, INT64)))
 
 
 def map_data(thing: Any, convert: Callable[[Any], Any]) -> Any:

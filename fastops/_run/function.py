@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastops._compile.legalise import legalise
 from fastops._compile.lower import program_for
 from fastops._core import native
 from fastops._graph.value import Value
@@ -100,7 +101,9 @@ class Function(native.Dispatcher):
             trace.graph.inputs = [None if x is None else Value(x.shape, x.dtype) for x in arrays]
             settings = [np.asarray(x) if isinstance(x, traced.Operand) else x for x in options]
             results = trace.record(lambda: self._formula(*trace.graph.inputs, *settings))
-            program = program_for(trace.graph, arrays, [results] if isinstance(results, Value) else results)
+            legalise(trace.graph)
+            results = [results] if isinstance(results, Value) else results
+            program = program_for(trace.graph, arrays, [y and trace.graph.legal(y) for y in results])
             if keyed:
                 self._plans.add(key, program)
         return program

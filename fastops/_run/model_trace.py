@@ -14,6 +14,7 @@ from weakref import ref
 
 import numpy as np
 
+from fastops._compile.legalise import legal_result, legalise
 from fastops._compile.liveness import count_readers
 from fastops._graph.value import Value
 from fastops._guards import kinds
@@ -63,6 +64,7 @@ class ModelTrace(Trace, Calls):
         self.made_here: dict[int, Any] = {}  # the layers that the traced code has constructed, by id
         self.in_users_code = self.ran_users_code = self.holds_modules = False
         self.exits: list[Traced] = []  # what the stage hands out
+        self.outputs: list[Value] = []
         self.entries: list[Traced | None] = []  # what it is handed
         self.cut: Cut | None = None
         self.cuts_ahead = 0  # NumPy layers before the stage begins; negative once it has ended
@@ -105,7 +107,7 @@ class ModelTrace(Trace, Calls):
             result = self._recorder.unwatched(super().call, layer, args, kwargs, taps)
         else:
             result = super().call(layer, args, kwargs, taps)
-        return structure.map_leaves(result, is_traced, lambda y: y.like(y.value))
+        return structure.map_leaves(result, is_traced, lambda y: Traced(y.value))
 
     def _is_all_built_in(self, root: Model) -> bool:
         layers = self._recorder.unwatched(list, root._walk())
@@ -264,7 +266,7 @@ class ModelTrace(Trace, Calls):
         if not self.cuts_ahead:  # the stage begins: what stood in for these values becomes its inputs
             for stand_in, entry in zip([result, *kept], self.entries, strict=True):
                 assert entry is not None
-                stand_in.value, stand_in.is_bool = entry.value, entry.is_bool
+                stand_in.value = entry.value
             self.entries = [result, *kept]
         return result
 
@@ -278,13 +280,14 @@ class ModelTrace(Trace, Calls):
         """For a value outside the stage."""
         return Traced(Value((), FLOAT32))
 
-    def finish(self, floats_too: bool) -> None:
+    def finish(self, width: np.dtype, floats_too: bool) -> None:
         """An integer argument that is only cast to floats is converted before the run, straight from its own dtype."""
         self.reads.arrays.update((p, p._data) for p in self.parameters if isinstance(p, Parameter))
         self.reads.before_each_call += self.refreshes
-        graph = self.graph
+        legalise(graph := self.graph, width)
+        self.outputs = [legal_result(graph, each.value, width) for each in self.exits]
         casts = [node for node in graph.nodes if node.op is cast and node.inputs[0] in graph.inputs]
-        readers = count_readers(graph.nodes, [each.value for each in self.exits]) if casts else {}
+        readers = count_readers(graph.nodes, self.outputs) if casts else {}
         for node in casts:
             (x,), (y,) = node.inputs, node.outputs
             if readers[x] == 1 and y.dtype != INT64 and (floats_too or x.dtype == INT64):
@@ -300,6 +303,6 @@ def _as_argument(x: Traced | np.ndarray | float, dtype: np.dtype) -> Any:
     if isinstance(x, float):
         return x
     if x.dtype.kind != "f":
-        return (x := traced.lift(x)).like(x.value)
+        return Traced(traced.lift(x).value)
     value = traced.as_dtype(x, dtype)
     return Traced(value if isinstance(x, Traced) else shapes.alias(value))  # F.grad tells equal constants apart

@@ -76,7 +76,7 @@ class Planner:
 
         with trace.serving(self._frozen) if self._frozen else nullcontext():
             trace.record(walk)
-        trace.finish(floats_too=not model._is_module)
+        trace.finish(model.dtype, floats_too=not model._is_module)
         return trace
 
 
@@ -93,7 +93,7 @@ def _passed_on(trace: ModelTrace) -> dict[int, int]:
     """The entry that each exit is, if it is one. Entries that nothing else reads are no inputs of the graph."""
     places = {id(entry): index for index, entry in enumerate(trace.entries)}
     passed = {index: places[id(each)] for index, each in enumerate(trace.exits) if id(each) in places}
-    read = count_readers(trace.graph.nodes, [y.value for index, y in enumerate(trace.exits) if index not in passed])
+    read = count_readers(trace.graph.nodes, [y for index, y in enumerate(trace.outputs) if index not in passed])
     trace.graph.inputs = [x if x and read[x] else None for x in trace.graph.inputs]
     return passed
 

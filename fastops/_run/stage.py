@@ -10,6 +10,7 @@ import numpy as np
 
 from fastops._compile import compare, liveness
 from fastops._compile.gradient import gradient
+from fastops._compile.legalise import legalise
 from fastops._compile.lower import Compilation
 from fastops._core import native
 from fastops._graph.graph import Graph, Node, NoSecondDerivative
@@ -81,8 +82,7 @@ class TracedPlan:
             for value, x in zip(trace.graph.inputs, arrays)
         ]
         self.dtypes = dtypes if any(dtype is not None for dtype in dtypes) else None  # that the arrays must be given
-        handed = [y.dtype if y.is_bool else trace.narrowed.get(y.value, y.dtype) for y in trace.exits]
-        self.narrowed = {i: dtype for i, dtype in enumerate(handed) if dtype != trace.exits[i].value.dtype}
+        self.narrowed = {i: y.dtype for i, y in enumerate(trace.exits) if y.dtype != trace.outputs[i].dtype}
         self.program: Program
 
     def convert(self, arrays: Arrays) -> Arrays:
@@ -107,7 +107,7 @@ class Stage(TracedPlan):
         super().__init__(trace, arrays)
         self.results, self.cut, self.graph = results, trace.cut, trace.graph
         self.passed = passed  # the exits that are entries, untouched; the program leaves them out
-        self.outputs = [None if index in passed else each.value for index, each in enumerate(trace.exits)]
+        self.outputs = [None if index in passed else each for index, each in enumerate(trace.outputs)]
         self.learned = {p: value for p, value in trace.parameters.items() if isinstance(p, Parameter)}
         # A backward leaves no older gradient on any of these.
         members = filter(None, (member() for member in trace.members.values()))
@@ -183,7 +183,8 @@ class Stage(TracedPlan):
         graph = self.graph.branch()
         seeds = [Value(y.shape, y.dtype) if y and given else None for y, given in zip(self.outputs, seeded)]
         found = gradient(graph, [(y, seed) for y, seed in zip(self.outputs, seeds) if y and seed], sources, partly)
-        return Derivation(graph, seeds, dict(zip(sources, found)))
+        legalise(graph)
+        return Derivation(graph, seeds, {x: dx and graph.legal(dx) for x, dx in zip(sources, found)})
 
     def _backward_nodes(self, graph: Graph, wanted: Sequence[Value | None]) -> list[Node]:
         nodes = liveness.prune(graph.nodes[len(self.graph.nodes) :], filter(None, wanted))

@@ -40,4 +40,4 @@ class Vetting:
 
 
 def _outline(trace: ModelTrace) -> object:
-    return outline(trace.graph, [each.value for each in trace.exits])
+    return outline(trace.graph, trace.outputs)

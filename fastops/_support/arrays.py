@@ -11,7 +11,7 @@ from fastops._core import native
 
 Shape = tuple[int, ...]
 Prepared = dict[Hashable, Any]  # what has been made, once, from arrays that never change
-FLOAT32, FLOAT64, INT64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
+FLOAT32, FLOAT64, INT64, BOOL = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64), np.dtype(bool)
 LARGEST_BYTES = 2**56  # sums and small multiples of such sizes still fit the kernels' 64-bit indices
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from fastops._graph.value import Value
 from fastops._ops import activations, shapes, sums
 from fastops._ops import elementwise as ew
-from fastops._support.arrays import FLOAT32, FLOAT64, INT64
+from fastops._support.arrays import BOOL, FLOAT32, FLOAT64, INT64
 from fastops._trace.traced import (
     FUNCTIONS,
     Traced,
@@ -30,11 +30,11 @@ LARGEST_MULTIPLIED_POWER = 8  # beyond, exp(b log a) is as fast
 def _rounding_last(rule: Callable[..., Traced], *things: Any) -> Traced:
     """Traced integers enter the rule as float64. In float32 a timestamp would lose its seconds before it is used."""
     operands = [operand(x) for x in things]
-    integers = [isinstance(x, Traced) and x.dtype == INT64 for x in operands]
+    integers = [isinstance(x, Traced) and x.dtype.kind == "i" for x in operands]
     if not any(integers) or (len(operands) > 1 and not any(x.dtype.kind == "f" for x in operands)):
         return rule(*operands)
     y = rule(*(Traced(as_dtype(x, FLOAT64)) if wide else x for x, wide in zip(operands, integers)))
-    return y if y.is_bool else Traced(ew.cast(y.value, float_dtype(operands)))
+    return y if y.dtype == BOOL else Traced(ew.cast(y.value, float_dtype(operands)))
 
 
 def _of_floats(formula: Formula, *operands: Any) -> Traced:
@@ -48,17 +48,16 @@ def _of_numbers(formula: Formula, for_integers: Formula, *operands: Any) -> Trac
 
 def _of_anything(formula: Formula, for_integers: Formula, for_bools: Formula, *operands: Any) -> Traced:
     found = alike(operands)
-    chosen = for_bools if found[0].is_bool else for_integers if found[0].dtype == INT64 else formula
-    return found[0].like(chosen(*(x.value for x in found)))
+    chosen = for_bools if found[0].dtype == BOOL else for_integers if found[0].dtype == INT64 else formula
+    return Traced(chosen(*(x.value for x in found)))
 
 
 def _comparing(formula: Formula, a: Any, b: Any) -> Traced:
-    return Traced(formula(*(x.value for x in alike([a, b]))), is_bool=True)
+    return Traced(formula(*(x.value for x in alike([a, b]))))
 
 
 def _logical(formula: Formula, *operands: Any) -> Traced:
-    conditions = [condition(x) for x in operands]
-    return Traced(formula(*(ew.cast(x, conditions[0].dtype) for x in conditions)), is_bool=True)
+    return Traced(formula(*map(condition, operands)))
 
 
 def _bitwise(formula: Formula, *operands: Any) -> Traced:
@@ -159,8 +158,7 @@ def _multiplied(x: Value, exponent: int) -> Value:
 @implements(np.where)
 def where(chosen: Any, yes: Any, no: Any) -> Traced:
     first, second = alike([yes, no])
-    dtype = FLOAT64 if first.value.dtype == INT64 else first.value.dtype
-    return first.like(ew.where(ew.cast(condition(chosen), dtype), first.value, second.value))
+    return Traced(ew.where(condition(chosen), first.value, second.value))
 
 
 @implements(np.clip)
@@ -171,7 +169,7 @@ def clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
     ):
         if (bound := other_name if bound is None else bound) is not None:
             x = _of_numbers(*formulas, x, bound)
-    return (x := lift(x)).like(x.value)
+    return Traced(lift(x).value)
 
 
 @implements("astype", getattr(np, "astype", "astype"))
@@ -180,10 +178,10 @@ def astype(x: Any, dtype: Any, copy: bool = True) -> Traced:
     if not copy and dtype == x.dtype:
         return x
     if dtype.kind == "b":
-        return Traced(condition(x), is_bool=True)
+        return Traced(condition(x))
     if dtype not in (FLOAT32, FLOAT64) and (dtype.kind != "i" or dtype.itemsize < 4):
         raise TypeError(f"astype: a traced value is float32, float64, int64 or bool, and cannot become {dtype}")
     value = ew.cast(x.value, INT64 if dtype.kind == "i" else dtype)
-    if dtype == np.int32 and not x.is_bool:  # it wraps around as NumPy's does, and then counts as int64
+    if dtype == np.int32 and x.dtype != BOOL:  # it wraps around as NumPy's does, and then counts as int64
         value = ew.subtract(ew.remainder(ew.add(value, 2**31), 2**32), 2**31)
     return Traced(value)

@@ -9,7 +9,7 @@ import numpy as np
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
 from fastops._ops import products, shapes, sums
-from fastops._support.arrays import FLOAT64, INT64
+from fastops._support.arrays import BOOL, FLOAT64, INT64
 from fastops._trace import selecting
 from fastops._trace.traced import Operand, Traced, alike, condition, implements, lift
 
@@ -22,7 +22,7 @@ def _in_floats(formula: Callable[..., Value], operands: Sequence[Any]) -> Traced
     if found[0].dtype.kind == "f":
         return Traced(formula(*(x.value for x in found)))
     result = formula(*(ew.cast(x.value, FLOAT64) for x in found))
-    return Traced(condition(Traced(result)), is_bool=True) if found[0].is_bool else Traced(ew.cast(result, INT64))
+    return Traced(condition(Traced(result)) if found[0].dtype == BOOL else ew.cast(result, INT64))
 
 
 @implements(np.matmul)
@@ -51,7 +51,7 @@ def einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Traced:
     y = _in_floats(lambda *values: _contract(subscripts.replace(" ", ""), values), operands)
     if len(operands) == 1 and isinstance(operands[0], Operand):
         ((_, letters),), result = _parse(subscripts.replace(" ", ""), [(x := lift(operands[0])).value])
-        return x.view(y.value) if set(letters) == set(result) and x.value.dtype == y.value.dtype else y
+        return x.view(y.value) if set(letters) == set(result) and x.dtype == y.dtype else y
     return y
 
 

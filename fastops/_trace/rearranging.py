@@ -45,7 +45,7 @@ FUNCTIONS[np.ravel] = partial(reshape, shape=-1)
 @implements(np.copy)
 def copy(x: Any) -> Traced:
     x = lift(x)
-    return x.like(shapes.alias(x.value))
+    return Traced(shapes.alias(x.value))
 
 
 @implements(np.transpose)
@@ -106,7 +106,7 @@ def concatenate(arrays: Any, axis: Any = 0) -> Traced:
     parts = _parts(arrays)
     if axis is None:
         parts, axis = [reshape(part, -1) for part in parts], 0
-    return parts[0].like(shapes.concatenate(*(part.value for part in parts), axis=axis))
+    return Traced(shapes.concatenate(*(part.value for part in parts), axis=axis))
 
 
 @implements(np.stack)
@@ -146,13 +146,13 @@ def pad(x: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any 
         if not before + after:
             continue
         if mode != "constant":
-            x = x.like(indexing.gather(x.value, axis, axis + 1, indexing.places(x.shape[axis], before, after, mode)))
+            x = Traced(indexing.gather(x.value, axis, axis + 1, indexing.places(x.shape[axis], before, after, mode)))
         elif isinstance(fills, np.ndarray) and not fills[axis].any():
-            x = x.like(shapes.pad(x.value, axis, before, after))
+            x = Traced(shapes.pad(x.value, axis, before, after))
         else:
             ends = [full_like(x, fills[axis, end], shape=shapes.resized(x.shape, axis, widths[end])) for end in (0, 1)]
             x = concatenate([ends[0], x, ends[1]], axis)
-    return x.like(x.value)
+    return Traced(x.value)
 
 
 @implements(np.full_like)
@@ -161,7 +161,7 @@ def full_like(x: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) 
     if isinstance(fill, np.ndarray) and dtype in (FLOAT32, FLOAT64, INT64):  # it need not pass another dtype
         fill = Traced(as_dtype(fill, dtype))
     filled = broadcast_to(arithmetic.astype(fill, dtype), x.shape if shape is None else shape)
-    return filled.like(filled.value)
+    return Traced(filled.value)
 
 
 @implements(np.zeros_like)

@@ -89,9 +89,9 @@ def index(x: Any, key: Any) -> Traced:
     with checks.blaming("indexing"):
         sums.broadcast_shapes(*(indices.shape for indices in arrays.values()))
     if choosing[-1] - choosing[0] < len(choosing):  # side by side, the arrays' axes stay where they are
-        return x.like(gather(value, min(arrays), list(arrays.values())))
+        return Traced(gather(value, min(arrays), list(arrays.values())))
     others = [axis for axis in range(value.ndim) if axis not in arrays]
-    return x.like(gather(shapes.transpose(value, (*arrays, *others)), 0, list(arrays.values())))
+    return Traced(gather(shapes.transpose(value, (*arrays, *others)), 0, list(arrays.values())))
 
 
 def _with_axis(x: Traced, axis: Any) -> tuple[Value, int]:
@@ -104,7 +104,7 @@ def take(x: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Trac
     value, axis = _with_axis(x, axis)
     if checks.choice("mode", mode, ("raise", "wrap", "clip")) != "raise" and (size := value.shape[axis]):
         indices = np.remainder(indices, size) if mode == "wrap" else np.clip(indices, 0, size - 1)
-    return x.like(gather(value, axis, [_checked(indices, axis, value.shape[axis], "np.take")]))
+    return Traced(gather(value, axis, [_checked(indices, axis, value.shape[axis], "np.take")]))
 
 
 @implements(np.take_along_axis)
@@ -116,4 +116,4 @@ def take_along_axis(x: Any, indices: Any, axis: Any = -1) -> Traced:
     sums.broadcast_shapes(shapes.resized(value.shape, axis, 1), shapes.resized(indices.shape, axis, 1))
     places = grid(shapes.resized(value.shape, axis, 1))
     places[axis] = _checked(indices, axis, value.shape[axis], "np.take_along_axis")
-    return x.like(gather(value, 0, places))
+    return Traced(gather(value, 0, places))

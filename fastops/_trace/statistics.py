@@ -10,7 +10,7 @@ from fastops._ops import elementwise as ew
 from fastops._ops import reductions, shapes, sums
 from fastops._ops.reductions import MAX, MIN, Extreme, PlaceOfExtreme
 from fastops._support import checks
-from fastops._support.arrays import FLOAT64, INT64
+from fastops._support.arrays import FLOAT64
 from fastops._trace import arithmetic
 from fastops._trace.traced import FUNCTIONS, Traced, alike, floats, implements, lift
 
@@ -44,7 +44,7 @@ def mean(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False)
 @implements(np.var)
 def var(x: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Traced:
     rounded = _as_float(x, dtype)
-    x = _as_float(x, FLOAT64) if dtype is None and lift(x).dtype == INT64 else rounded  # large integers would cancel
+    x = _as_float(x, FLOAT64) if dtype is None and lift(x).dtype.kind == "i" else rounded  # large integers would cancel
     variance = reductions.variance(x.value, _axes(axis, x), keepdims, checks.number("ddof", ddof))
     return Traced(ew.cast(variance, rounded.dtype))
 
@@ -56,7 +56,7 @@ def std(x: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdim
 
 def _extreme(op: Extreme, x: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
     x = lift(x)
-    return x.like(op(x.value, axis, keepdims))
+    return Traced(op(x.value, axis, keepdims))
 
 
 def _place(op: PlaceOfExtreme, x: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:

@@ -33,7 +33,6 @@ class Trace:
         self.token = object()  # its values hold this, and not the trace, which holds them
         self.frozen: dict[int, Prepared] = {}  # by the ids of predictors' arrays, which never change
         self.parameters: dict[Learned, Value] = {}  # those that are not frozen
-        self.narrowed: dict[Value, np.dtype] = {}  # the dtypes of integer results that callers do not get as int64
         self.refreshes: list[partial[None]] = []  # to be called before each run
         self.editable: set[Value] = set()  # the held arrays of users', which may change between forward and backward
         self.overwritten: list[tuple[ref[np.ndarray], str, FrameType]] = []  # by `array += x`, with that line

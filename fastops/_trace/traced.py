@@ -18,7 +18,7 @@ from fastops._guards.state import owner_of
 from fastops._ops import elementwise as ew
 from fastops._ops import shapes
 from fastops._support import checks, symbolic
-from fastops._support.arrays import INT64, Shape
+from fastops._support.arrays import BOOL, INT64, Shape
 from fastops._trace.aliases import Memory
 from fastops._trace.trace import ACTIVE, Trace, users_frame
 
@@ -179,13 +179,13 @@ _add_methods()
 
 
 class Traced(Operand):
-    """Stands for an array in a trace. A bool one has a float `value` that is 0 or 1."""
+    """Stands for an array in a trace."""
 
-    __slots__ = ("is_bool", "memory", "token", "value")
+    __slots__ = ("memory", "token", "value")
 
-    def __init__(self, value: Value, is_bool: bool = False, owner: str = "") -> None:
+    def __init__(self, value: Value, owner: str = "") -> None:
         """`owner` names what it is, if NumPy would write into state that outlives the call."""
-        self.value, self.is_bool, self.token = value, is_bool, active().token
+        self.value, self.token = value, active().token
         self.memory = Memory(value, owner) if owner else None  # otherwise made when it is first shared or written
 
     @property
@@ -194,23 +194,14 @@ class Traced(Operand):
 
     @property
     def dtype(self) -> np.dtype:  # type: ignore[override]
-        return np.dtype(bool) if self.is_bool else self.value.dtype
-
-    def like(self, value: Value) -> Traced:
-        """Another value with elements of the same kind."""
-        return Traced(value, self.is_bool)
+        return self.value.dtype
 
     def view(self, value: Value) -> Traced:
         """Another value that in NumPy would share this one's memory. One of shape () is a scalar there, and a copy."""
-        if not value.shape:
-            return lift(self.with_memory(value)).like(value)
-        return self.with_memory(value)
-
-    def with_memory(self, value: Value) -> Traced:
         self.memory = self.memory or Memory(self.value)
-        other = self.like(value)
+        other = Traced(value)
         other.memory = self.memory
-        return other
+        return other if value.shape else Traced(lift(other).value)
 
     def _overwrite(self, other: Any, *, ufunc: np.ufunc) -> Traced:
         result = _call(ufunc, self, other)
@@ -265,7 +256,7 @@ class Traced(Operand):
         raise UntraceableAttribute(f"ndarray.{name} cannot be traced. Use the operations that docs/tracing.md lists")
 
     def __deepcopy__(self, _: object = None) -> Traced:
-        return self if ACTIVE.get() is None else lift(self).like(self.value)
+        return self if ACTIVE.get() is None else Traced(lift(self).value)
 
     __copy__ = __deepcopy__
 
@@ -292,7 +283,7 @@ def _fitted(result: Traced, target: Traced | np.ndarray) -> Traced:
         raise ValueError(f"a result of shape {result.shape} cannot go into an array of {target.shape}. {advice}")
     if result.dtype.kind != target.dtype.kind.replace("u", "i"):
         raise TypeError(f"a result of dtype {result.dtype} cannot go into an array of {target.dtype}. {advice}")
-    return result.like(ew.cast(result.value, target.value.dtype)) if isinstance(target, Traced) else result
+    return Traced(ew.cast(result.value, target.dtype)) if isinstance(target, Traced) else result
 
 
 def _writes_outside(owner: str) -> TypeError:
@@ -354,7 +345,7 @@ def operand(x: Any, name: str = "an operand") -> Traced | np.ndarray:
     if holds_operands(x):
         parts = alike(x)
         stacked = shapes.concatenate(*(shapes.reshape(part.value, (1, *part.shape)) for part in parts), axis=0)
-        return parts[0].like(stacked)
+        return Traced(stacked)
     return checks.real_array(name, x)
 
 
@@ -378,10 +369,7 @@ def alike(things: Sequence[Any], bools: bool = True) -> list[Traced]:
     """In the one dtype that they have together. Without `bools`, those count as integers."""
     operands = [operand(x) for x in things]
     kinds = {x.dtype.kind for x in operands}
-    if bools and kinds == {"b"}:
-        dtype = next((x.value.dtype for x in operands if isinstance(x, Traced)), active().dtype)
-        return [Traced(as_dtype(x, dtype), is_bool=True) for x in operands]
-    dtype = float_dtype(operands) if "f" in kinds else INT64
+    dtype = float_dtype(operands) if "f" in kinds else BOOL if bools and kinds == {"b"} else INT64
     return [Traced(as_dtype(x, dtype)) for x in operands]
 
 
@@ -396,6 +384,6 @@ def unread(x: Any) -> Traced:
 
 
 def condition(x: Any) -> Value:
-    """1 where x is not 0."""
+    """True where x is not 0."""
     x = lift(x)
-    return x.value if x.is_bool else ew.logical_not(ew.equal(x.value, 0))
+    return x.value if x.dtype == BOOL else ew.logical_not(ew.equal(x.value, 0))

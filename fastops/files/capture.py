@@ -65,7 +65,7 @@ def capture(
         trace = _ExportTrace(model.dtype if model._is_module else FLOAT64, operations)
         with trace.serving(Frozen(dict.fromkeys(map(id, model._live_state().values()), {}), False)):
             trace.record(lambda: _walk(trace, model, arrays, form, free_axes))
-        trace.finish(floats_too=not model._is_module)
+        trace.finish(model.dtype, floats_too=not model._is_module)
         return trace
 
     if (plain := record([()] * len(names))).ran_users_code:  # an error of the model itself is raised as it is
@@ -131,12 +131,12 @@ def _listed(model: Layer, trace: _ExportTrace, names: list[str], arrays: list[np
         (value, Port(unique(name, taken), value.dtype if x.dtype.kind == "f" else x.dtype, value.shape))
         for name, value, x in zip(names, filter(None, graph.inputs), arrays)
     ]
-    nodes = prune([node for node in graph.nodes if node.op is not NEXT_KEY], [y.value for y in trace.exits])
+    nodes = prune([node for node in graph.nodes if node.op is not NEXT_KEY], trace.outputs)
     held = [node.op.as_stored(node) for node in nodes]
     steps = [Step(node.op.name, node.inputs, node.attributes, node.outputs, node.layers[0]) for node in held]
     outputs = [
-        (y.value, Port(unique(name, taken), trace.narrowed.get(y.value, y.dtype), y.shape))
-        for name, y in _results(model, trace.result)
+        (value, Port(unique(name, taken), y.dtype, y.shape))
+        for value, (name, y) in zip(trace.outputs, _results(model, trace.result))
     ]
     read = dict.fromkeys([*(x for step in steps for x in step.inputs), *(y for y, _ in outputs)])
     numbers = [
@@ -148,7 +148,7 @@ def _listed(model: Layer, trace: _ExportTrace, names: list[str], arrays: list[np
     live = {*(x for x, _ in inputs), *(y for step in steps for y in step.outputs)}
     taps = {key: x for key, x in _taps(trace).items() if x in live}
     widths = [value.dtype for value, port in inputs if value.dtype != INT64 and port.dtype != bool]
-    dtype = max(widths, default=model.dtype if model.parameters() else trace.exits[0].value.dtype)
+    dtype = max(widths, default=model.dtype if model.parameters() else trace.outputs[0].dtype)
     listing = Listing(model.name, FLOAT32 if dtype == INT64 else dtype, inputs, steps, outputs, taps)
     return Capture(listing, tensors, list(trace.symbols.requirements.values()))
 
@@ -179,4 +179,6 @@ def _taps(trace: _ExportTrace) -> dict[str, Value]:
     found: dict[str, list[Any]] = {}
     for layer, name, y in [*trace.named, *((layer, "", result) for layer, result in trace.log)]:
         found.setdefault(child_path(trace.paths[id(layer)], name), []).append(y)
-    return {key: y.value for key, (y, *others) in found.items() if key and not others and is_traced(y)}
+    return {
+        key: trace.graph.legal(y.value) for key, (y, *others) in found.items() if key and not others and is_traced(y)
+    }

@@ -14,10 +14,10 @@ from fastops._disk.tensor_file import StoredTensor
 from fastops._graph.graph import OPS, Op
 from fastops._graph.schema import ANY, MOST_AXES
 from fastops._graph.value import Value
-from fastops._ops.elementwise import cast
+from fastops._ops.elementwise import Comparison, cast
 from fastops._run.randomness import NoiseStream
 from fastops._support import checks, symbolic
-from fastops._support.arrays import FLOAT32, aligned_empty
+from fastops._support.arrays import BOOL, FLOAT32, FLOAT64, INT64, aligned_empty
 from fastops._trace.trace import Trace
 from fastops._trace.traced import Traced, active
 from fastops.files.listing import ROLES, Capture, Listing, Name, Port, Step, Tensor, check_node_count, describe
@@ -45,10 +45,12 @@ class StoredModel(LoadedModel):
             return _size_step(step.operator, *inputs, **attributes)
         if "dtype" in attributes:
             attributes["dtype"] = self._float_dtype(PORT_DTYPES[attributes["dtype"]]).name
-        operands = [None if x is None else _value(x) for x in inputs]
+        operands = [None if x is None else _as_number(_value(x), self.dtype) for x in inputs]
         if step.operator == "uniform":
             operands.insert(0, active().noise_state())
-        made = op.checked(*_widened(op, operands), **attributes)
+        made = op.checked(*(alike := _widened(op, operands)), **attributes)
+        if isinstance(op, Comparison):
+            made = _as_number(made, FLOAT64 if alike[0].dtype == INT64 else alike[0].dtype)
         return [made] if isinstance(made, Value) else made
 
     def _sources(self, trace: Trace, given: Sequence[Any]) -> dict[Name, Any]:
@@ -71,7 +73,12 @@ def _value(x: Any) -> Value:
     return x if isinstance(x, Value) else x.value
 
 
-def _widened(op: Op, inputs: list[Value | None]) -> list[Value | None]:
+def _as_number(x: Value, dtype: np.dtype) -> Value:
+    """A file has the kernels' dtypes, in which a bool is a float."""
+    return cast(x, dtype) if x.dtype == BOOL else x
+
+
+def _widened(op: Op, inputs: list[Value | None]) -> list[Any]:
     """Floats that must be alike differ once a model has been converted, since a loss's total stays float64."""
     floats = {x for x, (_, kind) in zip(inputs, op.schema_of(inputs)) if x and x.dtype.kind == "f" and kind != ANY}
     widest = max((x.dtype for x in floats), default=FLOAT32)

@@ -19,7 +19,7 @@ from fastops._run.model import Arrays, child_path
 from fastops._run.model_trace import ModelTrace
 from fastops._run.randomness import MaskStream
 from fastops._support import checks, symbolic
-from fastops._support.arrays import INT64, Shape
+from fastops._support.arrays import BOOL, INT64, Shape
 from fastops._support.changes import Change
 from fastops._trace import structure, traced
 from fastops._trace.trace import ACTIVE, Trace
@@ -115,7 +115,8 @@ class LoadedModel(Module):
             if key in self._parameters:
                 values[name] = Traced(trace.parameter(self._parameters[key]))
             else:
-                values[name] = Traced(trace.buffer(self._arrays[key]), self._arrays[key].dtype.kind == "b")
+                buffer = trace.buffer(self._arrays[key])
+                values[name] = Traced(cast(buffer, BOOL) if self._arrays[key].dtype == BOOL else buffer)
         optional = given[-1] if len(given) > len(self.inputs) else {}
         ports = [*self._listing.inputs, *((name, self._optional_inputs[name]) for name in optional)]
         for (name, port), x in zip(ports, [*given[: len(self.inputs)], *optional.values()]):
@@ -158,9 +159,7 @@ class LoadedModel(Module):
             return y.astype(bool)
         if port.dtype.kind == "f":
             return Traced(cast(y.value, self._float_dtype(port.dtype)))
-        y = y.astype(INT64).copy()
-        trace.narrowed[y.value] = port.dtype
-        return y
+        return Traced(cast(cast(y.value, INT64), port.dtype))
 
     def _try_out(self, shapes: Sequence[Shape]) -> None:
         """Traces it for inputs of these shapes, so that every step is checked now. Nothing is planned."""

@@ -12,6 +12,7 @@ from typing import Any
 
 from fastops._ops.elementwise import cast
 from fastops._run.model_trace import ModelTrace
+from fastops._support.arrays import BOOL, INT64
 from fastops._trace.trace import ACTIVE
 from fastops._trace.traced import Traced
 from fastops.layers.tree import Tree
@@ -37,7 +38,7 @@ def _report(layer: Any, name: str) -> Any:
         return object.__getattribute__(layer, name)
     array = attributes[name]
     trace.editable.add(value := trace.buffer(array))
-    return Traced(cast(value, trace.dtype) if array.dtype.kind == "f" else value, array.dtype.kind == "b", "a buffer")
+    return Traced(cast(value, {"f": trace.dtype, "b": BOOL}.get(array.dtype.kind, INT64)), owner="a buffer")
 
 
 @contextmanager
