@@ -12,7 +12,7 @@ VIEWS = (shapes.alias, ew.detach, shapes.reshape, shapes.transpose)
 SELECTIONS = (shapes.view, indexing.take)
 
 
-def postpone(graph: Graph, nodes: Sequence[Node]) -> list[Node]:
+def postpone(graph: Graph, nodes: Sequence[Node], kept: Sequence[Value]) -> list[Node]:
     """Selects before it casts. The nodes that this leaves without a reader are still there."""
     uncast: dict[Value, Value] = {}
     result: list[Node] = []

@@ -1,15 +1,19 @@
-"""Fuses a node into the one that makes its operand: a bias, a residual, an activation, or a frozen batch norm."""
+"""Fuses a node into the one that makes its operand: a bias, a residual, an activation, or a frozen batch norm.
 
-from collections.abc import Sequence
+The fused node has further inputs, which its attribute `fused` names, and may have an `activation` and a `ceiling`.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 from fastops._compile import folding
-from fastops._compile.folding import BIAS
-from fastops._compile.liveness import count_readers
-from fastops._graph.graph import Graph, Node, Op, layers_of
+from fastops._compile.fusion import Fusions, Schedule
+from fastops._graph.graph import Node, Op, layers_of
+from fastops._graph.pattern import Is
 from fastops._graph.value import Value
 from fastops._ops import activations
 from fastops._ops.batch_norm import ARRANGE_FOR_NORM, batch_norm
-from fastops._ops.elementwise import Elementwise, add, at_least, at_most, multiply
+from fastops._ops.elementwise import add, at_least, at_most, multiply
 from fastops._ops.products import product
 from fastops._plan.moves import Activation
 
@@ -18,127 +22,105 @@ ACTIVATIONS: dict[Op, Activation] = {
     activations.plain_softplus: Activation.SOFTPLUS,
     activations.gelu: Activation.GELU,
 }
-# Of (the activation's result, dy).
 GATES: dict[Op, Activation] = {activations.relu_grad: Activation.RELU, activations.softplus_gate: Activation.SOFTPLUS}
-CEILINGS = (at_most, activations.capped)  # after a ReLU, as in ReLU6
-ACTIVATING = (*ACTIVATIONS, at_least, *CEILINGS)  # at_least is a ReLU if its bound is 0
+PRODUCER = Is(lambda op: op.has_epilogue, name="producer", readers=1)
+Merge = Callable[..., Node | None]  # of the schedule and the pattern's names: the producer with the last node's work
+
+fuse = Fusions()
 
 
-def fuse(graph: Graph, nodes: Sequence[Node], kept: Sequence[Value]) -> list[Node]:
-    """A fused node has further inputs, which its attribute `fused` names, and may have an `activation` or more."""
-    fusion = _Fusion(graph, nodes, kept)
-    for node in nodes:
-        fusion.append(node)
-    return [node for node in fusion.placed if node is not None]
+def _epilogue(pattern: Is) -> Callable[[Merge], Merge]:
+    """For a pattern that leads from PRODUCER to a node named `last`."""
 
-
-class _Fusion:
-    def __init__(self, graph: Graph, nodes: Sequence[Node], kept: Sequence[Value]) -> None:
-        self.graph, self.readers = graph, count_readers(nodes, kept)
-        self.placed: list[Node | None] = []
-        self.made_at: dict[Value, int] = {}
-        self.read_so_far: set[Value] = set()
-
-    def append(self, node: Node) -> None:
-        for value in self.candidates(node):
-            if self.merge(node, value):
-                break
-        else:
-            if not self.add_as_output(node):
-                self.put(node, len(self.placed))
-        self.read_so_far.update(node.inputs)
-
-    def put(self, node: Node, at: int) -> None:
-        self.placed[at : at + 1] = [node]
-        for value in node.outputs:
-            self.made_at[value] = at
-
-    def add_as_output(self, node: Node) -> bool:
-        """Backward reads a GELU's input, so there a product stores both."""
-        if node.op is not activations.gelu or node.inputs[0] not in self.made_at:
-            return False
-        at = self.made_at[node.inputs[0]]
-        producer = self.placed[at]
-        if producer is None or producer.op is not product or producer.inputs[1].ndim != 2:
-            return False
-        if producer.outputs[1:] or "activation" in producer.attributes:
-            return False
-        self.put(producer._replace(outputs=producer.outputs + node.outputs, layers=layers_of(producer, node)), at)
-        return True
-
-    def only_for_reader(self, value: Value) -> Node | None:
-        """The node that makes a value as its first output, if just one reader wants that."""
-        node = self.placed[self.made_at[value]] if self.readers[value] == 1 and value in self.made_at else None
-        return node if node is not None and node.outputs[0] is value else None
-
-    def candidates(self, node: Node) -> Sequence[Value]:
-        if node.op is batch_norm:
-            arranged = self.only_for_reader(node.inputs[0])
-            return arranged.operands if arranged and arranged.op is ARRANGE_FOR_NORM else ()
-        if node.op in (add, multiply):
-            return node.inputs
-        if node.op in ACTIVATING:
-            return node.inputs[:1]
-        return node.inputs[1:] if node.op in GATES else ()
-
-    def merge(self, node: Node, value: Value) -> bool:
-        producer = self.only_for_reader(value)
-        if producer is None or not producer.op.has_epilogue or value.shape != node.outputs[0].shape:
-            return False
-        merged = self.merged(producer, node, value)
-        if merged is None:
-            return False
-        merged = merged._replace(outputs=(node.outputs[0], *producer.outputs[1:]), layers=layers_of(producer, node))
-        at = self.made_at[value]
-        if any(self.made_at.get(operand, -1) > at for operand in merged.inputs):  # then it takes the later place
-            passed_by = not self.read_so_far.isdisjoint(producer.outputs[1:])
-            if passed_by or any(self.readers[state] > 1 for state in producer.op.writes(producer)):
+    def register(merge: Merge) -> Merge:
+        @fuse.of(pattern)
+        def rewrite(schedule: Schedule, producer: Node, last: Node, **others: Any) -> bool:
+            merged = producer.outputs[0].shape == last.outputs[0].shape and merge(schedule, producer, last, **others)
+            if not merged:
                 return False
-            self.placed[at], at = None, len(self.placed)
-        if node.op is batch_norm:
-            self.placed[self.made_at[node.inputs[0]]] = None
-        self.put(merged, at)
-        return True
+            merged = merged._replace(outputs=(last.outputs[0], *producer.outputs[1:]), layers=layers_of(producer, last))
+            place = schedule.place_of(producer)
+            waits = any(schedule.places.get(x, -1) > place for x in merged.inputs)  # for an operand that comes later
+            if waits and not _may_wait(schedule, producer, last):
+                return False
+            stays, goes = (last, producer) if waits else (producer, last)
+            inner = [(node, ()) for node in others.values() if isinstance(node, Node)]
+            schedule.replace((goes, []), *inner, (stays, [merged]))
+            return True
 
-    def merged(self, producer: Node, node: Node, value: Value) -> Node | None:
-        if node.op is batch_norm:
-            return None if self.readers[node.outputs[1]] else folding.frozen_norm(self.graph, producer, node)
-        if node.op in ACTIVATING:
-            return self.activate(producer, node)
-        other = node.inputs[node.inputs[0] is value]
-        merged = None if node.op is multiply else self.absorb(producer, node, value, other)
-        if merged or node.op in GATES or any(self.readers[each] for each in producer.outputs[1:]):
-            return merged
-        return folding.arithmetic(self.graph, producer, node, other)
+        return merge
 
-    def activate(self, producer: Node, node: Node) -> Node | None:
-        attributes, bound = producer.attributes, self.graph.numbers.get(node.inputs[-1])
-        if node.op in CEILINGS:
-            after_relu = attributes.get("activation") is Activation.RELU and "gate" not in attributes.get("fused", ())
-            fits = after_relu and "ceiling" not in attributes and bound is not None and bound > 0
-            return producer._replace(attributes={**attributes, "ceiling": bound}) if fits else None
-        if "activation" in attributes or (node.op is at_least and bound != 0):
-            return None
-        return producer._replace(attributes={**attributes, "activation": ACTIVATIONS.get(node.op, Activation.RELU)})
-
-    def absorb(self, producer: Node, node: Node, value: Value, other: Value) -> Node | None:
-        if "activation" in producer.attributes:
-            return None
-        fused = producer.attributes.get("fused", ())
-        if node.op in GATES:
-            attributes = {**producer.attributes, "fused": (*fused, "gate"), "activation": GATES[node.op]}
-        elif fused or ((chain := self.only_for_reader(other)) and isinstance(chain.op, Elementwise)):
-            return None  # a chain is one pass with or without the sum at its end
-        elif _takes_bias(producer, other):
-            return producer._replace(inputs=(*producer.inputs[:BIAS], other, *producer.inputs[BIAS + 1 :]))
-        else:
-            attributes = {**producer.attributes, "fused": ("addend",)}
-        if other.shape != value.shape:
-            return None
-        return producer._replace(inputs=(*producer.inputs, other), attributes=attributes)
+    return register
 
 
-def _takes_bias(producer: Node, term: Value) -> bool:
-    if producer.op is not product or producer.inputs[1].ndim != 2 or producer.inputs[BIAS] is not None:
+def _may_wait(schedule: Schedule, producer: Node, last: Node) -> bool:
+    """Whether nothing before `last` needs the producer's other outputs, and nothing else reads what it writes."""
+    others = set(producer.outputs[1:])
+    if others and any(not others.isdisjoint(node.inputs) for node in schedule.between(producer, last)):
         return False
-    return term.shape[-1:] == (term.size,) == producer.outputs[0].shape[-1:]
+    return all(schedule.readers[state] == 1 for state in producer.op.writes(producer))
+
+
+def _with_operand(producer: Node, name: str, operand: Value, **attributes: Any) -> Node | None:
+    if "activation" in producer.attributes or operand.shape != producer.outputs[0].shape:
+        return None
+    fused = (*producer.attributes.get("fused", ()), name)
+    return producer._replace(inputs=(*producer.inputs, operand)).with_attributes(fused=fused, **attributes)
+
+
+def _is_of_matrices(node: Node) -> bool:
+    return node.op is product and node.input("right").ndim == 2
+
+
+@_epilogue(Is(add, PRODUCER, "term", name="last"))
+def _bias_or_residual(schedule: Schedule, producer: Node, last: Node, term: Value) -> Node | None:
+    if producer.attributes.keys() & {"fused", "activation"} or schedule.ends_chain(term):
+        return None
+    is_row = term.shape[-1:] == (term.size,) == producer.outputs[0].shape[-1:]
+    if is_row and _is_of_matrices(producer) and producer.input("bias") is None:
+        return producer.with_inputs(bias=term)
+    return _with_operand(producer, "addend", term) or _each_channel(schedule, producer, last, term)
+
+
+@_epilogue(Is(multiply, PRODUCER, "term", name="last"))
+def _each_channel(schedule: Schedule, producer: Node, last: Node, term: Value) -> Node | None:
+    others_are_read = any(schedule.readers[each] for each in producer.outputs[1:])
+    return None if others_are_read else folding.arithmetic(schedule.graph, producer, last, term)
+
+
+@_epilogue(Is(batch_norm, Is(ARRANGE_FOR_NORM, PRODUCER, name="arranged", readers=1), name="last"))
+def _frozen_norm(schedule: Schedule, producer: Node, last: Node, arranged: Node) -> Node | None:
+    return None if schedule.readers[last.outputs[1]] else folding.frozen_norm(schedule.graph, producer, last)
+
+
+@_epilogue(Is(at_least, PRODUCER, 0.0, name="last"))
+@_epilogue(Is(tuple(ACTIVATIONS), PRODUCER, name="last"))
+def _activation(schedule: Schedule, producer: Node, last: Node) -> Node | None:
+    if "activation" in producer.attributes:
+        return None
+    return producer.with_attributes(activation=ACTIVATIONS.get(last.op, Activation.RELU))
+
+
+@_epilogue(Is((at_most, activations.capped), PRODUCER, "bound", name="last"))
+def _ceiling(schedule: Schedule, producer: Node, last: Node, bound: Value) -> Node | None:
+    """After a ReLU, as in ReLU6."""
+    attributes, ceiling = producer.attributes, schedule.graph.numbers.get(bound, 0)
+    after_relu = attributes.get("activation") is Activation.RELU and "gate" not in attributes.get("fused", ())
+    fits = after_relu and "ceiling" not in attributes and ceiling > 0
+    return producer.with_attributes(ceiling=ceiling) if fits else None
+
+
+@_epilogue(Is(tuple(GATES), "activated", PRODUCER, name="last"))
+def _gate(schedule: Schedule, producer: Node, last: Node, activated: Value) -> Node | None:
+    """An activation's gradient, from its result."""
+    return _with_operand(producer, "gate", activated, activation=GATES[last.op])
+
+
+@fuse.of(Is(activations.gelu, Is(product, name="producer"), name="gelu"))
+def _gelu_as_output(schedule: Schedule, producer: Node, gelu: Node) -> bool:
+    """Where backward reads a GELU's input too, a product stores both."""
+    if not _is_of_matrices(producer) or producer.outputs[1:] or "activation" in producer.attributes:
+        return False
+    both = producer._replace(outputs=producer.outputs + gelu.outputs, layers=layers_of(producer, gelu))
+    schedule.replace((gelu, []), (producer, [both]))
+    return True

@@ -11,8 +11,6 @@ from fastops._ops.elementwise import multiply
 from fastops._ops.products import product
 from fastops._plan import stored
 
-BIAS = 2  # the place of that input in a product, a convolution and a batch norm; in the first two the factor follows
-
 
 def _fixed(graph: Graph, value: Value) -> Held | None:
     """The array that never changes, of which the value is a view."""
@@ -34,7 +32,8 @@ def _vectors(graph: Graph, *values: Value | None) -> list[np.ndarray] | None:
 
 def frozen_norm(graph: Graph, producer: Node, norm: Node) -> Node | None:
     by_channel = producer.op is conv2d or (producer.op is product and producer.outputs[0].ndim == 2)
-    state = _vectors(graph, *norm.inputs[1:5]) if by_channel and all(norm.inputs[1:5]) else None
+    given = [norm.input(name) for name in ("weight", "bias", "mean", "variance")]
+    state = _vectors(graph, *given) if by_channel and all(given) else None
     if not state or norm.attributes["by_batch"]:
         return None
     gain, shift, mean, variance = state
@@ -57,14 +56,17 @@ def arithmetic(graph: Graph, producer: Node, node: Node, other: Value) -> Node |
 
 
 def _scaled(graph: Graph, producer: Node, scale: np.ndarray, shift: np.ndarray) -> Node | None:
-    (x, weights, bias, *others), is_norm = producer.inputs, producer.op is batch_norm
-    held, own = _fixed(graph, weights), _vectors(graph, bias, weights if is_norm else others[0])
+    """The producer, with its result times `scale` plus `shift`."""
+    gain = "weight" if producer.op is batch_norm else "factor"  # the input that multiplies each channel
+    held = _fixed(graph, producer.input("right" if producer.op is product else "weight"))
+    own = _vectors(graph, producer.input("bias"), producer.input(gain))
     if not held or held.prepared is None or not own or producer.attributes.keys() & {"fused", "activation"}:
         return None
+    (own_bias, own_gain), dtype = own, producer.outputs[0].dtype
     with np.errstate(all="ignore"):
-        bias = graph.constant(shift + own[0] * scale if own[0].size else shift, x.dtype)
-        scale = scale * own[1] if own[1].size else scale
-    if is_norm:
-        return producer._replace(inputs=(x, graph.constant(scale, x.dtype), bias, *others))
+        bias = graph.constant(shift + own_bias * scale if own_bias.size else shift, dtype)
+        scale = scale * own_gain if own_gain.size else scale
+    if producer.op is batch_norm:
+        return producer.with_inputs(weight=graph.constant(scale, dtype), bias=bias)
     held.prepared.setdefault(key := ("factor", scale.tobytes()), scale)  # its address names the packed weights
-    return producer._replace(inputs=(x, weights, bias, graph.hold(held.prepared[key], held.prepared), *others[1:]))
+    return producer.with_inputs(bias=bias, factor=graph.hold(held.prepared[key], held.prepared))

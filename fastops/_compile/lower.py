@@ -1,16 +1,26 @@
 """Runs the passes over a graph's nodes, and has each node that is left emit its primitives."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from fastops._compile import casts, chains, concatenations, epilogues, liveness, norm_pool, residuals
+from fastops._compile import casts, chains, concatenations, epilogues, liveness, norms
 from fastops._graph.graph import Graph, Node
 from fastops._graph.value import Value
 from fastops._ops.lowering import Lowering
 from fastops._plan import moves
 from fastops._plan.buffer import Buffer
 from fastops._plan.program import Program
+
+# Each takes the graph, the nodes in running order and the values that must be made, and gives other nodes.
+PASSES: list[Callable[[Graph, Sequence[Node], Sequence[Value]], Sequence[Node]]] = [
+    casts.postpone,
+    lambda graph, nodes, kept: liveness.prune(nodes, kept),
+    norms.fuse_pooling,
+    epilogues.fuse,
+    norms.fuse_residuals,
+    chains.join,
+]
 
 
 class Compilation:
@@ -32,9 +42,8 @@ class Compilation:
     ) -> None:
         """Makes the `kept` values, and writes each of `stores` to its array."""
         b, kept = self.b, [*kept, *(value for value, _ in stores)]
-        nodes = liveness.prune(casts.postpone(self.graph, nodes), kept)
-        nodes = epilogues.fuse(self.graph, norm_pool.fuse(nodes, kept), kept)
-        nodes = chains.join(self.graph, residuals.fuse(nodes, kept), kept)
+        for each in PASSES:
+            nodes = each(self.graph, nodes, kept)
         b.needed = {*kept, *(value for node in nodes for value in node.inputs)}
         targets: dict[Value, list[Buffer]] = {}
         for value, array in stores:

@@ -35,6 +35,16 @@ class Node(NamedTuple):
         unread = self.op.layout_input
         return [*filter(None, self.inputs if unread is None else self.inputs[:unread] + self.inputs[unread + 1 :])]
 
+    def input(self, name: str) -> Any:
+        return self.inputs[self.op.input_names.index(name)]
+
+    def with_inputs(self, **new: Value) -> Node:
+        named = [new.get(name, x) for name, x in zip(self.op.input_names, self.inputs)]
+        return self._replace(inputs=(*named, *self.inputs[len(named) :]))
+
+    def with_attributes(self, **new: Any) -> Node:
+        return self._replace(attributes={**self.attributes, **new})
+
 
 def layers_of(*nodes: Node) -> tuple[str, ...]:
     """For the node that takes the place of these."""
@@ -55,13 +65,14 @@ class Op:
     inputs: Mapping[str, Input] = {}
     attributes: Mapping[str, Check] = {}
     is_variadic = False  # its one input may be repeated
+    commutes = False  # its two inputs may change places
     is_differentiable = True  # else its outputs count as constants
     has_lowering = True  # else it is always decomposed before it runs
     has_epilogue = False  # it can add a residual and apply an activation before it stores output 0
     layout_input: int | None = None  # an input of which only the memory order is used
 
     def __init__(self, name: str = "") -> None:
-        self.name = name or self.name
+        self.name, self.input_names = name or self.name, tuple(self.inputs)
         self._public_inputs = [(key, each) for key, each in self.inputs.items() if each is not INTERNAL]
         if self.inputs or self.attributes:
             OPS[self.name] = self

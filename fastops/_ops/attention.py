@@ -63,7 +63,7 @@ class Attention(Op):
         if dy is None or any(inner):
             raise no_second_derivative(self.name)
         *gradients, d_mask = ATTENTION_GRAD(*node.inputs, dy, *node.outputs, **node.attributes)
-        return [*gradients, sums.sum_to(d_mask, node.inputs[3].shape) if wanted[3] else None]
+        return [*gradients, sums.sum_to(d_mask, node.input("mask").shape) if wanted[3] else None]
 
     def lower(self, b: Lowering, node: Node, *inputs: Any) -> list[Buffer | None]:
         x, (result, *statistics) = plan.Operands(*inputs), node.outputs
@@ -73,7 +73,7 @@ class Attention(Op):
         return [y, largest, inverse]
 
     def as_stored(self, node: Node) -> Node:
-        if node.inputs[5] is not None:
+        if node.input("key") is not None:
             culprit = f"layer {node.layers[0]!r}" if node.layers[0] else "the model"
             raise TypeError(
                 f"export: a file cannot hold attention with dropout, which {culprit} runs in eval mode; "
@@ -82,7 +82,7 @@ class Attention(Op):
         return super().as_stored(node)
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
-        mask, offsets, key = node.inputs[3:6]
+        mask, offsets, key = map(node.input, ("mask", "offsets", "key"))
         return all(batched[:3]) and (not mask or batched[3] or mask.shape[0] == 1) and not offsets and not key
 
 

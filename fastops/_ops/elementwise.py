@@ -289,6 +289,7 @@ sin: Elementwise = Elementwise("sin", 2 * COSTLY, lambda dy, y, x: chain(dy, cos
 cos: Elementwise = Elementwise("cos", 2 * COSTLY, lambda dy, y, x: chain(dy, negative(sin(x))))
 DETACH_IN_CHAIN = Elementwise("detach_in_chain", CHEAP, None, takes=None, computed_as="copy", formula=detach.node)
 # fmt: on
+add.commutes = multiply.commutes = equal.commutes = True
 
 
 def logical_not(condition: Value) -> Value:

@@ -155,7 +155,7 @@ class LayerNorm(Op):
         return LAYER_NORM_GRAD(node.inputs[0], dy, node.inputs[1], node.outputs[1], centred=node.attributes["centred"])
 
     def lower(self, b: Lowering, node: Node, x: Buffer, weight: Buffer, bias: Buffer) -> list[Buffer | None]:
-        (y, moments), sums = map(b.output, node.outputs[:2]), node.outputs[2:]  # see _compile/residuals.py
+        (y, moments), sums = map(b.output, node.outputs[:2]), node.outputs[2:]  # see _compile/norms.py
         total = y if b.needed.isdisjoint(sums) else b.temp_like(y)
         arguments = dict(b.epilogue(y), x=moves.dense(b, x), weight=weight, bias=bias, y=y, moments=moments, sum=total)
         arguments.update(eps=node.attributes["eps"], centred=node.attributes["centred"])

@@ -4,15 +4,21 @@ from math import inf, isfinite
 from typing import NamedTuple
 
 from fastops._graph.graph import current
+from fastops._graph.pattern import Is, OneOf
 from fastops._graph.value import Value
 from fastops._ops import attention, products, reductions, rowwise, shapes, sums
 from fastops._ops import elementwise as ew
 from fastops._support import symbolic
 from fastops._support.arrays import Shape
-from fastops.files.onnx.patterns import either_way, operands
+from fastops.files.onnx.patterns import matches
 
 MOST_MASKS = 3  # that are applied to the scores in turn
 HIDING = -1e30  # the kernel can put a term this low in its score's place
+
+_SHARES = Is(rowwise.softmax, "scores", name="softmax")
+_IS_NAN = Is(ew.subtract, 1.0, Is(ew.equal, _SHARES, _SHARES))  # PyTorch's test for a query that sees no key
+_IS_LOWEST = Is(ew.equal, Is(reductions.MAX, "scores", name="largest"), "lowest")  # and ours
+_GUARDED = Is(ew.where, OneOf(_IS_NAN, _IS_LOWEST), "zero", _SHARES)
 
 
 class Scores(NamedTuple):
@@ -50,13 +56,14 @@ def _number(x: Value) -> float | None:
 
 
 def _unspread(x: Value) -> Value:
-    return next(iter(operands(x, sums.broadcast)), x)
+    spread = current().made_by(x, sums.broadcast)
+    return spread.inputs[0] if spread else x
 
 
 def _unstacked(x: Value) -> Value:
     """The same stack of matrices, before any reshapes of its leading axes."""
-    while (source := operands(x, shapes.reshape)) and symbolic.same(source[0].shape[-2:], x.shape[-2:]):
-        x = source[0]
+    while (node := current().made_by(x, shapes.reshape)) and symbolic.same(node.inputs[0].shape[-2:], x.shape[-2:]):
+        x = node.inputs[0]
     return x
 
 
@@ -67,48 +74,51 @@ def _stacked(x: Value, leading: Shape) -> Value:
 def _factors(y: Value) -> tuple[Value, Value] | None:
     """The two stacks of matrices of which y is the product."""
     node = current().made_by(_unstacked(y), products.product)
-    plain = node and node.inputs[1].ndim == 3 and node.inputs[2] is None and node.attributes["scale"] == 1
+    plain = node and node.input("right").ndim == 3 and node.attributes["scale"] == 1
     return node.inputs[:2] if node and plain else None
 
 
 def _unguarded(weights: Value) -> Value:
     """Without the step that gives zeros to a query that sees no key, which our kernel does itself."""
-    condition, zero, shares = operands(weights, ew.where) or (weights,) * 3
-    if _number(zero) != 0 or not (softmax := operands(shares, rowwise.softmax)):
-        return weights
-    if (negated := operands(condition, ew.subtract)) and _number(negated[0]) == 1:  # PyTorch asks for NaN
-        return shares if operands(negated[1], ew.equal) == (shares, shares) else weights
-    for top, lowest in either_way(condition, ew.equal):  # and we for the largest score
-        largest = current().made_by(top, reductions.MAX)
-        if largest and largest.inputs == softmax and _number(lowest) == -inf and top.ndim == shares.ndim:
-            return shares if largest.attributes["axes"] == (shares.ndim - 1,) else weights
+    for found in matches(_GUARDED, weights):
+        shares, largest = found["softmax"].outputs[0], found.get("largest")
+        is_of_rows = (
+            largest and largest.attributes["axes"] == (shares.ndim - 1,) and largest.outputs[0].ndim == shares.ndim
+        )
+        if _number(found["zero"]) == 0 and (not largest or (is_of_rows and _number(found["lowest"]) == -inf)):
+            return shares
     return weights
 
 
 def _unscaled(x: Value) -> tuple[Value, float]:
     """What x is a multiple of, and the factor."""
     x = _unstacked(x)
-    for source, factor in either_way(x, ew.multiply):
-        if (number := _number(factor)) is not None and symbolic.same(source.shape, x.shape):
-            return _unstacked(source), number
-    source, divisor = operands(x, ew.divide) or (x, x)
-    if source is not x and (number := _number(divisor)) and symbolic.same(source.shape, x.shape):
-        return _unstacked(source), 1 / number
+    for found in matches(Is((ew.multiply, ew.divide), "source", "number", name="node"), x):
+        number, divides = _number(found["number"]), found["node"].op is ew.divide
+        if number is not None and (number or not divides) and symbolic.same(found["source"].shape, x.shape):
+            return _unstacked(found["source"]), 1 / number if divides else number
     return x, 1.0
 
 
 def _masked(y: Value, masks_left: int) -> Scores | None:
     """Reads y as earlier scores plus a term, or with a fill in the place of some."""
-    for earlier, term in either_way(y, ew.add):
-        if symbolic.same(earlier.shape, y.shape) and (found := _scores(earlier, masks_left)):
-            return found._replace(mask=ew.add(found.mask, _unspread(term)) if found.mask else _unspread(term))
-    condition, *branches = operands(y, ew.where) or (y,)
-    for place, branch in enumerate(branches):
-        fill, earlier = _number(branch), branches[1 - place]
-        hides = fill is not None and fill <= HIDING and symbolic.same(earlier.shape, y.shape)
-        if hides and fill and (found := _scores(earlier, masks_left)):
-            terms = current().number(fill, y.dtype), found.mask or current().number(0, y.dtype)
-            return found._replace(mask=ew.where(_unspread(condition), *terms[:: -1 if place else 1]), replaces=True)
+    for found in matches(Is(ew.add, "earlier", "term"), y):
+        if symbolic.same(found["earlier"].shape, y.shape) and (scores := _scores(found["earlier"], masks_left)):
+            term = _unspread(found["term"])
+            return scores._replace(mask=ew.add(scores.mask, term) if scores.mask else term)
+    filled = OneOf(Is(ew.where, "hidden", "fill", "earlier"), Is(ew.where, "seen", "earlier", "fill"))
+    for found in matches(filled, y):
+        fill, earlier = _number(found["fill"]), found["earlier"]
+        if (
+            fill
+            and fill <= HIDING
+            and symbolic.same(earlier.shape, y.shape)
+            and (scores := _scores(earlier, masks_left))
+        ):
+            low, kept = current().number(fill, y.dtype), scores.mask or current().number(0, y.dtype)
+            if "hidden" in found:
+                return scores._replace(mask=ew.where(_unspread(found["hidden"]), low, kept), replaces=True)
+            return scores._replace(mask=ew.where(_unspread(found["seen"]), kept, low), replaces=True)
     return None
 
 

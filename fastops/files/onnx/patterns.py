@@ -4,131 +4,108 @@ It looks at our own graph, in which the exporters' many spellings have become fe
 replaced. The others stay, for taps and other readers, and are dropped with the dead nodes if nothing needs them.
 """
 
-from collections.abc import Sequence
-from math import isclose, prod, sqrt
+from collections.abc import Callable
+from math import inf, prod, sqrt
 
 import numpy as np
 
-from fastops._graph.graph import Op, current
+from fastops._graph.graph import Node, current
+from fastops._graph.pattern import Found, Is, Matcher, OneOf, Pattern
 from fastops._graph.value import Value
-from fastops._ops import activations, reductions, rowwise, shapes, sums
-from fastops._ops import elementwise as ew
+from fastops._ops import activations, rowwise, shapes
+from fastops._ops.elementwise import add, divide, exp, log, multiply, square, subtract
+from fastops._ops.elementwise import sqrt as square_root
+from fastops._ops.reductions import MAX
+from fastops._ops.sums import sum_over
 from fastops._support import symbolic
 
-GATED = {activations.sigmoid: activations.silu, activations.hardsigmoid: activations.hardswish}
+Recogniser = Callable[..., Value | None]  # of what its pattern names: the same value in one node, if it is that
+_RECOGNISERS: list[tuple[Pattern, Recogniser]] = []
+
+
+def matches(pattern: Pattern, y: Value) -> list[Found]:
+    return Matcher(current().producers, current().numbers).matches(pattern, y, {})
 
 
 def fused(y: Value) -> Value:
-    return _gated(y) or _gelu(y) or _layer_norm(y) or _with_affine(y) or _log_softmax(y) or y
+    wholes = (recognise(**found) for pattern, recognise in _RECOGNISERS for found in matches(pattern, y))
+    return next(filter(None, wholes), y)
 
 
-def operands(y: Value | None, op: Op) -> Sequence[Value]:
-    """Empty unless `op` makes y."""
-    node = y and current().made_by(y, op)
-    return node.inputs if node else ()
+def _recognises(pattern: Pattern) -> Callable[[Recogniser], Recogniser]:
+    def register(recognise: Recogniser) -> Recogniser:
+        _RECOGNISERS.append((pattern, recognise))
+        return recognise
+
+    return register
 
 
-def either_way(y: Value | None, op: Op) -> list[Sequence[Value]]:
-    return [pair, pair[::-1]] if (pair := operands(y, op)) else []
+def _scaled(x: Pattern, factor: float) -> Pattern:
+    return OneOf(Is(multiply, x, factor), Is(divide, x, 1 / factor))
 
 
-def _is(x: Value, number: float) -> bool:
-    """To the precision of its dtype."""
-    found = current().numbers.get(x)
-    return isinstance(found, float) and isclose(found, number, rel_tol=np.finfo(x.dtype).eps)
+def _mean(x: Pattern, name: str) -> Pattern:
+    return Is(divide, Is(sum_over, x), name=name)
 
 
-def _gated(y: Value) -> Value | None:
-    for x, gate in either_way(y, ew.multiply):
-        for op, whole in GATED.items():
-            if operands(gate, op) == (x,):
-                return whole(x)
-    return None
+def _centred(mean_name: str) -> Pattern:
+    return Is(subtract, "x", _mean("x", mean_name))
 
 
-def _scaled_from(y: Value, factor: float) -> Value | None:
-    """The x of which y is this multiple."""
-    found = [x for x, number in either_way(y, ew.multiply) if _is(number, factor)]
-    quotient = operands(y, ew.divide)
-    return found[0] if found else quotient[0] if quotient and _is(quotient[1], 1 / factor) else None
+_ERF_GATE = Is(add, Is(activations.erf, _scaled("x", sqrt(0.5))), 1.0)
+_SQUARES = OneOf(Is(square, _centred("second")), Is(multiply, _centred("second"), _centred("third")))
+_DEVIATION = Is(square_root, Is(add, _mean(_SQUARES, "variance"), "small"))
+_SHIFTED = Is(subtract, "x", Is(MAX, "x", name="largest"), name="shifted")
+
+_recognises(Is(multiply, "x", Is(activations.sigmoid, "x")))(lambda x: activations.silu(x))
+_recognises(Is(multiply, "x", Is(activations.hardsigmoid, "x")))(lambda x: activations.hardswish(x))
 
 
-def _erf_gate_of(gate: Value | None) -> Value | None:
-    """The x of which it is 1 + erf(x / sqrt(2))."""
-    for term, one in either_way(gate, ew.add):
-        if _is(one, 1) and (inner := operands(term, activations.erf)):
-            return _scaled_from(inner[0], sqrt(0.5))
-    return None
+@_recognises(_scaled(Is(multiply, "x", _ERF_GATE), 0.5))
+@_recognises(Is(multiply, _scaled("x", 0.5), _ERF_GATE))
+@_recognises(Is(multiply, "x", _scaled(_ERF_GATE, 0.5)))
+def _gelu(x: Value) -> Value:
+    return activations.gelu(x)
 
 
-def _gelu(y: Value) -> Value | None:
-    """The half may go with x, with the gate or with their product."""
-    pairs: list[Sequence[Value | None]] = [*either_way(_scaled_from(y, 0.5), ew.multiply)]
-    for x, gate in either_way(y, ew.multiply):
-        pairs += [(_scaled_from(x, 0.5), gate), (x, _scaled_from(gate, 0.5))]
-    return next((activations.gelu(x) for x, gate in pairs if x and _erf_gate_of(gate) is x), None)
-
-
-def _row_mean_of(y: Value) -> tuple[Value, int] | None:
-    """The x of which y is the mean over the last axes, with their number."""
-    total, count = operands(y, ew.divide) or (y, y)
-    if node := current().made_by(total, sums.sum_over):
-        (x,), axes = node.inputs, node.attributes["axes"]
-        last = axes == tuple(range(x.ndim - len(axes), x.ndim)) and total.ndim == x.ndim
-        if last and isinstance(size := prod(x.shape[-len(axes) :]), int) and size and _is(count, size):
-            return x, len(axes)
-    return None
-
-
-def _centred_from(y: Value) -> tuple[Value, int] | None:
-    x, mean = operands(y, ew.subtract) or (y, y)
-    found = _row_mean_of(mean)
-    return found if found and found[0] is x else None
-
-
-def _layer_norm(y: Value) -> Value | None:
+@_recognises(Is(divide, _centred("first"), _DEVIATION))
+@_recognises(Is(multiply, _centred("first"), Is(divide, 1.0, _DEVIATION)))
+def _layer_norm(x: Value, small: Value, **means: Node) -> Value | None:
     """Without a weight and a bias, which `_with_affine` takes in as they come."""
-    pairs = [operands(y, ew.divide)] if operands(y, ew.divide) else []
-    for centred, inverse in either_way(y, ew.multiply):
-        pairs += [(centred, q[1])] if (q := operands(inverse, ew.divide)) and _is(q[0], 1) else []
-    for centred, deviation in pairs:
-        for variance, small in either_way(next(iter(operands(deviation, ew.sqrt)), None), ew.add):
-            eps, source, squares = current().numbers.get(small), _centred_from(centred), _row_mean_of(variance)
-            if isinstance(eps, float) and 0 <= eps < np.inf and source and squares and squares[1] == source[1]:
-                factors = operands(squares[0], ew.square) or operands(squares[0], ew.multiply)
-                if factors and all(_centred_from(factor) == source for factor in factors):
-                    x, shape = source[0], source[0].shape[-source[1] :]
-                    ones, zeros = (current().constant(np.full(shape, fill), x.dtype) for fill in (1, 0))
-                    return rowwise.layer_norm(x, ones, zeros, eps)
-    return None
+    eps, (count, *others) = current().numbers.get(small), set(map(_last_axes_of, means.values()))
+    if not count or others or not (isinstance(eps, float) and 0 <= eps < inf):
+        return None
+    ones, zeros = (current().constant(np.full(x.shape[-count:], fill), x.dtype) for fill in (1, 0))
+    return rowwise.layer_norm(x, ones, zeros, eps)
 
 
-def _log_softmax(y: Value) -> Value | None:
-    shifted, logarithm = operands(y, ew.subtract) or (y, y)
-    x, top = operands(shifted, ew.subtract) or (y, y)
-    largest = current().made_by(top, reductions.MAX)
-    total = current().made_by(next(iter(operands(logarithm, ew.log)), y), sums.sum_over)
-    if largest and total and largest.inputs == (x,) and operands(total.inputs[0], ew.exp) == (shifted,):
-        axes = total.attributes["axes"]
-        if axes == largest.attributes["axes"] and len(axes) == 1 and top.ndim == logarithm.ndim == x.ndim:
-            return rowwise.log_softmax(x, axis=axes[0])
-    return None
+def _last_axes_of(mean: Node) -> int:
+    """How many of the last axes it is the mean over; 0 if it is none such."""
+    total, divisor = mean.inputs
+    summing = current().producers[total]
+    (x,), axes = summing.inputs, summing.attributes["axes"]
+    are_last = axes == tuple(range(x.ndim - len(axes), x.ndim)) and total.ndim == x.ndim
+    size = prod(x.shape[-len(axes) :])
+    return len(axes) if are_last and isinstance(size, int) and size and matches(float(size), divisor) else 0
+
+
+@_recognises(Is((multiply, add), Is(rowwise.layer_norm, name="norm"), "other", name="last"))
+def _with_affine(norm: Node, other: Value, last: Node) -> Value | None:
+    weight, bias = norm.input("weight"), norm.input("bias")
+    is_plain = _is_filled(bias, 0) and (last.op is add or _is_filled(weight, 1))
+    if not is_plain or not symbolic.same(other.shape, weight.shape):
+        return None
+    affine = (weight, shapes.arrange(other)) if last.op is add else (shapes.arrange(other), bias)
+    return rowwise.layer_norm.node(norm.input("x"), *affine, **norm.attributes)[0]
 
 
 def _is_filled(x: Value, number: float) -> bool:
     return current().is_constant(x) and bool((current().held[x].array == number).all())
 
 
-def _with_affine(y: Value) -> Value | None:
-    for op in ew.multiply, ew.add:
-        for normalised, other in either_way(y, op):
-            if node := current().made_by(normalised, rowwise.layer_norm):
-                x, weight, bias = node.inputs
-                if (
-                    symbolic.same(other.shape, weight.shape)
-                    and _is_filled(bias, 0)
-                    and (op is ew.add or _is_filled(weight, 1))
-                ):
-                    affine = (weight, shapes.arrange(other)) if op is ew.add else (shapes.arrange(other), bias)
-                    return rowwise.layer_norm.node(x, *affine, **node.attributes)[0]
-    return None
+@_recognises(Is(subtract, _SHIFTED, Is(log, Is(sum_over, Is(exp, _SHIFTED), name="total"))))
+def _log_softmax(x: Value, largest: Node, shifted: Node, total: Node) -> Value | None:
+    axes, keep_axes = total.attributes["axes"], largest.outputs[0].ndim == total.outputs[0].ndim == x.ndim
+    return (
+        rowwise.log_softmax(x, axes[0]) if keep_axes and len(axes) == 1 and axes == largest.attributes["axes"] else None
+    )
