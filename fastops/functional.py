@@ -12,16 +12,17 @@ import numpy as np
 
 from fastops._compile import gradient
 from fastops._graph import schema
+from fastops._graph.schema import FLOAT, INTERNAL, optional
 from fastops._graph.value import Value
 from fastops._ops import activations, convolution, noise, products, reductions, rowwise, sequences, shapes
 from fastops._ops import elementwise as ew
 from fastops._run.attention import attend, dropout_rate
 from fastops._run.eager import noise_state
-from fastops._run.function import Function, Operand, Role
+from fastops._run.function import Function
 from fastops._support import checks
 from fastops._trace import traced
-from fastops._trace.trace import ACTIVE
 from fastops._trace.traced import Traced
+from fastops._trace.tracer import ACTIVE
 from fastops.functions import fsp, softplus
 from fastops.losses import _DEFINITIONS, _four_maps
 from fastops.parameter import Parameter
@@ -223,15 +224,15 @@ def randn_like(x: Array) -> Array:
 
 def grad(y: Array, x: Array) -> Array:
     """In a trace: the gradient of `y.sum()` for x. It can be trained through, and differentiated again."""
-    if (trace := ACTIVE.get()) is None:
+    if (tracer := ACTIVE.get()) is None:
         raise TypeError("grad: it needs a trace, so call it in a Module's forward or a step's loss, outside fo.eager()")
     with checks.blaming("grad"):
         for name, given in ("y", y), ("x", x):
             if not isinstance(given, (Traced, Parameter)) or given.dtype.kind != "f":
                 kind = given.dtype if isinstance(given, Traced) else type(given).__name__
                 raise TypeError(f"{name} must be a traced float value or a Parameter, got {kind}")
-        y, source = traced.lift(y).value, trace.parameter(x) if isinstance(x, Parameter) else traced.lift(x).value
-        graph = trace.graph
+        y, source = traced.lift(y).value, tracer.parameter(x) if isinstance(x, Parameter) else traced.lift(x).value
+        graph = tracer.graph
         if y is not source and source in graph.producers and not any(source in node.inputs for node in graph.nodes):
             raise ValueError(
                 "nothing was computed from x. A slice is a new value: take it first, and compute y from it"
@@ -245,6 +246,10 @@ def _scalar(result: Array) -> Array:
 
 def _number(name: str, x: Value | float) -> Value | float:
     return x if isinstance(x, Value) else checks.number(name, x)
+
+
+def _leaky_relu(x: Value, slope: Value | float) -> Value:
+    return activations.leaky_relu(x, _number("negative_slope", slope))
 
 
 def _elu(x: Value, alpha: Value | float) -> Value:
@@ -283,7 +288,7 @@ def _conv2d(x: Value, w: Value, bias: Value | None, stride: Any, padding: Any, d
 @cache
 def _loss_function(name: str) -> Function:
     formula, operands = _DEFINITIONS[name]
-    return Function(name, lambda *arguments: ew.cast(formula(*arguments), arguments[0].dtype), *operands)
+    return Function(name, lambda *arguments: ew.cast(formula(*arguments), arguments[0].dtype), operands)
 
 
 def _loss(name: str, options: tuple[Any, ...], *operands: Array) -> Array:
@@ -291,29 +296,21 @@ def _loss(name: str, options: tuple[Any, ...], *operands: Array) -> Array:
 
 
 def _noise(function: Function, formula: Callable[[Value, Value], Value], x: Array) -> Array:
-    if (trace := ACTIVE.get()) is not None:
+    if (tracer := ACTIVE.get()) is not None:
         like = traced.operand(x, "x")
-        return Traced(formula(Value(like.shape, traced.float_dtype([like])), trace.noise_state()))
+        return Traced(formula(Value(like.shape, traced.float_dtype([like])), tracer.noise_state()))
     return function.run((), (x, noise_state()))[0]
 
 
-_RELU, _SILU = Function("relu", activations.relu, "x"), Function("silu", activations.silu, "x")
-_LEAKY_RELU = Function("leaky_relu", lambda x, slope: activations.leaky_relu(x, _number("negative_slope", slope)), "x")
-_ELU, _GELU = Function("elu", _elu, "x"), Function("gelu", _gelu, "x")
-_SIGMOID = Function("sigmoid", activations.sigmoid, "x")
-_HARDSWISH = Function("hardswish", activations.hardswish, "x")
-_HARDSIGMOID = Function("hardsigmoid", activations.hardsigmoid, "x")
-_SOFTMAX = Function("softmax", rowwise.softmax, "x")
-_LOG_SOFTMAX = Function("log_softmax", rowwise.log_softmax, "x")
-_LOGSUMEXP, _NORMALIZE = Function("logsumexp", _logsumexp, "x"), Function("normalize", _normalize, "x")
-_LINEAR = Function("linear", _linear, "x", "w", Operand("bias", Role.OPTIONAL))
-_CONV2D = Function("conv2d", _conv2d, "x", "w", Operand("bias", Role.OPTIONAL))
-_SEQUENCE_POOL = Function(
-    "sequence_pool",
-    lambda x, offsets, mode: sequences.sequence_pool.checked(x, offsets, mode=mode),
-    "x",
-    Operand("offsets", Role.INTEGERS),
-)
-_SEQUENCE_POSITIONS = Function("sequence_positions", sequences.sequence_positions, Operand("offsets", Role.INTEGERS))
-_RAND = Function("rand_like", noise.uniform_like, "x", Operand("state", Role.OWN))
-_RANDN = Function("randn_like", noise.normal_like, "x", Operand("state", Role.OWN))
+_RELU, _SILU, _SIGMOID = map(Function.of, (activations.relu, activations.silu, activations.sigmoid))
+_HARDSWISH, _HARDSIGMOID = Function.of(activations.hardswish), Function.of(activations.hardsigmoid)
+_SOFTMAX, _LOG_SOFTMAX = Function.of(rowwise.softmax), Function.of(rowwise.log_softmax)
+_SEQUENCE_POOL, _SEQUENCE_POSITIONS = Function.of(sequences.sequence_pool), Function.of(sequences.sequence_positions)
+_LEAKY_RELU = Function("leaky_relu", _leaky_relu, dict(x=FLOAT))
+_ELU, _GELU = Function("elu", _elu, dict(x=FLOAT)), Function("gelu", _gelu, dict(x=FLOAT))
+_LOGSUMEXP = Function("logsumexp", _logsumexp, dict(x=FLOAT))
+_NORMALIZE = Function("normalize", _normalize, dict(x=FLOAT))
+_LINEAR = Function("linear", _linear, dict(x=FLOAT, w=FLOAT, bias=optional(FLOAT)))
+_CONV2D = Function("conv2d", _conv2d, dict(x=FLOAT, w=FLOAT, bias=optional(FLOAT)))
+_RAND = Function("rand_like", noise.uniform_like, dict(x=FLOAT, state=INTERNAL))
+_RANDN = Function("randn_like", noise.normal_like, dict(x=FLOAT, state=INTERNAL))

@@ -8,11 +8,12 @@ from numpy.typing import ArrayLike
 
 from fastops._compile.gradient import gradient
 from fastops._graph.graph import current
+from fastops._graph.schema import FLOAT, optional
 from fastops._graph.value import Value
 from fastops._ops import activations, products, sums
 from fastops._ops import elementwise as ew
 from fastops._ops.shapes import reshape, swap_last_two
-from fastops._run.function import Function, Operand, Role
+from fastops._run.function import Function
 from fastops._support import checks
 
 Gradient = np.ndarray | None
@@ -94,11 +95,10 @@ def _fc(x: Value, w: Value, bias: Value | None, in_num_col_dims: Any, weight_for
     inputs, outputs = readings.pop(weight_format)
     if inputs != features:
         other, (other_inputs, _) = readings.popitem()
+        hint = f"; weight_format={other!r} would fit" if other_inputs == features else ""
         raise ValueError(
             f"x of shape {x.shape} has {features} values in a row, but w of shape {w.shape} takes {inputs} "
-            f"with weight_format={weight_format!r}"
-            + f"; weight_format={other!r} would fit"
-            * (other_inputs == features)
+            f"with weight_format={weight_format!r}{hint}"
         )
     if bias is not None and bias.shape not in ((outputs,), (1, outputs)):
         raise ValueError(f"bias must have shape ({outputs},) or (1, {outputs}), got {bias.shape}")
@@ -144,9 +144,9 @@ def _fsp_grad(dout: Value, x: Value, y: Value, *needs: Any) -> list[Value | None
     return _gradients(result, dout, dict(dx=x, dy=y), needs)
 
 
-_FC = Function("fc", _fc, "x", "w", Operand("bias", Role.OPTIONAL))
-_FC_GRAD = Function("fc_grad", _fc_grad, "dy", "x", "w", Operand("y", Role.OPTIONAL), instead="F.grad")
-_SOFTPLUS = Function("softplus", _softplus, "x", in_place=True)
-_SOFTPLUS_GRAD = Function("softplus_grad", _softplus_grad, "dy", "x", instead="F.grad", in_place=True)
-_FSP = Function("fsp", products.fsp, "x", "y")
-_FSP_GRAD = Function("fsp_grad", _fsp_grad, "dout", "x", "y", instead="F.grad")
+_FC = Function("fc", _fc, dict(x=FLOAT, w=FLOAT, bias=optional(FLOAT)))
+_FC_GRAD = Function("fc_grad", _fc_grad, dict(dy=FLOAT, x=FLOAT, w=FLOAT, y=optional(FLOAT)), instead="F.grad")
+_SOFTPLUS = Function("softplus", _softplus, dict(x=FLOAT), in_place=True)
+_SOFTPLUS_GRAD = Function("softplus_grad", _softplus_grad, dict(dy=FLOAT, x=FLOAT), instead="F.grad", in_place=True)
+_FSP = Function("fsp", products.fsp, dict(x=FLOAT, y=FLOAT))
+_FSP_GRAD = Function("fsp_grad", _fsp_grad, dict(dout=FLOAT, x=FLOAT, y=FLOAT), instead="F.grad")

@@ -9,21 +9,20 @@ import numpy as np
 
 from fastops._core import native
 from fastops._plan.buffer import even_block
-from fastops._plan.pipeline import Pipeline, Primitive
+from fastops._plan.pipeline import Pipeline
 from fastops._plan.stored import StandIn, StoredWeights
-from fastops._run.calls import CALLS, tap_keys
-from fastops._run.model import Arrays
-from fastops._run.model_trace import Cut, Frozen, ModelTrace
-from fastops._run.planner import Planner
-from fastops._run.relay import Relay, checked
-from fastops._run.runner import KeptNothing, Lean
-from fastops._run.stage import Stage
-from fastops._run.tuples import forward_on_own
+from fastops._run.arguments import Arrays, StaticArguments
+from fastops._run.calls import CALLS, Cut, TracedCalls, tap_keys
+from fastops._run.stage import Stage, Stages
 from fastops._support import checks
 from fastops._support.arrays import FLOAT32, Prepared
+from fastops._trace.tracer import Frozen
 from fastops.layers.base import Layer
 from fastops.layers.embedding import Embedding
+from fastops.layers.relay import Relay, checked
+from fastops.layers.runner import KeptNothing, Lean
 from fastops.layers.snapshot import evaluate_unregistered, held, snapshot
+from fastops.layers.tuples import forward_on_own
 from fastops.parameter import Parameter
 
 PRECISIONS = None, "bfloat16", "int8"
@@ -62,7 +61,7 @@ class Predictor:
         self._frozen = Frozen(
             dict.fromkeys(map(id, model._live_state().values()), prepared), winograd, precision, plain_arrays
         )
-        self._planner, self._workspace = Planner(model.name, self._frozen), native.Workspace(16 * LARGEST_VALUE)
+        self._stages, self._workspace = Stages(model.name, False, self._frozen), native.Workspace(16 * LARGEST_VALUE)
         # A NumPy layer keeps state on itself, so each running call borrows a copy.
         self._idle_copies: dict[str, list[Layer]] = {}
         self._runs_backward: set[str] = set()  # the NumPy layers whose forward calls a child's backward
@@ -73,28 +72,21 @@ class Predictor:
         model = self._model
         if (kwargs or len(args) != 1) and not model._is_module:
             args, kwargs = _one_input(*args, **kwargs), {}
-        if isinstance(trace := CALLS.get(), ModelTrace):
+        if isinstance(calls := CALLS.get(), TracedCalls):
             if model._is_custom:
-                trace.admit(model)
-            with trace.serving(self._frozen):
-                return trace.call(model, args, kwargs, taps)
+                calls.admit(model, model.name)
+            with calls.tracer.serving(self._frozen):
+                return model._dispatch_call(args, kwargs, taps)
         keys = () if taps is None else tap_keys(taps)
-        stage, arrays, form = self._planner.first_stage(model, args, kwargs, keys)
+        stage, arrays = model._plan_first_stage(self._stages, keys, args, kwargs)
         if stage.cut is None:
-            self.pipeline = stage.pipeline_fwd
+            self.pipeline = stage.program.primitives
             if stage.largest_batched_bytes <= LARGEST_VALUE:  # a small model notices every call on this path
                 return stage.results.pack(stage.forward(arrays, None, self._workspace), taps is not None)
-            return stage.results.pack(self._run_stage(form, keys, stage, arrays, 0), taps is not None)
-        relay, primitives = Relay(), list[Primitive]()
-
-        def run_stage(stage: Stage, arrays: Arrays, number: int) -> tuple[Arrays, None]:
-            primitives.extend(stage.pipeline_fwd)
-            return self._run_stage(None, keys, stage, arrays, number), None
-
-        outputs = relay.run(
-            stage, arrays, keys, partial(self._planner.stage, model, None, keys), run_stage, self._run_layer
-        )
-        self.pipeline = Pipeline(primitives)
+            return stage.results.pack(self._run_stage(keys, stage, arrays, 0), taps is not None)
+        relay, next_stage = Relay(), partial(model._plan_stage, self._stages, keys, None)
+        outputs = relay.run(stage, arrays, keys, next_stage, partial(self._run_stage, keys), self._run_layer)
+        self.pipeline = Pipeline(primitive for stage in relay.stages for primitive in stage.program.primitives)
         return relay.results.pack(outputs, taps is not None)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -118,8 +110,8 @@ class Predictor:
         idle.append(layer)
         return y
 
-    def _run_stage(self, form: Any, taps: tuple[str, ...], stage: Stage, arrays: Arrays, number: int) -> Arrays:
-        if stage.largest_batched_bytes <= LARGEST_VALUE or not stage.reads.is_steady():
+    def _run_stage(self, taps: tuple[str, ...], stage: Stage, arrays: Arrays, number: int) -> Arrays:
+        if stage.largest_batched_bytes <= LARGEST_VALUE or (stage.guards and not stage.guards.is_steady()):
             return stage.forward(arrays, None, self._workspace)
         batched = [value is not None and value.ndim > 0 for value in stage.graph.inputs]
         samples = len(arrays[batched.index(True)])
@@ -127,7 +119,7 @@ class Predictor:
         parts = []
         for start in range(0, samples, size):
             part = tuple(x[start : start + size] if rows else x for x, rows in zip(arrays, batched))
-            parts.append((start, self._plan_part(form, taps, part, number), part))
+            parts.append((start, self._plan_part(stage.static, taps, part, number), part))
         if len(parts) == 1 or any(plan is None or plan.outline != stage.outline for _, plan, _ in parts):
             return stage.forward(arrays, None, self._workspace)  # a forward may look at the batch's size
         outputs: list[Any] = [None] * len(stage.outputs)
@@ -140,9 +132,11 @@ class Predictor:
                     outputs[index][start : start + size] = y
         return tuple(outputs)
 
-    def _plan_part(self, form: Any, taps: tuple[str, ...], arrays: Arrays, number: int) -> Stage | None:
+    def _plan_part(
+        self, static: StaticArguments | None, taps: tuple[str, ...], arrays: Arrays, number: int
+    ) -> Stage | None:
         try:
-            return self._planner.stage(self._model, form, taps, arrays, number)
+            return self._model._plan_stage(self._stages, taps, static, arrays, number)
         except Exception:  # the forward was written for the whole batch's size
             return None
 

@@ -11,26 +11,25 @@ from numpy.typing import ArrayLike
 
 from fastops._compile.gradient import gradient
 from fastops._graph.graph import current
+from fastops._graph.schema import FLOAT, Input, optional
 from fastops._graph.value import Value
 from fastops._ops import losses
-from fastops._run.function import Function, Operand, Role
+from fastops._run.function import LABELS, Function
 
 Loss = tuple[Any, np.ndarray]
+_PAIRS = ["student_pair[0]", "student_pair[1]", "teacher_pair[0]", "teacher_pair[1]"]
 # Each loss's formula and operands.
-_DEFINITIONS: dict[str, tuple[Callable[..., Value], list[str | Operand]]] = {
-    "cross_entropy": (
-        losses.cross_entropy,
-        ["logits", Operand("labels", Role.LABELS), Operand("weight", Role.OPTIONAL)],
-    ),
+_DEFINITIONS: dict[str, tuple[Callable[..., Value], dict[str, Input]]] = {
+    "cross_entropy": (losses.cross_entropy, dict(logits=FLOAT, labels=LABELS, weight=optional(FLOAT))),
     "bce_with_logits": (
         losses.bce_with_logits,
-        ["logits", "targets", Operand("weight", Role.OPTIONAL), Operand("pos_weight", Role.OPTIONAL)],
+        dict(logits=FLOAT, targets=FLOAT, weight=optional(FLOAT), pos_weight=optional(FLOAT)),
     ),
-    "mse_loss": (losses.mse, ["prediction", "target"]),
-    "l1_loss": (losses.l1, ["prediction", "target"]),
-    "huber_loss": (losses.huber, ["prediction", "target"]),
-    "kd_loss": (losses.kd, ["student_logits", "teacher_logits"]),
-    "fsp_loss": (losses.fsp, ["student_pair[0]", "student_pair[1]", "teacher_pair[0]", "teacher_pair[1]"]),
+    "mse_loss": (losses.mse, dict(prediction=FLOAT, target=FLOAT)),
+    "l1_loss": (losses.l1, dict(prediction=FLOAT, target=FLOAT)),
+    "huber_loss": (losses.huber, dict(prediction=FLOAT, target=FLOAT)),
+    "kd_loss": (losses.kd, dict(student_logits=FLOAT, teacher_logits=FLOAT)),
+    "fsp_loss": (losses.fsp, dict.fromkeys(_PAIRS, FLOAT)),
 }
 
 
@@ -107,7 +106,7 @@ def _with_gradient(name: str, learned: int = 1) -> Function:
         loss = formula(*arguments)
         return [loss, *gradient(current(), [(loss, None)], arguments[:learned])]
 
-    return Function(name, both, *operands, instead=f"F.{name}")
+    return Function(name, both, operands, instead=f"F.{name}")
 
 
 _CROSS_ENTROPY, _BCE, _MSE, _KD = map(_with_gradient, ["cross_entropy", "bce_with_logits", "mse_loss", "kd_loss"])

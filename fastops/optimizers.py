@@ -7,19 +7,20 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fastops._compile.lower import program_for
 from fastops._core import native
 from fastops._disk.loading import copying
-from fastops._graph.graph import Graph
+from fastops._graph.graph import Graph, current
+from fastops._graph.schema import INTERNAL
 from fastops._graph.value import Value
 from fastops._ops import shapes, updates
 from fastops._ops.updates import Gradient
-from fastops._plan.program import Program
-from fastops._run.cache import Plans
-from fastops._run.function import Function, Operand, Role
+from fastops._run.cache import Cache
+from fastops._run.function import Function
+from fastops._run.plan import Plan
 from fastops._run.randomness import NoiseStream
+from fastops._run.trace import Trace, trace
 from fastops._support import checks, clock, foreign_options
-from fastops._support.arrays import aligned_copy, aligned_empty
+from fastops._support.arrays import FLOAT32, aligned_copy, aligned_empty
 from fastops._support.changes import Change, commit
 from fastops.parameter import Parameter
 
@@ -55,7 +56,7 @@ class Optimizer:
 
     _settings: ClassVar[dict[str, checks.Check]]
     _moments: ClassVar[tuple[str, ...]]  # the arrays that it keeps for each parameter
-    _derived = ("_gate", "_workspace", "_programs", "_version")  # the attributes that copies and pickles leave out
+    _derived = ("_gate", "_workspace", "_cache", "_version")  # the attributes that copies and pickles leave out
     _training = True  # plans watch it as they do a layer, but it has no modes
     _version: int
     lr: float
@@ -77,8 +78,8 @@ class Optimizer:
         # A program keeps its gradients' memory alive, so those ids stand for it. New weights come with new memory.
         key = (native.signature(()), *[p._grad is not None and id(p._storage) for p in self._params])
         with self._gate:
-            program = self._programs.entries.get(key) or self._plan(key)
-            program.run((), self._workspace)
+            plan = self._cache.find(key) or self._cache.plan(key, self._trace_step, partial(Plan, arrays=()))
+            plan.program.run((), self._workspace)
 
     def zero_grad(self) -> None:
         """Sets the parameters' `grad` to None."""
@@ -152,15 +153,16 @@ class Optimizer:
         self._end_plans()
 
     def _end_plans(self) -> None:
-        self._programs: Plans[Program] = Plans()
+        self._cache: Cache[Plan] = Cache(type(self).__name__)
         self._version = clock.tick()
 
-    def _plan(self, key: tuple[Any, ...]) -> Program:
-        with Graph().building() as graph:
-            stepping = {index: p for index, p in enumerate(self._params) if p._grad is not None}
+    def _trace_step(self) -> Trace:
+        def update() -> list[Value]:
+            graph, stepping = current(), {index: p for index, p in enumerate(self._params) if p._grad is not None}
             self._add_updates(graph, {index: Gradient(graph.hold(p._grad_storage())) for index, p in stepping.items()})
-        self._programs.add(key, program := program_for(graph, (), ()))
-        return program
+            return []
+
+        return trace(update, (), FLOAT32)
 
     def _weights_and_moments(self, graph: Graph, index: int, with_moments: bool = True) -> list[Value]:
         """A parameter's values for an update. Its moments are made now if it has none in its present dtype."""
@@ -346,4 +348,4 @@ def clip_grad_norm(params: Iterable[Parameter], max_norm: float) -> float:
     return sqrt(_CLIP.run((), (limit, *grads))[0].item())
 
 
-_CLIP = Function("clip_grad_norm", updates.clip, Operand("grad", Role.OWN))
+_CLIP = Function("clip_grad_norm", updates.clip, dict(grad=INTERNAL))

@@ -12,8 +12,8 @@ from fastops._plan.stored import StandIn, StoredWeights
 from fastops._support import checks, clock
 from fastops._support.arrays import Shape, aligned_copy, aligned_empty
 from fastops._support.changes import Change
-from fastops._trace.trace import ACTIVE, EAGER, Trace
 from fastops._trace.traced import Operand, Traced
+from fastops._trace.tracer import ACTIVE, EAGER, Tracer
 
 
 class Parameter(Operand):
@@ -56,8 +56,8 @@ class Parameter(Operand):
     @property
     def data(self) -> np.ndarray:
         """The values. An edit in place shows in the next call."""
-        trace = ACTIVE.get()
-        return self._data_view if trace is None else self._in_trace(trace)  # type: ignore[return-value]
+        tracer = ACTIVE.get()
+        return self._data_view if tracer is None else self._in_trace(tracer)  # type: ignore[return-value]
 
     @data.setter
     def data(self, value: ArrayLike) -> None:
@@ -105,8 +105,8 @@ class Parameter(Operand):
 
     __isub__ = __imul__ = __itruediv__ = __iadd__
 
-    def _in_trace(self, trace: Trace) -> Traced:
-        return Traced(cast(trace.parameter(self), trace.dtype), owner="a Parameter")
+    def _in_trace(self, tracer: Tracer) -> Traced:
+        return Traced(cast(tracer.parameter(self), tracer.dtype), owner="a Parameter")
 
     def _outside_trace(self) -> np.ndarray:
         return self._data_view

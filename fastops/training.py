@@ -1,32 +1,33 @@
 """A whole training step as one pipeline: forward, loss, backward, clipping and update."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from functools import partial
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from fastops._compile import liveness
+from fastops._compile import casts, liveness
 from fastops._compile.gradient import gradient
 from fastops._compile.legalise import legalise
 from fastops._compile.lower import Compilation
 from fastops._core import native
+from fastops._graph.graph import current
 from fastops._ops import embedding, shapes, updates
 from fastops._ops.updates import Gradient
 from fastops._plan.pipeline import Pipeline
+from fastops._plan.program import Program
 from fastops._run import arguments
-from fastops._run.arguments import StaticArguments
-from fastops._run.calls import CALLS
-from fastops._run.model import Arrays
-from fastops._run.model_trace import ModelTrace, is_traced
+from fastops._run.arguments import Arrays, StaticArguments
+from fastops._run.cache import Cache
+from fastops._run.calls import CALLS, tracing
+from fastops._run.last_run import LastRun, Report
+from fastops._run.plan import Plan
 from fastops._run.randomness import MaskStream
-from fastops._run.reads import TracedPlans
-from fastops._run.runner import Lean, Owner
-from fastops._run.stage import TracedPlan
-from fastops._run.vetting import Vetting
+from fastops._run.trace import Trace, trace
 from fastops._support import checks, clock
-from fastops._support.arrays import Shape
 from fastops._trace import structure
 from fastops._trace.traced import Traced
+from fastops.layers.runner import Lean
 from fastops.layers.watching import reporting_reads
 from fastops.optimizers import Optimizer, clip_grad_norm
 from fastops.parameter import Parameter
@@ -75,62 +76,51 @@ def train_step(
     return Step(loss, optimizers, clip_norm, group, winograd, precision)
 
 
-class _Report(NamedTuple):
-    """What the layers of a step show of it."""
-
-    input_shapes: dict[str, Shape]
-    output_shapes: dict[str, Shape]
-    pipeline_fwd: Pipeline
-    pipeline_bwd: Pipeline
-    need_reset_bwd: bool = False
-
-
-class _StepPlan(TracedPlan):
+class _StepPlan(Plan):
     """With a group the program ends with the gradients, in the parameters that are `written`."""
 
-    def __init__(self, step: "Step", trace: ModelTrace, arrays: Arrays) -> None:
-        super().__init__(trace, arrays)
-        graph, self.form = trace.graph, trace.forms[0]
-        self.scalars = [not each.shape for each in trace.exits]
+    def __init__(self, step: "Step", trace: Trace, arrays: Arrays) -> None:
+        graph, self._scalars = trace.graph, [not y.shape for y in trace.results]
+        states = [(each, dict(each._state)) for each in step._optimizers]
         with graph.building():
-            results = [shapes.private(each) for each in trace.outputs]  # as they are before the update
+            self._results = [shapes.private(y) for y in trace.outputs]  # as they are before the update
             gradients = _gradients(trace, [p for p in step._parameters if p.requires_grad])
-            self.written = list(gradients)
-            states = [(each, dict(each._state)) for each in step._optimizers]
             if step._group is None:
-                own = {p: Gradient(shapes.private(values), rows) for p, (values, rows) in gradients.items()}
-                step._add_updates(trace, own)
+                step._add_updates(
+                    {p: Gradient(shapes.private(values), rows) for p, (values, rows) in gradients.items()}
+                )
             elif any(grad.rows for grad in gradients.values()):
                 raise ValueError("train_step: a group averages whole gradients, so no Embedding may have sparse=True")
+        self.written = {p: grad.values for p, grad in gradients.items() if step._group is not None}
         self.states_before = [(each, state) for each, state in states if state.keys() != each._state.keys()]
-        compilation = Compilation(graph)
-        compilation.take_inputs(graph.inputs, self.convert(arrays))
-        stores = [] if step._group is None else [(grad.values, p._grad_storage()) for p, grad in gradients.items()]
-        compilation.lower(graph.nodes, results, stores)
-        self.program = compilation.assemble(results)
-        whole, forward = self.program.primitives, compilation.b.ends[results[-1]]
-        self.report = _Report(
-            self.input_shapes, self.output_shapes, Pipeline(whole[:forward]), Pipeline(whole[forward:])
-        )
-        self.nbytes = self.program.nbytes + graph.constant_bytes()
+        super().__init__(trace, arrays)
+
+    def _compile(self, trace: Trace, arrays: Arrays) -> Program:
+        compilation, results = Compilation(trace.graph), self._results
+        compilation.take_inputs(trace.graph.inputs, arrays)
+        compilation.lower(trace.graph.nodes, results, [(grad, p._grad_storage()) for p, grad in self.written.items()])
+        program, forward = compilation.assemble(results), compilation.b.ends[results[-1]]
+        report = Report(trace.calls.input_shapes, trace.calls.output_shapes, Pipeline(program.primitives[:forward]))
+        report.pipeline_bwd, self.reports = Pipeline(program.primitives[forward:]), (report,)
+        return program
 
     def pack(self, outputs: Arrays) -> Any:
-        if self.form is structure.LEAF:
+        if self.structure is structure.LEAF:
             return outputs[0].item()
-        outputs = self.narrow(outputs) if self.narrowed else outputs
-        return structure.build(self.form, (float(y) if scalar else y for y, scalar in zip(outputs, self.scalars)))
+        outputs = self.convert_outputs(outputs) if self.output_dtypes else outputs
+        return structure.build(self.structure, (float(y) if scalar else y for y, scalar in zip(outputs, self._scalars)))
 
 
-def _gradients(trace: ModelTrace, parameters: list[Parameter]) -> dict[Parameter, Gradient]:
+def _gradients(trace: Trace, parameters: list[Parameter]) -> dict[Parameter, Gradient]:
     """Of the trace's first result, for those parameters that it reaches."""
-    graph, loss = trace.graph, trace.outputs[0]
-    used, forward = [p for p in parameters if p in trace.parameters], list(graph.nodes)
-    found = gradient(graph, [(loss, None)], [trace.parameters[p] for p in used])
+    graph, values = trace.graph, trace.tracer.parameters
+    used, forward = [p for p in parameters if p in values], list(graph.nodes)
+    found = gradient(graph, [(trace.outputs[0], None)], [values[p] for p in used])
     with checks.blaming("train_step"):
         gradients = {p: embedding.sparse_gradient(grad) or Gradient(grad) for p, grad in zip(used, found) if grad}
     legalise(graph)
     graph.nodes[len(forward) :] = liveness.recompute(forward, (), graph.nodes[len(forward) :])
-    return {p: Gradient(graph.legal(values), rows) for p, (values, rows) in gradients.items()}
+    return {p: Gradient(graph.legal(grad), rows) for p, (grad, rows) in gradients.items()}
 
 
 class Step:
@@ -148,9 +138,8 @@ class Step:
         self._winograd, self._precision = winograd, precision
         self._loss, self._optimizers, self._clip_norm, self._group = loss, optimizers, clip_norm, group
         self._parameters = list(dict.fromkeys(p for each in optimizers for p in each._params))
-        self._plans: TracedPlans[_StepPlan] = TracedPlans("train_step")
-        self._owner, self._vetting, self._workspace = Owner("train_step"), Vetting("train_step"), native.Workspace()
-        self._pipeline = Pipeline()
+        self._cache: Cache[_StepPlan] = Cache("train_step")
+        self._last_run, self._workspace, self._pipeline = LastRun("train_step"), native.Workspace(), Pipeline()
         if group is not None:
             group._share_streams([optimizers[0]._stream])
 
@@ -175,7 +164,7 @@ class Step:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (calls := CALLS.get()) is not None and not isinstance(calls, Lean):
             raise RuntimeError("train_step: a step cannot run in a trace or in fo.eager(); call its loss there instead")
-        with self._owner.gate:
+        with self._last_run.gate:
             if self._group is not None:
                 return self._step_in_group(self._group, args, kwargs)
             plan, arrays = self._plan_for(args, kwargs)
@@ -185,26 +174,25 @@ class Step:
 
     def _plan_for(self, args: Arrays, kwargs: dict[str, Any]) -> tuple[_StepPlan, Arrays]:
         trained = [p.requires_grad for p in self._parameters]
-        plan = None if kwargs else self._plans.find((native.signature(args), None, *trained))
+        plan = None if kwargs else self._cache.find((native.signature(args), None, *trained))
         if plan is not None:
             return plan, args
         try:
-            arrays, form = arguments.split(args, kwargs)
+            arrays, static = arguments.split(args, kwargs)
         except (TypeError, ValueError):
             with checks.blaming("train_step"):
                 raise
-        key = (native.signature(arrays), form, *trained)
-        if (plan := self._plans.find(key)) is None:
-            trace = self._vetting.trace(lambda: self._record(arrays, form))
-            self._plans.add(key, plan := _StepPlan(self, trace, arrays), form)
-        return plan, arrays
+        key, record = (native.signature(arrays), static, *trained), partial(self._trace, arrays, static)
+        return self._cache.plan(key, record, partial(_StepPlan, self, arrays=arrays)), arrays
 
     def _run(self, plan: _StepPlan, arrays: Arrays) -> Arrays:
-        owner = self._owner
-        if plan.members is not owner.members or owner.claimed_at != clock.now:
-            owner.claim(plan.members)
+        last_run = self._last_run
+        if plan.members is not last_run.members or last_run.claimed_at != clock.now:
+            last_run.claim(plan.members)
         try:
-            outputs = plan.program.run(arrays if plan.dtypes is None else plan.convert(arrays), self._workspace)
+            outputs = plan.program.run(
+                arrays if plan.input_dtypes is None else plan.convert_inputs(arrays), self._workspace
+            )
         except (ValueError, IndexError):
             for optimizer, state in plan.states_before:  # a rejected first step takes back the moments made for it
                 optimizer._state = state
@@ -212,25 +200,25 @@ class Step:
             raise
         finally:
             plan.states_before = []
-        owner.last, owner.runs, self._pipeline = plan.report, owner.runs + 1, plan.program.primitives
+        last_run.reports, last_run.changes, self._pipeline = plan.reports, last_run.changes + 1, plan.program.primitives
         return outputs
 
-    def _record(self, arrays: Arrays, form: StaticArguments | None) -> ModelTrace:
-        trace = ModelTrace(min(p._data.dtype for p in self._parameters))
-        trace.graph.winograd, trace.graph.precision = self._winograd, self._precision
+    def _trace(self, arrays: Arrays, static: StaticArguments | None) -> Trace:
+        dtype = min(p.dtype for p in self._parameters)
+        made = trace(self._traced_loss, [arguments.input_for(x, dtype) for x in arrays], dtype, static)
+        if made.tracer.parameters.keys().isdisjoint(self._parameters):
+            raise ValueError("train_step: loss uses none of the optimizer's parameters, so it would train nothing")
+        casts.hoist(made.graph, made.outputs, floats_too=False)
+        return made
+
+    def _traced_loss(self, /, *args: Any, **kwargs: Any) -> Any:
+        calls = tracing()
+        tracer, run_loss = calls.tracer, lambda: self._loss(*args, **kwargs)
+        tracer.graph.winograd, tracer.graph.precision = self._winograd, self._precision
         for each in self._optimizers:
-            trace.reads.watch(each)
-        trace.reads.arrays.update((p, p._data) for p in self._parameters)
-
-        def run_loss() -> Any:
-            trace.entries = [arguments.as_input(trace, x, trace.dtype) for x in arrays]
-            args, kwargs = arguments.join(form, trace.entries)
-            with reporting_reads(), trace.users_code(trace.dtype, self._optimizers[0]._stream):
-                result = trace.watching(lambda: self._loss(*args, **kwargs), self._loss)
-                with checks.blaming("train_step: the result of loss"):
-                    return trace.traced_result(result)
-
-        result = trace.record(run_loss)
+            calls.guards.watch(each, each._params)
+        with reporting_reads(), tracer.users_code(tracer.dtype, self._optimizers[0]._stream):
+            result = calls.run_users_code(run_loss, "train_step: the result of loss", self._loss)
         loss = result[0] if isinstance(result, (tuple, list)) and result else result
         if not isinstance(loss, Traced) or loss.shape or loss.dtype.kind != "f":
             given = f"{loss.dtype} of shape {loss.shape}" if isinstance(loss, Traced) else type(loss).__name__
@@ -238,14 +226,10 @@ class Step:
                 "train_step: loss must return a float scalar, such as a mean, or a tuple that starts with one; "
                 f"got {given}"
             )
-        if trace.parameters.keys().isdisjoint(self._parameters):
-            raise ValueError("train_step: loss uses none of the optimizer's parameters, so it would train nothing")
-        trace.forms = structure.flatten(result, trace.exits, is_traced), {}
-        trace.finish(trace.dtype, floats_too=False)
-        return trace
+        return result
 
-    def _add_updates(self, trace: ModelTrace, gradients: dict[Parameter, Gradient]) -> None:
-        graph = trace.graph
+    def _add_updates(self, gradients: dict[Parameter, Gradient]) -> None:
+        graph = current()
         if self._clip_norm is not None:
             updates.clip(graph.hold(np.array(self._clip_norm)), *(grad.values for grad in gradients.values()))
         for each in self._optimizers:

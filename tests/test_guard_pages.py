@@ -81,7 +81,7 @@ def kernels_run(request, monkeypatch):
         return tuple(None if output is None else output.copy(order="K") for output in outputs)
 
     def forget_plans():
-        for owner in filter(None, [each() for each in cache._owners.copy()]):
+        for owner in filter(None, [each() for each in cache._caches.copy()]):
             owner.entries.clear()
 
     monkeypatch.setattr(arena, "place", place)

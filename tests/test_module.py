@@ -428,7 +428,7 @@ def test_a_large_chain_keeps_only_its_input(rng):
     model = Formula(lambda x: x / (1 + np.exp(-x)), np.float64)
     dx = model.backward(np.ones_like(model(x)))
     assert_close(dx, fo.reference.sigmoid(x) + fo.reference.sigmoid_grad(x, x))
-    assert model._runner.last.program.saved_bytes <= 2 * x.nbytes + 128  # and the result, for the quotient's gradient
+    assert model._runner.plan.program.saved_bytes <= 2 * x.nbytes + 128  # and the result, for the quotient's gradient
     assert kernels_of(model.pipeline_bwd) == ["map"]
 
 
@@ -468,3 +468,10 @@ def test_containers_nest_deeply():
     for _ in range(250):
         model = fo.Sequential(model)
     assert_close(model(X), np.maximum(X, 0))
+
+
+@pytest.mark.parametrize("name", ["_apply", "_backward", "_call", "_forward", "_run", "_stage", "_step", "_watch"])
+def test_users_private_names_do_not_collide_with_ours(name):
+    model = Formula(np.sin, **{name: "the user's"})
+    assert not hasattr(fo.Module, name)
+    assert_close(model.backward(model(X)), np.sin(X) * np.cos(X), np.float32)

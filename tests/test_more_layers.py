@@ -191,7 +191,7 @@ def test_two_norms_without_parameters_fold_apart_into_one_filter(rng):
     conv, x = fo.Conv2d(3, 4, 1), rng.normal(size=(2, 3, 4, 4))
     model = fo.Add(*(fo.Sequential(conv, randomise(fo.BatchNorm(4, affine=False), rng)) for _ in range(2)))
     predict = fo.freeze(model)
-    assert "batch_norm" not in kernels_of(predict._planner.first_stage(predict._model, (x,), None, ())[0].pipeline_fwd)
+    assert "batch_norm" not in kernels_of(predict.pipeline)
     assert_close(predict(x), model.eval()(x))
 
 

@@ -14,8 +14,8 @@ from helpers import Scale, assert_close, randomise, run_python
 import fastops as fo
 import fastops.functional as F
 from fastops._plan import forms
-from fastops._plan.buffer import FLOAT32, FLOAT64, INT64
 from fastops._plan.builder import Builder
+from fastops._support.arrays import FLOAT32, FLOAT64, INT64
 
 ROUGHLY = 5000  # times float32's tolerance: 5% of the largest value
 

@@ -147,7 +147,7 @@ def test_a_conversion_that_fails_changes_nothing(monkeypatch):
     def no_memory(*_):
         raise MemoryError
 
-    monkeypatch.setattr("fastops.layers.tree.aligned_copy", no_memory)
+    monkeypatch.setattr("fastops.layers.base.aligned_copy", no_memory)
     with pytest.raises(MemoryError):
         model.dtype = np.float64
     assert_same_state(model.state_dict(), before)

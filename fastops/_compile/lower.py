@@ -91,11 +91,3 @@ class Compilation:
         for target in targets:
             if self.buffer(value) is not target:
                 moves.copy(self.b, self.buffer(value), target)
-
-
-def program_for(graph: Graph, arrays: Sequence[np.ndarray | None], results: Sequence[Value | None]) -> Program:
-    """For a graph that has no backward of its own."""
-    compilation = Compilation(graph)
-    compilation.take_inputs(graph.inputs, arrays)
-    compilation.lower(graph.nodes, [value for value in results if value])
-    return compilation.assemble(results)

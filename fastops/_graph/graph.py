@@ -173,10 +173,6 @@ class Graph:
         """For the error of a check at run time: the layer whose nodes are being added."""
         return f"layer {self.layers[0]!r}" if self.layers[0] else otherwise
 
-    def input(self, shape: tuple[int, ...], dtype: np.dtype) -> Value:
-        self.inputs.append(value := Value(shape, dtype))
-        return value
-
     def hold(self, array: np.ndarray, prepared: Prepared | None = None) -> Value:
         """The value of an array at whatever time the graph runs or, with `prepared`, of one that never changes."""
         if (key := ("array", id(array))) not in self._known:

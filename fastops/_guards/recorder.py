@@ -27,14 +27,14 @@ _ATTENTION: dict[Any, Attention] = {}  # by module
 class Outside:
     """What one trace has read. Its guards hold while running the Python again would give the same graph."""
 
-    def __init__(self, state: State | None = None) -> None:
-        self.guards = native.Guards(state.guards if state else ())
-        self._names = {id(guard): name for guard, name in state.guards.items()} if state else {}
+    def __init__(self, state: State) -> None:
+        self.guards = native.Guards(state.guards)
+        self._names = {id(guard): name for guard, name in state.guards.items()}
         # A layer owns the plan that owns these guards, which must not keep its parts alive in a cycle.
-        layers = filter(kinds.is_layer, state.known.values() if state else ())
+        layers = filter(kinds.is_layer, state.known.values())
         self._layers = [weakref.ref(layer, self.guards.clear) for layer in layers]
         self.unwatchable: str | None = None
-        if state and state.unwatchable:
+        if state.unwatchable:
             self.give_up(state.unwatchable)
 
     def give_up(self, culprit: str) -> None:
@@ -97,8 +97,10 @@ class Recorder(native.Watcher):
 
     def may_hold(self, array: np.ndarray) -> bool:
         """Whether the graph may read an array in place, which the running line is handing to the trace."""
+        if not self._is_running:
+            return False
         state, frame = self._state, self._watched_frame(sys._getframe())
-        if not self._is_running or id(owner_of(array)) in state.compared_owners or not self._settle(frame, array):
+        if id(owner_of(array)) in state.compared_owners or not self._settle(frame, array):
             return False
         self._held.setdefault(state.note(native.ChecksumGuard, array), Origin("an array", frame, frame.f_lineno))
         return True

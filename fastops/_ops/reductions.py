@@ -99,7 +99,7 @@ def norm(x: Value, axes: Shape, keepdims: bool) -> Value:
 def logsumexp(x: Value, axes: Shape, keepdims: bool) -> Value:
     if x.size == 0:
         return ew.log(sums.sum_over(x, axes, keepdims))
-    top = ew.detach(MAX(x, axes, True))
+    top = ew.detach.node(MAX(x, axes, True))
     top = ew.where(ew.less(ew.absolute(top), inf), top, 0)
     rest = ew.log(sums.sum_over(ew.exp(ew.subtract(x, top)), axes, keepdims))
     return ew.add(rest, shapes.reshape(top, rest.shape))

@@ -1,1 +1,1 @@
-"""Runs functions and models: finds or makes the plan for a call, and keeps the order of calls."""
+"""The front end: traces a function, makes a plan of the trace, and keeps that while its guards hold."""

@@ -8,22 +8,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastops._core import native
-from fastops._run.model import Arrays
+from fastops._graph.value import Value
 from fastops._support import checks
 from fastops._support.arrays import BOOL, INT64
 from fastops._support.symbolic import Size
 from fastops._trace import structure
 from fastops._trace.structure import Structure
-from fastops._trace.trace import Trace
-from fastops._trace.traced import Operand, Traced
+from fastops._trace.traced import Operand
 
+Arrays = tuple[Any, ...]
 FIXED_TYPES = (int, str, type(None), np.integer, np.bool_, Size)
 
 
 class StaticArguments(NamedTuple):
     """All of a call but its arrays. For arrays and None, by position, it is left out."""
 
-    parts: Structure
+    structure: Structure  # of (args, kwargs)
     floats: tuple[bool, ...]  # which of the arrays were single floats
 
 
@@ -74,16 +74,13 @@ def split(args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, StaticArguments
     return arrays, StaticArguments(parts, tuple([isinstance(x, (float, np.floating)) for x in leaves]))
 
 
-def join(form: StaticArguments | None, leaves: Sequence[Any]) -> tuple[Arrays, dict[str, Any]]:
-    return (tuple(leaves), {}) if form is None else structure.build(form.parts, iter(leaves))
+def join(static: StaticArguments | None, leaves: Sequence[Any]) -> tuple[Arrays, dict[str, Any]]:
+    return (tuple(leaves), {}) if static is None else structure.build(static.structure, iter(leaves))
 
 
-def as_input(trace: Trace, array: np.ndarray | None, dtype: np.dtype) -> Traced | None:
-    """The graph's next input. Floats take this dtype; integers and bools keep their kind."""
-    if array is None:
-        trace.graph.inputs.append(None)
-        return None
-    return Traced(trace.graph.input(array.shape, {"f": dtype, "b": BOOL}.get(array.dtype.kind, INT64)))
+def input_for(array: np.ndarray | None, dtype: np.dtype) -> Value | None:
+    """Floats take this dtype; integers and bools keep their kind."""
+    return None if array is None else Value(array.shape, {"f": dtype, "b": BOOL}.get(array.dtype.kind, INT64))
 
 
 def map_data(thing: Any, convert: Callable[[Any], Any]) -> Any:
@@ -101,13 +98,8 @@ def first_shape(thing: Any) -> tuple[int, ...]:
 
 def converted(arrays: Arrays, dtypes: Sequence[np.dtype | None]) -> Arrays:
     """Each array in its dtype; None leaves it as it is."""
-    return tuple(
-        [
-            x
-            if dtype is None
-            else checks.integers("an integer argument", x)
-            if dtype == INT64
-            else checks.plain(x, dtype)
-            for x, dtype in zip(arrays, dtypes)
-        ]
-    )
+    return tuple([x if dtype is None else _in_dtype(x, dtype) for x, dtype in zip(arrays, dtypes)])
+
+
+def _in_dtype(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return checks.integers("an integer argument", x) if dtype == INT64 else checks.plain(x, dtype)

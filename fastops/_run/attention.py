@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from fastops._graph.schema import FLOAT, INTEGER, INTERNAL, optional
 from fastops._graph.value import Value
 from fastops._ops import attention, noise
 from fastops._run.eager import noise_state
-from fastops._run.function import Function, Operand, Role
+from fastops._run.function import Function
 from fastops._support import checks
 from fastops._trace import traced
 
@@ -56,7 +57,7 @@ def dropout_rate(name: str, given: Any) -> Any:
     return traced.Traced(traced.as_dtype(traced.lift(given), checks.FLOAT64))
 
 
-_ATTENTION = Function(
-    "attention", _formula, "q", "k", "v", Operand("mask", Role.OPTIONAL), Operand("offsets", Role.INTEGERS),
-    Operand("state", Role.OWN), Operand("rate", Role.OWN),
-)  # fmt: skip
+_OPERANDS = dict(
+    q=FLOAT, k=FLOAT, v=FLOAT, mask=optional(FLOAT), offsets=optional(INTEGER), state=INTERNAL, rate=INTERNAL
+)
+_ATTENTION = Function("attention", _formula, _OPERANDS)

@@ -1,62 +1,62 @@
 """The long path of a function call: check, convert, trace, plan, and remember the plan for the short path."""
 
-from collections.abc import Callable, Sequence
-from enum import Enum, auto
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from fastops._compile.legalise import legalise
-from fastops._compile.lower import program_for
 from fastops._core import native
+from fastops._graph.graph import Op
+from fastops._graph.schema import INTERNAL, Input
 from fastops._graph.value import Value
 from fastops._plan.program import Program
-from fastops._run.cache import Plans
+from fastops._run.cache import Cache
+from fastops._run.plan import Plan
+from fastops._run.trace import Trace, trace
 from fastops._support import checks
 from fastops._support.arrays import INT64
 from fastops._support.symbolic import Size
 from fastops._trace import traced
-from fastops._trace.trace import ACTIVE, Trace
+from fastops._trace.tracer import ACTIVE
 
 _WORKSPACE = native.Workspace(64 << 20)  # shared by all functions; a larger block is freed after its call
 KEY_TYPES = (int, float, str, tuple, type(None), np.generic)
-
-
-class Role(Enum):
-    REAL = auto()  # converted to the dtype that the function computes in
-    OPTIONAL = auto()  # likewise, or None
-    LABELS = auto()  # integers, or floats that count as REAL only if they have the first operand's shape
-    INTEGERS = auto()  # converted to int64, or None
-    OWN = auto()  # one of the package's own arrays, as it is, or None
-
-
-REAL_ROLES, MAY_BE_NONE = (Role.REAL, Role.OPTIONAL), (Role.OPTIONAL, Role.INTEGERS, Role.OWN)
-
-
-class Operand(NamedTuple):
-    name: str
-    role: Role = Role.REAL
+Operands = list[tuple[str, Input]]
+LABELS = Input("labels")  # integers, or floats that count among the others only if they have the first one's shape
 
 
 class Function(native.Dispatcher):
     """`formula(*operands, *options)` checks shapes and options, adds nodes, and returns one result or a list.
 
-    A call on traced values adds those nodes to their graph, unless there is something to write `instead`.
-    With `in_place`, `out` may be one of the operands. Operands beyond the named ones are like the last.
+    Each FLOAT operand is converted to the dtype that the function computes in, and an INTERNAL one stays as it is.
+    Operands beyond the named ones are like the last. With `in_place`, `out` may be one of them.
+    A call on traced values adds the nodes to their graph, unless there is something to write `instead`.
     """
 
     def __init__(
         self,
         name: str,
         formula: Callable[..., Value | Sequence[Value | None]],
-        *operands: str | Operand,
+        operands: Mapping[str, Input],
         instead: str = "",
         in_place: bool = False,
     ) -> None:
-        self._plans: Plans[Program] = Plans()
-        super().__init__(self._plans.entries, _WORKSPACE, in_place)
-        self._name, self._formula, self._instead = name, formula, instead
-        self._operands = [Operand(each) if isinstance(each, str) else each for each in operands]
+        self._cache: Cache[Plan] = Cache(name)
+        super().__init__(self._cache.entries, _WORKSPACE, in_place)
+        self._name, self._formula, self._instead, self._operands = name, formula, instead, list(operands.items())
+
+    @classmethod
+    def of(cls, op: Op) -> Function:
+        """Its options are the operation's attributes, in order."""
+
+        def formula(*arguments: Any) -> Value:
+            inputs, options = arguments[: len(op.inputs)], arguments[len(op.inputs) :]
+            return op.checked(*inputs, **dict(zip(op.attributes, options)))
+
+        return cls(op.name, formula, op.inputs)
 
     def prepare_and_run(self, options: tuple[Any, ...], given: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
         with checks.blaming(self._name):
@@ -73,40 +73,41 @@ class Function(native.Dispatcher):
         return (out,)
 
     def _add_to_trace(
-        self, operands: list[Operand], options: tuple[Any, ...], given: tuple[Any, ...], out: Any
+        self, operands: Operands, options: tuple[Any, ...], given: tuple[Any, ...], out: Any
     ) -> tuple[traced.Traced | None, ...]:
         if self._instead or out is not None:
             raise TypeError(
                 f"it takes no traced values; write {self._instead}" if self._instead else "out= cannot be traced"
             )
         found = [
-            None if x is None and role in MAY_BE_NONE else traced.operand(x, name)
+            None if x is None and role.is_optional else traced.operand(x, name)
             for (name, role), x in zip(operands, given)
         ]
-        dtype = traced.float_dtype([x for x, each in zip(found, operands) if x is not None and each.role in REAL_ROLES])
+        dtype = traced.float_dtype(
+            [x for x, (_, role) in zip(found, operands) if x is not None and role.kind == "float"]
+        )
         values = [
-            None if x is None else traced.as_dtype(x, _traced_dtype(each, x, dtype)) for each, x in zip(operands, found)
+            None if x is None else traced.as_dtype(x, _traced_dtype(*each, x, dtype))
+            for each, x in zip(operands, found)
         ]
         settings = [_traced_setting(x, dtype) if isinstance(x, (traced.Operand, Size)) else x for x in options]
-        result = self._formula(*values, *settings)
-        results = [result] if isinstance(result, Value) else result
-        return tuple(None if y is None else traced.Traced(y) for y in results)
+        return self._traced_results(*values, *settings)
+
+    def _traced_results(self, *arguments: Any) -> tuple[traced.Traced | None, ...]:
+        result = self._formula(*arguments)
+        return tuple(
+            [None if y is None else traced.Traced(y) for y in ([result] if isinstance(result, Value) else result)]
+        )
 
     def _program(self, options: tuple[Any, ...], arrays: tuple[np.ndarray | None, ...]) -> Program:
-        keyed = all(isinstance(option, KEY_TYPES) and _is_flat(option) for option in options)
-        key = options, native.signature(arrays)
-        program = self._plans.entries.get(key) if keyed else None
-        if program is None:
-            trace = Trace(checks.compute_dtype(arrays))
-            trace.graph.inputs = [None if x is None else Value(x.shape, x.dtype) for x in arrays]
+        def record() -> Trace:
             settings = [np.asarray(x) if isinstance(x, traced.Operand) else x for x in options]
-            results = trace.record(lambda: self._formula(*trace.graph.inputs, *settings))
-            legalise(trace.graph)
-            results = [results] if isinstance(results, Value) else results
-            program = program_for(trace.graph, arrays, [y and trace.graph.legal(y) for y in results])
-            if keyed:
-                self._plans.add(key, program)
-        return program
+            inputs = [None if x is None else Value(x.shape, x.dtype) for x in arrays]
+            return trace(lambda *_: self._traced_results(*inputs, *settings), inputs, checks.compute_dtype(arrays))
+
+        if not all(isinstance(option, KEY_TYPES) and _is_flat(option) for option in options):
+            return Plan(record(), arrays).program
+        return self._cache.plan((options, native.signature(arrays)), record, partial(Plan, arrays=arrays)).program
 
     def _check_out(self, out: Any, result: Any, given: tuple[Any, ...]) -> None:
         if not isinstance(out, np.ndarray):
@@ -138,17 +139,17 @@ def _elements(array: np.ndarray) -> tuple[Any, ...]:
     return array.__array_interface__["data"][0], array.shape, strides, array.itemsize
 
 
-def _clean(operands: list[Operand], given: tuple[Any, ...]) -> tuple[np.ndarray | None, ...]:
+def _clean(operands: Operands, given: tuple[Any, ...]) -> tuple[np.ndarray | None, ...]:
     arrays: list[Any] = [
-        x if role is Role.OWN or (x is None and role in MAY_BE_NONE) else checks.real_array(name, x)
+        x if role is INTERNAL or (x is None and role.is_optional) else checks.real_array(name, x)
         for (name, role), x in zip(operands, given)
     ]
-    real = [index for index, (_, role) in enumerate(operands) if role in REAL_ROLES]
+    real = [index for index, (_, role) in enumerate(operands) if role.kind == "float"]
     for index, (name, role) in enumerate(operands):
-        if role is Role.INTEGERS and arrays[index] is not None:
+        if role.kind == "integer" and arrays[index] is not None:
             _check_integers(name, arrays[index])
             arrays[index] = checks.integers(name, arrays[index])
-        elif role is Role.LABELS:
+        elif role is LABELS:
             labels = arrays[index]
             if _are_integers(name, labels):
                 arrays[index] = checks.integers(name, labels)
@@ -160,14 +161,13 @@ def _clean(operands: list[Operand], given: tuple[Any, ...]) -> tuple[np.ndarray 
     return tuple(checks.plain(x, dtype) if index in real and x is not None else x for index, x in enumerate(arrays))
 
 
-def _traced_dtype(operand: Operand, x: np.ndarray | traced.Traced, computed_in: np.dtype) -> np.dtype:
-    name, role = operand
-    if role is Role.INTEGERS:
+def _traced_dtype(name: str, role: Input, x: np.ndarray | traced.Traced, computed_in: np.dtype) -> np.dtype:
+    if role.kind == "integer":
         _check_integers(name, x)
         return INT64
-    if role is Role.OWN:
+    if role is INTERNAL:
         return x.dtype
-    return INT64 if role is Role.LABELS and _are_integers(name, x) else computed_in
+    return INT64 if role is LABELS and _are_integers(name, x) else computed_in
 
 
 def _check_integers(name: str, x: np.ndarray | traced.Traced) -> None:

@@ -2,12 +2,12 @@
 
 import sys
 import warnings
-from typing import Any, Protocol
+from typing import Any
 
-from fastops._core import native
-from fastops._guards.recorder import Outside
+from fastops._run.arguments import StaticArguments
+from fastops._run.guards import Guards
 from fastops._trace.structure import Structure
-from fastops._trace.trace import users_frame
+from fastops._trace.tracer import users_frame
 
 FEWEST_CALLS = 10  # a plan that served fewer has not repaid its tracing
 MOST_IN_A_ROW = 8  # of such plans, before the warning
@@ -19,27 +19,21 @@ class PerformanceWarning(UserWarning):
     __module__ = "fastops"
 
 
-class Reading(Protocol):
-    outside: Outside
-    guards: native.Guards
-
-    def change(self) -> str | None: ...
-
-
 class Retracing:
     """Of one model, predictor or step."""
 
     def __init__(self, name: str) -> None:
         self._name, self._in_a_row, self._has_warned = name, 0, False
-        self._latest: tuple[Reading, Structure | None] | None = None
+        self._latest: tuple[Guards, Structure | None] | None = None
 
-    def note(self, reads: Reading, arguments: Structure | None) -> None:
-        """Call it for each new trace, with the form of its (args, kwargs)."""
+    def note(self, guards: Guards, static: StaticArguments | None) -> None:
+        """Call it for each new trace."""
         if self._has_warned:
             return
-        latest, self._latest = self._latest, (reads, arguments)
+        arguments = static.structure if static else None
+        latest, self._latest = self._latest, (guards, arguments)
         advice = latest and _advice(*latest, arguments)
-        if latest and latest[0].guards.passes >= FEWEST_CALLS:
+        if latest and latest[0].outside.guards.passes >= FEWEST_CALLS:
             self._in_a_row = 0
         elif advice:
             self._in_a_row += 1
@@ -49,7 +43,7 @@ class Retracing:
             warnings.warn(message, PerformanceWarning, _users_level())
 
 
-def _advice(earlier: Reading, earlier_arguments: Structure | None, arguments: Structure | None) -> str | None:
+def _advice(earlier: Guards, earlier_arguments: Structure | None, arguments: Structure | None) -> str | None:
     if culprit := earlier.outside.unwatchable:
         return f"changes of {culprit} cannot be watched. Read it outside, and pass in the array or float that you need"
     if culprit := earlier.change():

@@ -17,15 +17,17 @@ from fastops._graph.graph import Graph, Node, NoSecondDerivative
 from fastops._graph.value import Value
 from fastops._ops import sums
 from fastops._ops.elementwise import add
-from fastops._plan.pipeline import Pipeline
+from fastops._plan.pipeline import Pipeline, Primitive
 from fastops._plan.program import Program
-from fastops._run import arguments
-from fastops._run.cache import Plans
-from fastops._run.model import Arrays
-from fastops._run.model_trace import ModelTrace
+from fastops._run.arguments import Arrays
+from fastops._run.cache import Cache
+from fastops._run.last_run import Report
+from fastops._run.plan import Plan
+from fastops._run.trace import Trace
 from fastops._support import checks
 from fastops._support.arrays import Shape
 from fastops._trace.structure import LEAF, Structure, build
+from fastops._trace.tracer import Frozen
 from fastops.parameter import Parameter
 
 NODE_BYTES = 1000  # about what Python keeps for each node of a graph
@@ -34,15 +36,15 @@ NODE_BYTES = 1000  # about what Python keeps for each node of a graph
 class Results(NamedTuple):
     """How a flat list of arrays makes up a model's result, and then each tap."""
 
-    form: Structure
+    structure: Structure
     taps: dict[str, Structure]
     kinds: list[tuple[Shape, np.dtype | None]]  # each array's shape, and its gradient's dtype if it has one
 
     def pack(self, outputs: Sequence[Any], with_taps: bool) -> Any:
-        if self.form is LEAF and not with_taps:
+        if self.structure is LEAF and not with_taps:
             return outputs[0]
         leaves = iter(outputs)
-        result = build(self.form, leaves)
+        result = build(self.structure, leaves)
         return (result, {key: build(form, leaves) for key, form in self.taps.items()}) if with_taps else result
 
     def clean_seeds(self, seeds: Arrays, names: Sequence[str]) -> Arrays:
@@ -55,14 +57,8 @@ class Results(NamedTuple):
 class Backward(NamedTuple):
     program: Program  # takes the saved arena and then the seeds; gives the inputs' gradients
     written: list[Parameter]
-
-    @property
-    def nbytes(self) -> int:
-        return self.program.nbytes
-
-    @property
-    def used(self) -> int:
-        return self.program.used
+    nbytes: int
+    guards: None = None  # it lasts as long as its stage
 
 
 class Derivation(NamedTuple):
@@ -71,75 +67,52 @@ class Derivation(NamedTuple):
     gradients: dict[Value, Value | None]
 
 
-class TracedPlan:
-    """What any plan of a trace needs to take the callers' arrays and to hand out its results."""
+class Stage(Plan):
+    """Of a function that returns a result and a dict of taps. `program` takes the saved arena and then the arrays."""
 
-    def __init__(self, trace: ModelTrace, arrays: Arrays) -> None:
-        self.reads, self.members = trace.reads, trace.members
-        self.input_shapes, self.output_shapes = trace.input_shapes, trace.output_shapes
-        dtypes = [
-            None if value is None or value.dtype == x.dtype else value.dtype
-            for value, x in zip(trace.graph.inputs, arrays)
-        ]
-        self.dtypes = dtypes if any(dtype is not None for dtype in dtypes) else None  # that the arrays must be given
-        self.narrowed = {i: y.dtype for i, y in enumerate(trace.exits) if y.dtype != trace.outputs[i].dtype}
-        self.program: Program
-
-    def convert(self, arrays: Arrays) -> Arrays:
-        return arrays if self.dtypes is None else arguments.converted(arrays, self.dtypes)
-
-    def narrow(self, outputs: Arrays) -> Arrays:
-        """Kernels write no bools, and no integers but int64."""
-        wanted = self.narrowed
-        return tuple(y.astype(wanted[i]) if i in wanted and y is not None else y for i, y in enumerate(outputs))
-
-    @property
-    def used(self) -> int:
-        return self.program.used
-
-
-class Stage(TracedPlan):
-    """`program` takes the saved arena and then the arrays. Unless it `keeps`, there is no backward."""
-
-    def __init__(
-        self, trace: ModelTrace, arrays: Arrays, results: Results, passed: dict[int, int], keeps: bool, is_first: bool
-    ) -> None:
-        super().__init__(trace, arrays)
-        self.results, self.cut, self.graph = results, trace.cut, trace.graph
-        self.passed = passed  # the exits that are entries, untouched; the program leaves them out
-        self.outputs = [None if index in passed else each for index, each in enumerate(trace.outputs)]
-        self.learned = {p: value for p, value in trace.parameters.items() if isinstance(p, Parameter)}
-        # A backward leaves no older gradient on any of these.
-        members = filter(None, (member() for member in trace.members.values()))
-        self.parameters = (
-            list(dict.fromkeys([*self.learned, *(p for m in members for p in m._own_parameters().values())]))
-            if keeps
-            else []
-        )
-        self._is_first = is_first
+    def __init__(self, trace: Trace, arrays: Arrays, keeps: bool, is_first: bool) -> None:
+        """Unless it `keeps` what that needs, there is no backward."""
+        calls, entries = trace.calls, trace.calls.entries
+        self.graph, self.cut, self._keeps, self._is_first = trace.graph, calls.cut, keeps, is_first
+        self.static, self.results = trace.static, _results_of(trace)
+        self.passed = _passed_on(trace) if self.cut or not is_first else {}
+        self.outputs = [None if place in self.passed else y for place, y in enumerate(trace.outputs)]
+        self.learned: dict[Parameter, Value] = trace.tracer.parameters
+        self.parameters = list({**self.learned, **calls.parameters})  # a backward leaves no older gradient on these
+        self.takes_gradient = [x is not None and x.dtype.kind == "f" for x in entries]
+        floats = trace.static.floats if trace.static else [False] * len(entries)
+        self.is_argument = tuple(x is not None and not is_float for x, is_float in zip(entries, floats))
         self._fullest: Derivation | None = None  # until the first backward, which can mostly be cut from it
-        self.takes_gradient = [each is not None and each.dtype.kind == "f" for each in trace.entries]
-        self.is_argument = tuple(each is not None for each in trace.entries)  # not None, nor a single float
+        self._backwards: Cache[Backward] = Cache()
+        super().__init__(trace, arrays)
+        self.nbytes += NODE_BYTES * (len(self.graph.nodes) + 4)
+        self.report = Report(
+            calls.input_shapes, calls.output_shapes, Pipeline([*self.program.primitives, *self.at_cut])
+        )
+        self.reports = (self.report,)
 
-        compilation = Compilation(self.graph, earlier_inputs=1)
-        compilation.take_inputs(self.graph.inputs, self.convert(arrays))
-        editable = {*filter(None, self.graph.inputs), *trace.editable}
-        read, laid_out = self._read_by_backward(editable) if keeps else ([], [])
+    def _compile(self, trace: Trace, arrays: Arrays) -> Program:
+        compilation, inputs = Compilation(self.graph, earlier_inputs=1), [*filter(None, self.graph.inputs)]
+        compilation.take_inputs(self.graph.inputs, arrays)
+        editable = {*inputs, *trace.tracer.editable}
+        read, laid_out = self._read_by_backward(editable) if self._keeps else ([], [])
         compilation.lower(self.graph.nodes, [*filter(None, self.outputs), *read, *laid_out])
         compilation.keep(read, editable)
-        self.program = compilation.assemble(self.outputs)
-        self._buffers = {x: compilation.buffer(x) for x in [*read, *laid_out, *filter(None, self.graph.inputs)]}
-        self._buffers.update(
-            (x, compilation.buffers[x]) for x in self.learned.values() if keeps and x in compilation.buffers
-        )
-        self._backwards: Plans[Backward] = Plans()
-        self.pipeline_fwd, self.pipeline_bwd, self.need_reset_bwd = self.program.primitives, Pipeline(), True
-        self.nbytes = self.program.nbytes + self.graph.constant_bytes() + NODE_BYTES * (len(self.graph.nodes) + 4)
+        program = compilation.assemble(self.outputs)
+        learned = [x for x in self.learned.values() if x in compilation.buffers]
+        self._buffers = {x: compilation.buffer(x) for x in [*read, *laid_out, *inputs, *learned] if self._keeps}
+        return program
+
+    @property
+    def at_cut(self) -> list[Primitive]:
+        """How pipelines show the NumPy layer at its end, if there is one."""
+        return [Primitive("numpy", self.cut.name, 1, (self.cut.path,))] if self.cut else []
 
     def forward(self, arrays: Arrays, saved: np.ndarray | None, workspace: native.Workspace) -> Arrays:
         """All that backward needs goes into `saved`."""
-        outputs = self.program.run((saved,) + (arrays if self.dtypes is None else self.convert(arrays)), workspace)
-        return self.narrow(outputs) if self.narrowed else outputs
+        arrays = arrays if self.input_dtypes is None else self.convert_inputs(arrays)
+        outputs = self.program.run((saved,) + arrays, workspace)
+        return self.convert_outputs(outputs) if self.output_dtypes else outputs
 
     def prepare_backward(self, seeds: Arrays, names: Sequence[str], wanted: tuple[bool, ...], accumulate: bool) -> Any:
         """Checks the outputs' gradients, any of which may be None, and plans for them. Nothing else changes."""
@@ -147,24 +120,23 @@ class Stage(TracedPlan):
             state: list[Any] = [p.requires_grad and (p._grad is None, True) for p in self.learned]
         else:
             state = [p.requires_grad for p in self.learned]
-        backward = self._backwards.entries.get((native.signature(seeds), wanted, *state))
+        backward = self._backwards.find((native.signature(seeds), wanted, *state))
         if backward is None:
             seeds = self.results.clean_seeds(seeds, names)
             key = (native.signature(seeds), wanted, *state)
-            backward = self._backwards.entries.get(key)
-            if backward is None:
+            if (backward := self._backwards.find(key)) is None:
                 self._backwards.add(key, backward := self._plan_backward(seeds, wanted, accumulate))
         return backward, seeds, accumulate
 
     def backward(self, prepared: Any, saved: np.ndarray | None, workspace: native.Workspace) -> Arrays:
-        (program, written), seeds, accumulate = prepared
+        (program, written, _, _), seeds, accumulate = prepared
         gradients = program.run((saved,) + seeds, workspace)
         if not accumulate and len(written) < len(self.parameters):
             for parameter in self.parameters:
                 parameter._grad = None
         for parameter in written:
             parameter._grad = parameter._storage_view
-        self.pipeline_bwd, self.need_reset_bwd = program.primitives, False
+        self.report.pipeline_bwd = program.primitives
         return gradients
 
     @cached_property
@@ -224,4 +196,32 @@ class Stage(TracedPlan):
         compilation.take_inputs(seeds, given)
         nodes = self._backward_nodes(graph, [*results, *stores.values()])
         compilation.lower(nodes, [*filter(None, results)], [(value, p._grad_storage()) for p, value in stores.items()])
-        return Backward(compilation.assemble(results), list(stores))
+        return Backward(program := compilation.assemble(results), list(stores), program.nbytes)
+
+
+class Stages(Cache[Stage]):
+    """Those of one model."""
+
+    def __init__(self, name: str, keeps: bool, frozen: Frozen | None = None) -> None:
+        super().__init__(name)
+        self.keeps, self.frozen = keeps, frozen
+
+
+def _results_of(trace: Trace) -> Results:
+    result, taps = trace.structure.parts or ()
+    keys: Any = taps.keys
+    kinds = [(y.shape, y.dtype if y.dtype.kind == "f" else None) for y in trace.results]
+    return Results(result, dict(zip(keys, taps.parts or ())), kinds)
+
+
+def _passed_on(trace: Trace) -> dict[int, int]:
+    """The results that are entries, untouched, each with its place among those. The program leaves them out.
+
+    An entry that nothing else reads ceases to be an input of the graph.
+    """
+    places = {id(entry): place for place, entry in enumerate(trace.calls.entries)}
+    passed = {place: places[id(y)] for place, y in enumerate(trace.results) if id(y) in places}
+    made = [y for place, y in enumerate(trace.outputs) if place not in passed]
+    readers = liveness.count_readers(trace.graph.nodes, made)
+    trace.graph.inputs = [x if x and readers[x] else None for x in trace.graph.inputs]
+    return passed

@@ -3,8 +3,7 @@
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from math import inf, isfinite, nan
 from typing import Any, TypeVar, cast
@@ -19,13 +18,18 @@ Check = Callable[[str, Any], Any]  # takes an argument's name and value; returns
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 
-@contextmanager
-def blaming(culprit: str) -> Iterator[None]:
-    """Puts the name of a function or layer in front of errors about its arguments."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{culprit}: {error}") from None
+class blaming:
+    """A `with` block that puts the name of a function or layer in front of errors about its arguments."""
+
+    def __init__(self, culprit: str) -> None:
+        self.culprit = culprit
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, (TypeError, ValueError)):
+            raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{self.culprit}: {error}") from None
 
 
 def shared_constructor(init: Constructor) -> Constructor:

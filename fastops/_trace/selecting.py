@@ -10,8 +10,8 @@ from fastops._ops import elementwise as ew
 from fastops._ops import indexing, shapes, sums
 from fastops._support import checks, symbolic
 from fastops._support.arrays import INT64, Shape
-from fastops._trace.trace import users_frame
 from fastops._trace.traced import Traced, as_dtype, implements, lift, operand, unread
+from fastops._trace.tracer import users_frame
 
 Indices = Traced | np.ndarray
 

@@ -20,7 +20,7 @@ from fastops._ops import shapes
 from fastops._support import checks, symbolic
 from fastops._support.arrays import BOOL, INT64, Shape
 from fastops._trace.aliases import Memory
-from fastops._trace.trace import ACTIVE, Trace, users_frame
+from fastops._trace.tracer import ACTIVE, Tracer, users_frame
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # what each of NumPy's functions does in a trace
@@ -65,7 +65,7 @@ class Operand:
     shape: Shape
     dtype: np.dtype
 
-    def _in_trace(self, trace: Trace) -> Traced:
+    def _in_trace(self, tracer: Tracer) -> Traced:
         raise NotImplementedError
 
     def _outside_trace(self) -> np.ndarray:
@@ -214,8 +214,8 @@ class Traced(Operand):
         self.memory.overwrite(self.value, _users_line())
         return result
 
-    def _in_trace(self, trace: Trace) -> Traced:
-        if trace.token is not self.token:
+    def _in_trace(self, tracer: Tracer) -> Traced:
+        if tracer.token is not self.token:
             self._outside_trace()
         return self
 
@@ -294,16 +294,16 @@ def _writes_outside(owner: str) -> TypeError:
 
 
 def _overwrite_plain(ufunc: np.ufunc, array: np.ndarray, other: Any) -> Traced:
-    if active().is_outside(array):
+    if active().recorder.is_outside(array):
         raise _writes_outside("an array from outside the trace")
     result = _fitted(_call(ufunc, array, other), array)
     active().overwritten.append((ref(owner_of(array)), _users_line(), users_frame()))
     return result
 
 
-def check_overwritten(trace: Trace) -> None:
+def check_overwritten(tracer: Tracer) -> None:
     """Plain NumPy's reads cannot be seen, so after `array += x` nothing may still refer to the array."""
-    overwritten, trace.overwritten = trace.overwritten, []
+    overwritten, tracer.overwritten = tracer.overwritten, []
     for array, line, frame in overwritten:  # the frame keeps its variables, even if it has returned
         _ = frame.f_locals  # up to Python 3.12, this renews a copy of them
         if array() is not None:
@@ -321,10 +321,14 @@ class UntraceableAttribute(TypeError, AttributeError):
     """`hasattr` still says no."""
 
 
-def active() -> Trace:
-    trace = ACTIVE.get()
-    assert trace is not None
-    return trace
+def active() -> Tracer:
+    tracer = ACTIVE.get()
+    assert tracer is not None
+    return tracer
+
+
+def is_traced(x: Any) -> bool:
+    return isinstance(x, Traced)
 
 
 def holds_operands(x: Any) -> bool:
@@ -333,10 +337,10 @@ def holds_operands(x: Any) -> bool:
 
 def operand(x: Any, name: str = "an operand") -> Traced | np.ndarray:
     """A traced value, or the array that is to become a constant."""
-    if (trace := active()).overwritten:
-        check_overwritten(trace)
+    if (tracer := active()).overwritten:
+        check_overwritten(tracer)
     if isinstance(x, Operand):
-        x = x._in_trace(trace)
+        x = x._in_trace(tracer)
         if x.memory and x.memory.lines and (write := x.memory.last_write(x.value)):
             raise _stale(write, "its old value is read through another name, a list or a view at")
         return x

@@ -2,49 +2,30 @@
 
 from collections.abc import Container, Sequence
 from inspect import signature
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
+from fastops._compile import casts
 from fastops._compile.liveness import prune
 from fastops._graph.value import Value
 from fastops._ops.noise import NEXT_KEY
 from fastops._plan import stored
 from fastops._run import arguments
-from fastops._run.model import Arrays, Model, child_path, label
-from fastops._run.model_trace import Frozen, ModelTrace, is_traced
-from fastops._run.planner import as_entry
-from fastops._run.vetting import Vetting
-from fastops._support import checks, symbolic
-from fastops._support.arrays import FLOAT32, FLOAT64, INT64
+from fastops._run.arguments import Arrays
+from fastops._run.calls import TracedCalls, tracing
+from fastops._run.trace import Trace, check_repeatable, trace
+from fastops._support import checks
+from fastops._support.arrays import FLOAT32, INT64
+from fastops._support.keys import child_path
+from fastops._support.symbolic import Symbols
 from fastops._trace import structure, traced
-from fastops._trace.traced import Traced
+from fastops._trace.traced import Traced, is_traced
+from fastops._trace.tracer import Frozen
 from fastops.files.listing import Capture, Listing, Port, Step, Tensor, check_node_count, unique
 from fastops.files.loaded import LoadedModel
 from fastops.layers.base import Layer
 from fastops.layers.snapshot import evaluate_unregistered, snapshot
-
-
-class _ExportTrace(ModelTrace):
-    def __init__(self, dtype: np.dtype, operations: Container[str]) -> None:
-        super().__init__(dtype)
-        self.graph.file_ops, self.symbols = operations, symbolic.Symbols(traced.operand)
-        self.buffers: dict[int, Value] = {}
-        self.arguments: list[Traced] = []
-        self.result: Any = None
-        self.named: list[tuple[Model, str, Traced]] = []  # the values of loaded models
-
-    def admit(self, layer: Model) -> NoReturn:
-        raise TypeError(
-            f"export: {label(self.paths.get(id(layer), ''), layer)} is a NumPy layer, whose code a file cannot hold. "
-            "Make it a subclass of fo.Module, and delete its backward"
-        )
-
-    def buffer(self, array: np.ndarray) -> Value:
-        """One of an odd dtype is still the state's, and is converted by whoever reads the file."""
-        if id(array) not in self.buffers:
-            self.buffers[id(array)] = super().buffer(array)
-        return self.buffers[id(array)]
 
 
 def capture(
@@ -55,26 +36,35 @@ def capture(
     evaluate_unregistered(model)
     if not model._is_module and len(examples) != model._input_count:
         raise TypeError(f"export: {model.name} takes {model._input_count} example(s), got {len(examples)}")
-    arrays, form = model._clean_arguments(examples, {})
+    arrays, static = model._clean_arguments(examples, {})
     if isinstance(model, LoadedModel) and model._shaping_inputs:
         raise ValueError(f"export: the values of {model.name}'s inputs decide its shapes, which our graph cannot hold")
     with checks.blaming("export"):
         names, free_axes = _inputs(model, examples, dynamic)
 
-    def record(free_axes: list[Sequence[int]]) -> _ExportTrace:
-        trace = _ExportTrace(model.dtype if model._is_module else FLOAT64, operations)
-        with trace.serving(Frozen(dict.fromkeys(map(id, model._live_state().values()), {}), False)):
-            trace.record(lambda: _walk(trace, model, arrays, form, free_axes))
-        trace.finish(model.dtype, floats_too=not model._is_module)
-        return trace
+    frozen = Frozen(dict.fromkeys(map(id, model._live_state().values()), {}), winograd=False)
 
-    if (plain := record([()] * len(names))).ran_users_code:  # an error of the model itself is raised as it is
-        Vetting(model.name).compare(plain, record([()] * len(names)))
+    def run(*args: Any) -> tuple[Any, dict[str, Traced]]:
+        result, _ = model._traced_function((), 0, frozen, *args)
+        return result, _taps(tracing())
+
+    def record(symbols: Symbols | None = None) -> Trace:
+        inputs = model._inputs_for(arrays)
+        for number, (x, axes) in enumerate(zip(filter(None, inputs), free_axes, strict=True)) if symbols else ():
+            shape: list[Any] = [
+                symbols.axis(number, a, n) if symbols and a in axes else n for a, n in enumerate(x.shape)
+            ]
+            x.shape = tuple(shape)
+        return trace(run, inputs, model.dtype, static, operations)
+
+    if (plain := record()).tracer.ran_users_code:  # an error of the model itself is raised as it is
+        check_repeatable(model.name, plain, record())
     try:
-        trace = record(free_axes)
+        made = record(symbols := Symbols(traced.operand))
     except ValueError as error:
         raise ValueError(f"export: {error}. Sizes in <> are free; leave those that are not out of dynamic") from error
-    return _listed(model, trace, names, [x for x in arrays if x is not None])
+    listing, tensors = _listed(model, made, names, [x for x in arrays if x is not None])
+    return Capture(listing, tensors, list(symbols.requirements.values()))
 
 
 def _inputs(model: Layer, examples: Arrays, dynamic: Any) -> tuple[list[str], list[Sequence[int]]]:
@@ -110,47 +100,33 @@ def _leaves(thing: Any, name: str, is_leaf: Any) -> list[tuple[str, Any]]:
     return [leaf for key, part in parts for leaf in _leaves(part, child_path(name, str(key)), is_leaf)]
 
 
-def _walk(trace: _ExportTrace, model: Layer, arrays: Arrays, form: Any, free_axes: list[Sequence[int]]) -> None:
-    trace.watch(model, "")
-    if model._is_custom:
-        trace.admit(model)
-    trace.entries = [as_entry(trace, x, model) for x in arrays]
-    trace.arguments = [x for x in trace.entries if x is not None]
-    for number, (x, axes) in enumerate(zip(trace.arguments, free_axes, strict=True)):
-        shape: list[Any] = [trace.symbols.axis(number, a, n) if a in axes else n for a, n in enumerate(x.shape)]
-        x.value.shape = tuple(shape)
-    trace.result = trace.run(model, *arguments.join(form, trace.entries))
-    structure.flatten(trace.result, trace.exits, is_traced)
-    for layer, _ in trace.log:  # a look-up may add nodes, so it is made while they are recorded
-        trace.named += [(layer, name, trace.values[id(layer)](name)) for name in layer._value_names()]
-
-
-def _listed(model: Layer, trace: _ExportTrace, names: list[str], arrays: list[np.ndarray]) -> Capture:
-    graph, taken = trace.graph, set[str]()
+def _listed(
+    model: Layer, made: Trace, names: list[str], arrays: list[np.ndarray]
+) -> tuple[Listing, dict[Value, Tensor]]:
+    graph, taken, (result, tapped) = made.graph, set[str](), structure.build(made.structure, iter(made.results))
+    results = _results(model, result)
+    wanted = made.outputs[: len(results)]
+    casts.hoist(graph, wanted, floats_too=not model._is_module)
     inputs = [
         (value, Port(unique(name, taken), value.dtype if x.dtype.kind == "f" else x.dtype, value.shape))
         for name, value, x in zip(names, filter(None, graph.inputs), arrays)
     ]
-    nodes = prune([node for node in graph.nodes if node.op is not NEXT_KEY], trace.outputs)
+    nodes = prune([node for node in graph.nodes if node.op is not NEXT_KEY], wanted)
     held = [node.op.as_stored(node) for node in nodes]
     steps = [Step(node.op.name, node.inputs, node.attributes, node.outputs, node.layers[0]) for node in held]
-    outputs = [
-        (value, Port(unique(name, taken), y.dtype, y.shape))
-        for value, (name, y) in zip(trace.outputs, _results(model, trace.result))
-    ]
+    outputs = [(value, Port(unique(name, taken), y.dtype, y.shape)) for value, (name, y) in zip(wanted, results)]
     read = dict.fromkeys([*(x for step in steps for x in step.inputs), *(y for y, _ in outputs)])
     numbers = [
         Step("number", (), {"value": graph.numbers[x], "dtype": x.dtype.name}, (x,)) for x in read if x in graph.numbers
     ]
-    tensors = _tensors(model, trace, [x for x in read if x in graph.held and x not in graph.numbers])
+    tensors = _tensors(model, made, [x for x in read if x in graph.held and x not in graph.numbers])
     steps = numbers + steps
     check_node_count(len(steps))
     live = {*(x for x, _ in inputs), *(y for step in steps for y in step.outputs)}
-    taps = {key: x for key, x in _taps(trace).items() if x in live}
+    taps = {key: x for key, x in zip(tapped, made.outputs[len(results) :]) if x in live}
     widths = [value.dtype for value, port in inputs if value.dtype != INT64 and port.dtype != bool]
-    dtype = max(widths, default=model.dtype if model.parameters() else trace.outputs[0].dtype)
-    listing = Listing(model.name, FLOAT32 if dtype == INT64 else dtype, inputs, steps, outputs, taps)
-    return Capture(listing, tensors, list(trace.symbols.requirements.values()))
+    dtype = max(widths, default=model.dtype if model.parameters() else wanted[0].dtype)
+    return Listing(model.name, FLOAT32 if dtype == INT64 else dtype, inputs, steps, outputs, taps), tensors
 
 
 def _results(model: Layer, result: Any) -> list[tuple[str, Traced]]:
@@ -160,25 +136,24 @@ def _results(model: Layer, result: Any) -> list[tuple[str, Traced]]:
     return [(port.name, y) for port, (_, y) in zip(model.outputs, leaves)] if isinstance(model, LoadedModel) else leaves
 
 
-def _tensors(model: Layer, trace: _ExportTrace, read: list[Value]) -> dict[Value, Tensor]:
+def _tensors(model: Layer, made: Trace, read: list[Value]) -> dict[Value, Tensor]:
     """The whole state dict, whether the graph reads it or not, and then all other arrays that it reads."""
     roles = {id(p._data): "parameter" if p.requires_grad else "fixed parameter" for p in model.parameters()}
-    values = {**{id(held.array): value for value, held in trace.graph.held.items()}, **trace.buffers}
+    values = {**{id(held.array): value for value, held in made.graph.held.items()}, **made.tracer.buffers}
     tensors: dict[Value, Tensor] = {}
     for key, array in model._live_state().items():
         value = values.setdefault(id(array), Value(array.shape, array.dtype))
         earlier = tensors[value].keys if value in tensors else ()
         tensors[value] = Tensor(stored.contents(array), roles.get(id(array), "buffer"), (*earlier, key))
     return tensors | {
-        x: Tensor(stored.contents(trace.graph.held[x].array), "constant") for x in read if x not in tensors
+        x: Tensor(stored.contents(made.graph.held[x].array), "constant") for x in read if x not in tensors
     }
 
 
-def _taps(trace: _ExportTrace) -> dict[str, Value]:
+def _taps(calls: TracedCalls) -> dict[str, Traced]:
     """The outputs of the layers that ran once and gave one array, by their keys, and loaded models' values."""
+    named = [(layer, name, calls.values[id(layer)](name)) for layer, _ in calls.log for name in layer._value_names()]
     found: dict[str, list[Any]] = {}
-    for layer, name, y in [*trace.named, *((layer, "", result) for layer, result in trace.log)]:
-        found.setdefault(child_path(trace.paths[id(layer)], name), []).append(y)
-    return {
-        key: trace.graph.legal(y.value) for key, (y, *others) in found.items() if key and not others and is_traced(y)
-    }
+    for layer, name, y in [*named, *((layer, "", result) for layer, result in calls.log)]:
+        found.setdefault(child_path(calls.paths[id(layer)], name), []).append(y)
+    return {key: y for key, (y, *others) in found.items() if key and not others and is_traced(y)}

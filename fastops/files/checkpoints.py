@@ -24,7 +24,7 @@ from fastops.files.metadata import (
     check_version,
     parse_json,
 )
-from fastops.layers import state
+from fastops.layers import state_dicts
 from fastops.layers.base import Layer
 from fastops.layers.snapshot import unregistered_parameters
 from fastops.optimizers import Optimizer
@@ -94,16 +94,20 @@ def load(
         extra = parse_json(weights.metadata, EXTRA_KEY)
         of_model = (key for key in weights.tensors if not key.startswith((OPTIMIZER_PREFIX, CONSTANT_PREFIX)))
         keys = _renamed(of_model, rename)
-        tensors = _with_ties(weights, keys, rename, model._paddle_views() if paddle else live)
+        targets = model._paddle_views() if paddle else live
+        tensors = _with_ties(weights, keys, rename, targets)
         for tensor in tensors.values() if strict else ():
             tensor.check_dtype()
-        found = model._match_paddle(tensors, strict) if paddle else model._match_state(tensors, strict, FOR_PADDLE)
+        if paddle:
+            found = state_dicts.match_paddle(targets, tensors, strict)
+        else:
+            found = state_dicts.match(targets, tensors, strict, model._paddle_views, FOR_PADDLE)
         training = _training_changes(weights, keys, model, optimizers, strict) if optimizers else []
         if CHECKSUM_KEY in weights.metadata and weights.metadata[CHECKSUM_KEY] != _checksum(weights.metadata):
             raise ValueError(f"the file is damaged: extra or the optimizers' settings do not match {CHECKSUM_KEY!r}")
         if found.missing:
-            hint = "" if paddle else model._paddle_hint(tensors, FOR_PADDLE)
-            message = f"load: {path} lacks {state.listed(found.missing)}, which keep their values{hint}"
+            hint = "" if paddle else state_dicts.paddle_hint(live, tensors, model._paddle_views(), FOR_PADDLE)
+            message = f"load: {path} lacks {state_dicts.listed(found.missing)}, which keep their values{hint}"
             warnings.warn(message, stacklevel=2)
         commit(*found.copies, *training)
     return extra
@@ -123,7 +127,7 @@ def _checked_arguments(path: Any, model: Any, optimizer: Any) -> tuple[str, list
 def _check_all_is_registered(model: Layer, live: dict[str, np.ndarray]) -> None:
     if keys := unregistered_parameters(model, live):
         raise ValueError(
-            f"the model holds {state.listed(keys)}, which its state dict leaves out. Make each such layer or "
+            f"the model holds {state_dicts.listed(keys)}, which its state dict leaves out. Make each such layer or "
             "Parameter an attribute, or put it into a list or dict of a Module. What is no part of the model, such "
             "as a teacher, can be held as a predictor from freeze"
         )
@@ -201,7 +205,7 @@ def _training_changes(
         for number, (record, each) in enumerate(zip(training["optimizers"], optimizers)):
             names, saved = [keys.get(name) for name in _parameter_names(model, each)], record["settings"]["params"]
             if strict and set(names) != set(saved) & set(keys.values()):
-                raise ValueError(f"the file's {found[number]} is for other parameters: {state.listed(saved)}")
+                raise ValueError(f"the file's {found[number]} is for other parameters: {state_dicts.listed(saved)}")
             fields = (*each._moments, "step")
             entries = [
                 {field: tensors.get(f"{OPTIMIZER_PREFIX}{number}.{name}.{field}") for field in fields} for name in names

@@ -18,8 +18,8 @@ from fastops._ops.elementwise import Comparison, cast
 from fastops._run.randomness import NoiseStream
 from fastops._support import checks, symbolic
 from fastops._support.arrays import BOOL, FLOAT32, FLOAT64, INT64, aligned_empty
-from fastops._trace.trace import Trace
 from fastops._trace.traced import Traced, active
+from fastops._trace.tracer import Tracer
 from fastops.files.listing import ROLES, Capture, Listing, Name, Port, Step, Tensor, check_node_count, describe
 from fastops.files.loaded import LoadedModel, check_shape
 from fastops.files.metadata import CONSTANT_PREFIX, VERSION_METADATA, check_version, parse_json
@@ -39,7 +39,7 @@ class StoredModel(LoadedModel):
         if any(step.operator == "uniform" for step in listing.steps):
             self._stream = NoiseStream()
 
-    def _apply(self, step: Step, inputs: list[Any], values: dict[Name, Any]) -> Sequence[Any]:
+    def _apply_step(self, step: Step, inputs: list[Any], values: dict[Name, Any]) -> Sequence[Any]:
         attributes = {name: _decoded(each, values) for name, each in step.attributes.items()}
         if step.operator in SIZE_OPERATIONS or not (op := _ops.find(step.operator)):
             return _size_step(step.operator, *inputs, **attributes)
@@ -53,15 +53,15 @@ class StoredModel(LoadedModel):
             made = _as_number(made, FLOAT64 if alike[0].dtype == INT64 else alike[0].dtype)
         return [made] if isinstance(made, Value) else made
 
-    def _sources(self, trace: Trace, given: Sequence[Any]) -> dict[Name, Any]:
-        constants = {name: trace.constant(x, self._float_dtype(x.dtype)) for name, x in self._constants.items()}
-        return super()._sources(trace, given) | constants
+    def _sources(self, tracer: Tracer, given: Sequence[Any]) -> dict[Name, Any]:
+        constants = {name: tracer.constant(x, self._float_dtype(x.dtype)) for name, x in self._constants.items()}
+        return super()._sources(tracer, given) | constants
 
     def _handed_out(self, value: Any) -> Traced:
         return value if isinstance(value, Traced) else Traced(_value(value))
 
-    def _result(self, trace: Trace, value: Any, port: Port) -> Traced:
-        y = super()._result(trace, value, port)
+    def _result(self, value: Any, port: Port) -> Traced:
+        y = super()._result(value, port)
         with checks.blaming(f"{self.name}: output {port.name!r}"):
             check_shape(y.shape, port)
         return y

@@ -12,28 +12,26 @@ import numpy as np
 
 from fastops._graph.graph import OPS
 from fastops._graph.schema import MOST_AXES
+from fastops._graph.value import Value
 from fastops._ops.elementwise import cast
 from fastops._run import arguments
+from fastops._run.arguments import Arrays, StaticArguments
 from fastops._run.calls import CALLS, Calls
-from fastops._run.model import Arrays, child_path
-from fastops._run.model_trace import ModelTrace
 from fastops._run.randomness import MaskStream
+from fastops._run.trace import trace
 from fastops._support import checks, symbolic
 from fastops._support.arrays import BOOL, INT64, Shape
 from fastops._support.changes import Change
+from fastops._support.keys import child_path
 from fastops._trace import structure, traced
-from fastops._trace.trace import ACTIVE, Trace
-from fastops._trace.traced import Traced
+from fastops._trace.traced import Traced, active
+from fastops._trace.tracer import ACTIVE, Tracer
 from fastops.files.listing import MOST_NODES, Listing, Name, Port, Step, Tensor, describe
 from fastops.layers.base import Layer
 from fastops.layers.module import Module
 from fastops.parameter import Parameter
 
 MOST_TRACED_NODES = 5 * MOST_NODES  # that the steps come to: a gradient or an unrolled recurrence makes many
-
-
-class _TryOut(ModelTrace):
-    """Checks a file as it loads."""
 
 
 class _TooCostly(Exception):
@@ -79,20 +77,19 @@ class LoadedModel(Module):
         return self._listing.taps.keys()
 
     def forward(self, *given: Any) -> Any:  # type: ignore[override]
-        calls, trace = CALLS.get(), ACTIVE.get()
+        calls, tracer = CALLS.get(), ACTIVE.get()
         assert calls is not None
-        if trace is None:  # under fo.eager(): it has no code of its own to debug
+        if tracer is None:  # under fo.eager(): it has no code of its own to debug
             calls.values[id(self)] = lambda name: self._run_as_model(given, {}, [name])[1][name]
             return self._run_as_model(given, {}, None)
-        values = self._sources(trace, given)
-        self._trace_steps(trace, values)
+        values = self._trace_steps(tracer, given)
         calls.values[id(self)] = lambda name: self._handed_out(values[self._listing.taps[name]])
-        results = [self._result(trace, values[name], port) for name, port in self._listing.outputs]
+        results = self._results(values)
         return results[0] if len(results) == 1 else tuple(results)
 
     # What each kind of file defines.
 
-    def _apply(self, step: Step, inputs: list[Any], values: dict[Name, Any]) -> Sequence[Any]:
+    def _apply_step(self, step: Step, inputs: list[Any], values: dict[Name, Any]) -> Sequence[Any]:
         """The step's outputs. Raises ValueError for what does not fit."""
         raise NotImplementedError
 
@@ -109,13 +106,13 @@ class LoadedModel(Module):
         """Once the model has been given another dtype, all its floats have that."""
         return stored if stored.kind != "f" or self.dtype == self._listing.dtype else self.dtype
 
-    def _sources(self, trace: Trace, given: Sequence[Any]) -> dict[Name, Any]:
+    def _sources(self, tracer: Tracer, given: Sequence[Any]) -> dict[Name, Any]:
         values: dict[Name, Any] = {None: None, **self._constants}
         for name, key in self._keys.items():
             if key in self._parameters:
-                values[name] = Traced(trace.parameter(self._parameters[key]))
+                values[name] = Traced(tracer.parameter(self._parameters[key]))
             else:
-                buffer = trace.buffer(self._arrays[key])
+                buffer = tracer.buffer(self._arrays[key])
                 values[name] = Traced(cast(buffer, BOOL) if self._arrays[key].dtype == BOOL else buffer)
         optional = given[-1] if len(given) > len(self.inputs) else {}
         ports = [*self._listing.inputs, *((name, self._optional_inputs[name]) for name in optional)]
@@ -133,15 +130,17 @@ class LoadedModel(Module):
             return x.astype(self._float_dtype(np.promote_types(port.dtype, np.float32)))
         return x.astype(bool if port.dtype.kind == "b" else INT64)
 
-    def _trace_steps(self, trace: Trace, values: dict[Name, Any]) -> None:
-        graph, (path,), before = trace.graph, trace.graph.layers, len(trace.graph.nodes)
+    def _trace_steps(self, tracer: Tracer, given: Sequence[Any], is_trial: bool = False) -> dict[Name, Any]:
+        """All its values."""
+        values = self._sources(tracer, given)
+        graph, (path,), before = tracer.graph, tracer.graph.layers, len(tracer.graph.nodes)
         for index, step in enumerate(self._listing.steps):
             graph.layers = (child_path(path, step.label),)
             inputs = [values[name] for name in step.inputs]
-            if isinstance(trace, _TryOut) and not self._is_cheap_to_try(step, inputs):
+            if is_trial and not self._is_cheap_to_try(step, inputs):
                 raise _TooCostly
             try:
-                outputs = self._apply(step, inputs, values)
+                outputs = self._apply_step(step, inputs, values)
                 if any(name is not None for name in step.outputs[len(outputs) :]):
                     raise ValueError(f"it has {len(outputs)} outputs, but {len(step.outputs)} are listed")
                 if any(getattr(y, "ndim", 0) > MOST_AXES for y in outputs):
@@ -152,8 +151,12 @@ class LoadedModel(Module):
                 raise ValueError(f"{self.name}: {describe(index, step)}: {error}") from None
             values.update((name, y) for name, y in zip(step.outputs, outputs) if name is not None)
         graph.layers = (path,)
+        return values
 
-    def _result(self, trace: Trace, value: Any, port: Port) -> Traced:
+    def _results(self, values: dict[Name, Any]) -> list[Traced]:
+        return [self._result(values[name], port) for name, port in self._listing.outputs]
+
+    def _result(self, value: Any, port: Port) -> Traced:
         y = self._handed_out(value)
         if port.dtype.kind == "b":
             return y.astype(bool)
@@ -163,15 +166,15 @@ class LoadedModel(Module):
 
     def _try_out(self, shapes: Sequence[Shape]) -> None:
         """Traces it for inputs of these shapes, so that every step is checked now. Nothing is planned."""
-        trace = _TryOut(self.dtype)
-        trace.graph.file_ops = OPS
+        dtype = self.dtype
 
-        def run() -> None:
-            dtypes = [self.dtype if port.dtype.kind == "f" else INT64 for port in self.inputs]
-            trace.run(self, tuple(Traced(trace.graph.input(*each)) for each in zip(shapes, dtypes)), {})
+        def run(*given: Traced) -> None:
+            with active().users_code(dtype, self._noise_stream()):
+                self._results(self._trace_steps(active(), given, is_trial=True))
 
         try:
-            trace.record(run)
+            dtypes = [dtype if port.dtype.kind == "f" else INT64 for port in self.inputs]
+            trace(run, [*map(Value, shapes, dtypes)], dtype, file_ops=OPS)
         except _TooCostly:  # the first call checks the rest
             return
         except (TypeError, ValueError) as error:
@@ -198,11 +201,11 @@ class LoadedModel(Module):
     def _bound(self, name: Name, label: str, x: Any) -> Any:
         return _Known.of(label, x) if name in self._shaping else _as_data(label, x)
 
-    def _clean_arguments(self, args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, Any]:
+    def _clean_arguments(self, args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, StaticArguments | None]:
         return super()._clean_arguments(self._bind(args, kwargs), {})
 
-    def _hand_call_to(self, calls: Calls, /, *args: Any, **kwargs: Any) -> Any:
-        return calls.module(self, self._bind(args, kwargs), {})
+    def _apply_within(self, calls: Calls, args: Arrays, kwargs: dict[str, Any]) -> Any:
+        return super()._apply_within(calls, self._bind(args, kwargs), {})
 
     def _value_names(self) -> Collection[str]:
         return self.value_names
@@ -219,7 +222,6 @@ class LoadedModel(Module):
     def _inferred_dtype(self) -> np.dtype:
         return self._listing.dtype
 
-    @property
     def _casts_to(self) -> np.dtype:
         return self.dtype
 

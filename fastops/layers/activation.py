@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from fastops._graph.graph import current
 from fastops._graph.value import Value
 from fastops._ops import activations, noise, rowwise
 from fastops._run.calls import CALLS
 from fastops._run.function import check_writable
 from fastops._run.randomness import MaskStream
 from fastops._support import checks
-from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
 
 
@@ -43,7 +43,7 @@ class _InPlace(Layer, built_in=True):
 class _Elementwise(Layer):
     _op: ClassVar[Callable[[Value], Value]]
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
+    def _describe(self, x: Value) -> Value:
         return type(self)._op(x)
 
 
@@ -99,7 +99,7 @@ class GELU(Layer):
         super().__init__(name=name, dtype=dtype)
         self.approximate = approximate
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
+    def _describe(self, x: Value) -> Value:
         return activations.GELU_FORMS[self.approximate](x)
 
 
@@ -119,7 +119,7 @@ class LeakyReLU(_InPlace):
         super().__init__(inplace, name=name, dtype=dtype)
         self.negative_slope = negative_slope
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
+    def _describe(self, x: Value) -> Value:
         return activations.leaky_relu(x, self.negative_slope)
 
 
@@ -134,7 +134,7 @@ class ELU(_InPlace):
         super().__init__(inplace, name=name, dtype=dtype)
         self.alpha = alpha
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
+    def _describe(self, x: Value) -> Value:
         return activations.elu(x, alpha=self.alpha)
 
 
@@ -155,7 +155,7 @@ class Softplus(_InPlace):
         super().__init__(inplace, name=name, dtype=dtype)
         self.beta, self.threshold = beta, threshold
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
+    def _describe(self, x: Value) -> Value:
         return activations.softplus(x, self.beta, self.threshold)
 
 
@@ -168,7 +168,7 @@ class Softmax(Layer):
         super().__init__(name=name, dtype=dtype)
         self.axis = axis
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
+    def _describe(self, x: Value) -> Value:
         return rowwise.softmax(x, self.axis)
 
 
@@ -185,7 +185,7 @@ class Dropout(_InPlace):
         self.p = p
         self._stream = MaskStream()
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
+    def _describe(self, x: Value) -> Value:
         if not self.training:
             return x
-        return noise.dropout(x, trace.graph.hold(self._stream.state), trace.graph.hold(self._live_setting("p")))
+        return noise.dropout(x, current().hold(self._stream.state), current().hold(self._live_setting("p")))

@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from fastops._graph.schema import FLOAT, optional
 from fastops._graph.value import Value
 from fastops._ops import products, shapes
 from fastops._run import randomness
 from fastops._run.attention import attend, checked_mask
-from fastops._run.function import Function, Operand, Role
+from fastops._run.function import Function
 from fastops._support import checks, symbolic
 from fastops._support.arrays import Shape
-from fastops._trace.trace import ACTIVE
 from fastops._trace.traced import Traced
+from fastops._trace.tracer import ACTIVE
 from fastops.layers.activation import GELU, Dropout, ReLU
 from fastops.layers.base import Layer
 from fastops.layers.dense import FC
@@ -32,7 +33,7 @@ def _projection(x: Value, weight: Value, bias: Value | None, part: int, width: i
     return products.product(x, shapes.swap_last_two(weight), bias and shapes.view(bias, 0, part * width, width))
 
 
-_PROJECTION = Function("projection", _projection, "x", "weight", Operand("bias", Role.OPTIONAL))
+_PROJECTION = Function("projection", _projection, dict(x=FLOAT, weight=FLOAT, bias=optional(FLOAT)))
 
 
 class MultiheadAttention(BuiltInModule):
@@ -182,10 +183,10 @@ class MultiheadAttention(BuiltInModule):
         return np.pad(k, zeros), np.pad(v, zeros), mask
 
     def _rate(self) -> Any:
-        rate, trace = self._live_setting("dropout"), ACTIVE.get()
+        rate, tracer = self._live_setting("dropout"), ACTIVE.get()
         if not self.training:
             return None
-        return rate if trace is None else Traced(trace.graph.hold(rate))
+        return rate if tracer is None else Traced(tracer.graph.hold(rate))
 
     def _in_paddle(self, name: str, array: np.ndarray) -> dict[str, np.ndarray]:
         """Paddle has a Linear for each of the three."""

@@ -10,15 +10,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastops._graph.value import Value
+from fastops._run.arguments import Arrays
 from fastops._run.calls import Calls
-from fastops._run.model import child_path
 from fastops._support import checks
 from fastops._support.arrays import Shape
 from fastops._support.changes import commit
-from fastops._trace.trace import Trace
+from fastops._support.keys import check_key, child_path
 from fastops._trace.traced import Traced
 from fastops.layers.base import Layer
-from fastops.layers.tree import check_key
 
 
 class Container(Layer):
@@ -109,13 +108,13 @@ class Sequential(Container):
             return Sequential(dict(list(self._items.items())[key]))
         return super().__getitem__(key)
 
-    def _hand_call_to(self, calls: Calls, /, *args: Any, **kwargs: Any) -> Any:
+    def _apply_within(self, calls: Calls, args: Arrays, kwargs: dict[str, Any]) -> Any:
         (x,) = args
         for child in self:
-            x = calls.child(child, x)
-        return x if self._items else calls.built_in(self, args)
+            x = child._enter_as_child(calls, x)
+        return x if self._items else super()._apply_within(calls, args, kwargs)
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
+    def _describe(self, x: Value) -> Value:
         return x  # only an empty one comes here
 
 
@@ -125,14 +124,14 @@ class _Branches(Container):
             raise ValueError(f"{self.name}: expected at least one branch, got none")
         super()._adopt(items)
 
-    def _hand_call_to(self, calls: Calls, /, *args: Any, **kwargs: Any) -> Any:
+    def _apply_within(self, calls: Calls, args: Arrays, kwargs: dict[str, Any]) -> Any:
         inputs, outputs = [*args] * len(self), list[Any]()
         with calls.keeping(inputs, outputs):
             for child in self:
-                outputs.append(calls.child(child, inputs.pop()))
-        return calls.built_in(self, outputs)
+                outputs.append(child._enter_as_child(calls, inputs.pop()))
+        return super()._apply_within(calls, tuple(outputs), kwargs)
 
-    def _describe(self, trace: Trace, *outputs: Value) -> Value:
+    def _describe(self, *outputs: Value) -> Value:
         return self._on_arrays([Traced(output) for output in outputs]).value
 
     def _check_agreement(self, outputs: Sequence[Any], what_counts: list[Shape], rule: str) -> None:

@@ -11,7 +11,6 @@ from fastops._ops.elementwise import add
 from fastops._ops.shapes import as_one_row, as_sequences, reshape
 from fastops._support import checks
 from fastops._support.arrays import Shape
-from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
 from fastops.parameter import Parameter
 
@@ -83,8 +82,8 @@ class Conv2d(_Convolution):
 
     _settings = _settings_for(2)
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
-        weight, bias = self._state_values(trace)
+    def _describe(self, x: Value) -> Value:
+        weight, bias = self._state_values()
         return convolution.padded_conv2d(x, weight, bias, self._window(), self.padding_mode)
 
 
@@ -98,8 +97,8 @@ class Conv1d(_Convolution):
         taps, stride, dilation = ((1, each) for (each,) in (self.kernel_size, self.stride, self.dilation))
         return convolution.window_of(taps, stride, padding, dilation, self.groups)
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
-        (weight, bias), window = self._state_values(trace), self._window()
+    def _describe(self, x: Value) -> Value:
+        (weight, bias), window = self._state_values(), self._window()
         if x.ndim != 3 or x.shape[1] != self.in_channels:
             raise ValueError(f"x must have shape (N, {self.in_channels}, L), got {x.shape}")
         span = (self.kernel_size[0] - 1) * self.dilation[0] + 1
@@ -153,8 +152,8 @@ class ConvTranspose2d(_Convolution):
         if any(extra >= max(*steps) for extra, *steps in zip(self.output_padding, self.stride, self.dilation)):
             raise ValueError(f"output_padding must be below the stride or the dilation, got {self.output_padding}")
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
+    def _describe(self, x: Value) -> Value:
         self._check_output_padding()
-        weight, bias = self._state_values(trace)
+        weight, bias = self._state_values()
         y = convolution.conv_transpose2d(x, weight, output_padding=self.output_padding, **self._window())
         return y if bias is None else add(y, reshape(bias, (bias.size, 1, 1)))

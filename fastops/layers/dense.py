@@ -1,20 +1,19 @@
 """FC, FSP, and the layers that only reshape."""
 
 from math import prod
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastops._graph.value import Value
 from fastops._ops import products, shapes
-from fastops._run import tuples
-from fastops._run.calls import CALLS
-from fastops._run.model import Arrays, sizes
+from fastops._run.arguments import Arrays
 from fastops._support import checks
 from fastops._support.arrays import Shape
-from fastops._trace.trace import Trace
+from fastops.layers import tuples
 from fastops.layers.base import Layer
+from fastops.layers.sizes import sizes
 from fastops.parameter import Parameter
 
 
@@ -52,8 +51,8 @@ class FC(Layer):
     def _parameter_shapes(self) -> dict[str, Shape]:
         return {"weight": (self.out_features, self.in_features), "bias": (self.out_features,)}
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
-        (rows, features), (weight, bias) = products.split_rows(x.shape, self.in_num_col_dims), self._state_values(trace)
+    def _describe(self, x: Value) -> Value:
+        (rows, features), (weight, bias) = products.split_rows(x.shape, self.in_num_col_dims), self._state_values()
         if features != self.in_features:
             raise ValueError(f"x must have {self.in_features} values in a row, got {features} (shape {x.shape})")
         return products.product(shapes.reshape(x, (*rows, features)), shapes.swap_last_two(weight), bias)
@@ -70,26 +69,25 @@ class FSP(Layer, built_in=True):
     """The flow-of-solution-procedure matrix of two feature maps; see `fastops.fsp`."""
 
     _input_count = 2
-    _gradient_names: ClassVar[tuple[str, ...]] = ("dout",)
+    _dy_name = "dout"
 
     def forward(self, x: ArrayLike, y: ArrayLike) -> np.ndarray:  # type: ignore[override]
         """(N, Cx, H, W) and (N, Cy, H, W) give (N, Cx, Cy)."""
-        calls = CALLS.get()
-        return self._run_as_model((x, y), {}, None) if calls is None else calls.call(self, (x, y), {}, None)
+        return self._dispatch_call((x, y), {}, None)
 
     def backward(self, dout: ArrayLike, *, need_dx: bool = True, need_dy: bool = True) -> Any:  # type: ignore[override]
         """Returns (dx, dy)."""
-        return self._new_runner().backward(self, dout, (bool(need_dx), bool(need_dy)), False, None)
+        return self._backward_as_model(dout, (bool(need_dx), bool(need_dy)), False, None)
 
-    def _describe(self, trace: Trace, *maps: Value) -> Value:
+    def _describe(self, *maps: Value) -> Value:
         return products.fsp(*maps)
 
-    def _clean_arguments(self, args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, Any]:
+    def _clean_arguments(self, args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, None]:
         with checks.blaming(self.name):
             for x in args:
                 tuples.check_argument(x)
             arrays = [checks.real_array(name, x) for name, x in zip("xy", args)]
-            return tuple(checks.plain(x, self._casts_to or checks.compute_dtype(args, arrays)) for x in arrays), None
+            return tuple(checks.plain(x, self._casts_to() or checks.compute_dtype(args, arrays)) for x in arrays), None
 
     def _sizes_for(self, x: Shape, y: Shape) -> dict[str, int]:
         return sizes(x, (*y, 1))
@@ -107,7 +105,7 @@ class Flatten(Layer):
         super().__init__(name=name, dtype=dtype)
         self.start_dim, self.end_dim = start_dim, end_dim
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
+    def _describe(self, x: Value) -> Value:
         if not x.shape and self.start_dim == 1:
             raise ValueError("x must have a batch axis, got shape ()")
         shape = (*x.shape, 1) if x.ndim == 0 or x.ndim == self.start_dim == 1 else x.shape  # (N,) gives (N, 1)
@@ -120,5 +118,5 @@ class Flatten(Layer):
 class Identity(Layer):
     """Passes its input on; in a container it costs nothing."""
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
+    def _describe(self, x: Value) -> Value:
         return x

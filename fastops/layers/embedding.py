@@ -5,15 +5,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from fastops._graph.schema import FLOAT
 from fastops._ops.embedding import embedding
 from fastops._run import randomness
-from fastops._run.function import Function, Operand, Role
+from fastops._run.function import LABELS, Function
 from fastops._support import checks
 from fastops._support.arrays import Shape
 from fastops.layers.module import BuiltInModule
 from fastops.parameter import Parameter
 
-_EMBEDDING = Function("embedding", embedding, "weight", Operand("x", Role.LABELS))
+_EMBEDDING = Function("embedding", embedding, dict(weight=FLOAT, x=LABELS))
 
 
 class Embedding(BuiltInModule):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial, wraps
 from operator import is_not
 from typing import Any
 from weakref import WeakMethod
@@ -13,16 +13,19 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastops._guards import kinds
+from fastops._ops import shapes
 from fastops._run import arguments
-from fastops._run.calls import CALLS, Calls
-from fastops._run.model import Arrays, label
+from fastops._run.arguments import Arrays, StaticArguments
+from fastops._run.calls import Calls, TracedCalls, tracing
+from fastops._run.eager import EagerCalls, eager_argument
 from fastops._run.randomness import MaskStream, NoiseStream
 from fastops._support import checks
 from fastops._support.changes import commit
-from fastops._trace.trace import ACTIVE
-from fastops.layers.base import Layer
-from fastops.layers.holder import LONGEST_LAYER_LIST, contents, is_searched
-from fastops.layers.tree import Tree
+from fastops._support.keys import label
+from fastops._trace import structure, traced
+from fastops._trace.traced import Traced
+from fastops._trace.tracer import ACTIVE
+from fastops.layers.base import LONGEST_LAYER_LIST, Layer, items_of, may_hold_layers
 from fastops.layers.watching import reporting_reads
 from fastops.parameter import Parameter
 
@@ -39,7 +42,7 @@ class Module(Layer, built_in=True):
     _is_module = True
     _never_copied = (*Layer._never_copied, "_known_parts", "_known_lists")
     _bookkeeping = (*_never_copied, "_version")
-    _known_parts: dict[str, Tree | Parameter] | None = {}  # as last found; None just after unpickling
+    _known_parts: dict[str, Layer | Parameter] | None = {}  # as last found; None just after unpickling
     _known_lists: list[_Seen] = []
 
     @checks.shared_constructor
@@ -65,17 +68,16 @@ class Module(Layer, built_in=True):
 
         Returns dx, or a tuple of them for several array arguments, with None for integer and bool ones.
         """
-        runner = self._runner or self._new_runner()
-        gradients = runner.backward(self, dy, bool(need_dx), accumulate, taps)
-        if not need_dx:
+        gradients = self._backward_as_model(dy, bool(need_dx), accumulate, taps)
+        if not need_dx or not (plan := self._new_runner().plan):
             return None
-        gradients = tuple([dx for dx, is_argument in zip(gradients, runner.last.is_argument) if is_argument])
+        gradients = tuple([dx for dx, is_argument in zip(gradients, plan.is_argument) if is_argument])
         return gradients if len(gradients) > 1 else gradients[0] if gradients else None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        had_lists = is_searched(vars(self).get(name))
+        had_lists = may_hold_layers(vars(self).get(name))
         super().__setattr__(name, value)
-        if had_lists or is_searched(value):
+        if had_lists or may_hold_layers(value):
             self._registered_parts()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -89,12 +91,40 @@ class Module(Layer, built_in=True):
         """float64 only if all parameters are, since `np.ones` gives that without being asked."""
         return min((p._data.dtype for p in self.parameters()), default=checks.FLOAT32)
 
-    @property
     def _casts_to(self) -> np.dtype | None:
         return self.dtype if self._asked_dtype is not None or self.parameters() else None
 
-    def _hand_call_to(self, calls: Calls, /, *args: Any, **kwargs: Any) -> Any:
-        return calls.module(self, args, kwargs)
+    def _apply_within(self, calls: Calls, args: Arrays, kwargs: dict[str, Any]) -> Any:
+        if not isinstance(calls, EagerCalls):
+            return self._trace_forward(tracing(), args, kwargs)
+        dtype = self._casts_to() if calls.nested > 1 else self.dtype
+        with checks.blaming(self.name):
+            args, kwargs = arguments.map_data((args, kwargs), partial(eager_argument, dtype=dtype))
+        return calls.run_users_code(partial(self._users_forward, *args, **kwargs), dtype, self._noise_stream())
+
+    def _trace_forward(self, calls: TracedCalls, args: Arrays, kwargs: dict[str, Any]) -> Any:
+        if calls.cuts_ahead:
+            return calls.skip(args)
+        tracer, name, functions = calls.tracer, self.name, self._users_functions()
+        if ("dtype", id(self)) not in calls.known:
+            calls.known["dtype", id(self)] = self._casts_to()
+        with checks.blaming(name):
+            leaves: list[Any] = []
+            form = structure.flatten((args, kwargs), leaves, arguments.is_data)
+            found = [x if isinstance(x, float) else traced.operand(x, "an argument") for x in leaves]
+            # One without parameters or a dtype of its own follows its arguments, as a built-in layer does.
+            widths = [x.dtype for x in found if isinstance(x, Traced) and x.dtype.kind == "f"]
+            dtype = (
+                calls.known["dtype", id(self)]
+                or max(widths, default=None)
+                or (tracer.dtype if calls.depth else self.dtype)
+            )
+            args, kwargs = structure.build(form, (_as_argument(x, dtype) for x in found))
+        forward = partial(self._users_forward, *args, **kwargs)
+        callee = type(self) if id(self) in tracer.made_here else self  # whose attributes are the trace's own
+        with self._reporting_reads(), tracer.users_code(dtype, self._noise_stream()):
+            what = f"{name}: the result of forward"
+            return calls.run_users_code(forward, what, callee if functions else None, functions)
 
     def _users_forward(self, /, *args: Any, **kwargs: Any) -> Any:
         forward = type(self).forward
@@ -104,15 +134,12 @@ class Module(Layer, built_in=True):
         """What a call runs that is not our own code."""
         return [] if kinds.is_fixed(type(self)) else [type(self).forward]
 
-    def _clean_arguments(self, args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, Any]:
+    def _clean_arguments(self, args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, StaticArguments | None]:
         try:
             return arguments.split(args, arguments.in_order(type(self).forward, kwargs))
         except (TypeError, ValueError):
             with checks.blaming(self.name):
                 raise
-
-    def _check_runnable(self) -> None:
-        """Its forward says so itself if it is missing."""
 
     def _reporting_reads(self) -> AbstractContextManager[None]:
         return reporting_reads()
@@ -124,9 +151,9 @@ class Module(Layer, built_in=True):
         return {key: part for key, part in self._registered_parts().items() if isinstance(part, Parameter)}
 
     def _children(self) -> dict[str, Any]:
-        return {key: part for key, part in self._registered_parts().items() if isinstance(part, Tree)}
+        return {key: part for key, part in self._registered_parts().items() if isinstance(part, Layer)}
 
-    def _registered_parts(self) -> dict[str, Tree | Parameter]:
+    def _registered_parts(self) -> dict[str, Layer | Parameter]:
         """Its Parameters and children by their keys. One that has been put into a list since is taken in now."""
         lists: list[_Seen] = []
         attributes = {name: value for name, value in vars(self).copy().items() if name not in self._never_copied}
@@ -153,7 +180,7 @@ class Module(Layer, built_in=True):
             edited = any(map(is_not, now, items)) or len(now) < len(items)
             if not edited and len(now) > len(items):  # a history that grows must not cost a whole search at each step
                 added = list(now)[len(items) :]
-                edited = len(now) > LONGEST_LAYER_LIST or any(_parts_in(contents(added), "", [], ()))
+                edited = len(now) > LONGEST_LAYER_LIST or any(_parts_in(items_of(added), "", [], ()))
                 items += added
             if edited:
                 self._registered_parts()
@@ -165,20 +192,32 @@ class BuiltInModule(Module):
 
     def _label(self) -> str:
         """How errors name it, while its forward runs."""
-        trace = ACTIVE.get()
-        return self.name if trace is None else label(trace.graph.layers[0], self)
+        tracer = ACTIVE.get()
+        return self.name if tracer is None else label(tracer.graph.layers[0], self.name)
+
+
+def _as_argument(x: Traced | np.ndarray | float, dtype: np.dtype) -> Any:
+    if isinstance(x, float):
+        return x
+    if x.dtype.kind != "f":
+        return Traced(traced.lift(x).value)
+    value = traced.as_dtype(x, dtype)
+    return Traced(value if isinstance(x, Traced) else shapes.alias(value))  # F.grad tells equal constants apart
 
 
 def _parts_in(
     items: dict[Any, Any], prefix: str, lists: list[_Seen], above: tuple[int, ...]
-) -> Iterator[tuple[str, Tree | Parameter]]:
-    """Appends to `lists` those in which parts may yet turn up: all but the filled, inner ones that have none."""
+) -> Iterator[tuple[str, Layer | Parameter]]:
+    """Also appends to `lists` each list or dict that must be watched for new parts.
+
+    That is one which is an attribute, holds a part, or is empty. Any other holds data.
+    """
     for key, item in items.items():
         parts: list[tuple[str, Any]] = []
-        if isinstance(item, (Tree, Parameter)):
+        if isinstance(item, (Layer, Parameter)):
             parts = [(f"{prefix}{key}", item)]
-        elif is_searched(item) and id(item) not in above:
-            inside = contents(item)
+        elif may_hold_layers(item) and id(item) not in above:
+            inside = items_of(item)
             parts = list(_parts_in(inside, f"{prefix}{key}.", lists, (*above, id(item))))
             if not isinstance(item, tuple) and (parts or not above or not item):
                 lists.append((item, list(inside.values())))
@@ -190,13 +229,11 @@ def _parts_in(
 def _traced(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Only the Module's own class is called this way; a base class's forward, through super(), is plain code."""
 
-    @functools.wraps(forward)
+    @wraps(forward)
     def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
         if type(module).forward is not call:
             return forward(module, *args, **kwargs)
         taps = kwargs.pop("taps", None)
-        if (calls := CALLS.get()) is not None:
-            return calls.call(module, args, kwargs, taps)
-        return (module._runner or module._new_runner()).forward(module, args, kwargs, taps)
+        return module._dispatch_call(args, kwargs, taps)
 
     return call

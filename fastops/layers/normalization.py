@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from fastops._graph.graph import current
 from fastops._graph.value import Value
 from fastops._ops import rowwise
 from fastops._ops.batch_norm import batch_norm
 from fastops._ops.group_norm import group_norm
 from fastops._support import checks
 from fastops._support.arrays import Shape
-from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
 from fastops.parameter import Parameter
 
@@ -37,12 +37,12 @@ class _Norm(Layer):
         self._create_parameter("weight", fill=1, present=affine)
         self._create_parameter("bias", present=affine and bias)
 
-    def _filled_state(self, trace: Trace, x: Value) -> list[Value]:
+    def _filled_state(self, x: Value) -> list[Value]:
         """The weight, the bias, and then any buffers."""
         shape = self._parameter_shapes()["weight"]
-        weight, bias, *buffers = self._state_values(trace)
-        weight = weight or trace.constant(np.broadcast_to(1.0, shape), x.dtype)
-        bias = bias or trace.constant(np.broadcast_to(0.0, shape), x.dtype)
+        weight, bias, *buffers = self._state_values()
+        weight = weight or current().constant(np.broadcast_to(1.0, shape), x.dtype)
+        bias = bias or current().constant(np.broadcast_to(0.0, shape), x.dtype)
         return [weight, bias, *buffers]
 
 
@@ -86,10 +86,8 @@ class BatchNorm(_Norm):
         channels = dict.fromkeys(["weight", "bias", "running_mean", "running_var"], (self.num_features,))
         return {**channels, "num_batches_tracked": ()}
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
-        return batch_norm(
-            x, *self._filled_state(trace, x), eps=self.eps, momentum=self.momentum, training=self.training
-        )
+    def _describe(self, x: Value) -> Value:
+        return batch_norm(x, *self._filled_state(x), eps=self.eps, momentum=self.momentum, training=self.training)
 
     def _in_paddle(self, name: str, array: np.ndarray) -> dict[str, np.ndarray]:
         if name == "num_batches_tracked":
@@ -125,8 +123,8 @@ class GroupNorm(_Norm):
         group_norm.check_groups(self.num_groups, self.num_channels)
         return dict.fromkeys(["weight", "bias"], (self.num_channels,))
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
-        weight, bias = self._filled_state(trace, x)
+    def _describe(self, x: Value) -> Value:
+        weight, bias = self._filled_state(x)
         return group_norm(x, weight, bias, groups=self.num_groups, eps=self.eps)
 
 
@@ -160,8 +158,8 @@ class LayerNorm(_RowNorm):
     def _parameter_shapes(self) -> dict[str, Shape]:
         return self._shapes_for(self.features)
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
-        weight, bias = self._filled_state(trace, x)
+    def _describe(self, x: Value) -> Value:
+        weight, bias = self._filled_state(x)
         return rowwise.layer_norm(x, weight, bias, self.eps)
 
 
@@ -186,8 +184,8 @@ class RMSNorm(_RowNorm):
     def _parameter_shapes(self) -> dict[str, Shape]:
         return self._shapes_for(self.normalized_shape)
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
-        weight, bias = self._filled_state(trace, x)
+    def _describe(self, x: Value) -> Value:
+        weight, bias = self._filled_state(x)
         eps = float(np.finfo(x.dtype).eps) if self.eps is None else self.eps
         return rowwise.layer_norm(x, weight, bias, eps, centred=False)
 
@@ -210,6 +208,6 @@ class LRN(Layer):
         super().__init__(name=name, dtype=dtype)
         self.size, self.alpha, self.beta, self.k = size, alpha, beta, k
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
+    def _describe(self, x: Value) -> Value:
         before, after = self.size // 2, (self.size - 1) // 2
         return rowwise.response_norm(x, before, after, self.alpha / self.size, self.beta, self.k)

@@ -13,7 +13,6 @@ from fastops._ops.reductions import mean
 from fastops._plan.pool import Sliding
 from fastops._support import checks
 from fastops._support.arrays import Shape
-from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
 
 
@@ -37,7 +36,7 @@ class _SlidingPool(Layer):
         if any(2 * padding > kernel for padding, kernel in zip(self.padding, self.kernel_size)):
             raise ValueError(f"padding must be at most half of kernel_size, {self.kernel_size}; got {self.padding}")
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
+    def _describe(self, x: Value) -> Value:
         self._check_padding()
         return self._pool(x)
 
@@ -143,13 +142,13 @@ class AdaptiveAvgPool2d(Layer):
         super().__init__(name=name, dtype=dtype)
         self.output_size = output_size
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
+    def _describe(self, x: Value) -> Value:
         return adaptive_pool(x, tuple(size or own for size, own in zip(self.output_size, x.shape[2:])))
 
 
 class GlobalAvgPool2d(Layer):
     """(N, C, H, W) to (N, C): the mean of each channel."""
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
+    def _describe(self, x: Value) -> Value:
         schema.check_image(x)
         return mean(x, (2, 3), keepdims=False)

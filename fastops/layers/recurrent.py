@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
+from fastops._graph.schema import FLOAT, optional
 from fastops._ops.recurrent import GATES, recurrent_layer
-from fastops._run.function import Function, Operand, Role
+from fastops._run.function import Function
 from fastops._support import checks
 from fastops._support.arrays import Shape
 from fastops.layers.activation import Dropout
@@ -14,7 +15,7 @@ from fastops.layers.module import BuiltInModule
 
 PARTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")  # of each layer and direction
 _RECURRENCE = Function(
-    "recurrence", recurrent_layer, "x", *(Operand(name, Role.OPTIONAL) for name in (*PARTS, "h", "c"))
+    "recurrence", recurrent_layer, {"x": FLOAT, **dict.fromkeys([*PARTS, "h", "c"], optional(FLOAT))}
 )
 
 

@@ -12,16 +12,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fastops._guards import kinds
-from fastops._run.model import child_path
-from fastops.layers.holder import Holder, is_searched
-from fastops.layers.tree import Tree
+from fastops._support.keys import child_path
+from fastops.layers.base import Layer, may_hold_layers
 from fastops.parameter import Parameter
 
-Model = TypeVar("Model", bound=Holder)
+Model = TypeVar("Model", bound=Layer)
 _PLAIN = frozenset(kinds.CONSTANTS)
 
 
-def held(model: Holder, closures: bool = False) -> Iterator[tuple[str, Any]]:
+def held(model: Layer, closures: bool = False) -> Iterator[tuple[str, Any]]:
     """Each object once, with its key: through layers, collections, users' own objects and perhaps `closures`."""
     pending: list[tuple[str, Any]] = [("", model)]
     seen: dict[int, Any] = {}
@@ -54,11 +53,11 @@ def snapshot(model: Model, known: dict[int, Any]) -> Model:
     return twin
 
 
-def evaluate_unregistered(model: Holder) -> None:
+def evaluate_unregistered(model: Layer) -> None:
     """Puts the layers into eval mode that the model's own `eval` does not reach, as in a NumPy layer's list."""
     registered = {id(layer) for _, layer in model._walk()}
     for _, thing in held(model):
-        if isinstance(thing, Tree) and id(thing) not in registered:
+        if isinstance(thing, Layer) and id(thing) not in registered:
             thing.eval()
 
 
@@ -90,7 +89,9 @@ class _Rebinding:
         if _is_users_function(thing):
             inside = [*_closure(thing).values(), *_globals(thing).values()]
         else:
-            inside = [*_contents(thing).values()] if is_searched(thing) or type(thing) in (MethodType, partial) else []
+            inside = (
+                [*_contents(thing).values()] if may_hold_layers(thing) or type(thing) in (MethodType, partial) else []
+            )
         self.leads[id(thing)] = leads = any([self.leads_to_model(part) for part in inside])
         if leads and type(thing) is FunctionType:
             cells = [CellType() if self.leads_to_model(_value(cell)) else cell for cell in thing.__closure__ or ()]
@@ -166,7 +167,7 @@ def _contents(thing: Any) -> dict[Any, Any]:
     kind = type(thing)
     if kind is Parameter or (kind is np.ndarray and thing.dtype != object):
         return {}
-    if isinstance(thing, Holder):
+    if isinstance(thing, Layer):
         own = {name: part for name, part in vars(thing).copy().items() if name not in thing._bookkeeping}
         return {**thing._children(), **own}
     if issubclass(kind, kinds.COLLECTIONS) or kind is np.ndarray:

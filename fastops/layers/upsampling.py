@@ -12,7 +12,6 @@ from fastops._ops.resampling import Interpolation, interpolate
 from fastops._ops.shapes import as_one_row, as_sequences
 from fastops._support import checks, symbolic
 from fastops._support.arrays import Shape
-from fastops._trace.trace import Trace
 from fastops.layers.base import Layer
 
 # Each mode's kind of interpolation, and the numbers of axes that x may have.
@@ -74,7 +73,7 @@ class Upsample(Layer):
         if self.align_corners is not None and MODES[self.mode][0] not in ("linear", "cubic"):
             raise ValueError(f"align_corners is for the linear and cubic modes, not for {self.mode!r}")
 
-    def _describe(self, trace: Trace, x: Value) -> Value:
+    def _describe(self, x: Value) -> Value:
         self._check_settings()
         kind, ranks = MODES[self.mode]
         if x.ndim not in ranks or 0 in x.shape[2:]:

@@ -11,11 +11,11 @@ from threading import Lock
 from typing import Any
 
 from fastops._ops.elementwise import cast
-from fastops._run.model_trace import ModelTrace
+from fastops._run.calls import tracing
 from fastops._support.arrays import BOOL, INT64
-from fastops._trace.trace import ACTIVE
 from fastops._trace.traced import Traced
-from fastops.layers.tree import Tree
+from fastops._trace.tracer import ACTIVE
+from fastops.layers.base import Layer
 
 _watchers: set[object] = set()  # the blocks that are open, in any thread
 _lock = Lock()
@@ -23,22 +23,22 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 
 def _report(layer: Any, name: str) -> Any:
-    trace = ACTIVE.get()
-    if not isinstance(trace, ModelTrace) or not trace.in_users_code or name.startswith("__"):
+    tracer = ACTIVE.get()
+    if tracer is None or not tracer.in_users_code or name.startswith("__"):
         return object.__getattribute__(layer, name)
     attributes = vars(layer)
     if "_version" in attributes:  # else it is being constructed
         attributes.setdefault("_traced_reads", set()).add(name)
-        trace.in_users_code = False
+        tracer.in_users_code = False
         try:
-            trace.watch(layer)
+            layer._add_guards(tracing())
         finally:
-            trace.in_users_code = True
+            tracer.in_users_code = True
     if name not in attributes.get("_buffers", ()):
         return object.__getattribute__(layer, name)
     array = attributes[name]
-    trace.editable.add(value := trace.buffer(array))
-    return Traced(cast(value, {"f": trace.dtype, "b": BOOL}.get(array.dtype.kind, INT64)), owner="a buffer")
+    tracer.editable.add(value := tracer.buffer(array))
+    return Traced(cast(value, {"f": tracer.dtype, "b": BOOL}.get(array.dtype.kind, INT64)), owner="a buffer")
 
 
 @contextmanager
@@ -47,11 +47,11 @@ def reporting_reads() -> Iterator[None]:
     try:
         with _lock:
             _watchers.add(block)
-            if "__getattribute__" not in vars(Tree):
-                type.__setattr__(Tree, "__getattribute__", _report)
+            if "__getattribute__" not in vars(Layer):
+                type.__setattr__(Layer, "__getattribute__", _report)
         yield
     finally:
         with _lock:
             _watchers.discard(block)
-            if not _watchers and "__getattribute__" in vars(Tree):
-                type.__delattr__(Tree, "__getattribute__")
+            if not _watchers and "__getattribute__" in vars(Layer):
+                type.__delattr__(Layer, "__getattribute__")

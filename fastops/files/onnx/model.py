@@ -46,7 +46,7 @@ class OnnxModel(LoadedModel):
             growth += np.maximum(sizes, 1 / sizes).tolist()
         return prod(growth) <= LARGEST_TRIED
 
-    def _apply(self, step: Step, inputs: list[Any], values: dict[Name, Any]) -> Sequence[Any]:
+    def _apply_step(self, step: Step, inputs: list[Any], values: dict[Name, Any]) -> Sequence[Any]:
         rule, attributes = RULES[step.operator], step.attributes
         function = rule.function
         if step.operator == "Cast":

@@ -3,20 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from fastops._core import native
-from fastops._plan.pipeline import Pipeline, Primitive
-from fastops._run import arguments, tuples
-from fastops._run.calls import every_tap, ran_twice
-from fastops._run.model import Arrays, Model
-from fastops._run.model_trace import Cut
+from fastops._plan.pipeline import Pipeline
+from fastops._run import arguments
+from fastops._run.arguments import Arrays
+from fastops._run.calls import Cut, every_tap, ran_twice
+from fastops._run.last_run import Report
 from fastops._run.stage import Results, Stage
 from fastops._support import checks
 from fastops._support.arrays import Shape
 from fastops._trace.structure import Structure, match
+from fastops.layers import tuples
+from fastops.parameter import Parameter
+
+NextStage = Callable[[Arrays, int], Stage]  # for these entries, after so many NumPy layers
+
+
+class NumPyLayer(Protocol):
+    @property
+    def forward(self) -> Callable[..., Any]: ...
+    @property
+    def backward(self) -> Callable[..., Any]: ...
+    @property
+    def need_reset_bwd(self) -> bool: ...
+    def parameters(self) -> list[Parameter]: ...
+    def _run_marks(self) -> list[Any]: ...
 
 
 def checked(cut: Cut, method: str, result: Any) -> np.ndarray:
@@ -28,7 +43,7 @@ def checked(cut: Cut, method: str, result: Any) -> np.ndarray:
 class _Handover(NamedTuple):
     """A NumPy layer's forward."""
 
-    layer: Model
+    layer: NumPyLayer
     marks: list[Any]
     x_shape: Shape
     gave_tuple: bool
@@ -39,7 +54,6 @@ class Relay:
 
     def __init__(self) -> None:
         self.stages: list[Stage] = []
-        self._kept: list[np.ndarray | None] = []  # each stage's saved arena
         self._handovers: list[_Handover] = []
         self._sources: list[tuple[int, int]] = []  # the stage and the exit of each output
         self.results: Results
@@ -48,9 +62,9 @@ class Relay:
         self,
         stage: Stage,
         arrays: Arrays,
-        taps: tuple[str, ...],
-        next_stage: Callable[[Arrays, int], Stage],
-        run_stage: Callable[[Stage, Arrays, int], tuple[Arrays, Any]],
+        taps: Sequence[str],
+        next_stage: NextStage,
+        run_stage: Callable[[Stage, Arrays, int], Arrays],
         run_layer: Callable[[Cut, np.ndarray], Any] | None = None,
     ) -> Arrays:
         """The model's results and then its taps."""
@@ -60,9 +74,8 @@ class Relay:
         tapped: dict[str, tuple[Structure, list[tuple[int, int]]]] = {}
         while True:
             number = len(self.stages)
-            outputs, kept = run_stage(stage, arrays, number)
+            outputs = run_stage(stage, arrays, number)
             self.stages.append(stage)
-            self._kept.append(kept)
             exits.append([arrays[stage.passed[i]] if i in stage.passed else y for i, y in enumerate(outputs)])
             places = iter(range(handed := _handed_on(stage), len(outputs)))
             for key, form in stage.results.taps.items():
@@ -84,7 +97,7 @@ class Relay:
             exits[n][i].copy(order="K") if i in self.stages[n].passed else exits[n][i] for n, i in self._sources
         )
         kinds = [(y.shape, checks.compute_dtype([y])) for y in outputs]
-        self.results = Results(stage.results.form, {key: form for key, (form, _) in tapped.items()}, [*kinds])
+        self.results = Results(stage.results.structure, {key: form for key, (form, _) in tapped.items()}, [*kinds])
         return outputs
 
     def _hand_over(self, cut: Cut, x: np.ndarray) -> Any:
@@ -95,25 +108,8 @@ class Relay:
         return result
 
     @property
-    def input_shapes(self) -> dict[str, Shape]:
-        return {path: shape for stage in self.stages for path, shape in stage.input_shapes.items()}
-
-    @property
-    def output_shapes(self) -> dict[str, Shape]:
-        return {path: shape for stage in self.stages for path, shape in stage.output_shapes.items()}
-
-    @property
-    def need_reset_bwd(self) -> bool:
-        return any(stage.need_reset_bwd for stage in self.stages)
-
-    @property
-    def pipeline_fwd(self) -> Pipeline:
-        return Pipeline(p for stage in self.stages for p in (*stage.pipeline_fwd, *_primitive(stage, False)))
-
-    @property
-    def pipeline_bwd(self) -> Pipeline:
-        stages = [] if self.need_reset_bwd else reversed(self.stages)
-        return Pipeline(p for stage in stages for p in (*_primitive(stage, True), *stage.pipeline_bwd))
+    def reports(self) -> list[Report]:
+        return [stage.report for stage in self.stages]
 
     @property
     def is_argument(self) -> tuple[bool, ...]:
@@ -125,7 +121,8 @@ class Relay:
     def prepare_backward(self, seeds: Arrays, names: Sequence[str], wanted: tuple[bool, ...], accumulate: bool) -> Any:
         return self.results.clean_seeds(seeds, names), wanted, accumulate
 
-    def backward(self, prepared: Any, _: object, workspace: native.Workspace) -> Arrays:
+    def backward(self, prepared: Any, arenas: dict[int, np.ndarray], workspace: native.Workspace) -> Arrays:
+        """`arenas` has what each stage has saved."""
         seeds, first_wanted, accumulate = prepared
         wanted = self._wanted_entries(first_wanted)
         given: list[list[Any]] = [[None] * len(stage.outputs) for stage in self.stages]
@@ -138,11 +135,11 @@ class Relay:
             ]:
                 parameter._grad = None
         for number in reversed(range(len(self.stages))):
-            gradients = self._stage_backward(number, given[number], wanted[number], workspace)
+            gradients = self._stage_backward(number, given[number], wanted[number], arenas[number], workspace)
             if number:
                 dx = self._layer_backward(number - 1, gradients[0], wanted[number - 1], accumulate)
                 given[number - 1][: len(gradients)] = dx, *gradients[1:]
-        self._kept, self._handovers = [], []
+        self._handovers = []
         if gradients[0] is None:
             return (np.zeros(*self._dx_kind) if wanted[0][0] and self.stages[0].takes_gradient[0] else None,)
         return (np.array(gradients[0]),)  # a NumPy layer may hand back its dy
@@ -155,14 +152,16 @@ class Relay:
         return wanted
 
     def _stage_backward(
-        self, number: int, given: list[Any], wanted: tuple[bool, ...], workspace: native.Workspace
+        self, number: int, given: list[Any], wanted: tuple[bool, ...], saved: np.ndarray, workspace: native.Workspace
     ) -> list[Any]:
         stage, gradients = self.stages[number], list[Any]([None] * len(wanted))
         seeds = tuple(None if place in stage.passed else seed for place, seed in enumerate(given))
-        stage.need_reset_bwd = False
+        stage.report.pipeline_bwd = Pipeline()
         if any(seed is not None for seed in seeds):
             prepared = stage.prepare_backward(seeds, ["dy"] * len(seeds), wanted, True)
-            gradients = list(stage.backward(prepared, self._kept[number], workspace))
+            gradients = list(stage.backward(prepared, saved, workspace))
+        if stage.cut and not self._handovers[number].layer.need_reset_bwd:
+            stage.report.pipeline_bwd = Pipeline([*stage.at_cut, *stage.report.pipeline_bwd])
         for place, entry in stage.passed.items():
             if given[place] is not None and wanted[entry]:
                 gradients[entry] = given[place] if gradients[entry] is None else gradients[entry] + given[place]
@@ -195,9 +194,3 @@ def _wants_exit(stage: Stage, wanted: tuple[bool, ...], place: int) -> bool:
     if place in stage.passed:
         return wanted[stage.passed[place]]
     return any(p.requires_grad for p in stage.learned) or any(x and want for x, want in zip(stage.graph.inputs, wanted))
-
-
-def _primitive(stage: Stage, backward: bool) -> list[Primitive]:
-    layer: Any = stage.cut and stage.cut.layer()
-    ran = layer is not None and not (backward and layer.need_reset_bwd)
-    return [Primitive("numpy", layer.name, 1, (stage.cut.path,))] if stage.cut and ran else []

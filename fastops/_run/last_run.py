@@ -1,0 +1,88 @@
+"""The one record of a run. It answers for the sizes and pipelines of all layers that took part."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from weakref import ref
+
+from fastops._core import native
+from fastops._plan.pipeline import Pipeline
+from fastops._support import clock
+from fastops._support.arrays import Shape
+from fastops._support.keys import is_inside
+
+NO_FORWARD = "each forward permits one backward, and there is no forward left"
+
+
+class Report:
+    """What one plan shows of itself."""
+
+    def __init__(self, input_shapes: dict[str, Shape], output_shapes: dict[str, Shape], pipeline_fwd: Pipeline) -> None:
+        self.input_shapes, self.output_shapes = input_shapes, output_shapes  # by each layer's path
+        self.pipeline_fwd = pipeline_fwd
+        self.pipeline_bwd: Pipeline | None = None  # until a backward has run
+
+
+class Membership:
+    """A layer's tie to whatever ran it last, and its path there. Plans and records refer to this, not to the layer."""
+
+    last_run: LastRun | None = None
+    path = ""
+
+
+Members = dict[str, ref[Membership]]  # by path
+
+
+class LastRun:
+    """Of a model, a step or a NumPy layer."""
+
+    def __init__(self, name: str) -> None:
+        self.gate = native.Gate(name)  # one call at a time
+        self.reports: Sequence[Report] = ()  # one, unless NumPy layers cut the model into stages
+        self.no_backward: str | None = NO_FORWARD  # why there can be none; None while one is permitted
+        self.changes = 0  # counts the runs, and the permissions that were withdrawn
+        self.members: Members = {}
+        self.claimed_at = -1  # the clock when it was last found to have them all
+
+    def claim(self, members: Members) -> None:
+        """Makes this the last run of these layers, and of no others. Call it inside the gate, before each run."""
+        if self.claimed_at != (now := clock.now) or members != self.members:
+            living = {path: member for path, weak in members.items() if (member := weak()) is not None}
+            for other in {member.last_run for member in living.values()}:
+                if other is not None and other is not self:
+                    with other.gate:
+                        other.dismiss("one of its layers has run on its own, or in another model, since the forward")
+                        other.claimed_at = -1
+            for weak in self.members.values():
+                if (former := weak()) is not None and former.last_run is self:
+                    former.last_run = None
+            for path, member in living.items():
+                member.last_run, member.path = self, path
+        self.members, self.claimed_at = members, now
+
+    def dismiss(self, reason: str) -> None:
+        """Withdraws the permission for a backward."""
+        if self.no_backward is None:
+            self.no_backward, self.changes = reason, self.changes + 1
+
+    def shapes(self, path: str) -> tuple[Shape, Shape] | None:
+        """Of a layer's input and output, if it ran. A container may begin in one stage and end in another."""
+        inputs = [report.input_shapes[path] for report in self.reports if path in report.input_shapes]
+        outputs = [report.output_shapes[path] for report in self.reports if path in report.output_shapes]
+        return (inputs[-1] if inputs else (), outputs[-1]) if outputs else None
+
+    @property
+    def need_reset_bwd(self) -> bool:
+        return not self.reports or any(report.pipeline_bwd is None for report in self.reports)
+
+    def pipeline_fwd(self, path: str) -> Pipeline:
+        return _part_of([report.pipeline_fwd for report in self.reports], path)
+
+    def pipeline_bwd(self, path: str) -> Pipeline:
+        reports = () if self.need_reset_bwd else reversed(self.reports)
+        return _part_of([report.pipeline_bwd or Pipeline() for report in reports], path)
+
+
+def _part_of(pipelines: Sequence[Pipeline], path: str) -> Pipeline:
+    """The primitives that a layer, or any layer inside it, has a part in."""
+    return Pipeline(p for pipeline in pipelines for p in pipeline if any(is_inside(key, path) for key in p.layers))

@@ -1,0 +1,133 @@
+"""The state of one recording: its graph, and all that the traced code reads without being passed it."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from types import FrameType
+from typing import Any, NamedTuple, Protocol, TypeVar
+from weakref import ref
+
+import numpy as np
+
+from fastops._graph.graph import Graph
+from fastops._graph.value import Value
+from fastops._guards.recorder import Recorder
+from fastops._ops.elementwise import cast
+from fastops._support import checks
+from fastops._support.arrays import FLOAT32, FLOAT64, INT64, Prepared, aligned_copy
+
+Result = TypeVar("Result")
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Learned(Protocol):
+    """A Parameter."""
+
+    _data: np.ndarray
+
+
+class Stream(Protocol):
+    """Of random numbers."""
+
+    state: np.ndarray
+
+
+class Frozen(NamedTuple):
+    """What the plans of one predictor share."""
+
+    prepared: dict[int, Prepared]  # by the id of each array of its state; it is one dict for all
+    winograd: bool
+    precision: str | None = None
+    plain_arrays: frozenset[int] = frozenset()  # the ids of all other arrays that the snapshot holds
+
+
+class Tracer:
+    def __init__(self, dtype: np.dtype) -> None:
+        self.graph, self.recorder = Graph(), Recorder()
+        self.dtype = dtype  # of parameters, and of floats that come from integers; each Module sets its own
+        self.token = object()  # its values hold this, and not the tracer, which holds them
+        self.stream: Stream | None = None  # that noise is drawn from; each Module has its own
+        self.is_serving = False  # inside a predictor, whose layers never change
+        self.in_users_code = self.ran_users_code = False
+
+        self.frozen: dict[int, Prepared] = {}  # by the ids of predictors' arrays
+        self.parameters: dict[Any, Value] = {}  # by Parameter, of those that are not frozen
+        self.buffers: dict[int, Value] = {}  # by the id of the array
+        self.streams: dict[Any, None] = {}  # in the order in which they take new keys
+        self.refreshes: list[Callable[[], object]] = []  # to be called before each run
+        self.editable: set[Value] = set()  # the held arrays of users', which may change between forward and backward
+        self.overwritten: list[tuple[ref[np.ndarray], str, FrameType]] = []  # by `array += x`, with that line
+        self.made_here: dict[int, Any] = {}  # the layers that the traced code has constructed, by id
+
+    def parameter(self, parameter: Learned) -> Value:
+        value = self.graph.hold(parameter._data, self.frozen.get(id(parameter._data)))
+        if id(parameter._data) not in self.frozen:
+            self.parameters[parameter] = value
+        return value
+
+    def buffer(self, array: np.ndarray) -> Value:
+        """An array whose edits show in the next run."""
+        if id(array) not in self.buffers:
+            self.buffers[id(array)] = self._held_buffer(array)
+        return self.buffers[id(array)]
+
+    def _held_buffer(self, array: np.ndarray) -> Value:
+        """Kernels read one of an odd dtype from a copy."""
+        if array.dtype in (FLOAT32, FLOAT64, INT64) and array.flags.c_contiguous:
+            return self.graph.hold(array, self.frozen.get(id(array)))
+        dtype = INT64 if array.dtype.kind in "iu" else self.dtype
+        if id(array) in self.frozen:
+            return self.graph.constant(array, dtype)
+        self.refreshes.append(partial(np.copyto, copy := aligned_copy(array, dtype), array, "unsafe"))
+        return self.graph.hold(copy)
+
+    def constant(self, array: np.ndarray, dtype: np.dtype) -> Value:
+        """An array from outside is read in place, in every run, where that saves comparing it before each."""
+        is_readable = array.ndim and array.size and array.dtype in (FLOAT32, FLOAT64, INT64) and array.flags.aligned
+        if is_readable and not self.graph.for_file and self.recorder.may_hold(array):
+            self.editable.add(value := self.graph.hold(array))
+            return cast(value, dtype)
+        return self.graph.constant(checks.integers("an integer", array) if dtype == INT64 else array, dtype)
+
+    def noise_state(self) -> Value:
+        assert self.stream is not None
+        self.streams[self.stream] = None
+        return self.graph.hold(self.stream.state)
+
+    @contextmanager
+    def users_code(self, dtype: np.dtype, stream: Stream | None) -> Iterator[None]:
+        """For a Module's forward, or a step's loss."""
+        before = self.dtype, self.stream, self.in_users_code
+        self.dtype, self.stream, self.in_users_code = dtype, stream, True
+        try:
+            yield
+        finally:
+            self.dtype, self.stream, self.in_users_code = before
+
+    @contextmanager
+    def serving(self, frozen: Frozen | None) -> Iterator[None]:
+        """For the layers of a predictor. None changes nothing."""
+        graph = self.graph
+        before = self.is_serving, graph.winograd, graph.precision
+        if frozen is not None:
+            self.frozen.update(frozen.prepared)
+            self.recorder.trust(frozen.plain_arrays)
+            self.is_serving, graph.winograd, graph.precision = True, frozen.winograd, frozen.precision
+        try:
+            yield
+        finally:
+            self.is_serving, graph.winograd, graph.precision = before
+
+
+def users_frame() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
+        frame = frame.f_back
+    return frame
+
+
+ACTIVE: ContextVar[Tracer | None] = ContextVar("the tracer that is recording", default=None)
+EAGER: ContextVar[bool] = ContextVar("whether a Module's forward is running on real arrays", default=False)
