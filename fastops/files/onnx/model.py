@@ -10,10 +10,20 @@ from fastops._support import symbolic
 from fastops._trace.traced import Traced
 from fastops.files.listing import Listing, Name, Port, Step, Tensor
 from fastops.files.loaded import LoadedModel
-from fastops.files.onnx import arithmetic, attention, layers, patterns, rearranging, recurrent, symbolic_shapes
+from fastops.files.onnx import (
+    arithmetic,
+    attention,
+    norms,
+    patterns,
+    rearranging,
+    recurrent,
+    resizing,
+    symbolic_shapes,
+    windows,
+)
 from fastops.files.onnx.table import RULES, lifted
 
-__all__ = ["OnnxModel", "arithmetic", "layers", "rearranging", "recurrent"]  # those fill in RULES
+__all__ = ["OnnxModel", "arithmetic", "norms", "rearranging", "recurrent", "resizing", "windows"]  # those fill in RULES
 
 OF_SHAPES = ("Shape", "Size")  # they read no values
 GROWING = ("Pad", "Range", "Tile")  # their known inputs count the elements that they add

@@ -1,8 +1,8 @@
-"""ONNX's LSTM and GRU. Our kernel takes PyTorch's forms; the others are traced step by step."""
+"""ONNX's LSTM and GRU, in both directions. Our kernel takes PyTorch's forms; the others are traced step by step."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,9 @@ from fastops._ops import indexing
 from fastops._ops.recurrent import recurrence
 from fastops._trace.traced import Traced
 from fastops.files.listing import Step
+from fastops.files.onnx.emitter import Emitter
 from fastops.files.onnx.table import Array, Facts, lifted, operator, values
+from fastops.files.onnx.translations import Named, translates
 
 OUR_GATES = {"lstm": (0, 2, 3, 1), "gru": (1, 0, 2)}  # their places among ONNX's: i, o, f, c and z, r, h
 ACTIVATIONS = {"LSTM": ("Sigmoid", "Tanh", "Tanh"), "GRU": ("Sigmoid", "Tanh")}
@@ -107,3 +109,41 @@ def _unrolled(cell: Cell, gates: Array, states: list[Array], lengths: Array, rev
         states = new if lengths is None else [np.where(running, *pair) for pair in zip(new, states)]
         outputs.append(states[0] if lengths is None else np.where(running, states[0], 0))
     return [np.stack(outputs[:: -1 if reverse else 1]), *states]
+
+
+# Writing.
+
+
+class _Projection(NamedTuple):
+    x: str
+    weight: Any  # (gates, inputs)
+    bias: Any
+
+
+def _projection(o: Emitter, gates: Named) -> _Projection:
+    """ONNX's layers take the input from before its product, if that is what made the gates."""
+    total, width = o.made_by(gates, "Add"), gates.shape[2]
+    product, zeros = o.made_by(total.inputs[0] if total else gates, "MatMul"), np.zeros(width, gates.dtype)
+    fits = not total or o.shapes.get(total.inputs[1]) == (width,)
+    if product and o.shapes.get(product.inputs[1], ())[1:] == (width,) and fits:
+        transposition = o.made_by(product.inputs[1], "Transpose")
+        weight = transposition.inputs[0] if transposition else o.Transpose(product.inputs[1])
+        return _Projection(product.inputs[0], weight, total.inputs[1] if total else zeros)
+    return _Projection(gates, np.eye(width, dtype=gates.dtype), zeros)
+
+
+@translates("recurrence")
+def _recurrence(
+    o: Emitter, gates: Named, weight: Named, bias: Any, h: Any, cell: Any, kind: str, time_axis: int, reverse: bool
+) -> list[str]:
+    (x, weight_ih, bias_ih), (width, hidden) = _projection(o, gates), weight.shape
+    rows = np.argsort(gate_rows(kind, hidden))
+    parts = weight_ih, weight, bias_ih, bias or np.zeros(width, gates.dtype)
+    w, r, *biases = (o.Unsqueeze(o.Gather(part, rows), (0,)) for part in parts)
+    states = [state and o.Unsqueeze(state, (0,)) for state in (h, cell)[: 1 + (kind == "lstm")]]
+    x = o.Transpose(x, perm=(1, 0, 2)) if time_axis else x
+    form = dict(hidden_size=hidden, direction="reverse" if reverse else "forward")
+    form.update({"linear_before_reset": 1} if kind == "gru" else {})
+    y, _, *last_cell = o.add(kind.upper(), 1 + len(states), x, w, r, o.Concat(*biases, axis=1), None, *states, **form)
+    y = o.Squeeze(y, (1,))
+    return [o.Transpose(y, perm=(1, 0, 2)) if time_axis else y, *(o.Squeeze(each, (0,)) for each in last_cell)]

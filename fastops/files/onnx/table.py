@@ -1,4 +1,4 @@
-"""The table from ONNX's operators to ours. arithmetic.py, rearranging.py, layers.py and recurrent.py fill it.
+"""The table from ONNX's operators to ours. The families that model.py imports fill it.
 
 A rule takes a node's inputs by position and its attributes by name, and is written with NumPy's functions. On traced
 values those add nodes. On plain arrays they just run, which is how shape arithmetic folds away. An attribute that the

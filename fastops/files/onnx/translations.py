@@ -1,4 +1,7 @@
-"""The table from the operations of a file to ONNX's operators. Each function takes (o, *inputs, **attributes)."""
+"""The table from the operations of a file to ONNX's operators. Each function takes (o, *inputs, **attributes).
+
+The families of layers add to it. An operation that is not in it is decomposed, or else refused.
+"""
 
 from collections.abc import Callable
 from math import inf
@@ -140,6 +143,32 @@ def _floor_divide(o: Emitter, a: str, b: str) -> str:
     if o.dtype == INT64:
         return o.Where(by_zero, 0, o.Div(whole, o.Where(by_zero, 1, b)))
     return o.Round(o.Div(o.Where(by_zero, a, whole), b))
+
+
+# Products.
+
+
+@translates("matmul")
+def _matmul(o: Emitter, left: Named, right: Named, bias: str | None, scale: float) -> str:
+    if len(left.shape) == 2 and scale == 1:
+        transposition = o.made_by(right, "Transpose")
+        return o.Gemm(left, transposition.inputs[0] if transposition else right, bias, transB=bool(transposition))
+    y = o.MatMul(left, right)
+    y = y if scale == 1 else o.Mul(y, scale)
+    return o.Add(y, bias) if bias else y
+
+
+@translates("attention")
+def _attention(o: Emitter, q: Named, k: Named, v: str, mask: str | None, _: None, scale: float, causal: bool) -> str:
+    scores = o.MatMul(o.Mul(q, scale), o.Transpose(k, perm=(0, 1, 3, 2)))
+    scores = o.Add(scores, mask) if mask else scores
+    if causal:
+        queries, keys = (o.Range(*(o.number(n, INT64) for n in (0, x.shape[2], 1))) for x in (q, k))
+        scores = o.Where(o.Less(o.Unsqueeze(queries, (1,)), keys), -inf, scores)
+    weights = o.Softmax(scores, axis=3)
+    if mask:  # it may hide all keys from a query
+        weights = o.Where(o.Equal(o.ReduceMax(scores, (3,)), -inf), 0, weights)
+    return o.MatMul(weights, v)
 
 
 # Shapes and indices.

@@ -12,7 +12,7 @@ from fastops._graph.value import Value
 from fastops._support import symbolic
 from fastops._support.version import __version__
 from fastops.files.listing import Capture, Port, unique
-from fastops.files.onnx import layer_translations  # noqa: F401 - it adds to TRANSLATIONS
+from fastops.files.onnx import losses, norms, recurrent, resizing, windows  # noqa: F401 - they add to TRANSLATIONS
 from fastops.files.onnx.emitter import Emitter, OnnxNode
 from fastops.files.onnx.table import ROLES_KEY
 from fastops.files.onnx.translations import OPSET, REFUSED, TRANSLATIONS, Named

@@ -1,23 +1,24 @@
-"""ONNX's convolutions, pooling, normalisations and resizing. Their operands are checked as our own files' are."""
+"""ONNX's convolutions and pooling, in both directions."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
-from math import floor, prod
+from functools import partial
+from math import inf, prod
 from typing import Any
-
-import numpy as np
 
 from fastops._graph.graph import current
 from fastops._graph.value import Value
-from fastops._ops import convolution, pooling, resampling, rowwise, shapes
-from fastops._ops.batch_norm import batch_norm as batch_norm_op
-from fastops._ops.group_norm import group_norm as group_norm_op
+from fastops._ops import convolution, pooling, shapes
 from fastops._ops.pooling import SINGLE
 from fastops._plan.pool import Sliding
 from fastops._support import checks, symbolic
+from fastops._support.arrays import INT64, Shape
 from fastops._trace.traced import Traced
 from fastops.files.listing import Step
-from fastops.files.onnx.table import Array, Facts, lifted, operator, sizes, values
+from fastops.files.onnx.emitter import Emitter
+from fastops.files.onnx.table import Array, Facts, lifted, operator, values
+from fastops.files.onnx.translations import Named, translates
+
+# Reading.
 
 AUTO_PAD = {"auto_pad": ("NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID")}
 
@@ -108,7 +109,7 @@ def convolve_transposed(
     return result if bias is None else result + bias.reshape(y.shape[1], *[1] * (x.ndim - 2))
 
 
-def _separably(x: Array, axes: dict[int, Any], same: Callable[[int], Any], function: Callable[..., Any]) -> Traced:
+def separably(x: Array, axes: dict[int, Any], same: Callable[[int], Any], function: Callable[..., Any]) -> Traced:
     """Applies a function of images and a pair of settings along any axes. `same(size)` leaves an axis as it is."""
     y = lifted(x).value
     if y.ndim == 4 and axes.keys() <= {2, 3}:
@@ -127,7 +128,7 @@ def _pool(x: Array, windows: list[Sliding], kind: str, count_padding: bool) -> T
             images, **pooling.attributes_of(pair), kind=kind, count_padding=count_padding, divisor=None
         )
 
-    return _separably(x, dict(enumerate(windows, 2)), lambda _: SINGLE, pooled)
+    return separably(x, dict(enumerate(windows, 2)), lambda _: SINGLE, pooled)
 
 
 def _odd_windows(step: Step, _: Facts) -> Iterator[str]:
@@ -157,128 +158,74 @@ def average_pool(
     return _pool(x, windows, "average", bool(count_include_pad))
 
 
-def _training_outputs(step: Step, _: Facts) -> Iterator[str]:
-    if len(step.outputs) > 1 and not any(step.outputs[1:]):  # before opset 14, listing them is what says so
-        yield "the outputs of training"
+# Writing.
 
 
-# `momentum` is for training alone.
-@operator(
-    "BatchNormalization", folds=False, weights=[1, 2], statistics=[3, 4], choices={"training_mode": [0]},
-    refusals=_training_outputs,
-)  # fmt: skip
-def batch_norm(x: Array, *state: Array, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0) -> Traced:
-    return Traced(batch_norm_op.checked(*values(x, *state), eps=epsilon))
+@translates("conv2d")
+def _conv2d(
+    o: Emitter,
+    x: str,
+    weight: Named,
+    bias: str | None,
+    stride: Any,
+    before: Any,
+    after: Any,
+    dilation: Any,
+    groups: int,
+) -> str:
+    pads = (*before, *after)
+    if symbolic.is_symbolic(*pads):
+        x, pads = o.Pad(x, pads, None, (2, 3)), (0,) * 4
+    window = dict(kernel_shape=weight.shape[2:], strides=stride, pads=pads, dilations=dilation)
+    return o.Conv(x, weight, bias, group=groups, **window)
 
 
-@operator("InstanceNormalization", folds=False, weights=[1, 2])
-def instance_norm(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Traced:
-    return group_norm(x, scale, bias, num_groups=scale.size, epsilon=epsilon)
+@translates("conv_transpose2d")
+def _conv_transpose2d(
+    o: Emitter, x: str, weight: Named, stride: Any, before: Any, after: Any, dilation: Any, groups: int
+) -> str:
+    pads, extra = (*before, *(max(each, 0) for each in after)), tuple(max(-each, 0) for each in after)
+    window = dict(kernel_shape=weight.shape[2:], strides=stride, pads=pads, dilations=dilation)
+    return o.ConvTranspose(x, weight, group=groups, output_padding=extra, **window)
 
 
-STASHED = {"stash_type": [1, 11]}  # float32 or float64, for the statistics
+@translates("pool")
+def _sliding_pool(o: Emitter, x: str, kind: str, count_padding: bool, divisor: int | None, **fields: Any) -> str:
+    """Runtimes and opsets differ on ceil_mode, so the last window's overhang is written as padding."""
+    axes = pooling.axes_in(fields)
+    before, overhang = fields["before"], tuple(axis.overhang for axis in axes)
+    pads = (*before, *(axis.after + axis.overhang for axis in axes))
+    if kind == "max" and any(padding >= kernel for padding, kernel in zip(pads, fields["kernel"] * 2)):
+        x, pads = o.Pad(x, pads, -inf, (2, 3)), (0,) * 4
+    elif (count_padding or divisor) and (any(overhang) or pads[:2] != pads[2:]):
+        # Only the padding counts, not the overhang. Older runtimes also miscount unequal padding.
+        if divisor:  # all windows are whole
+            x, pads = o.Pad(x, pads, None, (2, 3)), (0,) * 4
+        else:
+            x, pads, count_padding = o.Pad(x, (*before, *fields["after"]), None, (2, 3)), (0, 0, *overhang), False
+    window = dict(kernel_shape=fields["kernel"], strides=fields["stride"], dilations=fields["dilation"], pads=pads)
+    if kind == "max":
+        return o.MaxPool(x, **window)
+    y = o.AveragePool(x, count_include_pad=bool(count_padding or divisor), **window)
+    return o.Mul(y, prod(fields["kernel"]) / divisor) if divisor else y
 
 
-@operator("GroupNormalization", folds=False, weights=[1, 2], choices=STASHED)
-def group_norm(
-    x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
-) -> Traced:
-    if scale.size != x.shape[1]:  # before opset 21 they have a number for each group
-        scale, bias = (
-            np.broadcast_to(each[:, None], (num_groups, x.shape[1] // num_groups)).ravel() for each in (scale, bias)
-        )
-    return Traced(group_norm_op.checked(*values(x, scale, bias), groups=num_groups, eps=epsilon))
-
-
-def _normalised_rows(x: Array, scale: Array, bias: Array, axis: int, epsilon: float, centred: bool) -> Traced:
-    shape = x.shape[checks.axis(axis, x.shape) :]
-    if symbolic.same(scale.shape, shape) and (bias is None or symbolic.same(bias.shape, shape)):
-        operands = values(x, scale, np.zeros(shape) if bias is None else bias)
-        return Traced(rowwise.layer_norm.checked(*operands, eps=epsilon, centred=centred))
-    y = _normalised_rows(x, np.ones(shape), None, axis, epsilon, centred) * scale
-    return y if bias is None else y + bias
-
-
-@operator("LayerNormalization", folds=False, weights=[1, 2], outputs=3, choices=STASHED)
-def layer_norm(
-    x: Array, scale: Array, bias: Array = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1,
-    outputs: int,
-) -> list[Array]:  # fmt: skip
-    y, axes = _normalised_rows(x, scale, bias, axis, epsilon, True), tuple(range(axis % x.ndim, x.ndim))
-    return [y] if outputs == 1 else [y, x.mean(axes, keepdims=True), (x.var(axes, keepdims=True) + epsilon) ** -0.5]
-
-
-@operator("RMSNormalization", folds=False, weights=[1], choices=STASHED)
-def rms_norm(x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Traced:
-    return _normalised_rows(x, scale, None, axis, epsilon, False)
-
-
-@operator("LRN", folds=False)
-def response_norm(x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Traced:
-    reach = dict(before=(size - 1) // 2, after=size // 2)
-    return Traced(rowwise.response_norm.checked(*values(x), **reach, gain=alpha / size, beta=beta, k=bias))
-
-
-RESIZING = {
-    "antialias": [0],
-    "exclude_outside": [0],
-    "coordinate_transformation_mode": resampling.COORDINATES,
-    "keep_aspect_ratio_policy": ("stretch", "not_larger", "not_smaller"),
-    "mode": ("nearest", "linear", "cubic"),
-    "nearest_mode": resampling.ROUNDINGS,
-}
-
-
-@operator("Upsample", folds=False, known=[1], choices={"mode": ("nearest", "linear")})
-def upsample(x: Array, scales: Array, *, mode: str = "nearest") -> Traced:
-    return resize(x, scales, mode=mode, opset=9)
-
-
-# `roi` and `extrapolation_value` are for tf_crop_and_resize alone, which is refused.
-@operator("Resize", folds=False, known=[1, 2, 3], choices=RESIZING)
-def resize(
-    x: Array, roi: Array = None, scales: Array = None, wanted: Array = None, *, antialias: int = 0, axes: Any = None,
-    coordinate_transformation_mode: str = "half_pixel", cubic_coeff_a: float = -0.75, exclude_outside: int = 0,
-    extrapolation_value: float = 0, keep_aspect_ratio_policy: str = "stretch", mode: str = "nearest",
-    nearest_mode: str = "round_prefer_floor", opset: int,
-) -> Traced:  # fmt: skip
-    coordinates, axes = coordinate_transformation_mode, checks.axes(axes, x.shape)
-    if opset < 11:
-        scales, coordinates, nearest_mode = roi, "asymmetric", ""
-    inputs, settings = [x.shape[axis] for axis in axes], {}
-    if wanted is not None and wanted.size:
-        targets = _fitted(inputs, sizes(wanted), keep_aspect_ratio_policy)
-    else:
-        targets = [(_scaled(size, scale), scale) for size, scale in zip(inputs, sizes(scales), strict=True)]
-    for axis, size, (outputs, scale) in zip(axes, inputs, targets):
-        if coordinates == "align_corners" and scale and not -1e-4 < size * scale - outputs < 1e-4:
-            raise ValueError(
-                f"runtimes disagree on align_corners where a scale, {scale}, gives no whole size from {size}"
-            )
-        if not symbolic.same(outputs, size) or scale not in (None, 1):
-            kind = mode if mode != "nearest" else nearest_mode or ("floor" if scale >= 1 else "ceil")
-            settings[axis] = resampling.Interpolation(kind, size, outputs, scale, coordinates, cubic_coeff_a)
-
-    def resampled(images: Value, pair: list[resampling.Interpolation]) -> Any:
-        return resampling.resample.checked(images, **resampling.attributes_of(pair))
-
-    if x.dtype.kind == "f":
-        return _separably(x, settings, resampling.unchanged, resampled)
-    y = _separably(lifted(x).astype(np.float64), settings, resampling.unchanged, resampled)
-    return y.astype(bool if x.dtype == bool else np.int64)  # towards zero, as in ONNX Runtime
-
-
-def _scaled(size: int, scale: float) -> int:
-    """The product is rounded to float32 first, as in ONNX Runtime, so that 10 times 0.7 is 7."""
-    if isinstance(scale, float) and scale.is_integer():
-        return size * int(scale)
-    return floor(np.float32(size * scale) if isinstance(size * scale, float) else size * scale * (1 + 2**-24))
-
-
-def _fitted(inputs: list[int], wanted: list[int], policy: str) -> list[tuple[int, Any]]:
-    """Each axis's outputs and scale."""
-    ratios = [outputs / size for outputs, size in zip(wanted, inputs, strict=True)]
-    if policy == "stretch":
-        return [(outputs, None) for outputs in wanted]
-    scale = reduce(symbolic.minimum if policy == "not_larger" else symbolic.maximum, ratios)
-    return [(floor(size * scale + 0.5), scale) for size in inputs]
+@translates("adaptive_pool")
+def _adaptive_pool(o: Emitter, x: Named, size: Shape, kind: str) -> str:
+    sides = x.shape[2:]
+    if all(type(side) is type(count) is int and side % count == 0 for side, count in zip(sides, size)):
+        kernel = tuple(side // count for side, count in zip(sides, size))
+        return (o.MaxPool if kind == "max" else o.AveragePool)(x, kernel_shape=kernel, strides=kernel)
+    y, whole = str(x), partial(o.number, dtype=INT64)
+    for axis, side, count in zip((2, 3), sides, size):  # each window is gathered at the length of the longest
+        starts = o.Unsqueeze(o.Range(whole(0), whole(side * count), whole(side)), (1,))
+        first, last = o.Div(starts, whole(count)), o.Div(o.Add(starts, whole(side - 1)), whole(count))
+        places = o.Add(first, o.Range(whole(0), whole(side // count + 2), whole(1)))
+        windows = o.Gather(y, o.Min(places, last), axis=axis)
+        if kind == "max":
+            y = o.ReduceMax(windows, (axis + 1,), keepdims=0)
+        else:
+            inside = o.Unsqueeze(o.LessOrEqual(places, last), (2,)) if axis == 2 else o.LessOrEqual(places, last)
+            counts = o.ReduceSum(o.Cast(inside, to=x.dtype), (1,), keepdims=0)
+            y = o.Div(o.ReduceSum(o.Where(inside, windows, 0), (axis + 1,), keepdims=0), counts)
+    return y
