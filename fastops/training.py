@@ -144,14 +144,8 @@ class Step:
             group._share_streams([optimizers[0]._stream])
 
     def __getstate__(self) -> dict[str, Any]:
-        return dict(
-            loss=self._loss,
-            optimizers=self._optimizers,
-            clip_norm=self._clip_norm,
-            group=self._group,
-            winograd=self._winograd,
-            precision=self._precision,
-        )
+        names = "loss", "optimizers", "clip_norm", "group", "winograd", "precision"
+        return {name: getattr(self, f"_{name}") for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Step.__init__(self, **state)

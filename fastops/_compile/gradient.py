@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
-from fastops._graph.graph import Gradients, Graph, Node, NoSecondDerivative, Op, current
+from fastops._graph.graph import Gradients, Graph, Node, NoSecondDerivative, Op, current, no_second_derivative
 from fastops._graph.schema import ANY
 from fastops._graph.value import Value
 from fastops._ops import shapes, sums
@@ -71,15 +71,16 @@ class _Backward:
         return [self.total(source) for source in self.sources]
 
     def terms(self, node: Node, gradients: list[Value | None]) -> Gradients:
+        count = len(gradients) - node.op.saved_outputs
+        if any(gradients[count:]) and not self.partly:
+            raise no_second_derivative(node.op.name)
         try:
-            return node.op.vjp(node, [value in self.wanted for value in node.inputs], *gradients)
+            wanted = [value in self.wanted for value in node.inputs]
+            return node.op.vjp(node, wanted, *gradients[:count]) if any(gradients[:count]) else ()
         except NoSecondDerivative:
             if not self.partly:
                 raise
-        # The outputs that only its gradient reads come last.
-        given = [place for place, each in enumerate(gradients) if each]
-        fewer = [None if place == given[-1] else each for place, each in enumerate(gradients)]
-        return self.terms(node, fewer) if any(fewer) else ()
+            return ()
 
     def give(self, value: Value, term: Value) -> None:
         if value not in self.wanted:

@@ -7,7 +7,7 @@ from fastops._graph.value import Value
 from fastops._ops.activations import relu, relu_grad
 from fastops._ops.batch_norm import ARRANGE_FOR_NORM, GRAD_SUMS, INPUT_GRAD, batch_norm
 from fastops._ops.elementwise import add
-from fastops._ops.pooling import MAX_POOL, NORM_POOL, NORM_POOL_GRAD, POOL_GRAD
+from fastops._ops.pooling import MAX_POOL, NORM_POOL, POOL_GRAD
 from fastops._ops.rowwise import layer_norm
 from fastops._ops.shapes import arrange
 from fastops._plan.buffer import CHANNELS_LAST
@@ -39,13 +39,13 @@ def _norm_relu_pool(
     norm_pool = Node(NORM_POOL, (x, moments, bias), pool.attributes, (pooled, places, chosen), forward)
     small_gate = gate._replace(inputs=(pooled, dy), outputs=(gated,))
     small_arranged = Node(arrange, (gated,), {"order": CHANNELS_LAST}, (dense,), unpool.layers)
-    inputs = x, dense, places, moments, grad.inputs[-1]
+    inputs = dense, places, x, moments, grad.inputs[-1]
     schedule.replace(
         (activation, []), (unpool, []), (arranged, []),
         (pool, [norm_pool]),
         (gate, [small_gate, small_arranged]),
         (sums, [sums._replace(inputs=(chosen, dense, moments))]),
-        (grad, [Node(NORM_POOL_GRAD, inputs, pool.attributes, grad.outputs, backward)]),
+        (grad, [Node(POOL_GRAD, inputs, pool.attributes, grad.outputs, backward)]),
     )  # fmt: skip
     return True
 

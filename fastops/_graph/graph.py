@@ -61,18 +61,20 @@ class Op:
     One that has a schema can be stored. Its name, inputs and attributes are then part of the file format.
     """
 
-    name: str
+    name = ""  # by default that of its class
     inputs: Mapping[str, Input] = {}
     attributes: Mapping[str, Check] = {}
+    saved_outputs = 0  # the last so many outputs of its node are only for its gradient, and `vjp` takes none for them
     is_variadic = False  # its one input may be repeated
     commutes = False  # its two inputs may change places
     is_differentiable = True  # else its outputs count as constants
     has_lowering = True  # else it is always decomposed before it runs
+    is_samplewise = False  # for `keeps_samples_apart`, where that holds of every node
     has_epilogue = False  # it can add a residual and apply an activation before it stores output 0
     layout_input: int | None = None  # an input of which only the memory order is used
 
     def __init__(self, name: str = "") -> None:
-        self.name, self.input_names = name or self.name, tuple(self.inputs)
+        self.name, self.input_names = name or self.name or type(self).__name__, tuple(self.inputs)
         self._public_inputs = [(key, each) for key, each in self.inputs.items() if each is not INTERNAL]
         if self.inputs or self.attributes:
             OPS[self.name] = self
@@ -95,6 +97,7 @@ class Op:
             if (result := self.decompose(*inputs, **attributes)) is not None:
                 return result
         outputs = graph.add(self, inputs, attributes)
+        outputs = outputs[: len(outputs) - self.saved_outputs]
         return outputs[0] if len(outputs) == 1 else outputs
 
     def infer(self, *inputs: Any, **attributes: Any) -> Value | Sequence[Value]:
@@ -127,7 +130,7 @@ class Op:
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
         """Whether row i of output 0 depends on no other row than i of the inputs that are `batched`."""
-        return False
+        return self.is_samplewise
 
 
 OPS: dict[str, Op] = {}  # those that can be stored, by name; `_ops.find` imports the families that fill it

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastops._graph import schema
-from fastops._graph.graph import Gradients, Node, Op, current, no_second_derivative
+from fastops._graph.graph import Gradients, Node, Op, current
 from fastops._graph.schema import FLOAT, INTEGER, INTERNAL, optional
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
@@ -34,6 +34,7 @@ class Attention(Op):
         q=FLOAT, k=FLOAT, v=FLOAT, mask=optional(FLOAT), offsets=optional(INTEGER), key=INTERNAL, rate=INTERNAL
     )
     attributes = dict(scale=checks.number, causal=checks.flag)
+    saved_outputs = 2
 
     def __call__(
         self, q: Value, k: Value, v: Value, mask: Value | None, offsets: Value | None,
@@ -42,7 +43,7 @@ class Attention(Op):
         if offsets is not None:
             schema.check_rank("q", q, 4)
             offsets = sequences.check_offsets(offsets, q.shape[2], self.name)
-        return self.node(q, k, v, mask, offsets, *dropping, **settings)[0]
+        return self.node(q, k, v, mask, offsets, *dropping, **settings)
 
     def infer(
         self, q: Value, k: Value, v: Value, mask: Value | None, offsets: Value | None, *dropping: Any, **settings: Any
@@ -59,9 +60,7 @@ class Attention(Op):
             _check_mask(mask.shape, (*q.shape[:3], k.shape[2]))
         return [Value(shape, q.dtype) for shape in ((*q.shape[:3], v.shape[3]), q.shape[:3], q.shape[:3])]
 
-    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, *inner: Value | None) -> Gradients:
-        if dy is None or any(inner):
-            raise no_second_derivative(self.name)
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
         *gradients, d_mask = ATTENTION_GRAD(*node.inputs, dy, *node.outputs, **node.attributes)
         return [*gradients, sums.sum_to(d_mask, node.input("mask").shape) if wanted[3] else None]
 
@@ -107,7 +106,6 @@ class AttentionGrad(Op):
 class DropoutFactors(Op):
     """What attention with this key and rate multiplies its weights by."""
 
-    name = "attention_dropout"
     is_differentiable = False
 
     def infer(self, key: Value, rate: Value, *, shape: Shape, dtype: np.dtype) -> Value:

@@ -5,7 +5,7 @@ from math import prod
 from typing import Any
 
 from fastops._graph import schema
-from fastops._graph.graph import Gradients, Node, Op, no_second_derivative
+from fastops._graph.graph import Gradients, Node, Op
 from fastops._graph.schema import FLOAT, INTERNAL, optional
 from fastops._graph.value import Value
 from fastops._ops.lowering import Lowering
@@ -32,7 +32,6 @@ def _order(x: Buffer) -> Shape | None:
 class ArrangeForNorm(Arrange):
     """x, in the order in which `like` is normalised."""
 
-    name = "arrange_for_norm"
     layout_input = 1
 
     def lower(self, b: Lowering, node: Node, *inputs: Buffer) -> Buffer:
@@ -70,6 +69,7 @@ class BatchNorm(Op):
     name = "batch_norm"
     inputs = dict(x=FLOAT, weight=FLOAT, bias=FLOAT, mean=optional(FLOAT), variance=optional(FLOAT), batches=INTERNAL)
     attributes = dict(eps=checks.non_negative)
+    saved_outputs = 1
     has_epilogue = True
 
     def __call__(
@@ -80,7 +80,7 @@ class BatchNorm(Op):
         state = [each and arrange(each) for each in (weight, bias, mean, variance)]
         by_batch = (training or mean is None) and x.size > 0
         x = ARRANGE_FOR_NORM.node(x, None)
-        return self.node(x, *state, batches, eps=eps, momentum=momentum, by_batch=by_batch)[0]
+        return self.node(x, *state, batches, eps=eps, momentum=momentum, by_batch=by_batch)
 
     def infer(
         self, x: Value, weight: Value, bias: Value, mean: Value | None, variance: Value | None, batches: Value | None,
@@ -99,9 +99,7 @@ class BatchNorm(Op):
             raise ValueError(f"training needs more than one value in each channel, got shape {x.shape}{advice}")
         return Value(x.shape, x.dtype), Value((3, x.shape[1]), x.dtype)
 
-    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, d_moments: Value | None) -> Gradients:
-        if dy is None or d_moments:
-            raise no_second_derivative(self.name)
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
         x, moments, dy = node.inputs[0], node.outputs[1], ARRANGE_FOR_NORM.node(dy, node.inputs[0])
         sums, channels = GRAD_SUMS(x, dy, moments), x.shape[1]
         d_bias, d_weight = cut(sums, 0, range(channels)), cut(sums, 0, range(channels, 2 * channels))

@@ -1,5 +1,6 @@
 """Arithmetic, elementary functions, comparisons and casts. fastops/kernels/operations.h computes them."""
 
+import operator
 from collections.abc import Callable, Sequence
 from math import isfinite
 from typing import Any
@@ -82,18 +83,20 @@ class Elementwise(Op):
         )
 
 
-class Multiply(Elementwise):
-    def shortcut(self, *inputs: Value) -> Value | None:
-        (a, b), numbers = inputs, current().numbers
-        if a in numbers and b in numbers:
-            return current().number(numbers[a] * numbers[b], a.dtype)
-        return b if numbers.get(a) == 1 else a if numbers.get(b) == 1 else None
+class Arithmetic(Elementwise):
+    """In a gradient it folds numbers, and leaves out a factor of 1."""
 
+    FOLDS: dict[str, Callable[..., float]] = {
+        "multiply": operator.mul,
+        "divide": operator.truediv,
+        "negative": operator.neg,
+    }
 
-class Divide(Elementwise):
     def shortcut(self, *inputs: Value) -> Value | None:
-        (a, b), numbers = inputs, current().numbers
-        return current().number(numbers[a] / numbers[b], a.dtype) if a in numbers and numbers.get(b) else None
+        numbers = [current().numbers.get(x) for x in inputs]
+        if None not in numbers and not (self is divide and numbers[1] == 0):
+            return current().number(self.FOLDS[self.name](*numbers), inputs[0].dtype)
+        return inputs[1 - numbers.index(1)] if self is multiply and 1 in numbers else None
 
 
 class Chained(Elementwise):
@@ -109,12 +112,6 @@ class Chained(Elementwise):
     def shortcut(self, *inputs: Value) -> Value | None:
         dy, other = (current().numbers.get(x) for x in inputs)
         return self.plain(*inputs) if dy or (other and isfinite(other)) else None
-
-
-class Negative(Elementwise):
-    def shortcut(self, *inputs: Value) -> Value | None:
-        (x,), numbers = inputs, current().numbers
-        return current().number(-numbers[x], x.dtype) if x in numbers else None
 
 
 class Comparison(Elementwise):
@@ -138,8 +135,6 @@ class Where(Elementwise):
 class Map(Op):
     """Elementwise nodes that a pass has joined; the attributes are those of `maps.emit`."""
 
-    name = "map"
-
     def lower(self, b: Lowering, node: Node, *inputs: Buffer) -> list[Buffer | None]:
         steps, constants, results = (node.attributes[name] for name in ("steps", "constants", "results"))
         first = node.outputs[0]
@@ -156,6 +151,7 @@ class Cast(Op):
     name = "cast"
     inputs = dict(x=ANY)
     attributes = dict(dtype=schema.dtype)
+    is_samplewise = True
 
     def __call__(self, x: Value, dtype: np.dtype) -> Value:
         if x.dtype == dtype:
@@ -175,9 +171,6 @@ class Cast(Op):
     def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
         converted = moves.cast(b, moves.unrepeated(x), node.outputs[0].dtype)  # a broadcast stays one
         return converted if converted.shape == x.shape else converted.broadcast_to(x.shape)
-
-    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
-        return True
 
 
 class Number(Op):
@@ -237,8 +230,8 @@ less, less_equal, equal = (
 # fmt: off
 add: Elementwise = Elementwise("add", CHEAP, passed, passed, takes=NUMBER)
 subtract: Elementwise = Elementwise("subtract", CHEAP, passed, lambda dy, y, a, b: negative(dy), takes=NUMBER)
-negative: Elementwise = Negative("negative", CHEAP, lambda dy, y, x: negative(dy))
-multiply: Elementwise = Multiply(
+negative: Elementwise = Arithmetic("negative", CHEAP, lambda dy, y, x: negative(dy))
+multiply: Elementwise = Arithmetic(
     "multiply", CHEAP, lambda dy, y, a, b: chain(dy, b), lambda dy, y, a, b: chain(dy, a), takes=NUMBER)
 square: Elementwise = Elementwise(
     "square", CHEAP, lambda dy, y, x: chain(multiply(dy, 2), x), takes=NUMBER, computed_as="multiply",
@@ -246,7 +239,7 @@ square: Elementwise = Elementwise(
 # a * b, where an `a` of 0 gives 0 for an infinite b too.
 weighted: Elementwise = Elementwise(
     "weighted", 4, lambda dy, y, a, b: chain(dy, b), lambda dy, y, a, b: _weighted_share(dy, a))
-divide: Elementwise = Divide(
+divide: Elementwise = Arithmetic(
     "divide", 6, lambda dy, y, a, b: chain_divide(dy, b), lambda dy, y, a, b: negative(chain(chain_divide(dy, b), y)))
 chain: Elementwise = Chained(multiply, lambda g, y, dy, b: chain(g, b), lambda g, y, dy, b: chain_both(g, dy))
 chain_divide: Elementwise = Chained(

@@ -51,8 +51,6 @@ class LookUp(Op):
 class TableGrad(Op):
     """Of (dy, indices). It is a whole table, whatever `sparse` says: see `sparse_gradient`."""
 
-    name = "embedding_grad"
-
     def infer(self, dy: Value, indices: Value, *, rows: int, padding: int, sparse: bool) -> Value:
         return Value((rows, dy.shape[1]), dy.dtype)
 

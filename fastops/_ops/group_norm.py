@@ -5,7 +5,7 @@ from math import lcm, prod
 from typing import Any
 
 from fastops._graph import schema
-from fastops._graph.graph import Gradients, Node, Op, no_second_derivative
+from fastops._graph.graph import Gradients, Node, Op
 from fastops._graph.schema import FLOAT
 from fastops._graph.value import Value
 from fastops._ops import sums
@@ -39,11 +39,13 @@ class GroupNorm(Op):
     name = "group_norm"
     inputs = dict(x=FLOAT, weight=FLOAT, bias=FLOAT)
     attributes = dict(groups=checks.count, eps=checks.non_negative)
+    saved_outputs = 1
     has_epilogue = True
+    is_samplewise = True
 
     def __call__(self, x: Value, weight: Value, bias: Value, *, groups: int, eps: float) -> Value:
         x = arrange(x, channels_last(x.ndim))
-        return self.node(x, arrange(weight), arrange(bias), groups=groups, eps=eps)[0]
+        return self.node(x, arrange(weight), arrange(bias), groups=groups, eps=eps)
 
     @staticmethod
     def check_groups(groups: int, channels: int) -> None:
@@ -58,9 +60,7 @@ class GroupNorm(Op):
             raise ValueError(f"x must have shape (N, {weight.size}, ...) with at least one pixel, got {x.shape}")
         return Value(x.shape, x.dtype), Value((x.shape[0], 2 * x.shape[1]), x.dtype)
 
-    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, d_moments: Value | None) -> Gradients:
-        if dy is None or d_moments:
-            raise no_second_derivative(self.name)
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
         (x, weight, _), moments = node.inputs, node.outputs[1]
         dy = arrange(dy, channels_last(x.ndim))
         dx, partials = GROUP_NORM_GRAD(x, dy, weight, moments, groups=node.attributes["groups"])
@@ -71,9 +71,6 @@ class GroupNorm(Op):
         y, moments = b.output(node.outputs[0], channels_last(len(x.shape))), b.output(node.outputs[1])
         _emit(b, self.name, node, x, y, weight=weight, shift=bias, moments=moments, eps=node.attributes["eps"])
         return [y, moments]
-
-    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
-        return True
 
 
 class GroupNormGrad(Op):

@@ -36,6 +36,7 @@ class CheckIndices(Op):
     name = "check_indices"
     inputs = dict(indices=INTEGER)
     attributes = dict(axis=checks.optional(checks.integer), size=checks.size)
+    is_samplewise = True
 
     def __call__(self, x: Value, axis: int | None, size: int, culprit: str = "") -> Value:
         return self.node(x, axis=axis, size=size, culprit=culprit or current().culprit("indexing"))
@@ -47,9 +48,6 @@ class CheckIndices(Op):
         arguments = dict(x=moves.dense(b, x), y=y, size=x.size, least=least, limit=size)
         b.emit("check_indices", x.dtype, detail=str(x.size), **arguments, **guard)
         return y
-
-    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
-        return True
 
 
 def in_range(indices: Value, rows: int) -> Value:
@@ -126,8 +124,6 @@ class Take(Op):
 
 
 class ScatterAdd(Op):
-    name = "scatter_add"
-
     def infer(self, x: Value, indices: Value, *, rows: int) -> Value:
         return Value((x.shape[0], rows, x.shape[2]), x.dtype)
 

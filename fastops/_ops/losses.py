@@ -7,7 +7,7 @@ from math import nan, prod
 from typing import Any
 
 from fastops._graph import schema
-from fastops._graph.graph import Gradients, Node, Op, no_second_derivative
+from fastops._graph.graph import Gradients, Node, Op
 from fastops._graph.schema import FLOAT, INTEGER, optional
 from fastops._graph.value import Value
 from fastops._ops import activations, pooling, products, rowwise, sums
@@ -87,8 +87,7 @@ def bce_with_logits(
 class RowLoss(Op):
     """A loss of (N, C) logits whose kernel gives its gradient too, as the second output."""
 
-    def __call__(self, *inputs: Value | None, **attributes: Any) -> Value:
-        return self.node(*inputs, **attributes)[0]
+    saved_outputs = 1
 
     def outputs_for(self, name: str, logits: Value, reduction: str) -> Sequence[Value]:
         if logits.ndim != 2 or logits.shape[1] == 0:
@@ -96,9 +95,7 @@ class RowLoss(Op):
         each = reduction == "none"
         return Value(logits.shape[:1], logits.dtype) if each else Value((), FLOAT64), Value(logits.shape, logits.dtype)
 
-    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, d_slope: Value | None) -> Gradients:
-        if dy is None or d_slope:
-            raise no_second_derivative(self.name)
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
         slope = node.outputs[1]
         scale = ew.cast(reshape(dy, (dy.size, 1)) if dy.ndim else dy, slope.dtype)
         return [ew.chain(scale, slope), self.for_target(node, scale) if wanted[1] else None]

@@ -21,8 +21,6 @@ from fastops._support.arrays import INT64, Shape
 class NextKey(Op):
     """Of a stream's state, and of dropout's rate or None."""
 
-    name = "random_key"
-
     def infer(self, state: Value, rate: Value | None) -> Value:
         return Value((), INT64)
 

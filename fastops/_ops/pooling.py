@@ -22,74 +22,51 @@ from fastops._support.arrays import INT64, Shape
 KINDS, SINGLE = ("max", "average"), Sliding(1, 1)
 
 
-class AveragePool(Op):
-    name = "average_pool"
+class WindowPool(Op):
+    """Of x, by tables of windows. A max pool's node also gives each maximum's place in its window.
 
-    def infer(self, x: Value, *, windows: Windows) -> Value | Sequence[Value]:
-        return Value((*x.shape[:2], len(windows.down), len(windows.across)), x.dtype)
+    A pass may add a batch norm's moments and bias. It then pools relu(batch norm of x), and also gives x at the places.
+    """
 
-    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value, *_: None) -> Gradients:
-        places = node.outputs[1] if len(node.outputs) > 1 else None
-        return [POOL_GRAD(arrange(dy, CHANNELS_LAST), places, shape=node.inputs[0].shape, **node.attributes)]
+    is_samplewise = True
 
-    def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer | list[Buffer | None]:
-        return node.attributes["windows"].average(b, moves.dense(b, x, CHANNELS_LAST))
-
-    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
-        return True
-
-
-class MaxPool(AveragePool):
-    """Its second output is each maximum's place in its window."""
-
-    name = "max_pool"
+    def __init__(self, kernel: str, *results: str) -> None:
+        super().__init__(kernel)
+        self.results = results  # as the kernel calls them
 
     def infer(self, x: Value, *, windows: Windows) -> Sequence[Value]:
         tallest, widest = windows.extent
-        if tallest * widest > pool.LARGEST_WINDOW:
+        if "places" in self.results and tallest * widest > pool.LARGEST_WINDOW:
             raise ValueError(f"a max-pool window holds at most 2**24 pixels, got {tallest}x{widest}")
-        return [Value((*x.shape[:2], len(windows.down), len(windows.across)), x.dtype) for _ in range(2)]
+        return [Value((*x.shape[:2], len(windows.down), len(windows.across)), x.dtype) for _ in self.results]
 
-    def lower(self, b: Lowering, node: Node, x: Buffer) -> list[Buffer | None]:
-        x = moves.dense(b, x, CHANNELS_LAST)
-        return [*node.attributes["windows"].maximum(b, x, with_places=node.outputs[1] in b.needed)]
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value, *_: None) -> Gradients:
+        places = node.outputs[1] if self is MAX_POOL else None
+        return [POOL_GRAD(arrange(dy, CHANNELS_LAST), places, shape=node.inputs[0].shape, **node.attributes)]
+
+    def lower(self, b: Lowering, node: Node, x: Buffer, *norm: Buffer) -> list[Buffer | None]:
+        x, (first, *others) = moves.dense(b, x, CHANNELS_LAST), node.outputs
+        y = b.temp(first.shape, first.dtype, CHANNELS_LAST)
+        made = [y, *(b.temp(y.shape, y.dtype, CHANNELS_LAST) if norm or each in b.needed else None for each in others)]
+        arguments = dict(zip([*self.results, "moments", "bias"], [*made, *norm]), x=x)
+        node.attributes["windows"].emit(b, self.name, x, y, **arguments)
+        return made
 
 
 class PoolGrad(Op):
+    """A pass may add the x, the moments and the sums of a batch norm before it, whose gradient then follows."""
+
     name = "pooling_grad"
     has_epilogue = True
 
     def infer(self, dy: Value, places: Value | None, *, shape: Shape, windows: Windows) -> Value:
         return Value(shape, dy.dtype)
 
-    def lower(self, b: Lowering, node: Node, dy: Buffer, places: Buffer | None) -> Buffer:
-        dx = b.output(node.outputs[0], CHANNELS_LAST)
-        node.attributes["windows"].grad(b, dy, places, dx, **b.epilogue(dx))
-        return dx
-
-
-class NormPool(Op):
-    """The maxima of relu(batch norm of x), their places, and x at those. Only a pass makes it, after the gradient."""
-
-    name = "norm_pool"
-
-    def infer(self, x: Value, moments: Value, bias: Value, *, windows: Windows) -> Sequence[Value]:
-        return [Value((*x.shape[:2], len(windows.down), len(windows.across)), x.dtype) for _ in range(3)]
-
-    def lower(self, b: Lowering, node: Node, x: Buffer, moments: Buffer, bias: Buffer) -> list[Buffer | None]:
-        return node.attributes["windows"].maximum_of_norm(b, moves.dense(b, x, CHANNELS_LAST), moments, bias)
-
-
-class NormPoolGrad(Op):
-    """The gradient of a max pool, and then that of the batch norm of x before it."""
-
-    name = "norm_pool_grad"
-    has_epilogue = True
-
     def lower(
-        self, b: Lowering, node: Node, x: Buffer, dy: Buffer, places: Buffer, moments: Buffer, sums: Buffer | None
-    ) -> Buffer:
-        dx, x = b.output(node.outputs[0], CHANNELS_LAST), moves.dense(b, x, CHANNELS_LAST)
+        self, b: Lowering, node: Node, dy: Buffer, places: Buffer | None, x: Buffer | None = None,
+        moments: Buffer | None = None, sums: Buffer | None = None,
+    ) -> Buffer:  # fmt: skip
+        dx, x = b.output(node.outputs[0], CHANNELS_LAST), x and moves.dense(b, x, CHANNELS_LAST)
         node.attributes["windows"].grad(b, dy, places, dx, x=x, moments=moments, sums=sums, **b.epilogue(dx))
         return dx
 
@@ -155,8 +132,8 @@ class AdaptivePool(Op):
 
 
 pool2d, adaptive_pool = Pool(), AdaptivePool()
-AVERAGE_POOL, MAX_POOL, POOL_GRAD = AveragePool(), MaxPool(), PoolGrad()
-NORM_POOL, NORM_POOL_GRAD = NormPool(), NormPoolGrad()
+AVERAGE_POOL, MAX_POOL = WindowPool("average_pool", "y"), WindowPool("max_pool", "y", "places")
+NORM_POOL, POOL_GRAD = WindowPool("max_pool", "y", "places", "chosen"), PoolGrad()
 
 
 def axes_in(attributes: dict[str, Any]) -> list[Sliding]:

@@ -82,6 +82,7 @@ class Recurrence(Op):
     attributes = dict(
         kind=checks.one_of(*GATES), time_axis=partial(checks.integer, least=0, most=1), reverse=checks.flag
     )
+    saved_outputs = 2
 
     def __call__(self, *inputs: Value | None, **walk: Any) -> Sequence[Value]:
         return self.node(*inputs, **walk)[: RESULTS[walk["kind"]]]
@@ -103,10 +104,8 @@ class Recurrence(Op):
         shapes = (*rows, hidden), (samples, hidden), (*rows, hidden), (*rows, width + hidden)
         return [Value(shape, gates.dtype) for shape in shapes]
 
-    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, d_cell: Value | None, *inner: Any) -> Gradients:
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, d_cell: Value | None) -> Gradients:
         walk, (y, _, h_before, kept) = Walk(**node.attributes), node.outputs
-        if any(inner):
-            raise no_second_derivative(walk.kind)
         dy = dy or sums.filled(y.shape, 0, y.dtype)
         dx, d_sums, *d_first = RECURRENCE_GRAD(dy, d_cell, node.inputs[1], h_before, kept, walk=walk)
         d_sums = dx if walk.kind == "lstm" else d_sums

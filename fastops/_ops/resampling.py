@@ -87,6 +87,7 @@ class Resample(Op):
         coordinates=schema.each(checks.one_of(*COORDINATES), 2),
         slope=schema.each(partial(checks.number, least=-1e6, most=1e6), 2),
     )
+    is_samplewise = True
 
     def __call__(self, x: Value, **fields: Any) -> Value:
         schema.check_image(x)
@@ -122,9 +123,6 @@ class Resample(Op):
 
     def as_stored(self, node: Node) -> Node:
         return node._replace(attributes=attributes_of(node.attributes["axes"]))
-
-    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
-        return True
 
 
 resample = Resample()

@@ -112,8 +112,6 @@ class LogSoftmax(Softmax):
 class SoftmaxGrad(Op):
     """y * (dy - sum(y * dy))."""
 
-    name = "softmax_grad"
-
     def vjp(self, node: Node, wanted: Sequence[bool], g: Value) -> Gradients:
         (y, dy), axes = node.inputs, (node.attributes["axis"],)
         along_dy, along_g = (sum_over(ew.multiply(y, other), axes, True) for other in (dy, g))
@@ -138,9 +136,10 @@ class LayerNorm(Op):
     name = "layer_norm"
     inputs = dict(x=FLOAT, weight=FLOAT, bias=FLOAT)
     attributes = dict(eps=checks.non_negative, centred=checks.flag)
+    saved_outputs = 1
 
     def __call__(self, x: Value, weight: Value, bias: Value, eps: float, centred: bool = True) -> Value:
-        return self.node(arrange(x), arrange(weight), arrange(bias), eps=eps, centred=centred)[0]
+        return self.node(arrange(x), arrange(weight), arrange(bias), eps=eps, centred=centred)
 
     def infer(self, x: Value, weight: Value, bias: Value, *, eps: float, centred: bool) -> Sequence[Value]:
         schema.check_rank("the weight", weight, max(weight.ndim, 1), filled=True)
@@ -149,9 +148,7 @@ class LayerNorm(Op):
             raise ValueError(f"the shape of x must end in {weight.shape}, got {x.shape}")
         return Value(x.shape, x.dtype), Value((x.size // weight.size, 2), x.dtype)
 
-    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, d_moments: Value | None) -> Gradients:
-        if dy is None or d_moments:
-            raise no_second_derivative(self.name)
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
         return LAYER_NORM_GRAD(node.inputs[0], dy, node.inputs[1], node.outputs[1], centred=node.attributes["centred"])
 
     def lower(self, b: Lowering, node: Node, x: Buffer, weight: Buffer, bias: Buffer) -> list[Buffer | None]:
@@ -206,6 +203,7 @@ class ResponseNorm(Op):
     attributes = dict(
         before=schema.at_least(0), after=schema.at_least(0), gain=checks.number, beta=checks.number, k=checks.number
     )
+    is_samplewise = True
 
     def __call__(self, x: Value, before: int, after: int, gain: float, beta: float, k: float) -> Value:
         if x.ndim < 2:
@@ -225,9 +223,6 @@ class ResponseNorm(Op):
         arguments = dict(node.attributes, x=x, dy=dy and moves.conform(b, dy, y), y=y, scratch=[padded, padded])
         _emit(b, "lrn", x, x.shape[1], Target.POWER_CYCLES + Target.CHEAP_CYCLES * size, **arguments)
         return y
-
-    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
-        return True
 
 
 softmax, log_softmax, SOFTMAX_GRAD = Softmax(), LogSoftmax(), SoftmaxGrad()

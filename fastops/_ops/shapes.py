@@ -30,6 +30,7 @@ class Alias(Op):
 
     name = "alias"
     inputs = dict(x=ANY)
+    is_samplewise = True
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
         return [dy]
@@ -37,14 +38,12 @@ class Alias(Op):
     def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
         return x
 
-    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
-        return True
-
 
 class Arrange(Op):
     """x, dense in a memory order, by default C's. As a node of its own, one copy serves both forward and backward."""
 
     name = "arrange"
+    is_samplewise = True
 
     def __call__(self, x: Value, order: Shape | None = None) -> Value:
         held = current().held.get(x)
@@ -59,14 +58,9 @@ class Arrange(Op):
     def decompose(self, x: Value, *others: Any, **attributes: Any) -> Value:
         return x  # a file holds no memory orders
 
-    def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
-        return True
-
 
 class Private(Op):
     """x in dense memory of its own, which later nodes may change, and which no change of theirs reaches."""
-
-    name = "private"
 
     def lower(self, b: Lowering, node: Node, *inputs: Buffer) -> Buffer:
         own = moves.private(b, inputs[0], b.taken, None)

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from typing import Any, NamedTuple
 
-from fastops._plan.buffer import CHANNELS_LAST, Buffer, ceil_div
+from fastops._plan.buffer import Buffer, ceil_div
 from fastops._plan.builder import Builder
 from fastops._plan.target import Target
 
@@ -76,7 +76,7 @@ class Windows(NamedTuple):
         tallest, widest = (max((end - first for first, end, _ in axis), default=0) for axis in self)
         return tallest, widest
 
-    def _emit(self, b: Builder, kernel: str, big: Buffer, written: Buffer, **arguments: Any) -> None:
+    def emit(self, b: Builder, kernel: str, big: Buffer, written: Buffer, **arguments: Any) -> None:
         (images, channels, height, width), (tallest, widest) = big.shape, self.extent
         visits = images * len(self.down) * len(self.across) * tallest * widest
         cycles = Target.POOL_CYCLES * visits * ceil_div(channels, b.table(big.dtype).lanes)
@@ -89,27 +89,6 @@ class Windows(NamedTuple):
             **arguments,
         )  # fmt: skip
 
-    def _output(self, b: Builder, x: Buffer) -> Buffer:
-        return b.temp((*x.shape[:2], len(self.down), len(self.across)), x.dtype, CHANNELS_LAST)
-
-    def average(self, b: Builder, x: Buffer) -> Buffer:
-        y = self._output(b, x)
-        self._emit(b, "average_pool", x, y, x=x, y=y)
-        return y
-
-    def maximum_of_norm(self, b: Builder, x: Buffer, moments: Buffer, bias: Buffer) -> list[Buffer | None]:
-        results = {name: self._output(b, x) for name in ("y", "places", "chosen")}
-        self._emit(b, "max_pool", x, results["y"], x=x, moments=moments, bias=bias, **results)
-        return list(results.values())
-
-    def maximum(self, b: Builder, x: Buffer, with_places: bool) -> tuple[Buffer, Buffer | None]:
-        y = self._output(b, x)
-        places = self._output(b, x) if with_places else None
-        self._emit(b, "max_pool", x, y, x=x, y=y, places=places)
-        return y, places
-
     def grad(self, b: Builder, dy: Buffer, places: Buffer | None, dx: Buffer, **epilogue: Any) -> None:
         rows, columns = b.indices(_holders(self.down, dx.shape[2])), b.indices(_holders(self.across, dx.shape[3]))
-        self._emit(
-            b, "pool_grad", dx, dx, rows_over=rows, columns_over=columns, dy=dy, places=places, dx=dx, **epilogue
-        )
+        self.emit(b, "pool_grad", dx, dx, rows_over=rows, columns_over=columns, dy=dy, places=places, dx=dx, **epilogue)

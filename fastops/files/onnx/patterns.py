@@ -96,7 +96,7 @@ def _with_affine(norm: Node, other: Value, last: Node) -> Value | None:
     if not is_plain or not symbolic.same(other.shape, weight.shape):
         return None
     affine = (weight, shapes.arrange(other)) if last.op is add else (shapes.arrange(other), bias)
-    return rowwise.layer_norm.node(norm.input("x"), *affine, **norm.attributes)[0]
+    return rowwise.layer_norm.node(norm.input("x"), *affine, **norm.attributes)
 
 
 def _is_filled(x: Value, number: float) -> bool:
