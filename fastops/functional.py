@@ -146,7 +146,7 @@ def sequence_positions(x: Array, offsets: Array) -> Array:
     with checks.blaming("sequence_positions"):
         shape = np.shape(x) if traced.holds_operands(x) else checks.real_array("x", x).shape
         rows = sequences.rows_of(shape)
-        if ACTIVE.get() is not None:  # where the rows may be a free size, which is no setting
+        if ACTIVE.get() is not None:  # where the rows may be a symbolic size, which is no setting
             return Traced(sequences.sequence_positions.checked(traced.alike([offsets])[0].value, rows=rows))
     return _SEQUENCE_POSITIONS.run((rows,), (offsets,))[0]
 

@@ -19,7 +19,7 @@ from fastops._run.function import Function
 from fastops._run.plan import Plan
 from fastops._run.randomness import NoiseStream
 from fastops._run.trace import Trace, trace
-from fastops._support import checks, clock, foreign_options
+from fastops._support import checks, clock, foreign_options, migrations
 from fastops._support.arrays import FLOAT32, aligned_copy, aligned_empty
 from fastops._support.changes import Change, commit
 from fastops.parameter import Parameter
@@ -114,13 +114,11 @@ class Optimizer:
         return {key: value for key, value in vars(self).items() if key not in self._derived}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._stream = state.get("_stream") or NoiseStream()  # older pickles have none
+        vars(self).update(migrations.optimizer(state, len(self._moments), NoiseStream))
         self._steps = self._steps.copy()  # a pickle may hand over read-only or shared memory
         self._state = {
             index: {name: aligned_copy(array, array.dtype) for name, array in arrays.items()}
             for index, arrays in self._state.items()
-            if len(arrays) == len(self._moments)  # older pickles may hold the zeros of an interrupted first step
         }
         self._start_afresh()
 
@@ -230,7 +228,8 @@ class Optimizer:
             {id(array) for each in state.values() for array in each.values()} for state in (self._state, moments)
         )
         copies += partial(np.copyto, self._steps, steps), partial(vars(self).update, _state=moments)
-        return [*copies, partial(self._take_settings, settings, self._form()), *[self._end_plans] * (old != new)]
+        copies.append(partial(self._take_settings, settings, self._form()))
+        return copies if old == new else [*copies, self._end_plans]
 
 
 class SGD(Optimizer):

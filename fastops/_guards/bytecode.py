@@ -143,7 +143,8 @@ class _Simulation:
     def execute(self, each: dis.Instruction, effect: int) -> None:
         name, stack = each.opname, self.stack
         if variables := _variables(each):
-            stack += [_NULL] * (name == "LOAD_GLOBAL" and effect == 2)
+            if name == "LOAD_GLOBAL" and effect == 2:
+                stack.append(_NULL)
             self.take(name.startswith("LOAD_FROM_DICT"))
             for verb, variable in variables:
                 self.variable(verb, Path(variable, each.opcode in dis.hasname))

@@ -318,7 +318,7 @@ def _attribute_names(steps: tuple[Lookup, ...]) -> list[str]:
 
 def quote(frame: FrameType, line: int) -> str:
     source = linecache.getline(frame.f_code.co_filename, line, frame.f_globals).strip()
-    return f"{frame.f_code.co_filename}, line {line}" + f" (`{source}`)" * bool(source)
+    return f"{frame.f_code.co_filename}, line {line}" + (f" (`{source}`)" if source else "")
 
 
 def _refusal(origin: Origin, message: str) -> TypeError:

@@ -21,7 +21,7 @@ def place(lifetimes: dict[Storage, tuple[int, int]], slot: int) -> int:
         nbytes = round_up(storage.nbytes, LINE) | LINE
         index = next(index for index, (start, end) in enumerate(gaps) if end - start >= nbytes)
         start, end = gaps[index]
-        gaps[index : index + 1] = [(start + nbytes, end)] * (start + nbytes < end)
+        gaps[index : index + 1] = [(start + nbytes, end)] if start + nbytes < end else []
         storage.slot, storage.offset = slot, start
         heappush(live, (last, start, start + nbytes))
         size = max(size, start + nbytes)

@@ -1,5 +1,6 @@
 """Lowers attention and its gradient."""
 
+from itertools import compress
 from typing import Any, NamedTuple
 
 from fastops._plan import gemm, moves
@@ -119,7 +120,7 @@ def _emit(b: Builder, kernel: str, x: Operands, pieces: int, products: int, /, *
     room, scores = KEY_BLOCK * round_up(features, panel) * table.itemsize, KEY_BLOCK * QUERY_BLOCK * table.itemsize
     further = [room] if kernel == "attention" else [room] * 4 + [scores]
     size = f"{queries} rows" if x.offsets else f"{queries}x{keys}"
-    notes = " causal" * arguments["causal"] + " +mask" * bool(x.mask) + " +dropout" * bool(x.key)
+    notes = "".join(compress([" causal", " +mask", " +dropout"], [arguments["causal"], x.mask, x.key]))
     b.emit(
         kernel, x.q.dtype, ceil_div(rows, row_block) * ceil_div(heads, head_block), cycles,
         detail=f"{sequences}x{heads} of {size}x{depth}{notes}",

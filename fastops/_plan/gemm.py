@@ -171,7 +171,7 @@ def matmul(
     arguments = dict(
         a=left, a_batch=left.strides[0], a_row=left.strides[1], a_step=left.strides[2], m=m, n=n, k=k, k_split=k_split,
         c=target, c_batch=result.strides[0], c_row=result.strides[1], c_split=result.size, scale=scale,
-        detail=f"{f'{batch} of ' * (batch > 1)}{m}x{steps}x{n}", flops=2 * batch * m * n * steps,
+        detail=f"{batch} of {m}x{steps}x{n}" if batch > 1 else f"{m}x{steps}x{n}", flops=2 * batch * m * n * steps,
         **(epilogue if splits == 1 else {}),
     )  # fmt: skip
     if isinstance(right, Buffer):

@@ -60,7 +60,7 @@ def _cut_copy(
     )
     tasks = ceil_div(matrices, matrix_block) * ceil_div(rows, row_block) * ceil_div(columns, column_block)
     return tasks, cycles, dict(
-        detail=f"{matrices}x{rows}x{columns}{' transposed' * transposing}", outer_axes=len(axes),
+        detail=f"{matrices}x{rows}x{columns}{' transposed' if transposing else ''}", outer_axes=len(axes),
         matrices=matrices, rows=rows, columns=columns, x_row=x_row, x_column=x_column, y_row=y_row,
         matrix_block=matrix_block, row_block=row_block, column_block=column_block,
     ), axes  # fmt: skip

@@ -14,7 +14,7 @@ class Primitive(NamedTuple):
 
     def __str__(self) -> str:
         owners = ", ".join(filter(None, self.layers))
-        tasks = f"{self.tasks} task{'s' * (self.tasks != 1)}"
+        tasks = "1 task" if self.tasks == 1 else f"{self.tasks} tasks"
         return f"{self.kernel}({', '.join(filter(None, [self.detail, tasks]))})" + (f"  [{owners}]" if owners else "")
 
 

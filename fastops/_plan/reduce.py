@@ -93,6 +93,8 @@ def sum_in_double(b: Builder, arrays: Sequence[Buffer], squares: bool, scale: fl
     partials, start = b.temp((sum(counts),), FLOAT64), 0
     for x, work, block, count in zip(arrays, cycles, blocks, counts):
         arguments = dict(x=x, partials=partials.slice(0, start, count), size=x.size, block=block, squares=squares)
-        b.emit("sum_in_double", x.dtype, count, work, detail=f"{x.size}{' squares' * squares}", **arguments)
+        b.emit(
+            "sum_in_double", x.dtype, count, work, detail=f"{x.size} squares" if squares else str(x.size), **arguments
+        )
         start += count
     return sum_partials(b, partials, scale)

@@ -89,7 +89,7 @@ def real_array(name: str, value: Any) -> np.ndarray:
     if array.dtype.kind not in "fiub":
         given = f"dtype {array.dtype}" if array.ndim or isinstance(value, np.ndarray) else repr(value)
         odd = [f"column {key!r} of dtype {dtype}" for key, dtype in _columns(value) if dtype.kind not in "fiub"]
-        advice = "; if it holds numbers, convert it with .astype(float)" * (array.dtype == object and array.ndim > 0)
+        advice = "; if it holds numbers, convert it with .astype(float)" if array.dtype == object and array.ndim else ""
         raise TypeError(f"{name} must be an array of real numbers, got {', '.join(odd[:8]) or given}{advice}")
     return array
 
@@ -190,7 +190,7 @@ def number(name: str, value: Any, least: float = -inf, most: float = inf, finite
         raise TypeError(f"{name} must be a real number, got {value!r}")
     if not least <= value <= most or (finite and not isfinite(value)):
         bounds = f" from {least} to {most}" if most < inf else f" of at least {least}" if least > -inf else ""
-        raise ValueError(f"{name} must be a {'finite ' * finite}number{bounds}, got {value}")
+        raise ValueError(f"{name} must be a {'finite number' if finite else 'number'}{bounds}, got {value}")
     return float(value)
 
 

@@ -1,4 +1,4 @@
-"""Sizes that are left free while a model is exported.
+"""Symbolic sizes, which stand for the free axes while a model is exported.
 
 A `Size` stands where an int would, in shapes and attributes, and remembers how it follows from the free axes. It is a
 polynomial, so that (8 n) // n is the int 8. The functions here take ints too.
@@ -62,7 +62,8 @@ class Symbols:
 
     def size_of(self, atom: Atom) -> Size:
         number = self._numbers.setdefault((atom.symbol, key(atom.a), key(atom.b)), len(self.atoms))
-        self.atoms += [atom] * (number == len(self.atoms))
+        if number == len(self.atoms):
+            self.atoms.append(atom)
         return Size(self, (((number,), 1),))
 
     def polynomial(self, terms: Iterable[tuple[tuple[int, ...], int]]) -> Any:

@@ -64,7 +64,7 @@ def _place(op: PlaceOfExtreme, x: Any, axis: Any = None, *, keepdims: bool = Fal
     if axis is not None:
         return Traced(op(x, axis, bool(keepdims)))
     place = op(shapes.reshape(x, (x.size,)), axis=0, keepdims=False)
-    return Traced(shapes.reshape(place, (1,) * x.ndim * keepdims))
+    return Traced(shapes.reshape(place, (1,) * x.ndim if keepdims else ()))
 
 
 FUNCTIONS.update(dict.fromkeys([np.max, np.amax], partial(_extreme, MAX)))
@@ -80,7 +80,8 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> T
         return Traced(reductions.norm(x.value, axes, keepdims))
     size = Traced(ew.absolute(x.value))
     if len(axes) == 2 and ord in (1, -1, inf, -inf):  # the extreme sum of a column, or of a row
-        sums_along = sum_(size, checks.axes(axis, x.shape)[abs(ord) == inf], keepdims=True)
+        rows, columns = checks.axes(axis, x.shape)
+        sums_along = sum_(size, columns if abs(ord) == inf else rows, keepdims=True)
         return _extreme(MAX if ord > 0 else MIN, sums_along, axes, keepdims=keepdims)
     if len(axes) != 1 or isinstance(ord, str):
         raise TypeError(f"ord={ord!r} cannot be traced over {len(axes)} axes; leave it out for the root of the squares")

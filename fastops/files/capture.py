@@ -1,4 +1,4 @@
-"""Traces a model with free sizes, and lists the graph as the steps of a file."""
+"""Traces a model with symbolic sizes, and lists the graph as the steps of a file."""
 
 from collections.abc import Container, Sequence
 from inspect import signature

@@ -14,7 +14,7 @@ from fastops._core import native
 from fastops._disk import output, shards, tensor_file
 from fastops._disk.tensor_file import StoredTensor
 from fastops._run.randomness import MaskStream, NoiseStream
-from fastops._support import checks
+from fastops._support import checks, migrations
 from fastops._support.changes import Change, commit
 from fastops.files.metadata import (
     CONSTANT_PREFIX,
@@ -212,10 +212,9 @@ def _training_changes(
             ]
             group = {**record["settings"], "params": names}
             changes += each._loading({"state": dict(enumerate(entries)), "param_groups": [group]})
-        stored = {"dropout": training["dropout"], "noise": training.get("noise", {})}  # older files have no noise
         for kind, streams in _streams(model, optimizers).items():
             # Streams have no tensors for `rename` to see, so where their keys differ they go by position.
-            snapshots = stored[kind]
+            snapshots = migrations.training_record(training)[kind]
             if streams.keys() != snapshots.keys() and len(streams) == len(snapshots):
                 snapshots = dict(zip(streams, snapshots.values()))
             for key in streams.keys() & snapshots.keys():

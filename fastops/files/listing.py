@@ -92,7 +92,7 @@ class Listing:
 
 
 class Capture(NamedTuple):
-    """A model on its way out. Its values are the graph's, and its shapes and attributes hold free sizes."""
+    """A model on its way out. Its values are the graph's, and its shapes and attributes hold symbolic sizes."""
 
     listing: Listing
     tensors: dict[Any, Tensor]
@@ -100,7 +100,7 @@ class Capture(NamedTuple):
 
 
 def describe(index: int, step: Step) -> str:
-    return f"node {index} ({step.operator}{f', {step.label!r}' * bool(step.label)})"
+    return f"node {index} ({step.operator}, {step.label!r})" if step.label else f"node {index} ({step.operator})"
 
 
 def check_node_count(count: int) -> None:

@@ -191,7 +191,7 @@ class LoadedModel(Module):
         structure.flatten(args, given, lambda x: x is not None and not isinstance(x, tuple))  # as an LSTM's (h, c)
         names = [port.name for _, port in ports]
         if len(given) > len(ports) or kwargs.keys() - optional.keys() != set(names[len(given) :]):
-            got = f"{len(given)} by position" + f" and {list(kwargs)}" * bool(kwargs)
+            got = f"{len(given)} by position" + (f" and {list(kwargs)}" if kwargs else "")
             raise TypeError(f"{self.name}: it takes the inputs {names}, got {got}")
         given += [kwargs[name] for name in names[len(given) :]]
         with checks.blaming(self.name):

@@ -165,7 +165,8 @@ class MultiheadAttention(BuiltInModule):
             terms.append(_as_terms("key_padding_mask", of_keys, q.dtype).reshape(samples, 1, 1, keys))
         if of_pairs is not None:
             each = np.ndim(of_pairs) == 3
-            checks.same_shape("attn_mask", np.shape(of_pairs), (samples * heads,) * each + (queries, keys))
+            shape = (samples * heads, queries, keys) if each else (queries, keys)
+            checks.same_shape("attn_mask", np.shape(of_pairs), shape)
             term = _as_terms("attn_mask", of_pairs, q.dtype)
             terms.append(term.reshape(samples, heads, queries, keys) if each else term[None, None])
         return terms[0] + terms[1] if len(terms) == 2 else next(iter(terms), None)

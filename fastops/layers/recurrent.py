@@ -70,7 +70,7 @@ class _Recurrent(BuiltInModule):
         for layer in range(self.num_layers):
             inputs = outputs * (1 + self.bidirectional) if layer else self.input_size
             own: dict[str, Shape] = {"weight_ih": (gates, inputs), "weight_hh": (gates, outputs)}
-            own |= dict.fromkeys(["bias_ih", "bias_hh"] * self.bias, (gates,))
+            own |= {"bias_ih": (gates,), "bias_hh": (gates,)} if self.bias else {}
             own |= {"weight_hr": (outputs, self.hidden_size)} if self.proj_size else {}
             shapes.update({part + suffix: shape for suffix in self._suffixes(layer) for part, shape in own.items()})
         return shapes
@@ -83,11 +83,11 @@ class _Recurrent(BuiltInModule):
         if len(shape) not in (2, 3) or shape[-1] != self.input_size or not shape[time_axis]:
             axes = "N, steps" if self.batch_first else "steps, N"
             raise ValueError(f"x must have shape ({axes}, {self.input_size}) with at least one step, got {shape}")
-        count, samples = self.num_layers * (1 + self.bidirectional), shape[1 - time_axis : 2 - time_axis]
+        count, samples = self.num_layers * (1 + self.bidirectional), [shape[1 - time_axis]] if len(shape) == 3 else []
         for (name, state), width in zip(states.items(), (self.proj_size or self.hidden_size, self.hidden_size)):
             if isinstance(state, (tuple, list, dict)):
                 raise TypeError(f"{name} must be one array, got a {type(state).__name__}")
-            checks.same_shape(name, np.shape(state), (count, *samples * (len(shape) == 3), width))
+            checks.same_shape(name, np.shape(state), (count, *samples, width))
 
     def _run(self, x: Any, states: dict[str, Any]) -> tuple[Any, list[Any]]:
         """The last layer's outputs, and the last states: h and, in an LSTM, c."""

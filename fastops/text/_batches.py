@@ -53,8 +53,6 @@ def filler(rows: int, longest: int, sizes: int = SIZES_PER_DOUBLING, widest: int
 class Padding:
     """A server's. It begins with very few sizes, and adds one once the lack of it has cost as much as its plan will."""
 
-    _rounds = False  # a pickle may lack it
-
     def __init__(self, longest: int, rounds: bool = False) -> None:
         self._longest, self._rounds, self._wasted = longest, rounds, Counter[int]()
 

@@ -55,7 +55,7 @@ def describe(checkpoint: Checkpoint, refuses: bool) -> Description:
     if refuses:
         check_plain(settings, REFUSED)
         if kind is None or (file and kind.model not in (None, stored)):
-            raise ValueError(f"tokenizer_class {given or name!r} is not supported{f' with {stored}' * bool(kind)}")
+            raise ValueError(f"tokenizer_class {given or name!r} is not supported{f' with {stored}' if kind else ''}")
     kind = kind if kind and (not file or kind.model == stored) else GENERIC
     model = _model(kind, file["model"] if file else _from_vocabulary(checkpoint, kind, name), settings, name)
     added = _added_tokens(checkpoint, kind, settings, file, _ids_in(model), name)
@@ -64,7 +64,7 @@ def describe(checkpoint: Checkpoint, refuses: bool) -> Description:
     if checkpoint.sentence_settings().get("do_lower_case"):  # after added tokens are found, so [SEP] stays one
         spec["normalizer"] = _sequence([{"type": "Lowercase"}, *_normalizers(spec)], "normalizers")
     side = settings.get("truncation_side") or (file.get("truncation") or {}).get("direction", "right")
-    inputs = settings.get("model_input_names", ["token_type_ids"] * kind.has_types)
+    inputs = settings.get("model_input_names", ["token_type_ids"] if kind.has_types else [])
     length = settings.get("model_max_length", settings.get("max_len"))
     return Description(spec, "token_type_ids" in inputs, side.lower() == "left", length)
 

@@ -254,6 +254,6 @@ def gemm(
     return cast_like(y if c is None or not beta else y + (c if beta == 1 else beta * c), a)
 
 
-@operator("Einsum", refusals=lambda step, _: ["more than two operands"] * (len(step.inputs) > 2))
+@operator("Einsum", refusals=lambda step, _: ["more than two operands"] if len(step.inputs) > 2 else [])
 def einsum(*operands: Array, equation: str) -> Array:
     return np.einsum(equation, *operands)

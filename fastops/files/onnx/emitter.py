@@ -1,4 +1,4 @@
-"""Collects ONNX nodes, with the constants and the arithmetic of free sizes that they read."""
+"""Collects ONNX nodes, with the constants and the arithmetic of symbolic sizes that they read."""
 
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -24,7 +24,7 @@ class OnnxNode(NamedTuple):
 class Emitter:
     """`o.Add(a, 1)` adds a node, and gives the name of its output.
 
-    An input is a name, None, an array, a number or free size in `dtype`, or a tuple of sizes for a vector of int64.
+    An input is a name, None, an array, a number or symbolic size in `dtype`, or a tuple of sizes for a vector of int64.
     """
 
     def __init__(self, inputs: list[str], taken: set[str]) -> None:

@@ -76,7 +76,7 @@ class OnnxModel(LoadedModel):
 
 
 def _ready_for_graph(inputs: list[Any], known: Collection[int]) -> list[Any]:
-    """Free sizes become traced values. So do floats that meet only traced integers, lest they take another width."""
+    """Symbolic sizes become traced values. So do floats that meet only traced integers, lest they take another width."""
     kinds = {x.dtype.kind for x in inputs if isinstance(x, Traced)}
     wanted = "Of" if kinds and "f" not in kinds else "O"
     return [
@@ -86,7 +86,7 @@ def _ready_for_graph(inputs: list[Any], known: Collection[int]) -> list[Any]:
 
 
 def _plain(y: Any) -> np.ndarray:
-    """It holds objects only if there is a free size among them."""
+    """It holds objects only if there is a symbolic size among them."""
     array = np.asarray(y)
     if array.dtype == object and not symbolic.is_symbolic(*array.flat):
         return np.array(array.tolist(), None if array.size else np.int64)

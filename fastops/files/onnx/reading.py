@@ -142,7 +142,8 @@ class _Reader:
         if name in self.facts.arrays:
             raise ValueError(f"the file is damaged: the value {name!r} is made twice")
         self.facts.arrays[name], self.facts.ranks[name] = array, array.ndim
-        self.learned.update([name] * learned)
+        if learned:
+            self.learned.add(name)
 
     def step(self, node: onnx.NodeProto, opset: int) -> Step | None:
         """None if it is refused, or is only an array."""

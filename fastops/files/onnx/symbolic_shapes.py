@@ -1,4 +1,4 @@
-"""ONNX's shape arithmetic on free sizes, for when an imported model is exported again.
+"""ONNX's shape arithmetic on symbolic sizes, for when an imported model is exported again.
 
 Such sizes are objects in plain arrays. NumPy would compare them by the example's values, so whatever compares is
 written here as arithmetic, with 0 and 1 for a condition.

@@ -17,7 +17,7 @@ from fastops.files.listing import Step
 
 OLDEST_OPSET, NEWEST_OPSET = 9, 29  # an operator that was revised after that may mean something else
 ROLES_KEY = "fastops_roles"  # in the metadata of our exports, since ONNX does not say what is learned
-Array = Any  # a traced value, or a plain array; while a model is exported, that may hold free sizes as objects
+Array = Any  # a traced value, or a plain array; while a model is exported, that may hold symbolic sizes as objects
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 

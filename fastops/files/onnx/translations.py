@@ -176,22 +176,22 @@ def _attention(o: Emitter, q: Named, k: Named, v: str, mask: str | None, _: None
 
 @translates("reshape")
 def reshape(o: Emitter, x: str, shape: Shape) -> str:
-    """A single free size is -1, which other tools follow more easily."""
-    free = [isinstance(size, symbolic.Size) for size in shape]
-    if sum(free) == 1 and 0 not in shape:
-        return o.Reshape(x, tuple(-1 if is_free else size for is_free, size in zip(free, shape)))
+    """A single symbolic size is -1, which other tools follow more easily."""
+    marked = tuple(-1 if isinstance(size, symbolic.Size) else size for size in shape)
+    if marked.count(-1) == 1 and 0 not in shape:
+        return o.Reshape(x, marked)
     return o.Reshape(x, shape, allowzero=1)
 
 
 @translates("slice")
 def _slice(o: Emitter, x: Named, axis: int, start: int, count: int, step: int) -> str:
     """Going down, it may have to end before place 0, which only counting from the end can say."""
-    if symbolic.is_symbolic(start, x.shape[axis]) and symbolic.same(
-        count, 1
-    ):  # an index: Gather checks it, and Slice clips
+    # For an index, since Gather checks it and Slice would clip it.
+    if symbolic.is_symbolic(start, x.shape[axis]) and symbolic.same(count, 1):
         beyond = (x.shape[axis] - start) * symbolic.minimum(symbolic.maximum(-start, 0), 1)
         return o.Gather(x, (start + beyond,), axis=axis)
-    start -= x.shape[axis] * (step < 0)
+    if step < 0:
+        start -= x.shape[axis]
     return o.Slice(x, (start,), (start + count * step,), (axis,), (step,))
 
 

@@ -93,7 +93,8 @@ def convolve_transposed(
     x: Array, weight: Array, bias: Array = None, *, auto_pad: str = "NOTSET", dilations: Any = (), group: int = 1,
     kernel_shape: Any = (), output_padding: Any = (), output_shape: Any = (), pads: Any = (), strides: Any = (),
 ) -> Traced:  # fmt: skip
-    windows = _windows(x, _kernel(weight, kernel_shape), strides, dilations, pads * (auto_pad == "NOTSET"), "NOTSET")
+    pads = pads if auto_pad == "NOTSET" else ()
+    windows = _windows(x, _kernel(weight, kernel_shape), strides, dilations, pads, "NOTSET")
     for axis, (size, window) in enumerate(zip(x.shape[2:], windows)):
         extra = output_padding[axis] if output_padding else 0
         if output_shape or auto_pad.startswith("SAME"):

@@ -1,0 +1,26 @@
+"""Brings what a release has stored up to today's form. No other code knows of earlier forms.
+
+A pickle names a class by its module, and holds its attributes by name. Renaming one of those needs a migration here:
+
+- the public classes, and all that lies in `layers`, `sklearn` and `text`;
+- `_plan.pipeline`, `_plan.stored` and `_run.randomness`;
+- `files.listing`, `files.graph_file` and `files.onnx.model`.
+
+tests/fixtures/ has each release's files and pickles.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+State = dict[str, Any]
+
+
+def optimizer(state: State, moments: int, new_stream: Callable[[], object]) -> State:
+    """38f40c7's has no stream of noise, and after an interrupted first step it may hold only some of the moments."""
+    whole = {index: arrays for index, arrays in state["_state"].items() if len(arrays) == moments}
+    return {**state, "_state": whole, "_stream": state.get("_stream") or new_stream()}
+
+
+def training_record(record: State) -> State:
+    """Of a checkpoint. 38f40c7's has no streams of noise."""
+    return {"noise": {}, **record}
