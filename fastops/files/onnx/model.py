@@ -76,7 +76,7 @@ class OnnxModel(LoadedModel):
 
 
 def _ready_for_graph(inputs: list[Any], known: Collection[int]) -> list[Any]:
-    """Symbolic sizes become traced values. So do floats that meet only traced integers, lest they take another width."""
+    """Symbolic sizes become traced values. So do floats that meet only traced integers, to keep their width."""
     kinds = {x.dtype.kind for x in inputs if isinstance(x, Traced)}
     wanted = "Of" if kinds and "f" not in kinds else "O"
     return [
