@@ -196,5 +196,5 @@ def native_extension() -> list[Extension]:
     return cythonize([native], build_dir="build/cython")
 
 
-if __name__ == "__main__":  # tests/test_build.py runs BuildKernels without Cython
+if __name__ == "__main__":  # tests/kernels/test_build.py runs BuildKernels without Cython
     setup(ext_modules=native_extension(), cmdclass={"build_ext": BuildKernels})

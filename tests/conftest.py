@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 # `python -m pytest` puts the checkout first on the path, where its uncompiled folder would hide the installed package.
-ROOT = Path(__file__).resolve().parents[1]
-sys.path[:] = [entry for entry in sys.path if Path(entry or os.getcwd()).resolve() != ROOT]
+# pytest adds this folder too, where `onnx` and `sklearn` would pass for packages that are not installed.
+TESTS = Path(__file__).resolve().parent
+sys.path[:] = [entry for entry in sys.path if Path(entry or os.getcwd()).resolve() not in (TESTS, TESTS.parent)]
 
 import narrow_forms  # noqa: E402
 

@@ -1,4 +1,4 @@
-"""Stores all that a user can store, with what the installed fastops computes from it, for tests/test_fixtures.py.
+"""Stores all that a user can store, with what the installed fastops computes from it, for tests/files/test_fixtures.py.
 
 Run it against a release, once: python tools/write_fixtures.py tests/fixtures/<commit>
 """
@@ -15,7 +15,7 @@ import fastops as fo
 from fastops import text
 from fastops.sklearn import MLPClassifier, MLPRegressor
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/support"))
 from checkpoints import write_tiny  # noqa: E402
 from stored_layers import ForwardOnly, Halved, Mixer, Tagger, Trainer  # noqa: E402
 

@@ -1,5 +1,5 @@
 // NumPy's elementary functions over their whole domains, from the pieces in math.h. NaN in gives NaN out.
-// Each bound holds wherever the result is a normal number; tests/test_accuracy.py checks it.
+// Each bound holds wherever the result is a normal number; tests/kernels/test_accuracy.py checks it.
 #ifndef FASTOPS_ELEMENTARY_H
 #define FASTOPS_ELEMENTARY_H
 

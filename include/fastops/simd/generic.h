@@ -1,5 +1,5 @@
 // Plain C on the compiler's 16-byte vectors, for any CPU. vec.h lists the operations.
-#ifndef VECTOR_BYTES // tests/emulated.h has wider ones
+#ifndef VECTOR_BYTES // tests/support/emulated.h has wider ones
 #define VECTOR_BYTES 16
 #define TILE_VECTORS 2
 #define TILE_ROWS_1 6

@@ -1,4 +1,4 @@
-// Vector exp, log and their relatives. NaN in gives NaN out. tests/test_accuracy.py holds the error bounds.
+// Vector exp, log and their relatives. NaN in gives NaN out. tests/kernels/test_accuracy.py holds the bounds.
 #ifndef FASTOPS_MATH_H
 #define FASTOPS_MATH_H
 

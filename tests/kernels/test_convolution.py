@@ -4,15 +4,15 @@ import math
 
 import numpy as np
 import pytest
+from convolution_cases import random_problem, step_gradients
 from helpers import assert_close, channels_last, small_integers, threaded
 from oracle import check_model
 
 import fastops as fo
+import fastops.functional as F
 from fastops import reference
 from fastops._plan import conv, conv_dx, conv_patches, winograd
 from fastops._plan.target import Target
-
-F = fo.functional
 
 
 @pytest.fixture(params=["tiles", "pairs", "across groups", "folded"])
@@ -180,24 +180,6 @@ def test_padding_and_gaps_are_never_multiplied(isa, dtype, form):
 def test_narrow_convolutions_fill_their_lanes(settings, shape, kernels):
     used = kernels_of(fo.Conv2d(*settings), shape)
     assert kernels <= used and "conv" not in used
-
-
-def step_gradients(x, w, dy, padding, activation=lambda x: x, **options):
-    """y, dx and dw, read off one step of SGD from zero, and the step's kernels."""
-    moved_x, moved_w = fo.Parameter(np.zeros_like(x)), fo.Parameter(np.zeros_like(w))
-
-    def loss(x, w, dy):
-        y = F.conv2d(activation(x + moved_x), w + moved_w, padding=padding)
-        return -(y * dy).sum(), y
-
-    step = fo.train_step(loss, fo.SGD([moved_x, moved_w], 1.0), **options)
-    return [step(x, w, dy)[1], moved_x.data, moved_w.data], [primitive.kernel for primitive in step.pipeline]
-
-
-def random_problem(rng, dtype, images, inputs, outputs, height, width, padding):
-    x, w = rng.normal(size=(images, inputs, height, width)), rng.normal(size=(outputs, inputs, 3, 3))
-    dy = rng.normal(size=(images, outputs, height + 2 * padding[0] - 2, width + 2 * padding[1] - 2))
-    return x.astype(dtype), w.astype(dtype), dy.astype(dtype), padding
 
 
 @pytest.mark.parametrize("side", [2, 4])

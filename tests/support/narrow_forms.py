@@ -1,4 +1,4 @@
-"""The narrow forms for tests: natively where this CPU has them, and else built against tests/emulated.h.
+"""The narrow forms for tests: natively where this CPU has them, and else built against emulated.h.
 
 FASTOPS_EMULATE=1 emulates them all. NEON's is only run natively, or under qemu by .ci/portability.
 """
@@ -37,7 +37,7 @@ def find(name, folder):
                 VECTOR_BYTES=EMULATED_BYTES[name], SIMDE_NO_INLINE=1, FO_REAL_BITS=32, FO_TABLE="table",
                 FO_ISA_HEADER='"emulated.h"', FO_FORM_HEADER=f'"fastops/forms/{name}.h"',
             )  # fmt: skip
-            flags = ["-Og", "-std=gnu11", "-ffp-contract=off", "-w", "-fPIC", "-shared", "-Iinclude", "-Itests"]
+            flags = ["-Og", "-std=gnu11", "-ffp-contract=off", "-w", "-fPIC", "-shared", "-Iinclude", "-Itests/support"]
             flags += [f"-D{key}={value}" for key, value in defines.items()]
             subprocess.run(["gcc", *flags, "fastops/kernels/narrow_table.c", "-o", library], cwd=ROOT, check=True)
     address = ctypes.addressof(ctypes.c_int.in_dll(ctypes.CDLL(library), "table"))

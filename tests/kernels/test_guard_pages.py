@@ -3,16 +3,16 @@
 import ctypes
 import mmap
 
+import attention_cases
 import formulas
+import more_layer_cases
+import narrow_cases
 import numpy as np
 import pytest
-import test_attention
-import test_more_layers
-import test_narrow_kernels
+from convolution_cases import random_problem, step_gradients
 from helpers import Formula, batches, leaves, small_cnn, threaded, train
-from test_convolution import random_problem, step_gradients
-from test_layers import LAYERS, build
-from test_losses import cases
+from layer_cases import LAYERS, build
+from loss_cases import cases
 
 import fastops as fo
 import fastops.functional as F
@@ -102,8 +102,8 @@ def test_every_kernel_stays_within_its_operands(isa, dtype, rng, kernels_run, mo
     for name in LAYERS:
         layer, x = build(name, dtype, rng)
         finite(layer.backward(layer(x)), *(p.grad for p in layer.parameters()), fo.freeze(layer)(x))
-    for name in test_more_layers.LAYERS:
-        layer, x = test_more_layers.build(name, dtype, rng)
+    for name in more_layer_cases.LAYERS:
+        layer, x = more_layer_cases.build(name, dtype, rng)
         layer.backward(y := layer(x))
         finite(*leaves(y), *(p.grad for p in layer.parameters()), *leaves(fo.freeze(layer)(x)))
     table = fo.Embedding(9, 19, 2, sparse=True, dtype=dtype)
@@ -149,8 +149,8 @@ def test_every_kernel_stays_within_its_operands(isa, dtype, rng, kernels_run, mo
         for seed, shape in enumerate([(3, 19), (67, 1, 5), (1030,)]):
             model = Formula(lambda *inputs, step=(name, seed): formulas.run([step], F, inputs)[0], dtype)
             finite(y := model(rng.normal(size=shape), rng.normal(size=shape[-1])), *model.backward(y))
-    for name in test_attention.CASES:
-        model, arrays = test_attention.build(name, dtype, rng)
+    for name in attention_cases.CASES:
+        model, arrays = attention_cases.build(name, dtype, rng)
         finite(y := model(*arrays), *model.backward(y))
     layer, x = fo.MultiheadAttention(6, 2, 0.5, dtype=dtype), np.ones((101, 2, 6))
     finite(*(y := layer(x, x, x)), *layer.backward(y))
@@ -175,11 +175,11 @@ def test_every_kernel_stays_within_its_operands(isa, dtype, rng, kernels_run, mo
 def test_every_narrow_kernel_stays_within_its_operands(form, any_size, rng, kernels_run):
     fo.set_num_threads(3)
     for m, k, n in *rng.integers(1, 70, (8, 3)), (1, 1, 1), (50, 1031, 81):
-        test_narrow_kernels.check_fc(form, rng, m, k, n)
+        narrow_cases.check_fc(form, rng, m, k, n)
         if form.precision == "bfloat16":
-            test_narrow_kernels.check_fc_training(rng, m, k, n)
-    for case in test_narrow_kernels.CONVOLUTIONS:
-        test_narrow_kernels.check_convolution(form, rng, *case)
+            narrow_cases.check_fc_training(rng, m, k, n)
+    for case in narrow_cases.CONVOLUTIONS:
+        narrow_cases.check_convolution(form, rng, *case)
         if form.precision == "bfloat16":
-            test_narrow_kernels.check_convolution_training(rng, *case)
+            narrow_cases.check_convolution_training(rng, *case)
     assert set(registry.narrow_table(native.current_isa(), form).kernel_names()) <= kernels_run

@@ -1,4 +1,4 @@
-"""Users' layers that the pickles in fixtures/ name. They stand for users' code, so they never change."""
+"""Users' layers that the pickles in tests/fixtures/ name. They stand for users' code, so they never change."""
 
 import numpy as np
 

@@ -2,16 +2,13 @@
 
 import numpy as np
 import pytest
+from functional_cases import ACTIVATIONS, loss_cases
 from helpers import LAYOUTS, Formula, assert_close, finite_difference
 
 import fastops as fo
 import fastops.functional as F
 from fastops import reference as ref
 
-ACTIVATIONS = [
-    ("relu", ()), ("leaky_relu", (0.2,)), ("elu", (0.5,)), ("gelu", ()), ("gelu", ("tanh",)), ("silu", ()),
-    ("sigmoid", ()), ("softplus", (2.0,)), ("hardswish", ()), ("hardsigmoid", ()),
-]  # fmt: skip
 ALONG_AXES = [("softmax", (0,)), ("log_softmax", ()), ("logsumexp", ((0, 2), True)), ("normalize", (1,))]
 
 
@@ -39,26 +36,6 @@ def test_masked_rows():
     np.testing.assert_allclose(F.logsumexp(x), [1 + np.log(2), -np.inf, 1000 + np.log(2), np.inf])
     assert F.logsumexp(np.ones((2, 0))).tolist() == [-np.inf] * 2 and not F.normalize(np.zeros(3)).any()
     np.testing.assert_allclose(F.log_softmax(x[[0, 3]]), [[-np.inf, -np.log(2), -np.log(2)], [0, -np.inf, -np.inf]])
-
-
-def loss_cases(rng, dtype):
-    def normal(*shape):
-        return rng.normal(size=shape).astype(dtype)
-
-    logits, maps, weight = normal(7, 19), normal(2, 3, 4, 5), {"weight": rng.random(19).astype(dtype)}
-    labels, probabilities = np.array([0, 18, -100, 3, 3, 7, 1]), ref.softmax(normal(7, 19)).astype(dtype)
-    return [
-        ("cross_entropy", logits, labels, {**weight, "label_smoothing": 0.1}),
-        ("cross_entropy", logits, labels[:, None].astype(np.float64), {}),
-        ("cross_entropy", logits, probabilities, {**weight, "label_smoothing": 0.2}),
-        ("cross_entropy", maps, rng.integers(0, 3, (2, 4, 5)), {"ignore_index": 1}),
-        ("cross_entropy", maps, ref.softmax(normal(2, 3, 4, 5), 1).astype(dtype), {"weight": [1, 2, 3]}),
-        ("bce_with_logits", logits, probabilities, {"pos_weight": weight["weight"]}),
-        ("mse_loss", maps, normal(2, 3, 4, 5), {}),
-        ("l1_loss", logits, normal(7, 19), {}),
-        ("huber_loss", logits, normal(7, 19), {"delta": 0.7}),
-        ("kd_loss", logits, normal(7, 19), {"temperature": 2.0}),
-    ]
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])

@@ -17,7 +17,7 @@ import pytest
 import fastops as fo
 from fastops._core import native
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 threaded = pytest.mark.skipif(not native.openmp_version(), reason="built without OpenMP")
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
 PATIENCE = 10 if SANITIZED else 1  # time limits only catch hangs, and sanitizers slow the kernels many times over
@@ -150,7 +150,7 @@ class Several:
 
 def run_python(code, *, env=None, launcher=(), check=True, timeout=180):
     """Runs code in a new interpreter that can import this module. A value of None in `env` removes the variable."""
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **(env or {})}
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests/support"), **(env or {})}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "script.py").write_text(textwrap.dedent(code))
         result = subprocess.run(

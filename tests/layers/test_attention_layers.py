@@ -4,8 +4,8 @@ import pickle
 
 import numpy as np
 import pytest
+from attention_cases import CASES, build
 from helpers import Formula, assert_close, kernels_of, needs, randomise
-from test_attention import CASES, build
 
 import fastops as fo
 import fastops.functional as F

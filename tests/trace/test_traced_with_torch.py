@@ -4,8 +4,8 @@ import importlib
 
 import numpy as np
 import pytest
+from functional_cases import ACTIVATIONS, loss_cases
 from helpers import ROOT, Formula, assert_close, needs
-from test_functional import ACTIVATIONS, loss_cases
 
 import fastops.functional as F
 

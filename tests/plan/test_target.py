@@ -1,8 +1,8 @@
 """The machine's caches steer the blocks, and never the bits."""
 
 import numpy as np
+from convolution_cases import random_problem, step_gradients
 from helpers import Formula, assert_same_state, channels_last
-from test_convolution import random_problem, step_gradients
 
 import fastops as fo
 from fastops._plan import target

@@ -1,10 +1,10 @@
 """Every layer and traced operation through both kinds of file, at other sizes than the example's."""
 
 import formulas
+import layer_cases
+import more_layer_cases
 import numpy as np
 import pytest
-import test_layers
-import test_more_layers
 from helpers import Formula, assert_close, leaves, needs, randomise
 
 import fastops as fo
@@ -42,7 +42,7 @@ def normal(rng, *shapes):
     return [rng.normal(size=shape).astype(np.float32) for shape in shapes]
 
 
-LAYERS = {name: entry[:2] for module in (test_layers, test_more_layers) for name, entry in module.LAYERS.items()}
+LAYERS = {name: entry[:2] for module in (layer_cases, more_layer_cases) for name, entry in module.LAYERS.items()}
 LAYERS = {name: entry for name, entry in LAYERS.items() if "custom" not in name and name != "embedding"}
 
 

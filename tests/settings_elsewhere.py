@@ -1,7 +1,0 @@
-"""Another module's state, for tests/test_outside_state.py."""
-
-beta = 1.0
-
-
-def scaled(x):
-    return x * beta
