@@ -1,13 +1,12 @@
-"""A graph from a file is untrusted: it loads or raises ValueError, and what loads runs or raises."""
+"""A graph from a file is untrusted: it loads or raises ValueError, and what loads computes what it says, or raises."""
 
 import copy
 import random
 
+import graph_oracle
 import numpy as np
 import pytest
-from helpers import Formula, needs
-from hypothesis import given
-from hypothesis import strategies as st
+from helpers import Formula, leaves, needs
 from stored_models import (
     export_attending,
     export_everything,
@@ -16,7 +15,7 @@ from stored_models import (
     joined,
     split,
 )
-from strategies import seeded
+from strategies import EXAMPLES
 
 import fastops as fo
 import fastops.functional as F
@@ -191,6 +190,26 @@ def load_and_run(path, inputs):
     return True
 
 
+def agrees_with_the_oracle(path, graph, inputs):
+    """Whether there was something to compare."""
+    model = fo.load_model(path)
+    model.dtype = np.float64
+    try:
+        results = leaves(model(*inputs))
+    except (ValueError, TypeError, IndexError, MemoryError):
+        return False
+    try:
+        expected = graph_oracle.outputs_of(graph, needs("safetensors.numpy").load_file(path), inputs)
+    except ArithmeticError:
+        return False
+    for actual, wanted in zip(results, expected, strict=True):
+        assert actual.shape == wanted.shape
+        known = np.isfinite(wanted)
+        wanted = wanted[known].astype(actual.dtype)
+        np.testing.assert_allclose(actual[known], wanted, rtol=1e-6, atol=1e-7)
+    return True
+
+
 @pytest.mark.parametrize(
     ("name", "inputs", "sizes"),
     [
@@ -198,15 +217,15 @@ def load_and_run(path, inputs):
         ("attending", inputs_for_attending, [(7,), (1,), (0,)]),
     ],
 )
-@seeded
-@given(seed=st.integers(0, 2**32))
-def test_mutated_graphs(folder, name, inputs, sizes, seed):
-    rng = random.Random(seed)
-    for _ in range(3):
-        header, graph, tensors = split((folder / name).read_bytes())
+def test_mutated_graphs(folder, name, inputs, sizes):
+    mutants, compared = 3 * EXAMPLES, 0
+    for seed in range(mutants):
+        rng, (header, graph, tensors) = random.Random(seed), split((folder / name).read_bytes())
         mutate(graph, rng)
         (folder / "mutated").write_bytes(joined(header, graph, tensors))
-        load_and_run(folder / "mutated", inputs(*rng.choice(sizes)))
+        if load_and_run(folder / "mutated", given := inputs(*rng.choice(sizes))):
+            compared += agrees_with_the_oracle(folder / "mutated", graph, given)
+    assert mutants / 20 < compared < mutants
 
 
 def flipped(content, rng):
