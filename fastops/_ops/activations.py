@@ -5,6 +5,8 @@ from functools import partial
 from math import inf, pi, sqrt
 from typing import Any
 
+import numpy as np
+
 from fastops._graph.graph import current
 from fastops._graph.value import Value
 from fastops._ops.elementwise import (
@@ -81,7 +83,7 @@ scaled_softplus: Elementwise = ScaledSoftplus(
     "scaled_softplus", 2 * COSTLY, lambda dy, y, x, **settings: chain(dy, scaled_softplus_slope(x, **settings)),
     alpha=checks.non_zero, threshold=partial(checks.number, finite=False))
 scaled_softplus_slope: Elementwise = Slope("scaled_softplus_slope", 2 * COSTLY, _scaled_softplus_curvature)
-tanh: Elementwise = Elementwise("tanh", COSTLY, lambda dy, y, x: chain(dy, tanh_slope(x)))
+tanh: Elementwise = Elementwise("tanh", COSTLY, lambda dy, y, x: chain(dy, tanh_slope(x)), ufunc=np.tanh)
 tanh_slope: Elementwise = Slope(
     "tanh_slope", COSTLY, lambda dy, y, x: chain(dy, multiply(y, multiply(tanh(x), -2))))
 sigmoid: Elementwise = Elementwise("sigmoid", COSTLY, lambda dy, y, x: chain(dy, sigmoid_slope(x)))
@@ -98,7 +100,7 @@ gelu_slope: Elementwise = Slope("gelu_slope", 2 * COSTLY, _gelu_curvature)
 silu: Elementwise = Elementwise("silu", COSTLY, lambda dy, y, x: chain(dy, silu_slope(x)))
 silu_slope: Elementwise = Slope("silu_slope", COSTLY, _silu_curvature)
 logaddexp: Elementwise = Elementwise(
-    "logaddexp", 2 * COSTLY, _first_share, lambda dy, y, a, b: _first_share(dy, y, b, a))
+    "logaddexp", 2 * COSTLY, _first_share, lambda dy, y, a, b: _first_share(dy, y, b, a), ufunc=np.logaddexp)
 hardsigmoid: Elementwise = Elementwise(
     "hardsigmoid", 2 * CHEAP, lambda dy, y, x: where(less(absolute(x), 3), multiply(dy, 1 / 6), 0))
 hardswish: Elementwise = Elementwise("hardswish", 2 * CHEAP, lambda dy, y, x: chain(dy, hardswish_slope(x)))

@@ -23,6 +23,7 @@ from fastops._support.checks import Check
 # One operand's gradient, from (dy, y, *operands, **attributes); None where there is none.
 Rule = Callable[..., Value] | None
 CHEAP, COSTLY = Target.CHEAP_CYCLES, Target.COSTLY_CYCLES
+FLOAT_UFUNCS: dict[np.ufunc, Op] = {}
 
 
 class Elementwise(Op):
@@ -39,9 +40,15 @@ class Elementwise(Op):
         takes: Input | None = FLOAT,
         computed_as: str = "",
         formula: Callable[..., Value] | None = None,
+        ufunc: np.ufunc | None = None,
         **attributes: Check,
     ) -> None:
-        """`takes` is None for one that only gradients use, and no file holds. `formula` is its decomposition."""
+        """`takes` is None for one that no file holds. `formula` is its decomposition.
+
+        `ufunc` is NumPy's name for it, if that turns integers into floats.
+        """
+        if ufunc is not None:
+            FLOAT_UFUNCS[ufunc] = self
         if takes is not None:
             self.inputs = self.inputs or dict.fromkeys("abc"[: len(rules)] if rules[1:] else "x", takes)
             self.attributes = attributes
@@ -240,7 +247,8 @@ square: Elementwise = Elementwise(
 weighted: Elementwise = Elementwise(
     "weighted", 4, lambda dy, y, a, b: chain(dy, b), lambda dy, y, a, b: _weighted_share(dy, a))
 divide: Elementwise = Arithmetic(
-    "divide", 6, lambda dy, y, a, b: chain_divide(dy, b), lambda dy, y, a, b: negative(chain(chain_divide(dy, b), y)))
+    "divide", 6, lambda dy, y, a, b: chain_divide(dy, b), lambda dy, y, a, b: negative(chain(chain_divide(dy, b), y)),
+    ufunc=np.divide)
 chain: Elementwise = Chained(multiply, lambda g, y, dy, b: chain(g, b), lambda g, y, dy, b: chain_both(g, dy))
 chain_divide: Elementwise = Chained(
     divide, lambda g, y, dy, b: chain_divide(g, b), lambda g, y, dy, b: negative(chain_divide(chain_both(g, y), b)))
@@ -269,17 +277,17 @@ at_most: Elementwise = Elementwise(
     lambda dy, y, x, bound: where(less(bound, x), dy, 0), computed_as="minimum")
 where: Elementwise = Where(
     "where", 3, None, lambda dy, y, c, a, b: where(c, dy, 0), lambda dy, y, c, a, b: where(c, 0, dy))
-sqrt: Elementwise = Elementwise("sqrt", 8, lambda dy, y, x: chain_divide(dy, add(y, y)))
+sqrt: Elementwise = Elementwise("sqrt", 8, lambda dy, y, x: chain_divide(dy, add(y, y)), ufunc=np.sqrt)
 # The square root in a norm, whose gradient at 0 is taken to be 0.
 root: Elementwise = Elementwise("root", 8, _root_grad, computed_as="sqrt")
-exp: Elementwise = Elementwise("exp", COSTLY, lambda dy, y, x: chain(dy, y))
-expm1: Elementwise = Elementwise("expm1", COSTLY, lambda dy, y, x: chain(dy, exp(x)))
-log: Elementwise = Elementwise("log", COSTLY, lambda dy, y, x: chain_divide(dy, x))
-log1p: Elementwise = Elementwise("log1p", 2 * COSTLY, lambda dy, y, x: chain_divide(dy, add(x, 1)))
+exp: Elementwise = Elementwise("exp", COSTLY, lambda dy, y, x: chain(dy, y), ufunc=np.exp)
+expm1: Elementwise = Elementwise("expm1", COSTLY, lambda dy, y, x: chain(dy, exp(x)), ufunc=np.expm1)
+log: Elementwise = Elementwise("log", COSTLY, lambda dy, y, x: chain_divide(dy, x), ufunc=np.log)
+log1p: Elementwise = Elementwise("log1p", 2 * COSTLY, lambda dy, y, x: chain_divide(dy, add(x, 1)), ufunc=np.log1p)
 power: Elementwise = Elementwise(
     "power", 3 * COSTLY, _power_for_base, lambda dy, y, a, b: chain(dy, multiply(y, log(where(equal(a, 0), 1, a)))))
-sin: Elementwise = Elementwise("sin", 2 * COSTLY, lambda dy, y, x: chain(dy, cos(x)))
-cos: Elementwise = Elementwise("cos", 2 * COSTLY, lambda dy, y, x: chain(dy, negative(sin(x))))
+sin: Elementwise = Elementwise("sin", 2 * COSTLY, lambda dy, y, x: chain(dy, cos(x)), ufunc=np.sin)
+cos: Elementwise = Elementwise("cos", 2 * COSTLY, lambda dy, y, x: chain(dy, negative(sin(x))), ufunc=np.cos)
 DETACH_IN_CHAIN = Elementwise("detach_in_chain", CHEAP, None, takes=None, computed_as="copy", formula=detach.node)
 # fmt: on
 add.commutes = multiply.commutes = equal.commutes = True

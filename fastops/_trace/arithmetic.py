@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastops._graph.value import Value
-from fastops._ops import activations, shapes, sums
+from fastops._ops import activations, shapes, sums  # noqa: F401 (activations has some of the FLOAT_UFUNCS)
 from fastops._ops import elementwise as ew
 from fastops._support.arrays import BOOL, FLOAT32, FLOAT64, INT64
 from fastops._trace.traced import (
@@ -92,10 +92,6 @@ def _integer_sign(x: Value) -> Value:
 
 
 # fmt: off
-OF_FLOATS: dict[np.ufunc, Formula] = {
-    np.exp: ew.exp, np.expm1: ew.expm1, np.log: ew.log, np.log1p: ew.log1p, np.sqrt: ew.sqrt, np.sin: ew.sin,
-    np.cos: ew.cos, np.tanh: activations.tanh, np.logaddexp: activations.logaddexp, np.divide: ew.divide,
-}
 OF_NUMBERS: dict[np.ufunc, tuple[Formula, Formula]] = {  # for floats, and for integers
     np.subtract: (ew.subtract, ew.subtract), np.square: (ew.square, ew.square),
     np.floor_divide: (ew.floor_divide, ew.floor_divide), np.remainder: (ew.remainder, ew.remainder),
@@ -116,7 +112,7 @@ LOGIC: list[tuple[np.ufunc, np.ufunc, Formula]] = [
     (np.logical_xor, np.bitwise_xor, _differ), (np.logical_not, np.invert, ew.logical_not),
 ]
 # fmt: on
-FUNCTIONS.update({function: partial(_of_floats, formula) for function, formula in OF_FLOATS.items()})
+FUNCTIONS.update({function: partial(_of_floats, formula) for function, formula in ew.FLOAT_UFUNCS.items()})
 FUNCTIONS.update({function: partial(_of_numbers, *formulas) for function, formulas in OF_NUMBERS.items()})
 FUNCTIONS.update({function: partial(_of_anything, *formulas) for function, formulas in OF_ANYTHING.items()})
 FUNCTIONS.update({function: partial(_comparing, formula) for function, formula in COMPARISONS.items()})
