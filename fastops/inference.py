@@ -20,7 +20,7 @@ from fastops._trace.tracer import Frozen
 from fastops.layers.base import Layer
 from fastops.layers.embedding import Embedding
 from fastops.layers.relay import Relay, checked
-from fastops.layers.runner import Lean
+from fastops.layers.runner import KeptNothing, Lean
 from fastops.layers.snapshot import evaluate_unregistered, held, snapshot
 from fastops.layers.tuples import forward_on_own
 from fastops.parameter import Parameter
@@ -64,6 +64,7 @@ class Predictor:
         self._stages, self._workspace = Stages(model.name, False, self._frozen), native.Workspace(16 * LARGEST_VALUE)
         # A NumPy layer keeps state on itself, so each running call borrows a copy.
         self._idle_copies: dict[str, list[Layer]] = {}
+        self._runs_backward: set[str] = set()  # the NumPy layers whose forward calls a child's backward
         self.pipeline = Pipeline()  # of the last call; where that ran in parts, as it would be for the whole batch
 
     def __call__(self, /, *args: Any, taps: Sequence[str] | None = None, **kwargs: Any) -> Any:
@@ -97,7 +98,14 @@ class Predictor:
             layer: Any = idle.pop()
         except IndexError:
             layer = copy.deepcopy(cut.layer())
-        result = Lean(self._workspace).in_charge_of(partial(forward_on_own, layer, x))
+        lean, forward = cut.path not in self._runs_backward, partial(forward_on_own, layer, x)
+        try:
+            result = Lean(self._workspace).in_charge_of(forward) if lean else forward()
+        except KeptNothing:
+            if not lean:
+                raise
+            self._runs_backward.add(cut.path)
+            return self._run_layer(cut, x)
         y = checked(cut, "forward", result).copy(order="K")  # the next call may reuse its array
         idle.append(layer)
         return y

@@ -21,6 +21,10 @@ from fastops.layers.relay import NextStage, Relay
 KEPT_NOTHING = "its last forward ran inside a predictor, which keeps nothing for it"
 
 
+class KeptNothing(RuntimeError):
+    """A NumPy layer's forward has asked a child for a backward."""
+
+
 class Lean(Calls):
     """Inside a predictor's NumPy layer, built-in layers work in the predictor's memory, and keep nothing."""
 
@@ -102,7 +106,8 @@ class Runner:
             if guards and guards.checked_at != clock.now and not guards.has_its_arrays():
                 last_run.dismiss("one of its parameters has changed dtype since the forward")
             if plan is None or last_run.no_backward:
-                raise RuntimeError(f"{name}: cannot run backward: {last_run.no_backward}")
+                error = KeptNothing if last_run.no_backward is KEPT_NOTHING else RuntimeError
+                raise error(f"{name}: cannot run backward: {last_run.no_backward}")
             if isinstance(plan, Relay) and not plan.is_current():
                 raise RuntimeError(
                     f"{name}: cannot run backward: since the forward, a custom layer has run or changed mode"

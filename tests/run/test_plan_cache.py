@@ -123,12 +123,10 @@ def test_frozen_numpy_layers_keep_nothing_for_backward():
     assert_close(y, fo.Sequential(*blocks)(x))
 
 
-def test_a_frozen_numpy_layer_cannot_ask_for_a_backward():
+def test_a_frozen_numpy_layer_may_still_ask_for_a_backward():
     class Slope(Listed):
         def forward(self, x):
             return self.blocks[0].backward(np.ones_like(super().forward(x)))
 
     model, x = Slope(fo.Tanh()), np.linspace(-1, 1, 5)
-    assert_close(model(x), 1 - np.tanh(x) ** 2)
-    with pytest.raises(RuntimeError, match="inside a predictor, which keeps nothing"):
-        fo.freeze(model)(x)
+    assert_close(fo.freeze(model)(x), 1 - np.tanh(x) ** 2)
