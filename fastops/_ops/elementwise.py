@@ -284,6 +284,9 @@ exp: Elementwise = Elementwise("exp", COSTLY, lambda dy, y, x: chain(dy, y), ufu
 expm1: Elementwise = Elementwise("expm1", COSTLY, lambda dy, y, x: chain(dy, exp(x)), ufunc=np.expm1)
 log: Elementwise = Elementwise("log", COSTLY, lambda dy, y, x: chain_divide(dy, x), ufunc=np.log)
 log1p: Elementwise = Elementwise("log1p", 2 * COSTLY, lambda dy, y, x: chain_divide(dy, add(x, 1)), ufunc=np.log1p)
+arctanh: Elementwise = Elementwise(
+    "arctanh", 4 * COSTLY, lambda dy, y, x: chain_divide(dy, multiply(subtract(1, x), add(x, 1))), ufunc=np.arctanh,
+    takes=None, formula=lambda x: multiply(subtract(log1p(x), log1p(negative(x))), 0.5))
 power: Elementwise = Elementwise(
     "power", 3 * COSTLY, _power_for_base, lambda dy, y, a, b: chain(dy, multiply(y, log(where(equal(a, 0), 1, a)))))
 sin: Elementwise = Elementwise("sin", 2 * COSTLY, lambda dy, y, x: chain(dy, cos(x)), ufunc=np.sin)

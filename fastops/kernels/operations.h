@@ -95,6 +95,7 @@ INLINE vec condition(vmask m) { return vselect(m, vset(1), vzero()); }
     X(expm1, 1, vexpm1_whole(a)) \
     X(log, 1, vlog(a)) \
     X(log1p, 1, vlog1p_whole(a)) \
+    X(arctanh, 1, (vlog1p_whole(a) - vlog1p_whole(-a)) * vset(0.5)) \
     X(logaddexp, 1, vlogaddexp(a, b)) \
     X(power, 1, vpow(a, b)) \
     X(sin, 1, vsine(a, 0)) \

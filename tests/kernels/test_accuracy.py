@@ -40,7 +40,8 @@ def test_tanh_and_sigmoid_are_within_4_ulp(isa, dtype):
 
 
 @pytest.mark.parametrize(
-    ("function", "bound"), [(np.exp, 2), (np.expm1, 4), (np.log, 2), (np.log1p, 3), (np.sin, 3), (np.cos, 3)]
+    ("function", "bound"),
+    [(np.exp, 2), (np.expm1, 4), (np.log, 2), (np.log1p, 3), (np.sin, 3), (np.cos, 3), (np.arctanh, 4)],
 )
 def test_elementary_functions(isa, dtype, function, bound):
     largest = np.finfo(dtype).max
@@ -70,7 +71,8 @@ def test_power(isa, dtype, rng):
 @pytest.mark.parametrize(
     "function",
     [np.exp, np.expm1, np.log, np.log1p, np.sqrt, np.sin, np.cos, np.sign, np.reciprocal, np.abs, np.power, np.maximum,
-     np.minimum, np.logaddexp, np.floor_divide, np.remainder, np.less_equal, np.greater, np.equal, np.not_equal],
+     np.minimum, np.logaddexp, np.floor_divide, np.remainder, np.less_equal, np.greater, np.equal, np.not_equal,
+     np.arctanh],
 )  # fmt: skip
 def test_special_values_are_numpys(isa, dtype, function):
     x = np.array([0, 0.5, 1, 2, 3, 2000, 2**25, 2.0**60, np.inf, np.nan], dtype)

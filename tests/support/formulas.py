@@ -163,6 +163,7 @@ STEPS = {
     "negative": lambda F, rng, x, y: -(+x),
     "exp": lambda F, rng, x, y: np.exp(np.tanh(x)) + np.expm1(np.sin(y)),
     "log": lambda F, rng, x, y: np.log(positive(x)) * np.log1p(positive(y)),
+    "arctanh": lambda F, rng, x, y: np.arctanh(0.9 * np.sin(x)),
     "logaddexp": lambda F, rng, x, y: np.logaddexp(x, y),
     "sqrt": lambda F, rng, x, y: np.sqrt(positive(x)) + np.reciprocal(positive(y)),
     "power": lambda F, rng, x, y: positive(x) ** some(rng, [np.tanh(y), -2, -0.5, 0, 0.5, 1.7, 3, 9]) + 2 ** np.sin(y),
