@@ -99,7 +99,7 @@ def _four_maps(student_pair: Sequence[Any], teacher_pair: Sequence[Any]) -> tupl
 
 
 def _with_gradient(name: str, learned: int = 1) -> Function:
-    """For so many of its first operands."""
+    """The loss with its gradients for the first `learned` operands."""
     formula, operands = _DEFINITIONS[name]
 
     def both(*arguments: Any) -> list[Value | None]:

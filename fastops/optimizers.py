@@ -178,7 +178,7 @@ class Optimizer:
         return checked
 
     def _check_together(self, settings: Mapping[str, Any]) -> None:
-        """Of settings that have each been checked."""
+        """Checks how settings fit together, once each has been checked alone."""
 
     def _memory_for_moments(self, index: int) -> dict[str, np.ndarray]:
         """A parameter's moments, with an unfilled array for each that it does not have yet in its present dtype."""

@@ -44,7 +44,7 @@ class Parameter(Operand):
 
     @classmethod
     def _of_stored(cls, weights: StoredWeights, requires_grad: bool) -> Parameter:
-        """One of an int8 predictor's."""
+        """A Parameter of an int8 predictor."""
         return cls._around(StandIn.of(weights), requires_grad)
 
     def _hold(self, array: np.ndarray) -> None:

@@ -286,7 +286,7 @@ def conv_transpose2d(
 
 
 def resize_linear(x: Any, size: Any, align_corners: bool = False) -> Array:
-    """Of the axes after the channels."""
+    """Resizes the axes after the channels."""
     for axis, (old, new) in enumerate(zip(np.shape(x)[2:], size), 2):
         places = np.linspace(0, old - 1, new) if align_corners else (np.arange(new) + 0.5) * old / new - 0.5
         shares = np.array([np.interp(places, np.arange(old), unit) for unit in np.eye(old)])
@@ -362,7 +362,7 @@ def avg_pool2d_grad(dy: Any, x: Any, windows: Windows, count_include_pad: bool =
 
 
 def lstm(x: Any, h: Any, c: Any, w_ih: Any, w_hh: Any, b_ih: Any, b_hh: Any) -> tuple[Array, Array]:
-    """And the last cell."""
+    """Each step's h, and the last cell."""
     outputs = []
     for step in x:
         enter, forget, proposal, show = np.split(linear(step, w_ih, b_ih) + linear(h, w_hh, b_hh), 4, 1)

@@ -112,7 +112,7 @@ class _StepPlan(Plan):
 
 
 def _gradients(trace: Trace, parameters: list[Parameter]) -> dict[Parameter, Gradient]:
-    """Of the trace's first result, for those parameters that it reaches."""
+    """The gradients of the trace's first result, for the parameters that it reaches."""
     graph, values = trace.graph, trace.tracer.parameters
     used, forward = [p for p in parameters if p in values], list(graph.nodes)
     found = gradient(graph, [(trace.outputs[0], None)], [values[p] for p in used])

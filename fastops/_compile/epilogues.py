@@ -30,7 +30,7 @@ fuse = Fusions()
 
 
 def _epilogue(pattern: Is) -> Callable[[Merge], Merge]:
-    """For a pattern that leads from PRODUCER to a node named `last`."""
+    """Registers a fusion whose pattern leads from PRODUCER to a node named `last`."""
 
     def register(merge: Merge) -> Merge:
         @fuse.of(pattern)
@@ -103,7 +103,7 @@ def _activation(schedule: Schedule, producer: Node, last: Node) -> Node | None:
 
 @_epilogue(Is((at_most, activations.capped), PRODUCER, "bound", name="last"))
 def _ceiling(schedule: Schedule, producer: Node, last: Node, bound: Value) -> Node | None:
-    """After a ReLU, as in ReLU6."""
+    """An upper bound after a ReLU, as in ReLU6."""
     attributes, ceiling = producer.attributes, schedule.graph.numbers.get(bound, 0)
     after_relu = attributes.get("activation") is Activation.RELU and "gate" not in attributes.get("fused", ())
     fits = after_relu and "ceiling" not in attributes and ceiling > 0

@@ -23,7 +23,7 @@ def _fixed(graph: Graph, value: Value) -> Held | None:
 
 
 def _vectors(graph: Graph, *values: Value | None) -> list[np.ndarray] | None:
-    """Of values with one number for each channel, and of None, which gives an empty one. None unless all are fixed."""
+    """Each value's numbers, one for each channel; an absent value has none. Gives None unless all are fixed."""
     held = [_fixed(graph, value) if value else Held(np.empty(0), {}) for value in values]
     if not all(each and sum(size > 1 for size in each.array.shape) <= 1 for each in held):
         return None

@@ -47,7 +47,7 @@ class Node(NamedTuple):
 
 
 def layers_of(*nodes: Node) -> tuple[str, ...]:
-    """For the node that takes the place of these."""
+    """The layers of the node that takes the place of these."""
     return tuple(dict.fromkeys(key for node in nodes for key in node.layers))
 
 
@@ -109,7 +109,7 @@ class Op:
         raise no_second_derivative(self.name)
 
     def lower(self, *arguments: Any, **keywords: Any) -> Any:
-        """Of (a Lowering, the node, its inputs' buffers): emits the primitives, and returns each output's buffer."""
+        """Takes a Lowering, the node and its inputs' buffers. Emits primitives, and returns the outputs' buffers."""
         raise NotImplementedError
 
     def decompose(self, *inputs: Any, **attributes: Any) -> Value | None:
@@ -173,7 +173,7 @@ class Graph:
         return self.file_ops is not None
 
     def culprit(self, otherwise: str) -> str:
-        """For the error of a check at run time: the layer whose nodes are being added."""
+        """Whom an error at run time will name: the layer whose nodes are being added."""
         return f"layer {self.layers[0]!r}" if self.layers[0] else otherwise
 
     def hold(self, array: np.ndarray, prepared: Prepared | None = None) -> Value:

@@ -64,7 +64,7 @@ class Matcher(NamedTuple):
         return [found] if pattern is None or self.is_number(value, pattern) else []
 
     def is_number(self, value: Value, wanted: float) -> bool:
-        """To the precision of its dtype."""
+        """Whether the value is that constant, to the precision of its dtype."""
         number = self.numbers.get(value)
         if not isinstance(number, float):
             return False

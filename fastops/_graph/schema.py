@@ -67,7 +67,7 @@ def dtype(name: str, given: Any) -> np.dtype:
 
 
 def each(check: Check, length: int | None = None) -> Check:
-    """Of a tuple with an item for each axis."""
+    """The check of a tuple that has an item for each axis."""
 
     def check_all(name: str, given: Any) -> Shape:
         if not isinstance(given, tuple) or len(given) > MOST_AXES or length not in (None, len(given)):
@@ -78,7 +78,7 @@ def each(check: Check, length: int | None = None) -> Check:
 
 
 def at_least(least: int) -> Check:
-    """Of a kernel's side, a stride or a padding."""
+    """The check of a kernel's side, a stride or a padding."""
     return partial(checks.size, least=least, most=checks.LARGEST_SETTING)
 
 

@@ -44,7 +44,7 @@ HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8  # Py_TPFLAGS
 
 
 def package_of(thing: Any) -> str:
-    """Of a class or a function."""
+    """The package that defines a class or a function."""
     return str(getattr(thing, "__module__", None) or "builtins").partition(".")[0]
 
 
@@ -129,7 +129,7 @@ def is_read_unwatched(thing: Any) -> bool:
 
 
 def is_generator(thing: Any) -> bool:
-    """Of random numbers."""
+    """Whether it is a generator of random numbers."""
     if issubclass(type(thing), Random):
         return True
     random = sys.modules.get("numpy.random")

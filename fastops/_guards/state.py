@@ -162,7 +162,7 @@ class State:
         return self._bound(owner, name, self.class_attribute(kind, name))
 
     def class_attribute(self, kind: type, name: str) -> Any:
-        """With those that it hides, which `super()` reaches."""
+        """The attribute, and those of the base classes that it hides, which `super()` reaches."""
         definers = [base for base in kind.__mro__ if name in vars(base) and not kinds.is_fixed(base)]
         for base in definers[1:]:
             if not hasattr(type(hidden := self.read(native.ClassGuard, base, name)), "__get__"):
@@ -336,7 +336,7 @@ def _own_names(owner: Any) -> tuple[str, ...]:
 
 
 def _attribute_names(owner: Any) -> set[str]:
-    """Of its own, and of the classes that users wrote; and of our own classes the slots and properties."""
+    """The object's own attributes, those of users' classes, and the slots and properties of ours."""
     names = set(native.instance_dict(owner) or ()) - set(getattr(type(owner), "_bookkeeping", ()))
     for base in (owner if issubclass(type(owner), type) else type(owner)).__mro__:
         if not kinds.is_fixed(base):

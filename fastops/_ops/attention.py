@@ -86,7 +86,7 @@ class Attention(Op):
 
 
 class AttentionGrad(Op):
-    """Of attention's inputs, dy and its outputs: the gradients for q, k, v and each head's mask."""
+    """Takes attention's inputs, dy and its outputs. Gives the gradients for q, k, v and each head's mask."""
 
     name = "attention_grad"
 
@@ -184,7 +184,7 @@ def _check_shapes(q: Value, k: Value, v: Value, ragged: bool) -> None:
 
 
 def _with_four_axes(x: Value) -> Value:
-    """Of three axes, the first stays the samples'."""
+    """Adds axes. If x has three, its first stays the axis of the samples."""
     leading = (*x.shape[:-2], 1, 1)[:2] if x.ndim <= 4 else (prod(x.shape[:-3]), x.shape[-3])
     return shapes.reshape(x, leading + x.shape[-2:])
 

@@ -57,7 +57,7 @@ def _geometry(weight: Value, stride: Pair, before: Pair, after: Pair, dilation: 
 
 
 def _attributes(weight: Value, g: Geometry) -> dict[str, Any]:
-    """Of a convolution's node with these weights, and of its gradients'."""
+    """The attributes of a convolution with these weights, and of its gradients."""
     (outputs, channels), allows_winograd = weight.shape[:2], current().winograd
     has_winograd = allows_winograd and winograd.applies(channels, g)
     allowed = weights.allowed_quantisation(weight, channels, outputs, prod(g.taps), has_winograd)

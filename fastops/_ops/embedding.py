@@ -49,7 +49,7 @@ class LookUp(Op):
 
 
 class TableGrad(Op):
-    """Of (dy, indices). It is a whole table, whatever `sparse` says: see `sparse_gradient`."""
+    """Takes dy and the indices. It gives a whole table, whatever `sparse` says: see `sparse_gradient`."""
 
     def infer(self, dy: Value, indices: Value, *, rows: int, padding: int, sparse: bool) -> Value:
         return Value((rows, dy.shape[1]), dy.dtype)

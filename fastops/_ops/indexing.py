@@ -79,7 +79,7 @@ def _look_up(b: Builder, kernel: str, x: Buffer, indices: Buffer, y: Buffer, tab
 
 
 def emit_take(b: Builder, x: Buffer, indices: Buffer, y: Buffer) -> None:
-    """Of (tables, rows, columns), into (tables, indices, columns)."""
+    """x is (tables, rows, columns), and y is (tables, indices, columns)."""
     _look_up(b, "take", x, indices, y, x.shape)
 
 

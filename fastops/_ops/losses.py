@@ -257,7 +257,7 @@ def kd(student: Value, teacher: Value, temperature: Scalar, reduction: str) -> V
 
 
 def _fsp_of_pair(name: str, first: Value, second: Value) -> Value:
-    """With the larger map pooled to the height and width of the smaller one."""
+    """The larger map is first pooled to the height and width of the smaller one."""
     x, y = first.shape, second.shape
     if len(x) != 4 or len(y) != 4 or x[0] != y[0] or 0 in x[2:] + y[2:]:
         raise ValueError(f"{name} must hold two (N, C, H, W) maps with one N and at least one pixel, got {x} and {y}")

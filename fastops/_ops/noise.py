@@ -19,7 +19,7 @@ from fastops._support.arrays import INT64, Shape
 
 
 class NextKey(Op):
-    """Of a stream's state, and of dropout's rate or None."""
+    """Takes a stream's state, and dropout's rate or None."""
 
     def infer(self, state: Value, rate: Value | None) -> Value:
         return Value((), INT64)

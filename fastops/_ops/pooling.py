@@ -157,7 +157,7 @@ def _pooled(x: Value, kind: str, windows: Windows) -> Value:
 def sliding_pool(
     x: Value, axes: Sequence[Sliding], kind: str, count_padding: bool = False, divisor: int | None = None
 ) -> Value:
-    """Of (N, C, H, W) images or, with one axis, of (N, C, L) sequences."""
+    """Pools (N, C, H, W) images or, with one axis, (N, C, L) sequences."""
     if len(axes) == 2:
         return pool2d(x, **attributes_of(axes), kind=kind, count_padding=count_padding, divisor=divisor)
     if x.ndim != 3 or 0 in x.shape[2:]:

@@ -142,7 +142,7 @@ def unchanged(size: int) -> Interpolation:
 
 
 def interpolate(x: Value, axes: Sequence[Interpolation]) -> Value:
-    """Of (N, C, H, W) images or (N, C, L) sequences."""
+    """Resizes (N, C, H, W) images or (N, C, L) sequences."""
     if x.ndim == 3:
         return as_sequences(interpolate(as_one_row(x), (unchanged(1), *axes)))
     return resample(x, **attributes_of(axes))

@@ -97,7 +97,7 @@ class Reshape(Op):
 
 
 def _channels_last_copy(b: Lowering, x: Buffer, shape: Shape) -> Buffer:
-    """Of x, whose last two axes are the rows and columns of images of this shape."""
+    """The last two axes of x are the rows and columns of images of this shape."""
     if (y := b.temp(shape, x.dtype, CHANNELS_LAST).try_reshape(x.shape)) is not None:
         moves.copy(b, x, y)
     return y or x
@@ -222,7 +222,7 @@ class Concatenate(Op):
 
 
 class Pad(Op):
-    """With zeros."""
+    """Pads one axis with zeros."""
 
     name = "pad"
     inputs = dict(x=ANY)

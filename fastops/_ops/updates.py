@@ -38,7 +38,7 @@ class Clip(Op):
 
 
 class Update(Op):
-    """Of (rates, corrections or None, *a Gradient, weights, *moments); the kernel calls the moments `fields`."""
+    """Takes rates, corrections or None, a Gradient, weights and moments. The kernel calls the moments `fields`."""
 
     def __init__(self, name: str, *fields: str) -> None:
         super().__init__(name)

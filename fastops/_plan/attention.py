@@ -39,7 +39,7 @@ class Operands(NamedTuple):
 
 
 def order_like(x: Buffer) -> Shape:
-    """With the features last. Heads that were split off a projection then join again without a copy."""
+    """A memory order with the features last, so that heads split off a projection join again without a copy."""
     return (*(axis for axis in x.order if axis != 3), 3)
 
 

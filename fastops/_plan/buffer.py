@@ -61,14 +61,14 @@ class Storage:
         self.slot, self.offset, self.array = FIXED, native.address_of(array), array
 
     def contents(self) -> np.ndarray:
-        """Of a fixed one."""
+        """The array of a fixed storage."""
         if self.stored and self.array is None:
             self.fix(self.stored.pin())
         assert self.array is not None
         return self.array
 
     def span(self) -> tuple[int, int]:
-        """For a fixed one: the addresses of its lowest byte, and of the one after its highest."""
+        """The addresses of a fixed storage's lowest byte, and of the one after its highest."""
         array = self.array
         assert array is not None
         if array.flags.c_contiguous:

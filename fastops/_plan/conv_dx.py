@@ -34,7 +34,7 @@ class _Phase(NamedTuple):
 
 @lru_cache(256)
 def _phases(g: Geometry, axis: int, size: int) -> list[_Phase]:
-    """Only those that a tap reaches."""
+    """The phases of the stride that some tap reaches."""
     stride, padding, dilation = g.stride[axis], g.padding[axis], g.dilation[axis]
     common, phases = gcd(stride, dilation), []
     for lowest in range(min(stride // common, g.taps[axis])):
@@ -115,7 +115,7 @@ def input_grad(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, 
 
 
 def _sliced(arguments: dict[str, Any], *cut: int) -> dict[str, Any]:
-    """With `Buffer.slice` applied to each buffer among them."""
+    """The arguments, with `Buffer.slice` applied to each buffer among them."""
     return {name: each.slice(*cut) if isinstance(each, Buffer) else each for name, each in arguments.items()}
 
 

@@ -76,7 +76,7 @@ def dense(b: Builder, x: Buffer, order: Shape | None = None) -> Buffer:
 
 
 def unrepeated(x: Buffer) -> Buffer:
-    """With one element along each axis that is a broadcast."""
+    """x with one element along each axis that is a broadcast."""
     return x._replace(shape=tuple(size if stride else min(size, 1) for size, stride in zip(x.shape, x.strides)))
 
 

@@ -18,7 +18,7 @@ DEEPEST_INT8_SUM = 1 << 17  # steps; a sum, less its zero point's share, then fi
 
 
 class Quantisation(NamedTuple):
-    """That a product may round its operands, and the sizes of its weights. Its gradients' products have the same."""
+    """Permits a product and its gradients to round their operands. It also holds the sizes of the weights."""
 
     precision: str
     channels: int

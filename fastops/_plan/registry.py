@@ -69,7 +69,7 @@ class Table:
         return fields
 
     def _dtypes(self, kind: str) -> tuple[np.dtype, ...]:
-        """That an array of this C type may have."""
+        """The dtypes that an array of this C type may have."""
         real, other = (FLOAT32, FLOAT64) if self.itemsize == 4 else (FLOAT64, FLOAT32)
         if kind == "item":
             return (real, *WORDS.values()) if self.itemsize == 4 else (real, INT64)

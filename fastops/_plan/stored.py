@@ -67,7 +67,7 @@ class StoredWeights:
         return self._pinned
 
     def drop_unread_floats(self) -> None:
-        """For when a plan is complete."""
+        """Call it when a plan is complete."""
         if self._exact is not None and self._pinned is None:
             covered = np.zeros(prod(self.shape), bool)
             for view in self.pieces.copy():

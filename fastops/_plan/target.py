@@ -149,7 +149,7 @@ class Target:
     FEWEST_STRIPS = 4  # of tiles in a block, to repay reading a filter from afar
 
     def __init__(self, l1_bytes: int, l2_bytes: int, early_intel: bool = False) -> None:
-        """Of the data caches, for one hardware thread."""
+        """The bytes are those of the data caches that fall to one hardware thread."""
         self.l1_bytes, self.l2_bytes = l1_bytes, l2_bytes
         self.strip_lines = l1_bytes // 128  # the half of L1's lines that a strip of A can count on
         self.all_chunks_bytes = l1_bytes * 3 // 4  # of all places of a map together

@@ -43,7 +43,7 @@ class Geometry(NamedTuple):
 
 @lru_cache(256)
 def visits(x: Shape, y: Shape, g: Geometry) -> int:
-    """Of all images and both axes. Each takes one multiplication for a pair of channels."""
+    """How often a tap meets a pixel, in all images. Each visit takes one multiplication for a pair of channels."""
     return x[0] * prod(g.visits(axis, x[2 + axis], y[2 + axis]) for axis in (0, 1))
 
 
@@ -61,7 +61,7 @@ def patches(x: Buffer, y: Shape, g: Geometry) -> Buffer:
 
 
 def describe(x: Shape, y: Shape, g: Geometry) -> dict[str, Any]:
-    """For readers of a pipeline."""
+    """What a pipeline shows of this convolution."""
     detail = f"{'x'.join(map(str, x))} to {y[1]}, {g.taps[0]}x{g.taps[1]}"
     return dict(detail=detail, flops=2 * visits(x, y, g) * y[1] * x[1] // g.groups)
 

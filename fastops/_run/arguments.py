@@ -21,7 +21,7 @@ FIXED_TYPES = (int, str, type(None), np.integer, np.bool_, Size)
 
 
 class StaticArguments(NamedTuple):
-    """All of a call but its arrays. For arrays and None, by position, it is left out."""
+    """All of a call but its arrays. A call with only positional arrays and None needs none."""
 
     structure: Structure  # of (args, kwargs)
     floats: tuple[bool, ...]  # which of the arrays were single floats

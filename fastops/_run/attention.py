@@ -26,7 +26,7 @@ def attend(
 
 
 def checked_mask(name: str, mask: Any, meaning: str) -> tuple[Any, bool]:
-    """With whether it holds bools. Integers could mean those, or terms of the scores."""
+    """The mask, and whether it holds bools. Integers are refused: they could mean bools, or terms of the scores."""
     if not traced.holds_operands(mask):
         mask = checks.real_array(name, mask)
         if mask.dtype.kind == "b" and mask.ndim:  # converting a broadcast would fill it out

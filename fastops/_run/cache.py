@@ -83,7 +83,7 @@ class Cache(Generic[Entry]):
         return first
 
     def _drop_outdated(self) -> None:
-        """They may keep old weights alive."""
+        """Outdated plans may keep old weights alive."""
         if self._swept_at != clock.now:
             self._swept_at = clock.now
             for key, plans in self.entries.copy().items():

@@ -67,7 +67,7 @@ class Calls:
             )
 
     def tap_results(self, tapped: dict[str, Tap], since: int = 0) -> dict[str, Any]:
-        """Of the tapped layers that have run, from this place in the log on."""
+        """The results of the tapped layers that have run, from this place in the log on."""
         found: dict[str, Any] = {}
         for key, (layer, value) in tapped.items():
             results = [result for ran, result in self.log[since:] if ran is layer]
@@ -113,7 +113,7 @@ class TracedCalls(Calls):
         self._cut_result: Traced | None = None
 
     def new_path(self, name: str) -> str:
-        """For a layer that is called, but is no part of the model that is traced."""
+        """A name for a layer that is called, but is no part of the model that is traced."""
         path = child_path(self.tracer.graph.layers[0], name)
         return f"{path}#{len(self.paths)}" if path in self.paths.values() else path
 
@@ -140,7 +140,7 @@ class TracedCalls(Calls):
     def run_users_code(
         self, function: Callable[[], Any], what: str, callee: Any = None, also_called: Sequence[Any] = ()
     ) -> Any:
-        """Its result, with a traced value for each array and number. What `callee` and the others read is guarded."""
+        """Calls the function, and makes each array and number of its result traced. Guards what `callee` reads."""
         self.tracer.ran_users_code |= callee is not None
         self.depth += 1
         try:
@@ -171,7 +171,7 @@ class TracedCalls(Calls):
             del self._kept[-len(values) :]
 
     def cut_at(self, layer: object, name: str, x: Any) -> Traced:
-        """In the place of a NumPy layer's forward."""
+        """Stands in for a NumPy layer's forward."""
         self.admit(layer, name)
         result, kept = self.stand_in(), list({id(each): each for values in self._kept for each in values}.values())
         if not self.cuts_ahead:
@@ -186,7 +186,7 @@ class TracedCalls(Calls):
         return self.note(layer, result)
 
     def skip(self, inputs: Sequence[Any]) -> Traced:
-        """In the place of a layer outside the stage."""
+        """Stands in for a layer outside the stage."""
         if self.cut and any(x is self._cut_result for x in inputs):
             self.cut.feeds_built_in = True
         return self.stand_in()
@@ -197,7 +197,7 @@ class TracedCalls(Calls):
 
 
 def tracing() -> TracedCalls:
-    """For a function that `trace` is running."""
+    """The calls of the trace that is running."""
     calls = CALLS.get()
     assert isinstance(calls, TracedCalls)
     return calls

@@ -49,7 +49,7 @@ class EagerCalls(Calls):
 
 
 def noise_state() -> Traced | np.ndarray:
-    """Of the stream that noise is drawn from here: in a trace, in a Module that runs eagerly, or outside both."""
+    """The state that noise is drawn from here: in a trace, in a Module that runs eagerly, or outside both."""
     if (tracer := ACTIVE.get()) is not None:
         return Traced(tracer.noise_state())
     stream = getattr(CALLS.get(), "stream", None) or randomness.loose_noise()
@@ -58,13 +58,13 @@ def noise_state() -> Traced | np.ndarray:
 
 
 def own_copy(x: Any, dtype: np.dtype | None = None) -> Any:
-    """Or a scalar. An in-place operator on a layer's argument or result then reaches nothing else."""
+    """A copy, so that an in-place operator on a layer's argument or result reaches nothing else."""
     array = np.array(x, dtype)
     return array if array.ndim else array[()]
 
 
 def eager_argument(x: Any, dtype: np.dtype | None) -> Any:
-    """In the dtype that a trace would give it."""
+    """A copy of x in the dtype that a trace would give it."""
     if isinstance(x, float):
         return x
     array = checks.real_array("an argument", x)

@@ -79,5 +79,5 @@ class Guards:
 
     @property
     def state(self) -> int:
-        """Of the layers' versions and modes."""
+        """A hash of the layers' versions and modes."""
         return hash(tuple(mark[1:] for mark in self.marks.values()))

@@ -34,7 +34,7 @@ Members = dict[str, ref[Membership]]  # by path
 
 
 class LastRun:
-    """Of a model, a step or a NumPy layer."""
+    """The last run of a model, a step or a NumPy layer."""
 
     def __init__(self, name: str) -> None:
         self.gate = native.Gate(name)  # one call at a time
@@ -66,7 +66,7 @@ class LastRun:
             self.no_backward, self.changes = reason, self.changes + 1
 
     def shapes(self, path: str) -> tuple[Shape, Shape] | None:
-        """Of a layer's input and output, if it ran. A container may begin in one stage and end in another."""
+        """A layer's input and output shapes, if it ran. A container may begin in one stage and end in another."""
         inputs = [report.input_shapes[path] for report in self.reports if path in report.input_shapes]
         outputs = [report.output_shapes[path] for report in self.reports if path in report.output_shapes]
         return (inputs[-1] if inputs else (), outputs[-1]) if outputs else None

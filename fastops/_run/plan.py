@@ -41,6 +41,6 @@ class Plan:
         return arrays if self.input_dtypes is None else arguments.converted(arrays, self.input_dtypes)
 
     def convert_outputs(self, outputs: Arrays) -> Arrays:
-        """To their logical dtypes."""
+        """Gives the outputs their logical dtypes."""
         wanted = self.output_dtypes
         return tuple(y.astype(wanted[i]) if i in wanted and y is not None else y for i, y in enumerate(outputs))

@@ -59,7 +59,7 @@ def blank_weights() -> Iterator[None]:
 
 
 def generator(purpose: int) -> "np.random.Generator":
-    """For something that is being made."""
+    """The generator for a layer or a stream that is being made: a `seeded` block's, or else the global one."""
     return (_LOCAL.get() or _global).generator(purpose)
 
 
@@ -101,7 +101,7 @@ class MaskStream:
 
 
 class NoiseStream(MaskStream):
-    """That of a Module or an optimizer."""
+    """The stream of a Module or an optimizer."""
 
     _purpose = NOISE
 

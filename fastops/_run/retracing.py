@@ -20,7 +20,7 @@ class PerformanceWarning(UserWarning):
 
 
 class Retracing:
-    """Of one model, predictor or step."""
+    """Counts the short-lived plans of one model, predictor or step."""
 
     def __init__(self, name: str) -> None:
         self._name, self._in_a_row, self._has_warned = name, 0, False

@@ -68,7 +68,7 @@ class Derivation(NamedTuple):
 
 
 class Stage(Plan):
-    """Of a function that returns a result and a dict of taps. `program` takes the saved arena and then the arrays."""
+    """The traced function returns a result and a dict of taps. `program` takes the saved arena, then the arrays."""
 
     def __init__(self, trace: Trace, arrays: Arrays, keeps: bool, is_first: bool) -> None:
         """Unless it `keeps` what that needs, there is no backward."""
@@ -141,7 +141,7 @@ class Stage(Plan):
 
     @cached_property
     def largest_batched_bytes(self) -> int:
-        """Of a value that has a row for each sample; 0 unless the samples can be run apart."""
+        """The size of the largest value that has a row for each sample; 0 unless the samples can be run apart."""
         return compare.largest_batched_bytes(self.graph, [*filter(None, self.outputs)])
 
     @cached_property
@@ -200,7 +200,7 @@ class Stage(Plan):
 
 
 class Stages(Cache[Stage]):
-    """Those of one model."""
+    """The cache of one model's stages."""
 
     def __init__(self, name: str, keeps: bool, frozen: Frozen | None = None) -> None:
         super().__init__(name)

@@ -69,7 +69,7 @@ def _as_array(value: Any) -> np.ndarray:
 
 
 def _is_masked(value: Any, depth: int = 2) -> bool:
-    """Also of the rows in a list."""
+    """Whether a masked array hides an element. The rows of a list are searched too."""
     if isinstance(value, (list, tuple)):
         kinds = set(map(type, value)) - {int, float, bool, np.ndarray} if depth else ()
         return bool(kinds) and any(_is_masked(row, depth - 1) for row in value)

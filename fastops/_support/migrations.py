@@ -22,5 +22,5 @@ def optimizer(state: State, moments: int, new_stream: Callable[[], object]) -> S
 
 
 def training_record(record: State) -> State:
-    """Of a checkpoint. 38f40c7's has no streams of noise."""
+    """A checkpoint's record of training. 38f40c7's has no streams of noise."""
     return {"noise": {}, **record}

@@ -50,7 +50,7 @@ class Atom(NamedTuple):
 
 
 class Symbols:
-    """Those of one export. `lift` makes a traced value of a size that meets an array."""
+    """The symbols of one export. `lift` makes a traced value of a size that meets an array."""
 
     def __init__(self, lift: Callable[[Size], Any]) -> None:
         self.lift, self.atoms = lift, list[Atom]()

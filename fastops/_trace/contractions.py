@@ -127,7 +127,7 @@ def _summed(term: Term, needed: list[str]) -> Term:
 
 
 def _shaped(term: Term, order: list[str]) -> Value:
-    """With its axes in this order, and an axis of one element for each letter that it lacks."""
+    """The term with its axes in this order, and an axis of one element for each letter that it lacks."""
     x, letters = term
     transposed = shapes.transpose(x, tuple(letters.index(letter) for letter in order if letter in letters))
     return shapes.reshape(

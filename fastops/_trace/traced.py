@@ -358,7 +358,7 @@ def as_dtype(x: Traced | np.ndarray, dtype: np.dtype) -> Value:
 
 
 def float_dtype(operands: Sequence[Traced | np.ndarray]) -> np.dtype:
-    """That of the widest traced float, or else the trace's: a constant never widens."""
+    """The dtype of the widest traced float, or else the trace's: a constant never widens."""
     floats = [x.dtype for x in operands if isinstance(x, Traced) and x.dtype.kind == "f"]
     return max(floats, key=lambda dtype: dtype.itemsize, default=active().dtype)
 
@@ -370,7 +370,7 @@ def floats(things: Sequence[Any]) -> list[Value]:
 
 
 def alike(things: Sequence[Any], bools: bool = True) -> list[Traced]:
-    """In the one dtype that they have together. Without `bools`, those count as integers."""
+    """The operands in their common dtype. Unless `bools` is set, bools count as integers."""
     operands = [operand(x) for x in things]
     kinds = {x.dtype.kind for x in operands}
     dtype = float_dtype(operands) if "f" in kinds else BOOL if bools and kinds == {"b"} else INT64

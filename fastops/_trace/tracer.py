@@ -30,7 +30,7 @@ class Learned(Protocol):
 
 
 class Stream(Protocol):
-    """Of random numbers."""
+    """A stream of random numbers."""
 
     state: np.ndarray
 
@@ -99,7 +99,7 @@ class Tracer:
 
     @contextmanager
     def users_code(self, dtype: np.dtype, stream: Stream | None) -> Iterator[None]:
-        """For a Module's forward, or a step's loss."""
+        """The block runs a Module's forward, or a step's loss."""
         before = self.dtype, self.stream, self.in_users_code
         self.dtype, self.stream, self.in_users_code = dtype, stream, True
         try:
@@ -109,7 +109,7 @@ class Tracer:
 
     @contextmanager
     def serving(self, frozen: Frozen | None) -> Iterator[None]:
-        """For the layers of a predictor. None changes nothing."""
+        """The block runs a predictor's layers. With None it changes nothing."""
         graph = self.graph
         before = self.is_serving, graph.winograd, graph.precision
         if frozen is not None:

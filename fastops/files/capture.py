@@ -93,7 +93,7 @@ def _inputs(model: Layer, examples: Arrays, dynamic: Any) -> tuple[list[str], li
 
 
 def _leaves(thing: Any, name: str, is_leaf: Any) -> list[tuple[str, Any]]:
-    """With dotted names."""
+    """Each leaf with its dotted name."""
     if is_leaf(thing):
         return [(name, thing)]
     parts = thing.items() if isinstance(thing, dict) else enumerate(thing) if isinstance(thing, (tuple, list)) else ()

@@ -94,7 +94,7 @@ class LoadedModel(Module):
         raise NotImplementedError
 
     def _handed_out(self, value: Any) -> Traced:
-        """One of those, for a result or a tap."""
+        """A step's output as a traced value, for a result or a tap."""
         raise NotImplementedError
 
     def _is_cheap_to_try(self, step: Step, inputs: list[Any]) -> bool:
@@ -131,7 +131,7 @@ class LoadedModel(Module):
         return x.astype(bool if port.dtype.kind == "b" else INT64)
 
     def _trace_steps(self, tracer: Tracer, given: Sequence[Any], is_trial: bool = False) -> dict[Name, Any]:
-        """All its values."""
+        """Adds the steps to the graph, and returns every value by its name."""
         values = self._sources(tracer, given)
         graph, (path,), before = tracer.graph, tracer.graph.layers, len(tracer.graph.nodes)
         for index, step in enumerate(self._listing.steps):

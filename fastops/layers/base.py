@@ -161,7 +161,7 @@ class Layer:
         return size_info(self.name, self._last_sizes())
 
     def _last_run_and_path(self) -> tuple[LastRun | None, str]:
-        """With this layer's path in it."""
+        """The last run that this layer had a part in, and its path there."""
         if self._numpy_run or not self._run_membership:
             return self._numpy_run, ""
         return self._run_membership.last_run, self._run_membership.path
@@ -274,7 +274,7 @@ class Layer:
         return {name: vars(self)[name] for name in self._buffers}
 
     def _own_stream(self) -> MaskStream | None:
-        """That of its dropout masks or its noise."""
+        """The stream of its dropout masks or its noise."""
         stream = vars(self).get("_stream")
         return stream if isinstance(stream, MaskStream) else None
 
@@ -374,7 +374,7 @@ class Layer:
         raise NotImplementedError(f"{self.name}: a layer of your own must define forward and backward")
 
     def _parameter_shapes(self) -> dict[str, Shape]:
-        """Those that its settings ask of its parameters and buffers."""
+        """The shapes that its settings ask of its parameters and buffers."""
         return {}
 
     def _sizes_for(self, x: Shape, y: Shape) -> dict[str, int]:
@@ -797,7 +797,7 @@ class Layer:
         return numpy_layers.run_backward(last_run, self.name, backward, args, kwargs, self.parameters(), self.zero_grad)
 
     def _run_marks(self) -> list[Any]:
-        """They differ after this layer, or any inside it, has run or changed mode."""
+        """A record that differs after this layer, or any inside it, has run or changed mode."""
         runs = [(layer._training, layer._last_run_and_path()[0]) for _, layer in self._walk()]
         return [(training, last_run, last_run and last_run.changes) for training, last_run in runs]
 
@@ -827,7 +827,7 @@ def _log_sizes(calls: TracedCalls) -> None:
 
 
 def _outside_numpy_layers(layers: Sequence[tuple[str, Layer]]) -> list[tuple[str, Layer]]:
-    """Of a model's walk, the model and what it runs itself. That ends with a NumPy layer, which runs its own."""
+    """The part of a model's walk that the model runs itself: a NumPy layer, but nothing inside one."""
     found, closed = list(layers[:1]), None
     for path, layer in layers[1:]:
         if closed is None or not is_inside(path, closed):
@@ -879,5 +879,5 @@ def _is_same_constant(value: object, old: object) -> bool:
 
 
 def _is_property(layer: Layer, name: str) -> bool:
-    """Then it is what its setter assigns that counts."""
+    """For a property, it is what its setter assigns that counts."""
     return isinstance(getattr(type(layer), name, None), property)

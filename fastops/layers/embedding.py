@@ -70,7 +70,7 @@ class Embedding(BuiltInModule):
         return {"weight": (self.num_embeddings, self.embedding_dim)}
 
     def _padding_row(self) -> int:
-        """Or -1."""
+        """-1 if there is none."""
         if self.padding_idx is None:
             return -1
         rows = self.num_embeddings

@@ -32,7 +32,7 @@ def run_forward(last_run: LastRun, name: str, forward: Method, args: Any, kwargs
 
 
 def _with_copies(thing: Any) -> Any:
-    """Of the arrays in plain tuples, lists and dicts."""
+    """Copies the arrays, also inside plain tuples, lists and dicts."""
     if isinstance(thing, np.ndarray):
         return thing.copy(order="K")
     if type(thing) in (tuple, list) and any(isinstance(part, (np.ndarray, tuple, dict)) for part in thing[:2]):

@@ -44,7 +44,7 @@ class Runner:
         self._first_arena = 0  # or -1, the spare one
 
     def forward(self, stage: Stage, arrays: Arrays, lean: Lean | None) -> Arrays:
-        """Of a model that is one stage. Call it inside the gate."""
+        """Runs a model that is one stage. Call it inside the gate."""
         last_run = self.last_run
         if stage.members is not last_run.members or last_run.claimed_at != clock.now:
             last_run.claim(stage.members)

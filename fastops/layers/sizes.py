@@ -26,6 +26,6 @@ def size_info(name: str, values: dict[str, int]) -> str:
 
 
 def debug_logger() -> Logger | None:
-    """Ours, if it listens. Nothing can before `logging` has been imported, which takes milliseconds."""
+    """Our logger, if it shows debug messages. This avoids importing `logging`, which takes milliseconds."""
     logging = sys.modules.get("logging")
     return logger if logging and (logger := logging.getLogger("fastops")).isEnabledFor(logging.DEBUG) else None

@@ -62,7 +62,7 @@ def evaluate_unregistered(model: Layer) -> None:
 
 
 class _Globals(dict[str, Any]):
-    """Those of a rebound function: a few of its own, and otherwise its module's as they are now."""
+    """A rebound function's globals: a few of its own, and otherwise its module's as they are now."""
 
     def __init__(self, outer: dict[str, Any]) -> None:
         super().__init__({name: value for name, value in outer.items() if name.startswith("__")})
@@ -127,7 +127,7 @@ class _Rebinding:
 
 
 def _replace(holder: Any, key: Any, part: Any) -> None:
-    """One of its `_contents`. A tuple is replaced whole, in what holds it."""
+    """Replaces one of the holder's `_contents`. A tuple is replaced whole, in what holds it."""
     if type(holder) is partial:
         parts = {**_contents(holder), key: part}
         args = tuple(parts.pop(place) for place in range(len(holder.args)))
@@ -155,7 +155,7 @@ def _closure(function: FunctionType) -> dict[Any, Any]:
 
 
 def _globals(function: FunctionType) -> dict[str, Any]:
-    """Those that it names, but for other modules' functions, which cannot name this module's model."""
+    """The globals that it names. Other modules' functions are left out: they cannot name this module's model."""
     codes, scope, found = [function.__code__], function.__globals__, dict[str, Any]()
     for code in codes:
         codes += [each for each in code.co_consts if isinstance(each, CodeType)]

@@ -233,7 +233,7 @@ class BaseMLP(Settings):
 
 
 def _loss_bounds(X: Any) -> tuple[float, float]:
-    """Of a log loss. scikit-learn clips probabilities by the precision of its input."""
+    """The least and the greatest log loss. scikit-learn clips probabilities by the precision of its input."""
     is_single = all(dtype == np.float32 for dtype in getattr(X, "dtypes", [getattr(X, "dtype", None)]))
     eps = float(np.finfo(np.float32 if is_single else np.float64).eps)
     return -np.log1p(-eps), -np.log(eps)

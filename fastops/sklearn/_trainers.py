@@ -50,7 +50,7 @@ class Trainer:
         self._scale = np.nan
 
     def scale_gradients(self, scale: float) -> None:
-        """Those of the next steps, the penalty's too."""
+        """Scales the gradients of the next steps, the penalty's too."""
         if scale != self._scale:
             self._scale = self.objective.scale[...] = scale
             self.optimizers[0].weight_decay = self.alpha * scale

@@ -88,7 +88,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, name_or_folder: str | os.PathLike[str]) -> tuple[Checkpoint, Path]:
-        """With the file of its weights. From the Hub, those come only once the rest has been accepted."""
+        """The checkpoint and the path of its weights. From the Hub, those come only once the rest has been accepted."""
         if not isinstance(name_or_folder, (str, os.PathLike)):
             raise TypeError(f"text.load: it takes a model's name or a folder, got {type(name_or_folder).__name__}")
         name, folder = os.fspath(name_or_folder), Path(name_or_folder).expanduser()

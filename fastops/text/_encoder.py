@@ -24,7 +24,7 @@ ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
 
 @dataclass(frozen=True)
 class Design:
-    """All in which checkpoints differ, but for their weights."""
+    """Everything in which checkpoints differ, apart from their weights."""
 
     words: int
     positions: int

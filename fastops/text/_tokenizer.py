@@ -99,7 +99,7 @@ class Tokenizer:
         return whole[max(len(whole) - length, 0) :] if self._cuts_left else whole[:length]
 
     def _enough_ids(self, text: str, characters: int) -> tuple[list[int], float]:
-        """At least all that can be kept, and about how many the whole text has."""
+        """At least as many ids as can be kept, and about how many the whole text has."""
         while True:
             ids = self._ids(self._cut(text, characters))
             if len(text) <= characters or len(ids) >= self.max_length + LONGEST_WORD:

@@ -110,7 +110,7 @@ def _special(kind: Kind, settings: Config, role: str) -> str:
 
 
 def _token(given: Any, special: bool) -> Config:
-    """From its text, or from a dict that may leave out settings."""
+    """A token, from its text or from a dict that may leave out settings."""
     given = {"content": given} if isinstance(given, str) else given
     special = special or given.get("special", False)
     defaults = dict(single_word=False, lstrip=False, rstrip=False, normalized=not special)

@@ -154,7 +154,7 @@ operator("LogSoftmax")(partial(_softmax, F.log_softmax))
 
 
 def _extreme(sign: int, x: Array, axis: tuple[int, ...], keepdims: bool) -> Array:
-    """That of nothing is the other end of the dtype's range."""
+    """The extreme of no elements is the other end of the dtype's range."""
     if any(x.shape[each] == 0 for each in axis):
         if x.dtype.kind == "i":
             raise ValueError("there is no extreme of no integers")
@@ -182,7 +182,7 @@ def _mean(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
 
 
 def _product(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
-    """By halves. It is mostly for shapes, which are plain."""
+    """Multiplies the halves with each other, until one is left. It is mostly for shapes, which are plain."""
     if isinstance(x, np.ndarray):
         return np.prod(x, axes, keepdims=keepdims)
     for axis in axes:

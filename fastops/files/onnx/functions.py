@@ -47,7 +47,7 @@ def _key(node: onnx.NodeProto) -> Key:
 
 
 def _body(function: onnx.FunctionProto, call: onnx.NodeProto, taken: set[str]) -> list[onnx.NodeProto]:
-    """With the call's names and attributes."""
+    """The function's nodes, with the call's names and attributes."""
     given = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
     names = {"": "", **dict.fromkeys(function.input, ""), **dict(zip(function.input, call.input))}
     body, copies = [], []

@@ -64,5 +64,5 @@ def values(*arrays: Array | None) -> list[Any]:
 
 
 def sizes(x: Array) -> list[Any]:
-    """Of an attribute, or of a known input."""
+    """The numbers of an attribute, or of an input that is known before the run."""
     return list(x) if isinstance(x, tuple) else x.reshape(-1).tolist()

@@ -46,7 +46,7 @@ def _with_padding(window: Sliding, total: int, more_after: bool) -> Sliding:
 
 
 def _as_images(x: Value, weight: Value, windows: list[Sliding]) -> tuple[Value, Value, dict[str, Any]]:
-    """With the attributes of our convolution."""
+    """x and the weight as images, and the attributes of our convolution."""
     if x.ndim == 3:
         x, weight, windows = shapes.as_one_row(x), shapes.as_one_row(weight), [SINGLE, *windows]
     _, stride, before, after, dilation, _ = zip(*windows)
