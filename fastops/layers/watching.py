@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import Lock
 from typing import Any
+from weakref import WeakSet
 
 from fastops._ops.elementwise import cast
 from fastops._run.calls import tracing
@@ -17,7 +18,12 @@ from fastops._trace.traced import Traced
 from fastops._trace.tracer import ACTIVE
 from fastops.layers.base import Layer
 
-_watchers: set[object] = set()  # the blocks that are open, in any thread
+
+class _Block:
+    """An open `reporting_reads`. One whose end Ctrl-C has skipped is forgotten with its frame."""
+
+
+_watchers: WeakSet[_Block] = WeakSet()  # of all threads
 _lock = Lock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
@@ -43,7 +49,7 @@ def _report(layer: Any, name: str) -> Any:
 
 @contextmanager
 def reporting_reads() -> Iterator[None]:
-    block = object()
+    block = _Block()
     try:
         with _lock:
             _watchers.add(block)

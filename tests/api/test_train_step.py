@@ -234,6 +234,7 @@ def test_ctrl_c_in_the_first_step_leaves_it_made_or_not():
     losses = [step() for _ in range(4)]
     for step in interruptions(make, lambda step: step()):
         assert [step() for _ in range(3)] in (losses[:3], losses[1:])
+    assert fo.Layer.__getattribute__ is object.__getattribute__  # a hook that stayed would slow every layer
 
 
 def test_mistakes():
