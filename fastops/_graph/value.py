@@ -11,15 +11,11 @@ from fastops._support.arrays import Prepared, Shape, check_size
 class Value:
     """An array of floats, integers or bools whose contents and strides are not known."""
 
-    __slots__ = ("dtype", "shape")
+    __slots__ = ("dtype", "ndim", "shape")
 
     def __init__(self, shape: Shape, dtype: np.dtype) -> None:
         check_size(shape, dtype.itemsize)
-        self.shape, self.dtype = shape, dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
+        self.shape, self.dtype, self.ndim = shape, dtype, len(shape)
 
     @property
     def size(self) -> int:
