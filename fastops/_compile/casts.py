@@ -26,11 +26,13 @@ def hoist(graph: Graph, outputs: Sequence[Value], floats_too: bool) -> None:
             graph.legalised -= 1
 
 
-def postpone(graph: Graph, nodes: Sequence[Node], kept: Sequence[Value]) -> list[Node]:
+def postpone(graph: Graph, nodes: Sequence[Node], kept: Sequence[Value]) -> Sequence[Node]:
     """Converts only the part of a held array that is used, such as a few rows of a float64 table in a float32 model.
 
     The nodes that this leaves without a reader are still there.
     """
+    if not any(node.op is cast for node in nodes):
+        return nodes
     uncast: dict[Value, Value] = {}
     result: list[Node] = []
     for node in nodes:

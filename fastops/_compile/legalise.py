@@ -23,9 +23,10 @@ def legalise(graph: Graph, width: np.dtype = FLOAT32) -> None:
     pending, layers = graph.nodes[graph.legalised :], graph.layers
     del graph.nodes[graph.legalised :]
     illegal = {*graph.twins, *(x for x in graph.held if x.dtype == BOOL)}
+    illegal.update([y for node in pending for y in node.outputs if y.dtype not in KERNEL_DTYPES])
     with graph.building():
         for node in pending:
-            if illegal.isdisjoint(node.inputs) and all(y.dtype in KERNEL_DTYPES for y in node.outputs):
+            if illegal.isdisjoint(node.inputs) and illegal.isdisjoint(node.outputs):
                 graph.nodes.append(node)
             else:
                 graph.layers = node.layers

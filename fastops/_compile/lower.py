@@ -81,7 +81,9 @@ class Compilation:
         b, inputs = self.b, [value and self.buffer(value) for value in node.inputs]
         fused = node.attributes.get("fused", ())
         b.layers, b.fused = node.layers, {name: inputs.pop() for name in reversed(fused)} if fused else {}
-        b.fused.update((name, node.attributes[name]) for name in ("activation", "ceiling") if name in node.attributes)
+        for name in "activation", "ceiling":
+            if name in node.attributes:
+                b.fused[name] = node.attributes[name]
         made = node.op.lower(b, node, *inputs)
         for value, buffer in zip(node.outputs, made if isinstance(made, list) else [made], strict=True):
             if buffer is not None:

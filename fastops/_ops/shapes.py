@@ -116,7 +116,7 @@ class Transpose(Op):
     def infer(self, x: Value, *, axes: Shape) -> Value:
         if sorted(axes) != list(range(x.ndim)):
             raise ValueError(f"axes must name each axis once, for shape {x.shape}; got {axes}")
-        return Value(tuple(x.shape[axis] for axis in axes), x.dtype)
+        return Value(tuple([x.shape[axis] for axis in axes]), x.dtype)
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
         return [transpose(dy, inverse(node.attributes["axes"]))]

@@ -156,10 +156,12 @@ def _share_runs(g: Geometry, axis: int, inputs: int, outputs: int, output: int, 
     runs, step = np.zeros((inputs, 2), np.int64), 0
     for phase in _phases(g, axis, inputs):
         at = np.arange(phase.inputs) - phase.padding  # the output under the phase's first tap
-        low, high = (np.clip(-((at - end) // phase.dilation), 0, len(phase.taps)) for end in (0, outputs))
+        low = np.minimum(np.maximum(-(at // phase.dilation), 0), len(phase.taps))
+        high = np.minimum(np.maximum(-((at - outputs) // phase.dilation), 0), len(phase.taps))
         step = min(phase.dilation, outputs) * output + max(phase.taps.step, -g.taps[axis]) * tap
         first = (at + low * phase.dilation) * output + (phase.taps.start + low * phase.taps.step) * tap
-        runs[phase.first :: g.stride[axis]] = np.stack([first * (high > low), high - low], 1)
+        own = runs[phase.first :: g.stride[axis]]
+        own[:, 0], own[:, 1] = first * (high > low), high - low
     return runs, step
 
 

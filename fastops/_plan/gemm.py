@@ -58,7 +58,8 @@ def pack_filter(
 def _batched(matrix: Buffer) -> Buffer:
     """The matrix with a batch axis, and with stride 1 along any axis of a single element."""
     shape, strides = (1, *matrix.shape)[-3:], (0, *matrix.strides)[-3:]
-    return matrix._replace(shape=shape, strides=tuple(s if size > 1 else 1 for size, s in zip(shape, strides)))
+    strides = tuple([stride if size > 1 else 1 for size, stride in zip(shape, strides)])
+    return Buffer(matrix.storage, shape, strides, matrix.dtype, matrix.offset)
 
 
 def tile_cycles(table: Table, m: int, n: int, k: int) -> float:

@@ -191,6 +191,8 @@ def key(x: Any) -> Hashable:
 
 def same(a: Any, b: Any) -> bool:
     """Whether two sizes or shapes are always equal."""
+    if a is b:
+        return True
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(same, a, b))
     if isinstance(a, Size) or isinstance(b, Size):
@@ -200,6 +202,8 @@ def same(a: Any, b: Any) -> bool:
 
 def agree(a: Any, b: Any) -> bool:
     """Whether two sizes or shapes that must be equal are, in the example."""
+    if a is b:
+        return True
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(agree, a, b))
     if example(a) != example(b):
