@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Container, Hashable, Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -235,8 +236,8 @@ def _are_sizes(shape: list[Any]) -> bool:
 def _check_nesting(graph: Any) -> None:
     level = [graph]
     for _ in range(MOST_NESTING):
-        parts = (part for each in level for part in (each.values() if isinstance(each, dict) else each))
-        level = [part for part in parts if isinstance(part, (list, dict))]
+        parts = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
+        level = [part for part in parts if type(part) is list or type(part) is dict]
     if level:
         raise ValueError(f"its graph nests more than {MOST_NESTING} deep, which is the limit")
 
