@@ -30,21 +30,38 @@ cdef enum:
     SMALLEST_ALIGNED = 8192  # below this many bytes, changing NumPy's allocator costs more than alignment gains
 
 
+@cython.final
 cdef class Layout:
-    cdef cnp.dtype dtype
+    cdef readonly cnp.dtype dtype
     cdef int ndim
-    cdef int64_t nbytes
+    cdef bint is_symbolic  # then each size and stride is its place among a program's sizes
     cdef cnp.npy_intp shape[MOST_AXES]
     cdef cnp.npy_intp strides[MOST_AXES]
 
-    def __init__(self, tuple shape, tuple strides, cnp.dtype dtype):
+    def __init__(self, tuple shape, tuple strides, cnp.dtype dtype, bint is_symbolic=False):
         if len(shape) > MOST_AXES:
             raise ValueError(f"an array has at most {MOST_AXES} axes, got {len(shape)}")
-        self.dtype, self.ndim, nbytes = dtype, len(shape), dtype.itemsize
+        self.dtype, self.ndim, self.is_symbolic = dtype, len(shape), is_symbolic
         for i in range(self.ndim):
-            self.shape[i], self.strides[i] = shape[i], strides[i] * dtype.itemsize
-            nbytes *= shape[i]
-        self.nbytes = nbytes
+            self.shape[i], self.strides[i] = shape[i], strides[i] * (1 if is_symbolic else dtype.itemsize)
+
+    cdef inline Layout at(self, const int64_t *sizes):
+        if not self.is_symbolic:
+            return self
+        cdef Layout layout = Layout.__new__(Layout)
+        layout.dtype, layout.ndim = self.dtype, self.ndim
+        for i in range(self.ndim):
+            layout.shape[i], layout.strides[i] = sizes[self.shape[i]], sizes[self.strides[i]] * self.dtype.itemsize
+        return layout
+
+    def sizes(self):
+        return tuple([self.shape[i] for i in range(self.ndim)])
+
+    cdef cnp.ndarray allocate_result(self):
+        cdef int64_t nbytes = self.dtype.itemsize
+        for i in range(self.ndim):
+            nbytes *= self.shape[i]
+        return self.allocate(nbytes >= SMALLEST_ALIGNED)
 
     cpdef cnp.ndarray allocate(self, bint aligned=True):
         previous = PyDataMem_SetHandler(handler) if aligned else None
@@ -113,3 +130,13 @@ cpdef bytes signature(tuple arrays):
                 at += 2
         at += 1
     return key
+
+
+def without_sizes(bytes key not None):
+    cdef const int64_t *word = <const int64_t *>PyBytes_AS_STRING(key)
+    cdef Py_ssize_t at = 1
+    cdef list kinds = [word[0]]
+    while at < len(key) // 8:
+        kinds.append(word[at])
+        at += 1 if word[at] < 0 else 1 + 2 * (word[at] % 256)
+    return tuple(kinds)

@@ -11,7 +11,7 @@ cdef class Dispatcher:
     def run(self, tuple options, tuple arrays, out=None):
         cdef Executable program
         try:
-            found = self.plans.get((options, signature(arrays)))
+            found = self.plans.get((signature(arrays), None, options))
         except (TypeError, ValueError):  # an option that cannot be a key; the long path says what is wrong with it
             found = None
         if found is not None:

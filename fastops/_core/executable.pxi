@@ -1,7 +1,7 @@
 # A pipeline in the form that C runs.
 
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
-from libc.string cimport memcpy
+from cpython.tuple cimport PyTuple_Check
 
 import numpy as np
 
@@ -10,14 +10,24 @@ cdef extern from "fastops/stream.h":
         FO_MAX_WORDS
         FO_MAX_THREADS
         FO_FAULT_SLOT
+    ctypedef struct fo_argument:
+        int64_t word
+        int32_t size, slot
     ctypedef struct fo_primitive:
         fo_task_fn run
-        int64_t tasks, scratch_stride, words, ends_wave
-        int64_t word[FO_MAX_WORDS]
-        int32_t slot[FO_MAX_WORDS]
+        fo_argument tasks, scratch_stride
+        int64_t words, ends_wave
+        fo_argument arguments[FO_MAX_WORDS]
     ctypedef struct fo_pace:
         pass
-    void fo_run(const fo_primitive *, int64_t count, const int64_t *slots, int threads, fo_pace *, double *seconds) nogil
+    void fo_run(const fo_primitive *, int64_t count, const int64_t *slots, const int64_t *sizes, int threads,
+                double cycles, fo_pace *, double *seconds) nogil
+
+cdef enum:
+    TRANSIENT_SLOT = 1
+    SIZES_SLOT = FO_FAULT_SLOT + 1
+    THREADS = 0
+    CYCLES, TRANSIENT_BYTES, SAVED_BYTES, FIGURES
 
 MAX_THREADS = FO_MAX_THREADS
 PRIMITIVE_BYTES = sizeof(fo_primitive)
@@ -26,6 +36,10 @@ cdef int64_t runs = 0
 
 cdef set listening = set()
 observers = listening
+
+
+cpdef int64_t with_headroom(int64_t nbytes):
+    return nbytes + nbytes // 4 if nbytes < 1 << 26 else nbytes
 
 
 cdef class Workspace:
@@ -41,6 +55,7 @@ cdef class Workspace:
             if cnp.PyArray_DIM(<cnp.ndarray>block, 0) >= nbytes:
                 return block
             del block  # before its replacement is made
+            nbytes = with_headroom(nbytes)
         return Layout((nbytes,), (1,), np.dtype(np.uint8)).allocate()
 
     cpdef give(self, cnp.ndarray block):
@@ -48,76 +63,144 @@ cdef class Workspace:
             self.blocks.append(block)
 
 
-cdef class Executable:
-    cdef fo_primitive *pipeline
-    cdef int64_t count
-    cdef fo_pace pace
-    cdef readonly int64_t transient_bytes
-    cdef readonly int threads
-    cdef Py_ssize_t input_count
-    cdef tuple layouts
-    cdef readonly tuple restored
-    cdef int64_t restored_bytes
-    cdef readonly int64_t used
+@cython.final
+cdef class Code:
+    """What a program's copies for different sizes share."""
 
-    def __init__(self, list primitives, int threads, Py_ssize_t input_count, tuple layouts, int64_t transient_bytes,
-                 tuple restored):
-        cdef fo_primitive *p
-        cdef Py_ssize_t word
-        cdef double number
-        self.pipeline = <fo_primitive *>PyMem_Calloc(len(primitives) + 1, sizeof(fo_primitive))
-        if self.pipeline == NULL:
-            raise MemoryError
-        for address, tasks, scratch_stride, fields, floats, arguments, scratch, ends_wave in primitives:
-            assert len(fields) < FO_MAX_WORDS
-            p = &self.pipeline[self.count]
-            p.run, p.tasks, p.scratch_stride = <fo_task_fn><size_t>address, tasks, scratch_stride
-            p.words, p.ends_wave = len(fields) + 1, ends_wave
-            for name, value in (<dict>arguments).items():
-                word = (<dict>fields)[name]
-                if isinstance(value, tuple):
-                    storage, _, _, dtype, offset = value
-                    p.word[word], p.slot[word] = storage.offset + offset * dtype.itemsize, storage.slot
-                elif name in floats:
-                    number = value
-                    memcpy(&p.word[word], &number, 8)
-                elif value is not None:
-                    p.word[word] = int(value)
-            if scratch is not None:
-                p.word[p.words - 1], p.slot[p.words - 1] = scratch.offset, scratch.slot
-            self.count += 1
-        self.threads, self.input_count, self.layouts = threads, input_count, layouts
-        self.transient_bytes, self.used = transient_bytes, runs
-        self.restored, self.restored_bytes = restored, sum([array.nbytes for array in restored])
+    cdef fo_primitive *pipeline
+    cdef int64_t count, used
+    cdef fo_pace pace
+    cdef fo_argument figures[FIGURES]
+    cdef Tape tape
+    cdef Py_ssize_t input_count
+    cdef tuple layouts, restored
+    cdef int64_t restored_bytes
+    cdef object index_of
 
     def __dealloc__(self):
         PyMem_Free(self.pipeline)
 
-    cpdef tuple run(self, tuple inputs, Workspace workspace, cnp.ndarray out=None):
+    cdef int encode(self, fo_argument *argument, object value, bint is_float=False) except -1:
+        cdef double number
+        if type(value) is not int and (index := self.index_of(value, is_float)):
+            argument.size = index
+        elif is_float:
+            number = value
+            memcpy(&argument.word, &number, 8)
+        else:
+            argument.word = int(value)
+        return 0
+
+    cdef int add(self, tuple primitive) except -1:
+        cdef fo_primitive *p = &self.pipeline[self.count]
+        cdef fo_argument *argument
+        address, tasks, scratch_stride, fields, floats, arguments, scratch, ends_wave = primitive
+        assert len(fields) < FO_MAX_WORDS
+        p.run, p.words, p.ends_wave = <fo_task_fn><size_t>address, len(fields) + 1, ends_wave
+        self.encode(&p.tasks, tasks)
+        self.encode(&p.scratch_stride, scratch_stride)
+        for name, value in (<dict>arguments).items():
+            argument = &p.arguments[<Py_ssize_t>(<dict>fields)[name]]
+            if PyTuple_Check(value):
+                storage, _, _, dtype, offset = value
+                argument.slot = storage.slot
+                self.encode(argument, storage.offset + offset * dtype.itemsize)
+            elif value is not None:
+                self.encode(argument, value, name in floats)
+        if scratch is not None:
+            p.arguments[p.words - 1].slot = scratch.slot
+            self.encode(&p.arguments[p.words - 1], scratch.offset)
+        self.count += 1
+        return 0
+
+
+cdef bytes NO_SIZES = bytes(8)
+
+
+cdef class Executable:
+    cdef Code code
+    cdef bytes sizes
+    cdef readonly bytes words
+    cdef readonly int threads
+    cdef double cycles
+    cdef readonly int64_t transient_bytes, saved_bytes
+
+    def __init__(self, list primitives, tuple figures, Py_ssize_t input_count, tuple layouts, tuple restored, tape):
+        cdef Code code = Code()
+        code.pipeline = <fo_primitive *>PyMem_Calloc(len(primitives) + 1, sizeof(fo_primitive))
+        if code.pipeline == NULL:
+            raise MemoryError
+        code.index_of = tape.index_of
+        for primitive in primitives:
+            code.add(primitive)
+        for at in range(FIGURES):
+            code.encode(&code.figures[<int>at], figures[at])
+        code.input_count, code.layouts, code.used = input_count, layouts, runs
+        code.restored, code.restored_bytes = restored, sum([array.nbytes for array in restored])
+        code.tape, code.index_of, self.code, self.words = tape.finish(), None, code, b""
+        if code.tape is None:
+            self.take_sizes(NO_SIZES)
+
+    cdef void take_sizes(self, bytes sizes) noexcept:
+        cdef int64_t[FIGURES] figures
+        cdef const int64_t *size = <const int64_t *>PyBytes_AS_STRING(sizes)
+        for at in range(<int>FIGURES):
+            figures[at] = self.code.figures[at].word + size[self.code.figures[at].size]
+        self.sizes, self.threads, self.cycles = sizes, figures[<int>THREADS], figures[<int>CYCLES]
+        self.transient_bytes, self.saved_bytes = figures[<int>TRANSIENT_BYTES], figures[<int>SAVED_BYTES]
+
+    def at(self, bytes words not None):
+        sizes = self.code.tape.calculate(words) if self.code.tape is not None else None
+        if sizes is None:
+            return None
+        cdef Executable other = Executable.__new__(type(self))
+        other.code, other.words = self.code, words
+        setattr(other, "__dict__", getattr(self, "__dict__"))
+        other.take_sizes(sizes)
+        return other
+
+    @property
+    def used(self):
+        return self.code.used
+
+    @property
+    def restored(self):
+        return self.code.restored
+
+    @property
+    def size_bytes(self):
+        return len(self.sizes) + len(self.words)
+
+    def layout(self, Py_ssize_t index):
+        return (<Layout?>self.code.layouts[index]).at(<const int64_t *>PyBytes_AS_STRING(self.sizes))
+
+    cpdef tuple run(self, tuple inputs, Workspace workspace, cnp.ndarray out=None, bint is_timed=True):
         global runs
-        cdef Py_ssize_t at = FO_FAULT_SLOT + 1
+        cdef Code code = self.code
+        cdef Py_ssize_t at = SIZES_SLOT + 1
         cdef int64_t[3] fault = [0, 0, 0]
         cdef cnp.ndarray block = None, times = None
         cdef double *seconds = NULL
-        assert len(inputs) == self.input_count
+        assert len(inputs) == code.input_count and self.sizes is not None
+        cdef const int64_t *sizes = <const int64_t *>PyBytes_AS_STRING(self.sizes)
         runs += 1
-        self.used = runs
+        code.used = runs
         if out is None:
-            outputs = tuple([None if layout is None
-                             else (<Layout>layout).allocate((<Layout>layout).nbytes >= SMALLEST_ALIGNED)
-                             for layout in self.layouts])
+            outputs = tuple([None if layout is None else (<Layout>layout).at(sizes).allocate_result()
+                             for layout in code.layouts])
         else:
             outputs = (out,)
         if self.transient_bytes:
             block = workspace.take(self.transient_bytes)
-        if listening:
-            times = np.zeros(self.count)
+        if is_timed and listening:
+            times = np.zeros(code.count)
             seconds = <double *>cnp.PyArray_DATA(times)
 
-        cdef int64_t *slots = <int64_t *>PyMem_Malloc(8 * (at + len(inputs) + len(outputs)) + self.restored_bytes)
+        cdef int64_t *slots = <int64_t *>PyMem_Malloc(8 * (at + len(inputs) + len(outputs)) + code.restored_bytes)
         if slots == NULL:
             raise MemoryError
-        slots[0], slots[1], slots[FO_FAULT_SLOT] = 0, address_of(block), <int64_t>&fault[0]
+        slots[0], slots[<int>TRANSIENT_SLOT] = 0, address_of(block)
+        slots[FO_FAULT_SLOT], slots[<int>SIZES_SLOT] = <int64_t>&fault[0], <int64_t>sizes
         for array in inputs:
             slots[at] = address_of(array)
             at += 1
@@ -126,7 +209,7 @@ cdef class Executable:
             at += 1
         self.copy_restored(<char *>(slots + at), False)
         with nogil:
-            fo_run(self.pipeline, self.count, slots, self.threads, &self.pace, seconds)
+            fo_run(code.pipeline, code.count, slots, sizes, self.threads, self.cycles, &code.pace, seconds)
         if fault[0]:
             self.copy_restored(<char *>(slots + at), True)
         PyMem_Free(slots)
@@ -142,7 +225,7 @@ cdef class Executable:
 
     cdef void copy_restored(self, char *backup, bint back):
         cdef cnp.ndarray array
-        for array in self.restored:
+        for array in self.code.restored:
             if back:
                 memcpy(cnp.PyArray_DATA(array), backup, cnp.PyArray_NBYTES(array))
             else:
@@ -150,7 +233,7 @@ cdef class Executable:
             backup += cnp.PyArray_NBYTES(array)
 
     cpdef bint can_write(self, object out, tuple inputs, bint in_place):
-        cdef Layout layout = self.layouts[0]
+        cdef Layout layout = (<Layout>self.code.layouts[0]).at(<const int64_t *>PyBytes_AS_STRING(self.sizes))
         if not (is_plain(out) and cnp.PyArray_ISWRITEABLE(<cnp.ndarray>out) and layout.describes(out)):
             return False
         for array in inputs:

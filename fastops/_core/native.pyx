@@ -9,6 +9,7 @@ cnp.import_array()
 
 include "registry.pxi"
 include "arrays.pxi"
+include "tape.pxi"
 include "executable.pxi"
 include "dispatch.pxi"
 include "gate.pxi"

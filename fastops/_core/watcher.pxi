@@ -29,6 +29,9 @@ cdef extern from "Python.h":
     void PyThreadState_EnterTracing(ThreadState *thread)
     void PyThreadState_LeaveTracing(ThreadState *thread)
     object globals_of(PyFrameObject *frame)
+    object PyObject_GenericGetAttr(object thing, object name)
+    int PyGC_Disable()
+    int PyGC_Enable()
     int PyTrace_CALL, PyTrace_RETURN, PyTrace_C_CALL
 
 cdef enum:
@@ -93,3 +96,25 @@ cdef int watch(PyObject *argument, PyFrameObject *frame, int event, PyObject *de
     elif event == PyTrace_C_CALL and (innermost == WATCHED or innermost == BUILTINS):
         self.called_builtin(<object><PyObject *>frame, <object>detail)
     return 0
+
+
+def attribute_hook(active, report):
+    """A `__getattribute__`. Nearly all reads are our own, and in Python it would be a third of a trace."""
+
+    def hook(thing, name):
+        tracer = active.get()
+        if tracer is None or not tracer.in_users_code:
+            return PyObject_GenericGetAttr(thing, name)
+        return report(tracer, thing, name)
+
+    return hook
+
+
+def without_collecting(function, *args):
+    """Planning makes many objects that live until it ends, and each collection would go through all of them."""
+    was_enabled = PyGC_Disable()
+    try:
+        return function(*args)
+    finally:
+        if was_enabled:
+            PyGC_Enable()

@@ -11,6 +11,7 @@ from fastops._plan.buffer import INT32, SAMPLE_SCALE
 from fastops._plan.forms import WORDS, Form
 from fastops._plan.target import Target
 from fastops._support.arrays import FLOAT32, FLOAT64, INT64
+from fastops._support.symbolic import ceil_div, even_block, maximum, minimum
 
 
 class Kernel(NamedTuple):
@@ -80,10 +81,9 @@ class Table:
 
     def panel(self, columns: int, rows: int = Target.LOWEST_TILE) -> int:
         """The width of the panels, as equal as can be, that a product with these columns and rows is cut into."""
-        vectors = max(1, -(-columns // self.lanes))
-        widest = sum(height >= min(rows, Target.LOWEST_TILE) for height in self.tile_rows)
-        panels = -(-vectors // widest)
-        return -(-vectors // panels) * self.lanes
+        vectors = maximum(1, ceil_div(columns, self.lanes))
+        widest = sum([height >= minimum(rows, Target.LOWEST_TILE) for height in self.tile_rows])
+        return even_block(vectors, widest) * self.lanes
 
 
 @cache

@@ -2,11 +2,7 @@
 // shares for all the inputs under it, and here each input pixel gathers its own.
 #include "epilogue.h"
 #include "long_sum.h"
-
-// Along one axis, an input's shares lie evenly spaced.
-typedef struct {
-    dim first, count;
-} share_run;
+#include "tables.h"
 
 INLINE vec sum_shares(const int LONG, const real *from, dim rows, dim row_step, dim columns, dim column_step,
                       dim n) {

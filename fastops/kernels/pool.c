@@ -3,12 +3,7 @@
 #include "batch_norm.h"
 #include "epilogue.h"
 #include "long_sum.h"
-
-// Along one axis: output i covers inputs [start, end), and an average divides by the product of both axes'
-// counts.
-typedef struct {
-    dim start, end, count;
-} pool_window;
+#include "tables.h"
 
 RECORD(pooling, {
     const pool_window *down, *across; // for each output row and column

@@ -11,20 +11,26 @@
 // value.
 #define FO_FAULT_SLOT 2
 
-// A kernel with fixed arguments. Argument i is `word[i] + slots[slot[i]]`. Slot 0 holds zero, so
-// numbers and fixed addresses use it; the other slots hold the addresses that are bound at each call.
-// The last word is the scratch of thread 0, and each further thread's lies `scratch_stride` bytes on.
+// A number that is `word + sizes[size]`. sizes[0] is zero, and the others follow from the arguments' shapes.
+typedef struct {
+    int64_t word;
+    int32_t size;
+    int32_t slot; // an address also adds `slots[slot]`, which is bound at each call; slots[0] is zero
+} fo_argument;
+
+// A kernel with its arguments. The last is the scratch of thread 0, and each further thread's lies
+// `scratch_stride` bytes on.
 typedef struct {
     fo_task_fn run;
-    int64_t tasks, scratch_stride, words;
+    fo_argument tasks, scratch_stride;
+    int64_t words;
     int64_t ends_wave; // the next primitive must wait until this one, and all before it, are done
-    int64_t word[FO_MAX_WORDS];
-    int32_t slot[FO_MAX_WORDS];
+    fo_argument arguments[FO_MAX_WORDS];
 } fo_primitive;
 
-// Runs the primitives in order on at most `threads` threads. With `seconds`, adds each one's time to it.
-// It stops after the wave in which a check fails.
-void fo_run(const fo_primitive *pipeline, int64_t count, const int64_t *slots, int threads, fo_pace *pace,
-            double *seconds);
+// Runs the primitives in order on at most `threads` threads. `cycles` is the planner's guess at their work.
+// With `seconds`, adds each one's time to it. It stops after the wave in which a check fails.
+void fo_run(const fo_primitive *pipeline, int64_t count, const int64_t *slots, const int64_t *sizes,
+            int threads, double cycles, fo_pace *pace, double *seconds);
 
 #endif

@@ -27,6 +27,7 @@ double fo_now(void);
 // What is known of one pipeline's speed; zeros at first. Races between callers only blur it.
 typedef struct {
     _Atomic double alone;       // seconds of its latest run without the team
+    _Atomic double cycles;      // of that run; it tells nothing of a run at quite other sizes
     _Atomic double since_trial; // the team's time on it since then, in multiples of one thread's
     _Atomic int trial_runs;     // those that are still to be made without the team
 } fo_pace;
@@ -35,7 +36,7 @@ typedef struct {
 // work is small. The stream asks before each run whether to use the team, and reports how long the run took.
 // `estimate` is what one thread would have needed, going by the team's own times.
 int fo_team_pays(const fo_pace *pace, double now);
-void fo_team_report(fo_pace *pace, double now, double took, double estimate);
-void fo_team_report_alone(fo_pace *pace, double took);
+void fo_team_report(fo_pace *pace, double cycles, double now, double took, double estimate);
+void fo_team_report_alone(fo_pace *pace, double cycles, double took);
 
 #endif

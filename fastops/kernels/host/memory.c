@@ -57,7 +57,15 @@ static header *uncache(size_t index) {
     return h;
 }
 
+// A block that may be cached has one of eight sizes for each doubling, so it serves results of similar sizes.
+static size_t size_class(size_t bytes) {
+    if (bytes < SMALLEST_CACHED || bytes > CACHED_BYTES) return bytes;
+    const size_t step = (size_t)1 << (60 - __builtin_clzll(bytes));
+    return (bytes + step - 1) / step * step;
+}
+
 void *fo_allocate(size_t bytes) {
+    bytes = size_class(bytes);
     for (size_t i = cached_blocks; bytes >= SMALLEST_CACHED && i-- > 0;) {
         if (cache[i]->bytes == bytes) return uncache(i) + 1;
     }

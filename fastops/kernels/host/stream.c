@@ -25,24 +25,30 @@ typedef struct {
 typedef struct {
     const fo_primitive *pipeline;
     int64_t count;
-    const int64_t *slots;
+    const int64_t *slots, *sizes;
     double *seconds;
     int threads;
     counter *cursors;  // for each home range: (primitive << TASK_BITS) + the tasks taken from it
     counter *finished; // tasks finished since the pipeline began
 } stream;
 
-// Fills in the arguments and returns this thread's scratch.
-static void *bind(const fo_primitive *p, const int64_t *slots, int thread, int64_t *arguments) {
-    const int64_t last = p->words - 1;
-    for (int64_t i = 0; i < last; i++) arguments[i] = p->word[i] + slots[p->slot[i]];
-    return (void *)(intptr_t)(p->word[last] + slots[p->slot[last]] + thread * p->scratch_stride);
+static int64_t value_of(const stream *s, fo_argument x) {
+    return x.word + s->sizes[x.size] + s->slots[x.slot];
 }
 
-static void run_alone(const fo_primitive *p, const int64_t *slots) {
+// Fills in the arguments and returns this thread's scratch.
+static void *bind(const stream *s, const fo_primitive *p, int thread, int64_t *arguments) {
+    const int64_t last = p->words - 1;
+    for (int64_t i = 0; i < last; i++) arguments[i] = value_of(s, p->arguments[i]);
+    return (void *)(intptr_t)(value_of(s, p->arguments[last]) + thread * value_of(s, p->scratch_stride));
+}
+
+static void run_alone(const stream *s, const fo_primitive *p) {
+    const int64_t tasks = value_of(s, p->tasks);
+    if (tasks == 0) return; // a form that these sizes do not take
     int64_t arguments[FO_MAX_WORDS];
-    void *scratch = bind(p, slots, 0, arguments);
-    for (int64_t task = 0; task < p->tasks; task++) p->run(arguments, task, scratch);
+    void *scratch = bind(s, p, 0, arguments);
+    for (int64_t task = 0; task < tasks; task++) p->run(arguments, task, scratch);
 }
 
 // The next of a home range's `size` tasks, or -1.
@@ -59,15 +65,17 @@ static int64_t take(counter *cursor, int64_t primitive, int64_t size) {
 // Runs what this thread can get of a primitive's tasks.
 static void share(const stream *s, int64_t index, int thread) {
     const fo_primitive *p = s->pipeline + index;
-    if (p->tasks == 1) { // the caller's cache is the likeliest to hold a small step's data
-        if (thread == 0) run_alone(p, s->slots), atomic_fetch_add(&s->finished->value, 1);
+    const int64_t tasks = value_of(s, p->tasks);
+    if (tasks == 0) return;
+    if (tasks == 1) { // the caller's cache is the likeliest to hold a small step's data
+        if (thread == 0) run_alone(s, p), atomic_fetch_add(&s->finished->value, 1);
         return;
     }
     int64_t arguments[FO_MAX_WORDS], done = 0;
-    void *scratch = bind(p, s->slots, thread, arguments);
+    void *scratch = bind(s, p, thread, arguments);
     for (int turn = 0; turn < s->threads; turn++) {
         const int home = (thread + turn) % s->threads;
-        const int64_t first = p->tasks * home / s->threads, size = p->tasks * (home + 1) / s->threads - first;
+        const int64_t first = tasks * home / s->threads, size = tasks * (home + 1) / s->threads - first;
         for (int64_t task; (task = take(s->cursors + home, index, size)) >= 0; done++)
             p->run(arguments, first + task, scratch);
     }
@@ -100,10 +108,10 @@ static double work(const stream *s, int thread) {
         if (seconds) seconds[index] -= fo_now();
         if (s->threads > 1) {
             share(s, index, thread);
-            goal += p->tasks;
+            goal += value_of(s, p->tasks);
             if (p->ends_wave || s->seconds) waited += wait_for(s, goal); // a timed primitive runs by itself
         } else {
-            run_alone(p, s->slots);
+            run_alone(s, p);
         }
         if (seconds) seconds[index] += fo_now();
         if (p->ends_wave && __atomic_load_n(fault, __ATOMIC_RELAXED)) break;
@@ -133,18 +141,18 @@ static double work_in_team(stream s, int threads) {
 }
 #endif
 
-void fo_run(const fo_primitive *pipeline, int64_t count, const int64_t *slots, int threads, fo_pace *pace,
-            double *seconds) {
-    const stream s = {pipeline, count, slots, seconds, 1, NULL, NULL};
+void fo_run(const fo_primitive *pipeline, int64_t count, const int64_t *slots, const int64_t *sizes,
+            int threads, double cycles, fo_pace *pace, double *seconds) {
+    const stream s = {pipeline, count, slots, sizes, seconds, 1, NULL, NULL};
 #ifdef _OPENMP
     if (threads > 1) {
         const double start = fo_now();
         if (fo_team_pays(pace, start)) {
             const double estimate = work_in_team(s, threads), end = fo_now();
-            fo_team_report(pace, end, end - start, estimate);
+            fo_team_report(pace, cycles, end, end - start, estimate);
         } else {
             work(&s, 0);
-            fo_team_report_alone(pace, fo_now() - start);
+            fo_team_report_alone(pace, cycles, fo_now() - start);
         }
         return;
     }

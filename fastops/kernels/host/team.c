@@ -47,13 +47,15 @@ static void bank(double now, double gain) {
 #define LONGEST_TRIAL 0.005 // seconds; a longer pipeline has work enough for what it hands over
 #define TRIAL_RUNS 2        // the first only gathers the data in one cache
 #define TEAM_PER_TRIAL 200  // in the unit of `since_trial`, so trials take about 1% of the time
+#define MOST_GROWTH 1.25    // of the work, within which a trial's time is scaled to other sizes
 
 int fo_team_pays(const fo_pace *pace, double now) {
     return now >= PEEK(resting_until) && !PEEK(pace->trial_runs);
 }
 
-void fo_team_report(fo_pace *pace, double now, double took, double estimate) {
-    const double measured = PEEK(pace->alone),
+void fo_team_report(fo_pace *pace, double cycles, double now, double took, double estimate) {
+    const double growth = (cycles + 1) / (PEEK(pace->cycles) + 1);
+    const double measured = growth < MOST_GROWTH && growth > 1 / MOST_GROWTH ? PEEK(pace->alone) * growth : 0,
                  alone = measured > 0 && measured < estimate ? measured : estimate;
     bank(now, alone - took); // a measurement that has become too low brings on a rest, which renews it
     if (alone <= 0 || alone > LONGEST_TRIAL) return;
@@ -61,10 +63,10 @@ void fo_team_report(fo_pace *pace, double now, double took, double estimate) {
     if (PEEK(pace->since_trial) > TEAM_PER_TRIAL) POKE(pace->trial_runs, TRIAL_RUNS);
 }
 
-void fo_team_report_alone(fo_pace *pace, double took) {
+void fo_team_report_alone(fo_pace *pace, double cycles, double took) {
     const int runs = PEEK(pace->trial_runs);
     if (runs) POKE(pace->trial_runs, runs - 1);
-    POKE(pace->alone, took), POKE(pace->since_trial, 0);
+    POKE(pace->alone, took), POKE(pace->cycles, cycles), POKE(pace->since_trial, 0);
 }
 
 static _Thread_local int stated_limit = FO_MAX_THREADS;
