@@ -154,7 +154,10 @@ def integer(name: str, value: Any, least: int = -(2**63), most: int = 2**63 - 1)
 def size(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> Any:
     """An integer, which may be symbolic."""
     checked = integer(name, symbolic.example(value), least, most)
-    return value if isinstance(value, symbolic.Size) else checked
+    if type(value) is not symbolic.Size:
+        return checked
+    symbolic.holds(value >= least), symbolic.holds(value <= most)  # as the example is
+    return value
 
 
 def count(name: str, value: Any) -> int:
@@ -192,6 +195,12 @@ def number(name: str, value: Any, least: float = -inf, most: float = inf, finite
         bounds = f" from {least} to {most}" if most < inf else f" of at least {least}" if least > -inf else ""
         raise ValueError(f"{name} must be a {'finite number' if finite else 'number'}{bounds}, got {value}")
     return float(value)
+
+
+def real(name: str, value: Any) -> Any:
+    """A finite number, which may be symbolic."""
+    checked = number(name, symbolic.example(value))
+    return value * 1.0 if type(value) is symbolic.Size else checked
 
 
 def non_negative(name: str, value: Any) -> float:

@@ -21,6 +21,15 @@ def optimizer(state: State, moments: int, new_stream: Callable[[], object]) -> S
     return {**state, "_state": whole, "_stream": state.get("_stream") or new_stream()}
 
 
+class Dropped:
+    """Takes the state of an object whose class has gone."""
+
+
+def text_predictor(state: State) -> State:
+    """85bf80b's has a `Padding`, which filled batches up to a few sizes."""
+    return {name: part for name, part in state.items() if name != "_padded"}
+
+
 def training_record(record: State) -> State:
     """A checkpoint's record of training. 38f40c7's has no streams of noise."""
     return {"noise": {}, **record}

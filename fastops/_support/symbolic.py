@@ -1,305 +1,224 @@
-"""Symbolic sizes, which stand for the free axes while a model is exported.
+"""Functions of numbers that may be symbolic; see size.py.
 
-A `Size` stands where an int would, in shapes and attributes, and remembers how it follows from the free axes. It is a
-polynomial, so that (8 n) // n is the int 8. The functions here take ints too.
-
-The package's own code may compare sizes, and gets the example's answer, so `<` is for checks alone. An equality that
-holds only by the example becomes a *requirement* of the exported model. So a shape check needs no change, and a
-shortcut that should have asked `same` makes a model that refuses other sizes, not a wrong one. Users' code may not
-compare them.
+Code that traces or plans is written once, for ints and Sizes alike. Each `if` on a Size costs a guard, and so perhaps
+another plan: `minimum`, `maximum` and `select` cost none. An export has no guards, so code that it runs compares sizes
+only by `same`, `agree` and `holds`.
 """
 
-from __future__ import annotations
-
-import math
 import operator
-import sys
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextvars import ContextVar
+from functools import lru_cache, wraps
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-Terms = tuple[tuple[tuple[int, ...], int], ...]  # each product of atoms, by their numbers, with its coefficient
-GROWTH = 1024  # of every free axis, in the second sample of a size
-OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
-    "+": operator.add,
-    "*": operator.mul,
-    "//": operator.floordiv,
-    "/": lambda a, b: a / b if b else a * math.inf,  # as in NumPy, since a batch may be empty
-    "**": math.pow,
-    "least": min,
-    "most": max,
-    "floor": lambda a, _: math.floor(a),
-}
-_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
-    np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul, np.divide: operator.truediv,
-    np.floor_divide: operator.floordiv, np.remainder: operator.mod, np.power: operator.pow, np.sqrt: lambda n: n**0.5,
-    np.minimum: lambda a, b: minimum(a, b), np.maximum: lambda a, b: maximum(a, b),
-}  # fmt: skip
+from fastops._support.size import Size, Symbols, calculate
 
+__all__ = ["Size", "Symbols", "calculate"]
 
-class Atom(NamedTuple):
-    """What a polynomial cannot express: one of OPERATORS, or the "axis" `b` of input `a`."""
-
-    symbol: str
-    a: Any
-    b: Any
-    samples: tuple[float, float]  # in the example, and with all free axes grown
-    natural: bool  # it is an int, and never negative
-
-
-class Symbols:
-    """The symbols of one export. `lift` makes a traced value of a size that meets an array."""
-
-    def __init__(self, lift: Callable[[Size], Any]) -> None:
-        self.lift, self.atoms = lift, list[Atom]()
-        self.requirements: dict[Hashable, tuple[Any, Any]] = {}  # pairs that must be equal
-        self._numbers: dict[Hashable, int] = {}
-
-    def axis(self, number: int, axis: int, example: int) -> Size:
-        return self.size_of(Atom("axis", number, axis, (example, example + GROWTH), True))
-
-    def size_of(self, atom: Atom) -> Size:
-        number = self._numbers.setdefault((atom.symbol, key(atom.a), key(atom.b)), len(self.atoms))
-        if number == len(self.atoms):
-            self.atoms.append(atom)
-        return Size(self, (((number,), 1),))
-
-    def polynomial(self, terms: Iterable[tuple[tuple[int, ...], int]]) -> Any:
-        total = Counter[tuple[int, ...]]()
-        for atoms, coefficient in terms:
-            total[tuple(sorted(atoms))] += coefficient
-        kept = tuple(sorted(term for term in total.items() if term[1]))
-        return Size(self, kept) if any(atoms for atoms, _ in kept) else total[()]
-
-
-def _arithmetic(formula: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    def forward(a: Any, b: Any) -> Any:
-        a, b = (int(x) if isinstance(x, (int, np.integer, np.bool_)) else x for x in (a, b))
-        a, b = (float(x) if isinstance(x, np.floating) else x for x in (a, b))
-        return formula(a, b) if all(isinstance(x, (int, float, Size)) for x in (a, b)) else NotImplemented
-
-    return forward, lambda a, b: forward(b, a)
-
-
-def _ordering(compare: Callable[[Any, Any], bool]) -> Callable[..., Any]:
-    def method(size: Size, other: Any) -> Any:
-        if not isinstance(other, (int, float, np.number, Size)):
-            return NotImplemented
-        size._refuse_users()
-        return compare(size.example, example(other))
-
-    return method
-
-
-class Size:
-    __slots__ = ("example", "symbols", "grown", "terms")
-
-    def __init__(self, symbols: Symbols, terms: Terms) -> None:
-        self.symbols, self.terms = symbols, terms
-        self.example, self.grown = (
-            sum(factor * math.prod(symbols.atoms[atom].samples[sample] for atom in atoms) for atoms, factor in terms)
-            for sample in (0, 1)
-        )
-
-    def parts(self) -> tuple[str, Any, Any]:
-        """The last step in calculating it: a symbol as in an Atom, and two operands."""
-        build, half, (atoms, factor) = self.symbols.polynomial, len(self.terms) // 2, self.terms[0]
-        if half:
-            return "+", build(self.terms[half:]), build(self.terms[:half])
-        if factor != 1 or len(atoms) > 1:
-            return "*", build([(atoms[:1], 1)]), build([(atoms[1:], factor)])
-        return self.symbols.atoms[atoms[0]][:3]
-
-    __add__, __radd__ = _arithmetic(lambda a, b: calculate("+", a, b))
-    __sub__, __rsub__ = _arithmetic(lambda a, b: a + b * -1)
-    __mul__, __rmul__ = _arithmetic(lambda a, b: calculate("*", a, b))
-    __truediv__, __rtruediv__ = _arithmetic(lambda a, b: calculate("/", a, b))
-    __floordiv__, __rfloordiv__ = _arithmetic(lambda a, b: calculate("//", a, b))
-    __mod__, __rmod__ = _arithmetic(lambda a, b: a - a // b * b)
-    __pow__, __rpow__ = _arithmetic(
-        lambda a, b: math.prod([a] * b) if type(b) is int and 0 <= b <= 8 else calculate("**", a, b)
-    )
-    __lt__, __le__, __gt__, __ge__ = map(_ordering, (operator.lt, operator.le, operator.gt, operator.ge))
-
-    def __neg__(self) -> Any:
-        return self * -1
-
-    def __floor__(self) -> Any:
-        return self if is_whole(self) else calculate("floor", self, 0)
-
-    def __ceil__(self) -> Any:
-        return -math.floor(-self)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        inputs = tuple(x.item() if isinstance(x, (np.ndarray, np.number)) and not x.ndim else x for x in inputs)
-        if ufunc in _UFUNCS and not kwargs and all(isinstance(x, (int, float, Size)) for x in inputs):
-            return _UFUNCS[ufunc](*inputs)
-        return getattr(ufunc, method)(*(self.symbols.lift(x) if isinstance(x, Size) else x for x in inputs), **kwargs)
-
-    def __eq__(self, other: object) -> Any:
-        return self._equals(other)
-
-    def __ne__(self, other: object) -> Any:
-        equal = self._equals(other)
-        return equal if equal is NotImplemented else not equal
-
-    def _equals(self, other: Any) -> Any:
-        """It counts as neither 0 nor 1, for which there are many shortcuts: so the example may have a batch of one."""
-        if not isinstance(other, (int, float, np.number, Size)):
-            return NotImplemented
-        if same(self, other):
-            return True
-        self._refuse_users(depth=3)
-        return (isinstance(other, Size) or other not in (0, 1)) and agree(self, other)
-
-    def __hash__(self) -> int:
-        return hash(self.example)
-
-    def __bool__(self) -> bool:
-        self._refuse_users()
-        return True
-
-    def _refuse_users(self, depth: int = 2) -> None:
-        if not sys._getframe(depth).f_globals.get("__name__", "").startswith("fastops."):
-            raise TypeError(f"export: a comparison or a branch cannot follow the free size {self}. {_FIX}")
-
-    def __index__(self) -> NoReturn:
-        raise TypeError(
-            f"export: the free size {self} cannot become a Python number, as len, int, float, range and np.zeros make "
-            "it. Compute with x.shape[0] itself, and make arrays of such a size from traced ones, as in "
-            f"np.zeros_like(x, shape=(n, 8)) or F.detach(table)[:n]. {_FIX}"
-        )
-
-    __int__ = __float__ = __round__ = __index__
-
-    def __deepcopy__(self, _: object) -> Size:
-        return self  # it never changes
-
-    def __repr__(self) -> str:
-        return f"<{self.example}>"
-
-
-_FIX = "If the axis is always the same, leave it out of dynamic"
+Function = TypeVar("Function", bound=Callable[..., Any])
+Choice = TypeVar("Choice", bound=tuple[Any, ...])
+PLANNING: ContextVar[Symbols | None] = ContextVar("the symbols of the plan that is being made", default=None)
 
 
 def key(x: Any) -> Hashable:
-    """Equal for sizes that are equal whatever the free axes are, and for tuples of those."""
-    return ("size", x.terms) if isinstance(x, Size) else tuple(map(key, x)) if isinstance(x, tuple) else repr(x)
+    """Equal for sizes that are equal whatever the words are, and for tuples of those. Hashing it fixes nothing."""
+    if type(x) is Size:
+        return x.key
+    if isinstance(x, tuple):
+        return tuple([each if type(each) is int else key(each) for each in x])
+    return repr(x) if isinstance(x, float) else x
 
 
-def same(a: Any, b: Any) -> bool:
-    """Whether two sizes or shapes are always equal."""
-    if a is b:
-        return True
-    if isinstance(a, tuple):
-        return len(a) == len(b) and all(map(same, a, b))
-    if isinstance(a, Size) or isinstance(b, Size):
-        return key(a) == key(b)
-    return a == b
+def cached(function: Function) -> Function:
+    """As `lru_cache`: a network repeats its layers. What follows from Sizes is kept only for their plan."""
+    plain = lru_cache(512)(function)
 
+    @wraps(function)
+    def call(*arguments: Any) -> Any:
+        if (symbols := PLANNING.get()) is None:
+            return plain(*arguments)
+        if (name := (function, key(arguments))) not in symbols.remembered:
+            symbols.remembered[name] = function(*arguments)
+        return symbols.remembered[name]
 
-def agree(a: Any, b: Any) -> bool:
-    """Whether two sizes or shapes that must be equal are, in the example."""
-    if a is b:
-        return True
-    if isinstance(a, tuple):
-        return len(a) == len(b) and all(map(agree, a, b))
-    if example(a) != example(b):
-        return False
-    if not same(a, b):
-        (a if isinstance(a, Size) else b).symbols.requirements[frozenset(map(key, (a, b)))] = a, b
-    return True
+    return cast(Function, call)
 
 
 def example(x: Any) -> Any:
-    return x.example if isinstance(x, Size) else x
+    """No guard comes of this, so no result may depend on it."""
+    return x.example if type(x) is Size else x
+
+
+def at(words: bytes) -> Callable[[Any], Any]:
+    """A function that gives what a Size, or a tuple that holds some, is in the call that these words describe."""
+    known, numbers = dict[object, Any](), memoryview(words).cast("q")
+
+    def value(x: Any) -> Any:
+        if type(x) is not Size:
+            parts = map(value, x) if isinstance(x, tuple) and words else None
+            return x if parts is None else type(x)(*parts) if hasattr(x, "_fields") else tuple(parts)
+        pending = [x]
+        while pending:
+            size = pending[-1]
+            if missing := [each for each in size.operands if type(each) is Size and each.key not in known]:
+                pending += missing
+            elif pending.pop().key not in known:
+                known[size.key] = size.value(numbers, [known[o.key] if type(o) is Size else o for o in size.operands])
+        return known[x.key]
+
+    return value
+
+
+def words_behind(sizes: Iterable[Size]) -> set[int]:
+    """The places of the words that these follow from."""
+    pending, seen = list(sizes), dict[object, Size]()
+    while pending:
+        if type(size := pending.pop()) is Size and size.key not in seen:
+            seen[size.key] = size
+            pending += size.operands
+    return {size.operands[0] for size in seen.values() if size.symbol == "word"}
 
 
 def is_symbolic(*numbers: Any) -> bool:
-    return any(isinstance(number, Size) for number in numbers)
+    return Size in map(type, numbers)
 
 
 def is_whole(x: Any) -> bool:
-    return isinstance(example(x), (int, np.integer)) and not isinstance(x, bool)
+    return isinstance(x, (int, np.integer)) and not isinstance(x, bool)
 
 
 def is_natural(x: Any) -> bool:
     """Whether it is known never to be negative."""
-    if not isinstance(x, Size):
-        return is_whole(x) and x >= 0
-    return all(factor >= 0 and all(x.symbols.atoms[atom].natural for atom in atoms) for atoms, factor in x.terms)
+    return is_whole(x) and (x.bounds[0] if type(x) is Size else x) >= 0
+
+
+# Comparing.
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two sizes or shapes are equal, for a shortcut. In an export they must always be."""
+    if a is b:
+        return True
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    size = a if type(a) is Size else b if type(b) is Size else None
+    return a == b if size is None else size.symbols.same(a, b)
+
+
+def agree(a: Any, b: Any) -> bool:
+    """Whether two sizes or shapes that must be equal are. In an export that becomes a requirement of the file."""
+    if a is b:
+        return True
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(agree, a, b))
+    size = a if type(a) is Size else b if type(b) is Size else None
+    return a == b if size is None else size.symbols.agree(a, b)
+
+
+def holds(condition: Any) -> bool:
+    """For a check that raises. An export checks the example, since a loaded model checks its own sizes again."""
+    return condition.symbols.holds(condition) if type(condition) is Size else bool(condition)
+
+
+def is_empty(shape: Iterable[Any]) -> bool:
+    """For a check or a shortcut. An export takes a free size not to be 0."""
+    return any([same(size, 0) for size in shape])
+
+
+def settled(x: Any) -> Any:
+    """The number, for one that seldom changes, such as a logarithm. Each value has plans of its own."""
+    if type(x) is Size and x == x.example:
+        return x.example
+    return x
+
+
+def unfix(sizes: Sequence[Any]) -> None:
+    """Takes back the latest fixes, if they are of these sizes: their numbers have been read, but not used."""
+    for size in reversed(sizes):
+        if type(size) is Size and (fixes := size.symbols.fixes) and fixes[-1].size is size:
+            fixes.pop()
+
+
+# Calculating without a branch.
 
 
 def minimum(a: Any, b: Any) -> Any:
-    return calculate("least", a, b)
+    if type(a) is Size or type(b) is Size:
+        return calculate("least", a, b)
+    return b if b < a else a
 
 
 def maximum(a: Any, b: Any) -> Any:
-    return calculate("most", a, b)
+    if type(a) is Size or type(b) is Size:
+        return calculate("most", a, b)
+    return b if b > a else a
 
 
-def calculate(symbol: str, a: Any, b: Any) -> Any:
-    if not (isinstance(a, Size) or isinstance(b, Size)):
-        return OPERATORS[symbol](a, b)
-    a, b = (int(x) if isinstance(x, bool) else x for x in (a, b))
-    symbols, whole = (a if isinstance(a, Size) else b).symbols, is_whole(a) and is_whole(b)
-    if whole and symbol == "+":
-        return symbols.polynomial(_terms(a) + _terms(b))
-    if whole and symbol == "*":
-        return symbols.polynomial((x + y, m * n) for x, m in _terms(a) for y, n in _terms(b))
-    if whole and symbol == "//" and len(_terms(b)) == 1 and not same(quotient := _divisible_part(symbols, a, b), 0):
-        return quotient + (a - quotient * b) // b
-    if whole and symbol in ("least", "most") and (is_natural(a - b) or is_natural(b - a)):
-        return a if is_natural(a - b) == (symbol == "most") else b
-    if symbol == "//" and not whole:
-        return math.floor(a / b) * 1.0
-    if symbol == "//" and same(a, 0):
-        return 0
-    first, second = (OPERATORS[symbol](*pair) for pair in zip(_samples(a), _samples(b)))
-    natural = (
-        whole and symbol in ("//", "least", "most") and (any if symbol == "most" else all)(map(is_natural, (a, b)))
-    )
-    samples = (first, second) if whole or symbol == "floor" else (float(first), float(second))
-    return symbols.size_of(Atom(symbol, a, b, samples, natural))
+def clipped(x: Any, low: Any, high: Any) -> Any:
+    """`low` wins over `high`."""
+    return maximum(minimum(x, high), low)
 
 
-def _terms(x: Any) -> Terms:
-    return x.terms if isinstance(x, Size) else (((), int(x)),)
+def select(condition: Any, yes: Any, no: Any) -> Any:
+    if type(condition) is Size:
+        return condition.symbols.apply("select", condition, yes, no)
+    return yes if condition else no
 
 
-def _samples(x: Any) -> tuple[float, float]:
-    return (x.example, x.grown) if isinstance(x, Size) else (x, x)
+def negation(condition: Any) -> Any:
+    return condition ^ True
 
 
-def _divisible_part(symbols: Symbols, a: Any, b: Any) -> Any:
-    """What a // b is without dividing any atom, for a `b` of one term."""
-    ((divisors, size),) = _terms(b)
-    return symbols.polynomial(
-        (tuple((Counter(atoms) - Counter(divisors)).elements()), factor // size)
-        for atoms, factor in _terms(a)
-        if Counter(divisors) <= Counter(atoms) and (factor % size == 0 or not atoms)
-    )
+def best(choices: Iterable[Choice], cost: Callable[[Choice], Any]) -> tuple[Any, ...]:
+    """As `min`, of tuples of numbers."""
+    first, *others = {key(choice): choice for choice in choices}.values()
+    chosen, lowest = tuple(first), cost(first) if others else 0
+    for choice in others:
+        is_better = (own := cost(choice)) < lowest
+        chosen, lowest = tuple([select(is_better, *pair) for pair in zip(choice, chosen)]), minimum(lowest, own)
+    return chosen
+
+
+def single(x: Any) -> Any:
+    """Rounded to float32."""
+    return x.symbols.single(x) if type(x) is Size else calculate("single", x, 0)
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    if type(a) is Size or type(b) is Size:
+        return (a if type(a) is Size else b).symbols.divide("ceil_div", a, b)
+    return -(-a // b)
+
+
+def round_up(a: Any, b: Any) -> Any:
+    return -(-a // b) * b if type(a) is type(b) is int else ceil_div(a, b) * b
+
+
+def even_block(total: Any, largest: Any, multiple: Any = 1) -> Any:
+    """The size of the fewest nearly equal blocks, of about `largest` at most, that cover `total`."""
+    if type(total) is type(largest) is type(multiple) is int and total > 0 and largest > 0:
+        return -(total // -(total // -largest * -multiple)) * multiple
+    total = maximum(total, 1)
+    return round_up(ceil_div(total, ceil_div(total, maximum(largest, 1))), multiple)
+
+
+# Shapes.
 
 
 def broadcast(sizes: Iterable[Any]) -> Any:
     """The size that these broadcast to, or None."""
     others = [size for size in sizes if not same(size, 1)]
-    if len({example(size) for size in others} - {1}) > 1:
-        return None
-    widest = max(others, key=lambda size: (example(size) != 1, not isinstance(size, Size), _samples(size)), default=1)
     for size in others:
-        if _samples(size) == _samples(widest) or (example(size) != 1 and not isinstance(widest, Size)):
-            agree(size, widest)
-        elif isinstance(widest, Size):  # either may be 1, but only `widest` may decide
-            agree(minimum(size, maximum(widest, 1)), size)
-    return widest
+        if type(size) is Size:
+            return size.symbols.broadcast(others)
+    return None if len(set(others)) > 1 else others[0] if others else 1
 
 
 def from_start(index: Any, size: Any) -> Any:
     """An index that counts from the end if it is negative."""
-    return index + size * minimum(maximum(-index, 0), 1) if not is_natural(index) else index
+    return index if is_natural(index) else index + size * clipped(-index, 0, 1)
 
 
 def sliced(size: Any, item: slice) -> tuple[Any, Any, int]:
@@ -313,7 +232,7 @@ def sliced(size: Any, item: slice) -> tuple[Any, Any, int]:
     def bound(given: Any, default: Any) -> Any:
         if given is None:
             return default
-        given = given if isinstance(given, Size) and is_whole(given) else operator.index(given)
+        given = given if type(given) is Size and is_whole(given) else operator.index(given)
         place = from_start(given, size)
         return minimum(place, high) if is_natural(given) else maximum(minimum(place, high), low)
 
