@@ -1,38 +1,60 @@
 """Places temporaries in an arena, reusing the memory of those that are no longer needed."""
 
-from bisect import bisect_left
+from collections.abc import Iterable
 from heapq import heappop, heappush
+from math import inf
+from typing import Any
 
-from fastops._plan.buffer import Storage, round_up
-from fastops._support.arrays import LARGEST_BYTES
+from fastops._core import native
+from fastops._plan.buffer import Storage
+from fastops._support.symbolic import Size, Symbols, example, is_symbolic, round_up
 
 LINE = 64
 
 
-def place(lifetimes: dict[Storage, tuple[int, int]], slot: int) -> int:
+class _AtRunTime:
+    """Stands in for native.Arena, whose work the program then does for its own sizes."""
+
+    def __init__(self, symbols: Symbols) -> None:
+        self._symbols, self._last = symbols, list[Size]()
+
+    def place(self, nbytes: int) -> Any:
+        return self._step("place", nbytes)
+
+    def vacate(self, offset: int, nbytes: int) -> None:
+        self._step("vacate", offset, nbytes)
+
+    def size(self) -> Any:
+        return self._step("arena_size", 0)
+
+    def _step(self, name: str, *operands: Any) -> Size:
+        """Each has the one before as a last operand, which keeps them in order."""
+        self._last = [Size(self._symbols, name, (*operands, *self._last), 0, (0, inf))]
+        return self._last[0]
+
+
+def place(lifetimes: dict[Storage, tuple[int, int]], slot: int, symbols: Symbols | None = None) -> int:
     """Gives each storage an offset that no other uses between its first and last step. Returns the arena's size."""
-    live: list[tuple[int, int, int]] = []  # a heap of (last step, start, end)
-    gaps = [(0, LARGEST_BYTES**2)]  # (start, end), by start
-    size = 0
-    for storage, (first, last) in sorted(lifetimes.items(), key=lambda item: (item[1][0], -item[0].nbytes)):
+    arena = (
+        _AtRunTime(symbols)
+        if symbols and is_symbolic(*(storage.nbytes for storage in lifetimes))
+        else native.Arena(len(lifetimes))
+    )
+    live: list[tuple[int, int, Storage]] = []  # a heap, by last step
+    in_order = sorted(lifetimes.items(), key=lambda item: (item[1][0], -example(item[0].nbytes)))
+    for number, (storage, (first, last)) in enumerate(in_order):
         while live and live[0][0] < first:
-            _release(gaps, *heappop(live)[1:])
-        # An odd number of lines, so that equal arrays do not all fall into the same cache sets.
-        nbytes = round_up(storage.nbytes, LINE) | LINE
-        index = next(index for index, (start, end) in enumerate(gaps) if end - start >= nbytes)
-        start, end = gaps[index]
-        gaps[index : index + 1] = [(start + nbytes, end)] if start + nbytes < end else []
-        storage.slot, storage.offset = slot, start
-        heappush(live, (last, start, start + nbytes))
-        size = max(size, start + nbytes)
+            dead = heappop(live)[2]
+            arena.vacate(dead.offset, dead.nbytes)
+        storage.slot, storage.offset = slot, arena.place(storage.nbytes)
+        heappush(live, (last, number, storage))
+    return arena.size()
+
+
+def stack(storages: Iterable[Storage], slot: int) -> int:
+    """As `place`, for storages that all stay."""
+    size = 0
+    for storage in storages:
+        storage.slot, storage.offset = slot, size
+        size += round_up(storage.nbytes, LINE) | LINE
     return size
-
-
-def _release(gaps: list[tuple[int, int]], start: int, end: int) -> None:
-    index = bisect_left(gaps, (start, end))
-    if gaps[index][0] == end:
-        end = gaps.pop(index)[1]
-    if index and gaps[index - 1][1] == start:
-        index -= 1
-        start = gaps.pop(index)[0]
-    gaps.insert(index, (start, end))

@@ -4,10 +4,11 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 from fastops._plan import gemm, moves
-from fastops._plan.buffer import Buffer, ceil_div, even_block, round_up
+from fastops._plan.buffer import Buffer
 from fastops._plan.builder import Builder
 from fastops._plan.target import Target
 from fastops._support.arrays import Shape
+from fastops._support.symbolic import ceil_div, even_block, maximum, minimum, round_up
 
 QUERY_BLOCK, KEY_BLOCK = 64, 96  # as in fastops/kernels/attention.h
 WHOLE_HEADS, QUERY_BLOCKS, KEY_BLOCKS = range(3)  # as in fastops/kernels/attention.c
@@ -49,8 +50,24 @@ def forward(
     if x.is_empty:
         moves.combine(b, None, y)
         return
-    arguments = dict(settings, y=y, largest=largest, inverse=inverse, **_strides(y=y))
-    _emit(b, "attention", _with_contiguous_features(b, x), QUERY_BLOCKS, FORWARD_PRODUCTS, **arguments)
+    x, arguments = _with_contiguous_features(b, x), dict(settings, y=y, **_strides(y=y))
+    if not (largest or x.offsets or x.key or settings["causal"]) and x.q.shape[2] == 1:
+        _single_queries(b, x, **arguments)
+    else:
+        _emit(b, "attention", x, QUERY_BLOCKS, FORWARD_PRODUCTS, largest=largest, inverse=inverse, **arguments)
+
+
+def _single_queries(b: Builder, x: Operands, /, **arguments: Any) -> None:
+    (sequences, heads, _, keys), depth, width, table = x.scores, x.q.shape[3], x.v.shape[3], b.table(x.q.dtype)
+    each_key = ceil_div(depth + width, table.lanes) * Target.PASS_CYCLES / 2 + Target.COSTLY_CYCLES / table.lanes
+    cycles = sequences * heads * (keys * each_key + Target.HEAD_CYCLES)
+    block = b.block(sequences * heads, cycles)
+    b.emit(
+        "attention_row", x.q.dtype, ceil_div(sequences * heads, block), cycles,
+        detail=("{}x{} of 1x{}x{}" + " +mask" * bool(x.mask), sequences, heads, keys, depth),
+        flops=2 * sequences * heads * keys * (depth + width), scratch=[(keys + table.lanes + 4) * table.itemsize],
+        head_block=block, **_operands(x), **arguments,
+    )  # fmt: skip
 
 
 def backward(b: Builder, x: Operands, gradients: dict[str, Buffer], **arguments: Any) -> None:
@@ -65,13 +82,14 @@ def backward(b: Builder, x: Operands, gradients: dict[str, Buffer], **arguments:
     arguments.update(mask_rows=gradients["d_mask"].shape[2] if "d_mask" in gradients else 0)
     # Both forms give the same bits, so the choice may follow the threads.
     idle = round_up(heads, b.threads) * BACKWARD_PRODUCTS > heads * TWO_PASS_PRODUCTS
-    if not idle or x.q.shape[2] <= QUERY_BLOCK:
-        _emit(b, "attention_grad", x, WHOLE_HEADS, BACKWARD_PRODUCTS, part=WHOLE_HEADS, **gradients, **arguments)
-        return
-    if dq := gradients.get("dq"):
-        _emit(b, "attention_grad", x, QUERY_BLOCKS, 3, part=QUERY_BLOCKS, dq=dq, **arguments)
-    if others := {name: each for name, each in gradients.items() if name != "dq"}:
-        _emit(b, "attention_grad", x, KEY_BLOCKS, 4, part=KEY_BLOCKS, **others, **arguments)
+    for takes_two_passes in b.cases(idle & (x.q.shape[2] > QUERY_BLOCK)):
+        if not takes_two_passes:
+            _emit(b, "attention_grad", x, WHOLE_HEADS, BACKWARD_PRODUCTS, part=WHOLE_HEADS, **gradients, **arguments)
+            continue
+        if dq := gradients.get("dq"):
+            _emit(b, "attention_grad", x, QUERY_BLOCKS, 3, part=QUERY_BLOCKS, dq=dq, **arguments)
+        if others := {name: each for name, each in gradients.items() if name != "dq"}:
+            _emit(b, "attention_grad", x, KEY_BLOCKS, 4, part=KEY_BLOCKS, **others, **arguments)
 
 
 def dropout_factors(b: Builder, key: Buffer, rate: Buffer, y: Buffer) -> None:
@@ -80,7 +98,7 @@ def dropout_factors(b: Builder, key: Buffer, rate: Buffer, y: Buffer) -> None:
     block = b.block(sequences * queries, cycles, QUERY_BLOCK)
     b.emit(
         "attention_dropout", y.dtype, ceil_div(sequences * queries, block) if y.size else 0, cycles,
-        detail=str(y.size), scratch=[QUERY_BLOCK * KEY_BLOCK * y.dtype.itemsize], key=key, rate=rate, y=y,
+        detail=("{}", y.size), scratch=[QUERY_BLOCK * KEY_BLOCK * y.dtype.itemsize], key=key, rate=rate, y=y,
         sequences=sequences, heads=heads, queries=queries, keys=keys, row_block=block, head_block=heads,
     )  # fmt: skip
 
@@ -92,6 +110,16 @@ def _with_contiguous_features(b: Builder, x: Operands) -> Operands:
 
 def _strides(**buffers: Buffer) -> dict[str, int]:
     return {f"{name}_strides{axis}": x.strides[axis] for name, x in buffers.items() for axis in range(3)}
+
+
+def _operands(x: Operands) -> dict[str, Any]:
+    """Their part of the kernels' `attending`."""
+    sizes = zip(("sequences", "heads", "queries", "keys"), (x.sequences, *x.scores[1:]))
+    found = dict(sizes, depth=x.q.shape[3], width=x.v.shape[3], **x._asdict(), **_strides(q=x.q, k=x.k, v=x.v))
+    if x.mask:
+        mask = x.mask.broadcast_to(x.scores)
+        found.update(_strides(mask=mask), mask_strides3=mask.strides[3])
+    return found
 
 
 def _emit(b: Builder, kernel: str, x: Operands, pieces: int, products: int, /, **arguments: Any) -> None:
@@ -106,26 +134,22 @@ def _emit(b: Builder, kernel: str, x: Operands, pieces: int, products: int, /, *
     # Rows are cut first: a row's heads lie side by side in a projection.
     own = seen if pieces == KEY_BLOCKS else length
     rows = queries if x.offsets else sequences * own
-    unit = min(own, {WHOLE_HEADS: own, QUERY_BLOCKS: QUERY_BLOCK, KEY_BLOCKS: KEY_BLOCK}[pieces])
+    unit = minimum(own, {WHOLE_HEADS: own, QUERY_BLOCKS: QUERY_BLOCK, KEY_BLOCKS: KEY_BLOCK}[pieces])
     goal = b.task_goal(cycles) * (Target.UNEVEN_TASKS if x.offsets or arguments["causal"] else 1)
     # One sequence may have nearly all of a ragged batch's work, so its heads are always shared out.
-    head_parts = min(goal, b.threads, heads) if x.offsets else 1
+    head_parts = minimum(minimum(goal, b.threads), heads) if x.offsets else 1
     row_block = even_block(rows, ceil_div(rows * head_parts, goal), unit)
-    head_block = even_block(heads, ceil_div(heads, max(head_parts, ceil_div(goal, ceil_div(rows, row_block)))))
+    head_block = even_block(heads, ceil_div(heads, maximum(head_parts, ceil_div(goal, ceil_div(rows, row_block)))))
 
-    if x.mask:
-        mask = x.mask.broadcast_to(x.scores)
-        arguments.update(_strides(mask=mask), mask_strides3=mask.strides[3])
-    panel, features = table.panel(QUERY_BLOCK), max(depth, width)
+    panel, features = table.panel(QUERY_BLOCK), maximum(depth, width)
     room, scores = KEY_BLOCK * round_up(features, panel) * table.itemsize, KEY_BLOCK * QUERY_BLOCK * table.itemsize
     further = [room] if kernel == "attention" else [room] * 4 + [scores]
-    size = f"{queries} rows" if x.offsets else f"{queries}x{keys}"
+    size = ("{} rows", queries) if x.offsets else ("{}x{}", queries, keys)
     notes = "".join(compress([" causal", " +mask", " +dropout"], [arguments["causal"], x.mask, x.key]))
     b.emit(
         kernel, x.q.dtype, ceil_div(rows, row_block) * ceil_div(heads, head_block), cycles,
-        detail=f"{sequences}x{heads} of {size}x{depth}{notes}",
-        flops=int(share * products * length * seen * (depth + width)),
+        detail=("{}x{} of " + size[0] + "x{}" + notes, sequences, heads, *size[1:], depth),
+        flops=share * products * length * seen * (depth + width),
         scratch=[8 * (3 * KEY_BLOCK + features), room, scores, *further],
-        sequences=sequences, heads=heads, queries=queries, keys=keys, depth=depth, width=width, panel=panel,
-        row_block=row_block, head_block=head_block, **x._asdict(), **_strides(q=x.q, k=x.k, v=x.v), **arguments,
+        panel=panel, row_block=row_block, head_block=head_block, **_operands(x), **arguments,
     )  # fmt: skip

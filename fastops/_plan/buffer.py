@@ -2,57 +2,36 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from operator import index
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastops._core import native
 from fastops._plan.stored import StoredWeights
-from fastops._support.arrays import Prepared, Shape, check_size, dense_strides
+from fastops._support.arrays import ArraySpec, Prepared, Shape, axis_order, check_size, dense_strides
 
 INT32, SAMPLE_SCALE = np.dtype(np.int32), np.dtype([("scale", np.float32), ("zero", np.int32)])  # for int8 products
 CHANNELS_LAST = (0, 2, 3, 1)
 
 # Slots as native.Executable numbers them. In a model's programs the first input is the saved arena.
-FIXED, TRANSIENT, FAULT, FIRST_INPUT = range(4)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, b: int) -> int:
-    return ceil_div(a, b) * b
-
-
-@lru_cache(1024)
-def even_block(total: int, largest: int, multiple: int = 1) -> int:
-    """The size of the fewest nearly equal blocks, of about `largest` at most, that cover `total`."""
-    total = max(total, 1)
-    return round_up(ceil_div(total, ceil_div(total, max(largest, 1))), multiple)
+FIXED, TRANSIENT, FAULT, SIZES, FIRST_INPUT = range(5)
 
 
 def channels_last(rank: int) -> Shape:
     return (0, *range(2, rank), 1)
 
 
-@lru_cache(1024)
-def _axis_order(shape: Shape, strides: Shape) -> Shape:
-    moving = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis]]
-    by_stride = iter(sorted(moving, key=lambda axis: -abs(strides[axis])))
-    return tuple(next(by_stride) if axis in moving else axis for axis in range(len(shape)))
-
-
 class Storage:
     """A block of memory. Until its program is assembled a temporary has no slot."""
 
-    __slots__ = ("array", "nbytes", "offset", "prepared", "saved", "slot", "stored")
+    __slots__ = ("array", "nbytes", "numbers", "offset", "prepared", "saved", "slot", "stored")
 
     def __init__(self, nbytes: int = 0, slot: int | None = None) -> None:
         self.nbytes, self.slot, self.offset = nbytes, slot, 0
         self.array: np.ndarray | None = None
+        self.numbers: list[Any] = []  # of a table among the program's sizes
         self.prepared: Prepared | None = None  # only if the array never changes
         self.stored: StoredWeights | None = None  # it has no array until something reads the floats
         self.saved = False  # backward will read it
@@ -65,6 +44,7 @@ class Storage:
         if self.stored and self.array is None:
             self.fix(self.stored.pin())
         assert self.array is not None
+        index(self.offset)  # a plan that reads it now serves no other array
         return self.array
 
     def span(self) -> tuple[int, int]:
@@ -88,7 +68,7 @@ class Buffer(NamedTuple):
     offset: int = 0
 
     @classmethod
-    def of(cls, array: np.ndarray, storage: Storage) -> Buffer:
+    def of(cls, array: np.ndarray | ArraySpec, storage: Storage) -> Buffer:
         shape, itemsize = array.shape, array.itemsize
         check_size(shape, itemsize)
         return cls(storage, shape, tuple([stride // itemsize for stride in array.strides]), array.dtype)
@@ -103,15 +83,14 @@ class Buffer(NamedTuple):
 
     @property
     def order(self) -> Shape:
-        """The axes from slowest to fastest. Axes of one element, and broadcast ones, keep their places."""
-        return _axis_order(self.shape, self.strides)
+        return axis_order(self.shape, self.strides)
 
     def is_dense(self, order: Shape | None = None) -> bool:
         """Whether the elements lie without gaps in this order, by default C's."""
         wanted = dense_strides(self.shape, order)
-        if self.strides == wanted or self.size == 0:
+        if self.strides == wanted or 0 in self.shape:
             return True
-        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, wanted))
+        return all(a is b or size == 1 or a == b for size, a, b in zip(self.shape, self.strides, wanted))
 
     def broadcast_to(self, shape: Shape) -> Buffer:
         strides = (stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides))
@@ -122,7 +101,7 @@ class Buffer(NamedTuple):
         return Buffer(storage, tuple([shape[a] for a in axes]), tuple([strides[a] for a in axes]), dtype, offset)
 
     def slice(self, axis: int, start: int, count: int, step: int = 1) -> Buffer:
-        if (start, count, step) == (0, self.shape[axis], 1):
+        if count is self.shape[axis] and step == 1:
             return self
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = count, strides[axis] * step

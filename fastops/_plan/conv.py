@@ -4,21 +4,29 @@ Images are channels-last, and filters (groups, taps, channels, columns).
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from math import isqrt, prod
-from operator import le
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastops._plan import gemm, moves, reduce, window
-from fastops._plan.buffer import SAMPLE_SCALE, Buffer, ceil_div, even_block, round_up
+from fastops._plan.buffer import SAMPLE_SCALE, Buffer
 from fastops._plan.builder import Builder, Unchanging
 from fastops._plan.forms import INT8_WORD
 from fastops._plan.registry import Table
 from fastops._plan.target import Target
 from fastops._plan.window import Blocks, Geometry
 from fastops._support.arrays import Shape
+from fastops._support.symbolic import (
+    cached,
+    ceil_div,
+    clipped,
+    even_block,
+    maximum,
+    minimum,
+    round_up,
+    select,
+)
 
 DEPTHWISE_RUN, SPREAD_VECTORS = 16, 4  # as in fastops/kernels/depthwise.c
 LARGEST_SPREAD = 1 << 24  # channels; their numbers are stored as floats
@@ -55,6 +63,10 @@ def variants(table: Table, channels: int, outputs: int, groups: int, pixels: int
     return found
 
 
+def cheapest(found: Sequence[Variant]) -> Variant:
+    return min(sorted(found, key=lambda variant: variant[1:]), key=lambda variant: variant.cycles)
+
+
 def spreading_cycles(table: Table, x: Shape, y: Shape, g: Geometry) -> float:
     """What the depthwise form pays first, unless each output has the input of its own number."""
     if not _spreads(x, y, g):
@@ -64,12 +76,12 @@ def spreading_cycles(table: Table, x: Shape, y: Shape, g: Geometry) -> float:
     return blocks.number * prod(blocks.box) * picks * Target.SPREAD_CYCLES
 
 
-@lru_cache(256)
+@cached
 def best_variant(table: Table, x: Shape, y: Shape, g: Geometry) -> Variant:
     found = variants(table, x[1], y[1], g.groups, y[0] * y[2] * y[3], window.visits(x, y, g))
     if found[-1].depthwise:
         found[-1] = found[-1]._replace(cycles=found[-1].cycles + spreading_cycles(table, x, y, g))
-    return min(found)
+    return cheapest(found)
 
 
 def _spreads(x: Shape, y: Shape, g: Geometry) -> bool:
@@ -151,13 +163,13 @@ def convolve(b: Builder, variant: Variant, x: Buffer, packed: Buffer, y: Buffer,
     post.update(filter=packed, y=y)
     if variant.depthwise and _has_short_rows(x.shape, y.shape, g):
         # It waits for memory, so a thread is best left with the rows that it wrote: one image gives no spare tasks.
-        tasks = min(b.task_goal(variant.cycles), max(b.threads, y.shape[0]))
-        blocks = window.cut(x.shape, y.shape, g, 0, even_block(pixels, ceil_div(pixels, tasks), y.shape[3]))
+        tasks = minimum(b.task_goal(variant.cycles), maximum(b.threads, y.shape[0]))
+        blocks = window.cut(x.shape, y.shape, g, 0, even_block(pixels, ceil_div(pixels, tasks), y.shape[3]), False)
         b.emit("depthwise", x.dtype, blocks.number, variant.cycles, by_rows=True, **_window(blocks, x, y), **post)
         return
     fetch_x = x.nbytes > resident
     if variant.depthwise:
-        blocks = _cut(table, x.shape, y.shape, g, True, min(Target.BLOCK_PIXELS, b.block(pixels, variant.cycles)))
+        blocks = _cut(table, x.shape, y.shape, g, True, minimum(Target.BLOCK_PIXELS, b.block(pixels, variant.cycles)))
         arguments = dict(_depthwise_arguments(b, blocks, x, y, g), fetch_x=fetch_x)
         b.emit(
             "depthwise",
@@ -171,8 +183,8 @@ def convolve(b: Builder, variant: Variant, x: Buffer, packed: Buffer, y: Buffer,
         return
     (panels, steps, _), goal = packed.shape, b.task_goal(variant.cycles)
     # Threads split the larger of the images and the filter, so that each touches only its part of that one.
-    panel_parts = min(panels, goal) if packed.size > x.size + y.size else 1
-    most_pixels = min(Target.BLOCK_PIXELS, max(ceil_div(pixels * panel_parts, goal), Target.FEWEST_PIXELS))
+    panel_parts = select(packed.size > x.size + y.size, minimum(panels, goal), 1)
+    most_pixels = clipped(ceil_div(pixels * panel_parts, goal), Target.FEWEST_PIXELS, Target.BLOCK_PIXELS)
     blocks = _cut(table, x.shape, y.shape, g, False, most_pixels)
     panel_block = even_block(panels, ceil_div(panels, ceil_div(goal, blocks.number)))
     # Short sums are soon done, so the output is better written a pixel at a time than a panel at a time.
@@ -187,7 +199,7 @@ def convolve(b: Builder, variant: Variant, x: Buffer, packed: Buffer, y: Buffer,
         "conv", x.dtype, blocks.number * ceil_div(panels, panel_block), variant.cycles, scratch=scratch,
         columns=y.shape[1] // g.groups, panel=variant.panel, paired=variant.paired, panel_block=panel_block,
         filter_panel=packed.strides[0], fetch_filter=packed.nbytes > resident // 2, together=together,
-        by_pixels=panel_parts == 1, fetch_x=fetch_x and not streams, fetch_y=not streams,
+        by_pixels=panel_parts == 1, fetch_x=not streams and fetch_x, fetch_y=not streams,
         **chain, **_window(blocks, x, y) | _in_steps(table, x, y, g, 1), **post,
     )  # fmt: skip
 
@@ -209,25 +221,25 @@ def forward(
 
 def _suits_taps(blocks: Blocks, x: Shape, g: Geometry, paired: bool) -> bool:
     """Whether the filter's gradient is best summed by taps, not by parts; see fastops/kernels/conv_grad.c."""
-    near = all(map(le, g.padding, x[2:]))  # addresses are counted from the padding's corner
-    short_parts = blocks.parts > max(blocks.pixels // Target.LONG_PART, 1)
-    return near and short_parts and x[1] // g.groups >> paired >= Target.FEWEST_TAP_STEPS
+    near = (g.padding[0] <= x[2]) & (g.padding[1] <= x[3])  # addresses are counted from the padding's corner
+    short_parts = blocks.parts > maximum(blocks.pixels // Target.LONG_PART, 1)
+    return near & short_parts & (x[1] // g.groups >> paired >= Target.FEWEST_TAP_STEPS)
 
 
 def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> None:
     table, outputs = b.table(x.dtype), dy.shape[1]
     (cycles, depthwise, panel, paired), columns = best_variant(table, x.shape, dy.shape, g), outputs // g.groups
     blocks = _cut(table, x.shape, dy.shape, g, depthwise, Target.GRAD_BLOCK_PIXELS)
-    if by_taps := not depthwise and _suits_taps(blocks, x.shape, g, paired):
-        pixel_bytes = min(x.shape[1], Target.TAP_CHANNELS) * table.itemsize
-        blocks = window.cut(x.shape, dy.shape, g, pixel_bytes, Target.GRAD_BLOCK_PIXELS)
+    if (by_taps := not depthwise and _suits_taps(blocks, x.shape, g, paired)) is not False:
+        pixel_bytes = select(by_taps, minimum(x.shape[1], Target.TAP_CHANNELS), x.shape[1]) * table.itemsize
+        blocks = window.cut(x.shape, dy.shape, g, pixel_bytes, Target.GRAD_BLOCK_PIXELS, False)
     # To a partial sum, in one block.
-    additions = 1 if by_taps else blocks.parts + blocks.pixels // DEPTHWISE_RUN * depthwise
-    splits = b.split_count(blocks.number, cycles, dw.nbytes, 1 / additions)
+    additions = select(by_taps, 1, blocks.parts + blocks.pixels // DEPTHWISE_RUN * depthwise)
+    splits = b.split_count(blocks.number, cycles, dw.nbytes, 1 / maximum(additions, 1))
     partials = b.temp((splits, dw.size), dw.dtype)
     arguments = dict(dy=dy, partials=partials, splits=splits, fetch_x=x.nbytes + dy.nbytes > b.target.resident_bytes)
     if depthwise:
-        parts = ceil_div(b.task_goal(cycles), splits) if 0 < splits < b.threads else 1
+        parts = select(splits < b.threads, ceil_div(b.task_goal(cycles), maximum(splits, 1)), 1)
         block = even_block(outputs, ceil_div(outputs, parts), _spread_lanes(table, outputs))
         b.emit(
             "depthwise_filter_grad", x.dtype, splits * ceil_div(outputs, block), cycles, channel_block=block,
@@ -236,10 +248,10 @@ def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> N
     elif splits:
         steps, panels = dw.size // outputs >> paired, g.groups * ceil_div(columns << paired, panel)
         # Enough tasks for the threads, each with a part of the gradient that stays in L2 through its split.
-        parts = max(ceil_div(b.task_goal(cycles), splits), ceil_div(dw.nbytes, b.target.gradient_bytes))
+        parts = maximum(ceil_div(b.task_goal(cycles), splits), ceil_div(dw.nbytes, b.target.gradient_bytes))
         panel_block = even_block(panels, ceil_div(panels, parts))
         step_parts = ceil_div(parts, ceil_div(panels, panel_block))
-        step_block = even_block(steps, max(ceil_div(steps, step_parts), Target.FEWEST_PIXELS))
+        step_block = even_block(steps, maximum(ceil_div(steps, step_parts), Target.FEWEST_PIXELS))
         reused = not table.wide_lanes and outputs > panel and step_block >= Target.MANY_ROWS
         packs = paired or columns % table.lanes != 0 or outputs * table.itemsize > Target.NARROW_ROW_BYTES or reused
         b.emit(
@@ -253,10 +265,11 @@ def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> N
 
 def join_splits(b: Builder, partials: Buffer, dw: Buffer, paired: bool = False) -> None:
     """dw = the sum of splits of (taps, channels, outputs). With pairs, a step's two channels are a last axis."""
-    total, (outputs, channels, *taps) = partials, dw.shape
-    if partials.shape[0] != 1:
-        total = b.temp((dw.size,), dw.dtype)
-        reduce.sum_rows(b, partials, total)
+    outputs, channels, *taps = dw.shape
     inputs = channels >> paired, 1 << paired
-    total = total.reshape(prod(taps), inputs[0], outputs, inputs[1]).transpose(2, 1, 3, 0)
-    moves.copy(b, total, dw.reshape(outputs, *inputs, prod(taps)))
+    for is_single in b.cases(partials.shape[0] == 1):
+        total = partials._replace(shape=(dw.size,), strides=(1,)) if is_single else b.temp((dw.size,), dw.dtype)
+        if not is_single:
+            reduce.sum_rows(b, partials, total)
+        total = total.reshape(prod(taps), inputs[0], outputs, inputs[1]).transpose(2, 1, 3, 0)
+        moves.copy(b, total, dw.reshape(outputs, *inputs, prod(taps)))

@@ -6,20 +6,19 @@ That fills the lanes with taps, so it suits few input channels, large kernels an
 Widened: where a group has one input channel, each output gets a copy of it. Their dx is depthwise, and they are added.
 """
 
-from functools import lru_cache
-from itertools import product
+from itertools import pairwise, product
 from math import gcd, inf, prod
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fastops._plan import conv, gemm, moves, reduce, window
-from fastops._plan.buffer import CHANNELS_LAST, Buffer, ceil_div, even_block
+from fastops._plan.buffer import CHANNELS_LAST, Buffer
 from fastops._plan.builder import Builder
+from fastops._plan.pipeline import dimensions
 from fastops._plan.registry import Table
 from fastops._plan.target import Target
 from fastops._plan.window import Geometry
-from fastops._support.arrays import Shape
+from fastops._support.arrays import INT64, Shape
+from fastops._support.symbolic import cached, ceil_div, maximum, minimum, settled
 
 
 class _Phase(NamedTuple):
@@ -32,7 +31,7 @@ class _Phase(NamedTuple):
     dilation: int
 
 
-@lru_cache(256)
+@cached
 def _phases(g: Geometry, axis: int, size: int) -> list[_Phase]:
     """The phases of the stride that some tap reaches."""
     stride, padding, dilation = g.stride[axis], g.padding[axis], g.dilation[axis]
@@ -50,7 +49,7 @@ def _phase_geometry(down: _Phase, across: _Phase, groups: int) -> Geometry:
     return Geometry(taps, (1, 1), (down.padding, across.padding), dilation, groups)
 
 
-@lru_cache(256)
+@cached
 def phase_variant(table: Table, x: Shape, y: Shape, g: Geometry) -> conv.Variant:
     """The one that all phases take, with the cycles of them all."""
     (down, across), pixels = (_phases(g, axis, x[2 + axis]) for axis in (0, 1)), x[0] * x[2] * x[3]
@@ -64,10 +63,10 @@ def phase_variant(table: Table, x: Shape, y: Shape, g: Geometry) -> conv.Variant
     # Under a kernel about as large as dy, few pixels have the same taps, and those make low tiles.
     down_parts, across_parts = (first.stretches(axis, y[2 + axis], part[2 + axis]) for axis in (0, 1))
     blocks = ceil_div(pixels, count * Target.BLOCK_PIXELS)
-    parts = count * across_parts * (down_parts * min(blocks, x[0]) + max(blocks - x[0], 0))
-    variant = min(found)
+    parts = count * across_parts * (down_parts * minimum(blocks, x[0]) + maximum(blocks - x[0], 0))
+    variant = conv.cheapest(found)
     starting = count * Target.TASK_CYCLES + parts * Target.PART_CYCLES
-    return variant._replace(cycles=variant.cycles * max(1, Target.LOWEST_TILE * parts / pixels) + starting)
+    return variant._replace(cycles=variant.cycles * maximum(1, Target.LOWEST_TILE * parts / pixels) + starting)
 
 
 def _tiles_exactly(x: Shape, y: Shape, g: Geometry) -> bool:
@@ -89,9 +88,11 @@ def _folded_cycles(table: Table, x: Shape, y: Shape, g: Geometry) -> float:
     )
     gathering = window.visits(x, y, g) * Target.SHARE_CYCLES + x[0] * x[2] * x[3] * Target.FOLD_CYCLES
     if _tiles_exactly(x, y, g):
-        gathering = min(gathering, prod(x) / min(g.taps[1] * channels, table.lanes) * Target.TRANSPOSE_CYCLES / vectors)
+        gathering = minimum(
+            gathering, prod(x) / min(g.taps[1] * channels, table.lanes) * Target.TRANSPOSE_CYCLES / vectors
+        )
     # The phases transpose the whole filter. This form transposes the shares instead, where those are fewer.
-    spared = max(outputs - rows, 0) * taps * channels / table.lanes * Target.FAR_TRANSPOSE_CYCLES
+    spared = maximum(outputs - rows, 0) * taps * channels / table.lanes * Target.FAR_TRANSPOSE_CYCLES
     return g.groups * (shares + vectors * gathering - spared)
 
 
@@ -139,11 +140,16 @@ def _by_phases(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, 
         start += steps
 
 
+def _chunks(images: int, most: int) -> list[tuple[int, int]]:
+    """The start and the count of each chunk. Their number is a power of two if it can be, so it seldom changes."""
+    chunks = settled(minimum(1 << (ceil_div(images, maximum(most, 1)) - 1).bit_length(), images))
+    starts = [images * chunk // chunks for chunk in range(chunks + 1)]
+    return [(start, end - start) for start, end in pairwise(starts)]
+
+
 def _widened(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **post: Any) -> None:
     (images, outputs), pixels = dy.shape[:2], prod(dx.shape[2:])
-    chunk = even_block(images, Target.SHARES_BYTES // (pixels * outputs * dx.dtype.itemsize))
-    for start in range(0, images, chunk):
-        count = min(chunk, images - start)
+    for start, count in _chunks(images, Target.SHARES_BYTES // (pixels * outputs * dx.dtype.itemsize)):
         wide = b.temp((count, outputs, *dx.shape[2:]), dx.dtype, CHANNELS_LAST)
         _by_phases(b, dy.slice(0, start, count), weight, wide, g._replace(groups=outputs))
         copies = wide.transpose(*CHANNELS_LAST).reshape(count * pixels * g.groups, outputs // g.groups)
@@ -151,41 +157,39 @@ def _widened(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **
             reduce.over_axes(b, "sum", copies, (1,), sums)
 
 
-def _share_runs(g: Geometry, axis: int, inputs: int, outputs: int, output: int, tap: int) -> tuple[np.ndarray, int]:
+def _share_runs(
+    b: Builder, g: Geometry, axis: int, inputs: int, outputs: int, output: int, tap: int
+) -> tuple[Buffer, int]:
     """Each input's first share and their number, and the step between them, given the strides of the shares."""
-    runs, step = np.zeros((inputs, 2), np.int64), 0
-    for phase in _phases(g, axis, inputs):
-        at = np.arange(phase.inputs) - phase.padding  # the output under the phase's first tap
-        low = np.minimum(np.maximum(-(at // phase.dilation), 0), len(phase.taps))
-        high = np.minimum(np.maximum(-((at - outputs) // phase.dilation), 0), len(phase.taps))
-        step = min(phase.dilation, outputs) * output + max(phase.taps.step, -g.taps[axis]) * tap
-        first = (at + low * phase.dilation) * output + (phase.taps.start + low * phase.taps.step) * tap
-        own = runs[phase.first :: g.stride[axis]]
-        own[:, 0], own[:, 1] = first * (high > low), high - low
-    return runs, step
+    taps, stride, padding, dilation = (pair[axis] for pair in g[:4])
+    (runs,) = b.tables(
+        "share_runs", INT64, dict(y=(2 * inputs, INT64)), inputs=inputs, outputs=outputs, taps=taps, stride=stride,
+        padding=padding, dilation=dilation, output=output, tap=tap,
+    )  # fmt: skip
+    common = gcd(stride, dilation)
+    return runs, minimum(dilation // common, outputs) * output - min(stride // common, taps) * tap
 
 
 def _share_tables(b: Builder, x: Shape, y: Shape, g: Geometry) -> dict[str, Any]:
     channels = x[1] // g.groups
     row = prod(g.taps) * channels
-    down, down_step = _share_runs(g, 0, x[2], y[2], y[3] * row, g.taps[1] * channels)
-    across, across_step = _share_runs(g, 1, x[3], y[3], row, channels)
-    return dict(down=b.fixed(down), across=b.fixed(across), down_step=down_step, across_step=across_step)
+    down, down_step = _share_runs(b, g, 0, x[2], y[2], y[3] * row, g.taps[1] * channels)
+    across, across_step = _share_runs(b, g, 1, x[3], y[3], row, channels)
+    return dict(down=down, across=across, down_step=down_step, across_step=across_step)
 
 
 def _folded(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **post: Any) -> None:
     (images, outputs, out_height, out_width), (height, width) = dy.shape, dx.shape[2:]
     channels, taps, pixels = weight.shape[1], prod(g.taps), out_height * out_width
     # The weights have (channel, tap) where the shares need (tap, channel). The smaller of the two is transposed.
-    turns_shares, row = images * pixels < outputs // g.groups, taps * channels
+    turns_shares, row = bool(images * pixels < outputs // g.groups), taps * channels
     right = (weight if turns_shares else moves.dense(b, weight, CHANNELS_LAST).transpose(*CHANNELS_LAST)).reshape(
         g.groups, outputs // g.groups, row
     )
     only_moves = _tiles_exactly(dx.shape, dy.shape, g)
     tables = {} if only_moves else _share_tables(b, dx.shape, dy.shape, g)
-    chunk = even_block(images, max(Target.SHARES_BYTES, weight.nbytes) // (g.groups * pixels * row * dx.dtype.itemsize))
-    for start in range(0, images, chunk):
-        count = min(chunk, images - start)
+    room = max(Target.SHARES_BYTES, weight.nbytes)
+    for start, count in _chunks(images, room // (g.groups * pixels * row * dx.dtype.itemsize)):
         left = dy.slice(0, start, count).transpose(*CHANNELS_LAST).reshape(count * pixels, *right.shape[:2])
         shares = b.temp((g.groups, count * pixels, row), dx.dtype)
         gemm.matmul(b, left.transpose(1, 0, 2), right, shares)
@@ -202,7 +206,7 @@ def _folded(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **p
         cycles = vectors * (count * pixels * taps * Target.SHARE_CYCLES + inputs * Target.FOLD_CYCLES)
         block = b.block(inputs, cycles)
         b.emit(
-            "fold", dx.dtype, ceil_div(inputs, block), cycles, detail=f"{count}x{dx.shape[1]}x{height}x{width}",
+            "fold", dx.dtype, ceil_div(inputs, block), cycles, detail=dimensions(count, *dx.shape[1:]),
             shares=shares, images=count, height=height, width=width, groups=g.groups, channels=channels,
             shares_group=count * pixels * row, shares_image=pixels * row, block=block, dx=part, **tables, **part_post,
         )  # fmt: skip

@@ -6,12 +6,13 @@ import numpy as np
 
 from fastops._core import native
 from fastops._plan import gemm, maps, quantisation
-from fastops._plan.buffer import INT32, Buffer, ceil_div, channels_last, round_up
+from fastops._plan.buffer import INT32, Buffer, channels_last
 from fastops._plan.builder import Builder
 from fastops._plan.forms import INT8_WORD
 from fastops._plan.stored import Quantised, View
 from fastops._plan.target import Target
 from fastops._support.arrays import FLOAT32, aligned_empty
+from fastops._support.symbolic import ceil_div, round_up
 
 FEWEST_WEIGHTS = 16  # of a channel; fewer could be small by chance
 LEAST_IMBALANCE = 3  # in doublings from the median channel; less does not repay a pass over the inputs

@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
-from functools import lru_cache
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from fastops._plan.buffer import Buffer, Storage, ceil_div, even_block
+from fastops._plan.buffer import Buffer, Storage
 from fastops._plan.builder import Builder, task_goal
 from fastops._plan.target import Target
 from fastops._support.arrays import INT64, Shape
+from fastops._support.symbolic import cached, ceil_div, even_block, minimum
 
 
 class Activation(IntEnum):
@@ -23,21 +23,20 @@ class Activation(IntEnum):
 
 def copy(b: Builder, x: Buffer, y: Buffer) -> None:
     """y = x, for any strides of x."""
-    if x.size == 0:
+    if 0 in x.shape:
         return
     tasks, cycles, arguments, outer = _cut_copy(x.shape, x.strides, y.strides, b.table(x.dtype).lanes, b.threads)
-    b.emit("copy", x.dtype, tasks, cycles, x=x, y=y, outer=b.indices(outer) if outer else None, **arguments)
+    b.emit("copy", x.dtype, tasks, cycles, x=x, y=y, outer=b.numbers(sum(outer, ())) if outer else None, **arguments)
 
 
-@lru_cache(256)  # a network repeats its layers
+@cached
 def _cut_copy(
     shape: Shape, x_strides: Shape, y_strides: Shape, lanes: int, threads: int
 ) -> tuple[int, float, dict[str, Any], list[tuple[int, int, int]]]:
     """The tasks, cycles and arguments of a copy, and the axes along which its matrices are stacked."""
     axes: list[tuple[int, int, int]] = []  # (size, stride in x, stride in y), y's fastest first, merged where possible
-    for size, x_stride, y_stride in sorted(zip(shape, x_strides, y_strides), key=lambda axis: axis[2]):
-        if size == 1:
-            continue
+    moving = [axis for axis in zip(shape, x_strides, y_strides) if axis[0] != 1]
+    for size, x_stride, y_stride in sorted(moving, key=lambda axis: axis[2]):
         if axes and (x_stride, y_stride) == (axes[-1][0] * axes[-1][1], axes[-1][0] * axes[-1][2]):
             axes[-1] = (axes[-1][0] * size, *axes[-1][1:])
         else:
@@ -48,19 +47,21 @@ def _cut_copy(
     rows, x_row, y_row = axes.pop(row_axis) if axes else (1, 0, 0)
     matrices = prod(axis[0] for axis in axes)
     each = Target.PASS_CYCLES if x_column == 1 else Target.TRANSPOSE_CYCLES if x_row == 1 else Target.GATHER_CYCLES
-    cycles = prod(shape) / min(lanes, columns) * each
+    cycles = prod(shape) / minimum(lanes, columns) * each
 
     goal = task_goal(threads, cycles)
     transposing = x_column != 1 and x_row == 1
     matrix_block = ceil_div(matrices, goal)
     row_parts = ceil_div(goal, matrices)
-    row_block = even_block(rows, min(ceil_div(rows, row_parts), Target.TRANSPOSED_ROWS if transposing else rows), lanes)
+    row_block = even_block(
+        rows, minimum(ceil_div(rows, row_parts), Target.TRANSPOSED_ROWS if transposing else rows), lanes
+    )
     column_block = even_block(
         columns, ceil_div(columns, ceil_div(row_parts, ceil_div(rows, row_block))), Target.COPY_COLUMNS
     )
     tasks = ceil_div(matrices, matrix_block) * ceil_div(rows, row_block) * ceil_div(columns, column_block)
     return tasks, cycles, dict(
-        detail=f"{matrices}x{rows}x{columns}{' transposed' if transposing else ''}", outer_axes=len(axes),
+        detail=("{}x{}x{} transposed" if transposing else "{}x{}x{}", matrices, rows, columns), outer_axes=len(axes),
         matrices=matrices, rows=rows, columns=columns, x_row=x_row, x_column=x_column, y_row=y_row,
         matrix_block=matrix_block, row_block=row_block, column_block=column_block,
     ), axes  # fmt: skip
@@ -77,7 +78,7 @@ def dense(b: Builder, x: Buffer, order: Shape | None = None) -> Buffer:
 
 def unrepeated(x: Buffer) -> Buffer:
     """x with one element along each axis that is a broadcast."""
-    return x._replace(shape=tuple(size if stride else min(size, 1) for size, stride in zip(x.shape, x.strides)))
+    return x._replace(shape=tuple(size if stride else minimum(size, 1) for size, stride in zip(x.shape, x.strides)))
 
 
 def copy_of(b: Builder, x: Buffer) -> Buffer:

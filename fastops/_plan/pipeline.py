@@ -1,6 +1,15 @@
 """What users see of a plan."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from fastops._support import symbolic
+
+Detail = tuple[Any, ...]  # a format string, and the sizes that go into it
+
+
+def dimensions(*sizes: int) -> Detail:
+    return "x".join(["{}"] * len(sizes)), *sizes
 
 
 class Primitive(NamedTuple):
@@ -23,3 +32,25 @@ class Pipeline(tuple[Primitive, ...]):
 
     def __repr__(self) -> str:
         return "\n".join(f"{index:3}  {primitive}" for index, primitive in enumerate(self)) or "(empty pipeline)"
+
+
+class Planned(NamedTuple):
+    """A primitive whose numbers may be symbolic."""
+
+    kernel: str
+    detail: Detail
+    tasks: int
+    layers: tuple[str, ...]
+    flops: float = 0
+
+
+def described(planned: Sequence[Planned], words: bytes = b"") -> list[Primitive]:
+    """As they are in the call that the words describe. One without tasks is a form that its sizes do not take."""
+    return [
+        Primitive(kernel, detail[0].format(*detail[1:]).strip(), tasks, layers, int(flops))
+        for kernel, detail, tasks, layers, flops in map(symbolic.at(words), planned)
+    ]
+
+
+def pipeline(planned: Sequence[Planned], words: bytes = b"") -> Pipeline:
+    return Pipeline(primitive for primitive in described(planned, words) if primitive.tasks)

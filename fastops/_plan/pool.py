@@ -1,20 +1,21 @@
 """Lowers pooling of channels-last images."""
 
-from bisect import bisect_right
 from typing import Any, NamedTuple
 
-from fastops._plan.buffer import Buffer, ceil_div
+from fastops._plan.buffer import Buffer
 from fastops._plan.builder import Builder
+from fastops._plan.pipeline import dimensions
 from fastops._plan.target import Target
+from fastops._support.arrays import INT64
+from fastops._support.symbolic import ceil_div, holds, minimum
 
-# For each output: its first input, the input after its last, and an average's divisor.
-Axis = tuple[tuple[int, int, int], ...]
 LARGEST_WINDOW = 1 << 24  # a place in a window is stored as a float
 
 
-def check_side(size: int) -> None:
-    if size > LARGEST_WINDOW:  # the planner makes a table entry for every row and column
-        raise ValueError(f"pooling and upsampling take images of at most 2**24 pixels a side, got {size}")
+def check_sides(*sizes: int) -> None:
+    for size in sizes:
+        if not holds(size <= LARGEST_WINDOW):  # a table has an entry for every row and column
+            raise ValueError(f"pooling and upsampling take images of at most 2**24 pixels a side, got {size}")
 
 
 class Sliding(NamedTuple):
@@ -34,61 +35,57 @@ class Sliding(NamedTuple):
     @property
     def overhang(self) -> int:
         """How far past the padding the last window may reach. It must start within the axis."""
-        return min(self.stride - 1, self.span - 1 - self.after) if self.ceil_mode else 0
+        return minimum(self.stride - 1, self.span - 1 - self.after) if self.ceil_mode else 0
 
     def count(self, size: int) -> int:
         """Below 1 if the kernel does not fit."""
         return (size + self.before + self.after + self.overhang - self.span) // self.stride + 1
 
-    def table(self, size: int, count_padding: bool) -> tuple[list[int], Axis]:
-        """With a dilation, the inputs under each window in turn, and the windows over that list; else just windows."""
-        inputs, axis, step = list[int](), [], self.dilation
-        for start in range(-self.before, self.count(size) * self.stride - self.before, self.stride):
-            taps = range(start % step if start < 0 else start, min(start + self.span, size), step)
-            counted = range(start, min(start + self.span, size + self.after), step) if count_padding else taps
-            first = taps.start if step == 1 else len(inputs)
-            axis.append((first, first + len(taps), len(counted)))
-            inputs += taps if step > 1 else ()
-        return inputs, tuple(axis)
+    def windows(self, size: int, count_padding: bool, divisor: int = 0) -> "Axis":
+        return Axis(size, self.count(size), *self[:5], count_padding, divisor)
 
 
-def divided_by(axis: Axis, divisor: int) -> Axis:
-    return tuple((first, end, divisor) for first, end, _ in axis)
+class Axis(NamedTuple):
+    """The arguments of the kernel `pool_windows`, which says what they mean."""
 
+    size: int
+    count: int  # type: ignore[assignment]
+    kernel: int = 0
+    stride: int = 1
+    before: int = 0
+    after: int = 0
+    dilation: int = 1
+    count_padding: bool = False
+    divisor: int = 0
 
-def adaptive(size: int, count: int) -> Axis:
-    bounds = [(i * size // count, ceil_div((i + 1) * size, count)) for i in range(count)]
-    return tuple((first, end, end - first) for first, end in bounds)
+    @property
+    def widest(self) -> int:
+        """No window has more inputs."""
+        adaptive = ceil_div(self.size, self.count) + minimum(self.size % self.count, 1)
+        return self.kernel if self.dilation > 1 else minimum(self.kernel or adaptive, self.size)
 
-
-def _holders(axis: Axis, size: int) -> list[tuple[int, int]]:
-    """For each input, the range of outputs whose windows hold it."""
-    starts, ends = [window[0] for window in axis], [window[1] for window in axis]
-    return [(bisect_right(ends, i), bisect_right(starts, i)) for i in range(size)]
+    def table(self, b: Builder) -> Buffer:
+        return b.tables("pool_windows", INT64, dict(y=(3 * self.count, INT64)), **self._asdict())[0]
 
 
 class Windows(NamedTuple):
     down: Axis
     across: Axis
 
-    @property
-    def extent(self) -> tuple[int, int]:
-        tallest, widest = (max((end - first for first, end, _ in axis), default=0) for axis in self)
-        return tallest, widest
-
     def emit(self, b: Builder, kernel: str, big: Buffer, written: Buffer, **arguments: Any) -> None:
-        (images, channels, height, width), (tallest, widest) = big.shape, self.extent
-        visits = images * len(self.down) * len(self.across) * tallest * widest
+        (images, channels, height, width), (down, across) = big.shape, self
+        visits = images * down.count * across.count * down.widest * across.widest
         cycles = Target.POOL_CYCLES * visits * ceil_div(channels, b.table(big.dtype).lanes)
-        rows = images * written.shape[2]
+        rows, tables = images * written.shape[2], dict(down=down.table(b), across=across.table(b))
+        if kernel == "pool_grad":
+            for name, windows, size in zip(("rows_over", "columns_over"), [*tables.values()], (height, width)):
+                holders = dict(y=(2 * size, INT64))
+                (tables[name],) = b.tables(
+                    "pool_holders", INT64, holders, windows=windows, count=windows.size // 3, size=size
+                )
         block = b.block(rows, cycles)
         b.emit(
-            kernel, big.dtype, ceil_div(rows, block), cycles, detail=f"{images}x{channels}x{height}x{width}",
-            down=b.indices(self.down), across=b.indices(self.across), images=images, height=height, width=width,
-            channels=channels, out_height=len(self.down), out_width=len(self.across), row_block=block, widest=widest,
-            **arguments,
+            kernel, big.dtype, ceil_div(rows, block), cycles, detail=dimensions(*big.shape), images=images, height=height,
+            width=width, channels=channels, out_height=down.count, out_width=across.count, row_block=block,
+            widest=across.widest, **tables, **arguments,
         )  # fmt: skip
-
-    def grad(self, b: Builder, dy: Buffer, places: Buffer | None, dx: Buffer, **epilogue: Any) -> None:
-        rows, columns = b.indices(_holders(self.down, dx.shape[2])), b.indices(_holders(self.across, dx.shape[3]))
-        self.emit(b, "pool_grad", dx, dx, rows_over=rows, columns_over=columns, dy=dy, places=places, dx=dx, **epilogue)

@@ -1,21 +1,28 @@
 """Assembles primitives into a program that C can run."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from math import floor
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastops._core import native
 from fastops._plan import arena, registry
-from fastops._plan.buffer import FAULT, FIRST_INPUT, FIXED, TRANSIENT, Buffer, Storage
-from fastops._plan.pipeline import Pipeline, Primitive
+from fastops._plan.buffer import FAULT, FIRST_INPUT, FIXED, SIZES, TRANSIENT, Buffer, Storage
+from fastops._plan.pipeline import Pipeline, Planned, pipeline
+from fastops._plan.tape import Tape
 from fastops._plan.target import Target
+from fastops._support import symbolic
 from fastops._support.arrays import check_size
+from fastops._support.symbolic import Size, maximum, select
 
-DESCRIPTION_BYTES = 500  # about what Python keeps for each primitive
+DESCRIPTION_BYTES, SIZE_BYTES = 500, 400  # about what Python keeps for each primitive, and for each symbolic size
 
 
-Explain = Callable[[int, int], Exception]  # makes the error of a failed check, from a position and a value
+class Check(NamedTuple):
+    explain: Callable[..., Exception]  # makes the error, from the sizes, a position and a value
+    sizes: tuple[int, ...]
 
 
 class Call:
@@ -23,7 +30,7 @@ class Call:
 
     def __init__(
         self,
-        primitive: Primitive,
+        primitive: Planned,
         kernel: registry.Kernel,
         arguments: dict[str, Any],
         scratch: Storage | None,
@@ -45,7 +52,10 @@ class Call:
 
 
 class Program(native.Executable):
-    """Each of `results` must be a whole temporary of its own; see `moves.deliver`."""
+    """Each of `results` must be a whole temporary of its own; see `moves.deliver`.
+
+    If the tape has symbols, what runs is a copy from `at`, which shares all attributes that Python sets.
+    """
 
     def __init__(
         self,
@@ -54,16 +64,14 @@ class Program(native.Executable):
         input_count: int,
         results: Sequence[Buffer | None],
         threads: int,
-        checks: list[Explain],
+        checks: list[Check],
+        tape: Tape,
     ) -> None:
         for index, result in enumerate(results):
             if result is not None:
                 result.storage.slot = FIRST_INPUT + input_count + index
-        self.saved_bytes = arena.place(dict.fromkeys(saved, (0, 0)), FIRST_INPUT)
-        waves = _waves(calls) if threads > 1 and _shareable(calls) >= Target.SMALLEST_REGION else []
-        handovers = len({wave for wave, call in zip(waves, calls) if call.primitive.tasks > 1}) - 1
-        if not waves or _shareable(calls) - Target.HANDOVER * handovers < Target.SMALLEST_REGION:
-            threads, waves = 1, list(range(len(calls)))
+        saved_bytes = arena.stack(saved, FIRST_INPUT)
+        waves, threads, cycles = _schedule(calls, threads)
 
         lifetimes: dict[Storage, tuple[int, int]] = {}
         self._arrays: list[np.ndarray] = []  # it holds their addresses, so it keeps them alive
@@ -73,6 +81,8 @@ class Program(native.Executable):
             for storage, writes in call.uses:
                 if storage.slot is None:
                     lifetimes[storage] = (lifetimes[storage][0] if storage in lifetimes else wave, wave)
+                elif storage.slot == SIZES:
+                    storage.offset = 8 * tape.append(storage.numbers)
                 elif storage.array is not None:
                     self._arrays.append(storage.array)
                     if writes:
@@ -83,33 +93,77 @@ class Program(native.Executable):
                     assert storage.slot != TRANSIENT, f"{call.primitive} reads what forward did not save"
             if call.scratch:
                 lifetimes[call.scratch] = wave, wave
-        transient_bytes = arena.place(lifetimes, TRANSIENT)
-        check_size((self.saved_bytes + transient_bytes,), 1)
+        transient_bytes = arena.place(lifetimes, TRANSIENT, tape.symbols)
+        check_size((saved_bytes + transient_bytes,), 1)
 
         encoded = [
             (c.kernel.address, c.primitive.tasks, c.scratch_stride, c.kernel.fields, c.kernel.floats, c.arguments,
              c.scratch, a != b)
             for c, a, b in zip(calls, waves, [*waves[1:], -1])
         ]  # fmt: skip
-        layouts = tuple(None if out is None else native.Layout(out.shape, out.strides, out.dtype) for out in results)
-        restored = tuple(self.written[:written_before_check])
-        super().__init__(encoded, threads, input_count, layouts, transient_bytes, restored)
-        self.primitives, self.results, self.checks = Pipeline(call.primitive for call in calls), results, checks
+        layouts = tuple(None if result is None else _layout(result, tape) for result in results)
+        figures = threads, cycles, transient_bytes, saved_bytes
+        super().__init__(encoded, figures, input_count, layouts, tuple(self.written[:written_before_check]), tape)
+        self.planned, self.checks = [call.primitive for call in calls], checks
+        self._described: tuple[bytes, Pipeline] | None = None  # for the words that were last asked about
         tables = sum(array.nbytes for array in self._arrays if array.flags.owndata and array.dtype.kind == "i")
-        self.nbytes = (len(calls) + 2) * (native.PRIMITIVE_BYTES + DESCRIPTION_BYTES) + tables
+        self.nbytes = (len(calls) + 2) * (native.PRIMITIVE_BYTES + DESCRIPTION_BYTES) + tables + tape.nbytes
+        self.nbytes += SIZE_BYTES * len(tape.symbols.sizes) if tape.symbols else 0
+
+    @property
+    def primitives(self) -> Pipeline:
+        if (last := self._described) is None or last[0] != self.words:
+            last = self._described = self.words, pipeline(self.planned, self.words)
+        return last[1]
 
     def explain(self, check: int, position: int, value: int) -> Exception:
-        return self.checks[check - 1](position, value)
+        explain, sizes = self.checks[check - 1]
+        return explain(*symbolic.at(self.words)(sizes), position, value)
 
 
-def _shareable(calls: list[Call]) -> float:
-    return sum(call.cycles for call in calls if call.primitive.tasks > 1)
+def _layout(result: Buffer, tape: Tape) -> native.Layout:
+    if not symbolic.is_symbolic(*result.shape, *result.strides):
+        return native.Layout(result.shape, result.strides, result.dtype)
+    rank, first = len(result.shape), tape.append([*result.shape, *result.strides])
+    places = tuple(range(first, first + 2 * rank))
+    return native.Layout(places[:rank], places[rank:], result.dtype, is_symbolic=True)
+
+
+def _schedule(calls: list[Call], team: int) -> tuple[list[int], int, int]:
+    """Each call's wave, the threads that the calls repay, and the cycles that those can share."""
+    alone = list(range(len(calls))), 1, 0
+    if team == 1:
+        return alone
+    shared = [call.primitive.tasks > 1 for call in calls]
+    terms = [select(is_shared, floor(call.cycles), 0) for call, is_shared in zip(calls, shared)]
+    if type(cycles := _total(terms)) is not Size and cycles < Target.SMALLEST_REGION:
+        return alone
+    waves, is_handed_over = _waves(calls), dict[int, Any]()
+    for wave, is_shared in zip(waves, shared):
+        is_handed_over[wave] = is_shared | is_handed_over.get(wave, False)
+    handovers = maximum(_total(is_handed_over.values()) - 1, 0)
+    threads = select(cycles - Target.HANDOVER * handovers >= Target.SMALLEST_REGION, team, 1)
+    return alone if type(threads) is not Size and threads == 1 else (waves, threads, cycles)
+
+
+def _total(terms: Collection[Any]) -> Any:
+    """A network repeats its layers, so equal Sizes are counted, and not added one by one."""
+    sizes = {term.key: term for term in terms if type(term) is Size}
+    counts = Counter(term.key for term in terms if type(term) is Size)
+    return sum([sizes[key] * count for key, count in counts.items()], sum([x for x in terms if type(x) is not Size]))
 
 
 def _waves(calls: list[Call]) -> list[int]:
     """Numbers the runs of primitives in which none writes what another touches. Threads need not wait within a run."""
     waves, wave = [], 0
-    overlapping = _overlapping({storage for call in calls for storage, _ in call.uses if storage.slot == FIXED})
+    overlapping = _overlapping(
+        {
+            storage
+            for call in calls
+            for storage, _ in call.uses
+            if storage.slot == FIXED and type(storage.offset) is not Size
+        }
+    )
     touched: dict[Storage, bool] = {}  # and whether it was written
     for call in calls:
         uses = (

@@ -7,11 +7,14 @@ import numpy as np
 
 from fastops._plan import moves
 from fastops._plan.arena import LINE
-from fastops._plan.buffer import SAMPLE_SCALE, Buffer, ceil_div, even_block, round_up
+from fastops._plan.buffer import SAMPLE_SCALE, Buffer
 from fastops._plan.builder import Builder
 from fastops._plan.forms import BFLOAT16_WORD, INT8_WORD, WORDS
+from fastops._plan.pipeline import dimensions
 from fastops._plan.target import Target
+from fastops._support import symbolic
 from fastops._support.arrays import FLOAT32, Shape
+from fastops._support.symbolic import ceil_div, even_block, maximum, minimum, round_up, select
 
 GROUP_STEPS = 8  # as in fastops/kernels/quantise.c
 DEEPEST_INT8_SUM = 1 << 17  # steps; a sum, less its zero point's share, then fits int32
@@ -57,8 +60,8 @@ def _spaced(words: int) -> int:
 
 def quantised(b: Builder, x: Buffer) -> tuple[Buffer, Buffer]:
     """The words of (rows, channels), or of (images, channels, height, width), and each row's or image's scale."""
-    if (key := (x, INT8_WORD)) in b.quantised:
-        return b.quantised[key], b.quantised[x, SAMPLE_SCALE]
+    if ((key := symbolic.key(x)), INT8_WORD) in b.quantised:
+        return b.quantised[key, INT8_WORD], b.quantised[key, SAMPLE_SCALE]
     (count, channels, *sides), order = x.shape, (0, *range(2, len(x.shape)), 1)
     pixels, words = prod(sides), int8_words(channels)
     if not x.slice(0, 0, 1).is_dense(order):
@@ -67,18 +70,21 @@ def quantised(b: Builder, x: Buffer) -> tuple[Buffer, Buffer]:
     scales = b.temp((count,), SAMPLE_SCALE)
     cycles = x.size / b.table(x.dtype).lanes * Target.QUANTISE_CYCLES + count * Target.ROW_CYCLES
     # A range is exact however it is cut, so this may follow the threads.
-    parts = min(ceil_div(min(b.task_goal(cycles), b.threads), max(count, 1)), pixels)
-    block = 1 if parts > 1 else b.block(count, cycles)
+    parts = minimum(ceil_div(minimum(b.task_goal(cycles), b.threads), maximum(count, 1)), pixels)
+    block = select(parts > 1, 1, b.block(count, cycles))
     samples = dict(
         x=x, count=count, x_sample=x.strides[0], pixels=pixels, channels=channels, sample_block=block, parts=parts,
-        detail="x".join(map(str, x.shape)),
+        detail=dimensions(*x.shape),
     )  # fmt: skip
     tasks = ceil_div(count, block) * parts
-    if parts > 1:
-        samples.update(ranges=b.temp((count, parts, 2), FLOAT32))
-        b.emit("sample_ranges", INT8_WORD, tasks, cycles / 2, **samples)
-    b.emit("quantise", INT8_WORD, tasks, cycles, y=y, y_sample=y.strides[0], scales=scales, **samples)
-    b.quantised[key], b.quantised[key[0], SAMPLE_SCALE] = y, scales
+    for has_parts in b.cases(parts > 1):
+        ranges = b.temp((count, parts, 2), FLOAT32) if has_parts else None
+        if has_parts:
+            b.emit("sample_ranges", INT8_WORD, tasks, cycles / 2, ranges=ranges, **samples)
+        b.emit(
+            "quantise", INT8_WORD, tasks, cycles, y=y, y_sample=y.strides[0], scales=scales, ranges=ranges, **samples
+        )
+    b.quantised[key, INT8_WORD], b.quantised[key, SAMPLE_SCALE] = y, scales
     return y, scales
 
 
@@ -87,7 +93,7 @@ def in_pairs(b: Builder, x: Buffer, axis: int, order: Shape | None = None) -> Bu
 
     The result is dense in `order`. Without one, x is a matrix, and keeps its own.
     """
-    if (key := (x, axis, order)) in b.quantised:
+    if (key := symbolic.key((x, axis, order))) in b.quantised:
         return b.quantised[key]
     is_matrix = order is None
     order = order or ((1, 0) if x.strides[0] == 1 != x.strides[1] else (0, 1))
@@ -113,6 +119,6 @@ def _round_matrix(b: Builder, x: Buffer, y: Buffer, down: bool) -> None:
     column_block = even_block(columns, ceil_div(columns, column_parts), Target.FLAT_BLOCK)
     b.emit(
         "round_pairs", y.dtype, ceil_div(rows, row_block) * ceil_div(columns, column_block), cycles,
-        detail="x".join(map(str, x.shape)), x=x, y=y, rows=x.shape[0], columns=x.shape[1], x_row=x.strides[0],
+        detail=dimensions(*x.shape), x=x, y=y, rows=x.shape[0], columns=x.shape[1], x_row=x.strides[0],
         y_row=y.strides[0], down=down, row_block=row_block, column_block=column_block,
     )  # fmt: skip

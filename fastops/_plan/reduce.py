@@ -5,10 +5,12 @@ from math import prod
 from typing import Any
 
 from fastops._plan import moves
-from fastops._plan.buffer import Buffer, ceil_div, even_block
+from fastops._plan.buffer import Buffer
 from fastops._plan.builder import Builder
+from fastops._plan.pipeline import dimensions
 from fastops._plan.target import Target
 from fastops._support.arrays import FLOAT64, INT64, Shape
+from fastops._support.symbolic import ceil_div, clipped, even_block, maximum, select
 
 KINDS = ("sum", "max", "min")  # as in fastops/kernels/reduce.c
 DOUBLE_LANES = 32  # of sum_in_double, there
@@ -42,20 +44,27 @@ def _middle_axis(b: Builder, kind: str, x: Buffer, y: Buffer) -> None:
         x = moves.dense(b, x)
     vectors = length * ceil_div(inner, lanes) if inner > 1 else ceil_div(length, lanes)
     cycles = outer * (vectors * Target.PASS_CYCLES + Target.JOIN_CYCLES)
-    split = max(b.split(length, cycles / outer, y.nbytes, lanes, run=length), Target.SHORTEST_SPLIT)
-    splits = max(1, ceil_div(length, split))
-    result = y if splits == 1 else b.temp((outer, splits, inner), x.dtype)
-    outer_block = b.block(outer, cycles / splits)
-    tasks = splits * ceil_div(outer, outer_block)
-    inner_block = even_block(inner, ceil_div(inner * tasks, b.task_goal(cycles)), lanes)
-    b.emit(
-        "reduce_integers" if x.dtype == INT64 else "reduce", x.dtype, tasks * ceil_div(inner, inner_block), cycles,
-        detail=f"{kind} {outer}x{length}x{inner}", x=x, y=result, kind=KINDS.index(kind),
-        outer=outer, length=length, inner=inner, x_outer=x.strides[0], x_step=x.strides[1],
-        outer_block=outer_block, split=split, inner_block=inner_block,
-    )  # fmt: skip
-    if splits > 1:
-        _middle_axis(b, kind, result, y)
+    split = maximum(b.split(length, cycles / outer, y.nbytes, lanes, run=length), Target.SHORTEST_SPLIT)
+    count = _count(length, split)
+    for has_partials in b.cases(count > 1):
+        splits = maximum(count, 2) if has_partials else 1
+        result = b.temp((outer, splits, inner), x.dtype) if has_partials else y
+        outer_block = b.block(outer, cycles / splits)
+        tasks = splits * ceil_div(outer, outer_block)
+        inner_block = even_block(inner, ceil_div(inner * tasks, b.task_goal(cycles)), lanes)
+        b.emit(
+            "reduce_integers" if x.dtype == INT64 else "reduce", x.dtype, tasks * ceil_div(inner, inner_block), cycles,
+            detail=(kind + " {}x{}x{}", outer, length, inner), x=x, y=result, kind=KINDS.index(kind),
+            outer=outer, length=length, inner=inner, x_outer=x.strides[0], x_step=x.strides[1],
+            outer_block=outer_block, split=split, inner_block=inner_block,
+        )  # fmt: skip
+        if has_partials:
+            _middle_axis(b, kind, result, y)
+
+
+def _count(items: int, split: int) -> int:
+    """The upper bound always holds. Stating it shows a plan for many sizes that the partial sums need no more splits."""
+    return clipped(ceil_div(items, split), 1, Target.MOST_SPLITS)
 
 
 def sum_rows(b: Builder, x: Buffer, y: Buffer, **epilogue: Any) -> None:
@@ -64,19 +73,20 @@ def sum_rows(b: Builder, x: Buffer, y: Buffer, **epilogue: Any) -> None:
     if x.strides[1] != 1:
         x = moves.dense(b, x)
     cycles = rows * ceil_div(columns, lanes) * Target.PASS_CYCLES
-    split = max(
-        b.split(rows, cycles, columns * x.dtype.itemsize, run=rows), Target.SHORTEST_ROW_SPLIT
-    )  # the kernel takes any length
-    splits = max(1, ceil_div(rows, split))
-    result = y if splits == 1 else b.temp((splits, columns), x.dtype)
-    block = b.block(columns, cycles, 4 * lanes) if splits < b.threads else max(columns, 1)
-    b.emit(
-        "sum_rows", x.dtype, splits * ceil_div(columns, block), cycles, detail=f"{rows}x{columns}",
-        x=x, y=result, rows=rows, columns=columns, x_row=x.strides[0], row_split=split, column_block=block,
-        **(epilogue if splits == 1 else {}),
-    )  # fmt: skip
-    if splits > 1:
-        sum_rows(b, result, y, **epilogue)
+    split = b.split(rows, cycles, columns * x.dtype.itemsize, run=rows)  # the kernel takes any length
+    split = maximum(split, Target.SHORTEST_ROW_SPLIT)
+    count = _count(rows, split)
+    for has_partials in b.cases(count > 1):
+        splits = maximum(count, 2) if has_partials else 1
+        result = b.temp((splits, columns), x.dtype) if has_partials else y
+        block = select(splits < b.threads, b.block(columns, cycles, 4 * lanes), maximum(columns, 1))
+        b.emit(
+            "sum_rows", x.dtype, splits * ceil_div(columns, block), cycles, detail=dimensions(rows, columns),
+            x=x, y=result, rows=rows, columns=columns, x_row=x.strides[0], row_split=split, column_block=block,
+            **({} if has_partials else epilogue),
+        )  # fmt: skip
+        if has_partials:
+            sum_rows(b, result, y, **epilogue)
 
 
 def sum_partials(b: Builder, partials: Buffer, scale: float = 1.0) -> Buffer:
@@ -93,8 +103,6 @@ def sum_in_double(b: Builder, arrays: Sequence[Buffer], squares: bool, scale: fl
     partials, start = b.temp((sum(counts),), FLOAT64), 0
     for x, work, block, count in zip(arrays, cycles, blocks, counts):
         arguments = dict(x=x, partials=partials.slice(0, start, count), size=x.size, block=block, squares=squares)
-        b.emit(
-            "sum_in_double", x.dtype, count, work, detail=f"{x.size} squares" if squares else str(x.size), **arguments
-        )
+        b.emit("sum_in_double", x.dtype, count, work, detail=("{} squares" if squares else "{}", x.size), **arguments)
         start += count
     return sum_partials(b, partials, scale)

@@ -1,14 +1,13 @@
 """The geometry of a convolution, and blocks of its output pixels; see fastops/kernels/window.h."""
 
-from bisect import bisect_left
-from functools import lru_cache, partial
 from math import prod
 from operator import mul
 from typing import Any, NamedTuple
 
-from fastops._plan.buffer import Buffer, ceil_div, even_block
+from fastops._plan.buffer import Buffer
 from fastops._plan.target import Target
 from fastops._support.arrays import Shape
+from fastops._support.symbolic import cached, ceil_div, clipped, even_block, maximum, minimum, select
 
 Pair = tuple[int, int]
 PART_BYTES = 56  # of a `block_part`
@@ -29,19 +28,22 @@ class Geometry(NamedTuple):
     def visits(self, axis: int, inputs: int, outputs: int) -> int:
         """The pairs of an output and a tap that fall inside the image."""
         stride, padding, dilation = self.stride[axis], self.padding[axis], self.dilation[axis]
-        if padding <= 0 and self.reach(axis, outputs) - padding <= inputs:
+        if padding <= 0 and (self.reach(axis, outputs) - padding <= inputs) is True:
             return outputs * self.taps[axis]
         starts = (padding - tap * dilation for tap in range(self.taps[axis]))
-        return sum(max(0, min(outputs, ceil_div(inputs + at, stride)) - max(0, ceil_div(at, stride))) for at in starts)
+        return sum(
+            maximum(0, minimum(outputs, ceil_div(inputs + at, stride)) - maximum(0, ceil_div(at, stride)))
+            for at in starts
+        )
 
     def stretches(self, axis: int, inputs: int, outputs: int) -> int:
         """At most so many runs of outputs differ in which taps those are."""
         overhangs = self.padding[axis], self.reach(axis, outputs) - self.padding[axis] - inputs
-        taps = (min(max(ceil_div(each, self.dilation[axis]), 0), self.taps[axis]) for each in overhangs)
-        return min(1 + sum(taps), outputs)
+        taps = (clipped(ceil_div(each, self.dilation[axis]), 0, self.taps[axis]) for each in overhangs)
+        return minimum(1 + sum(taps), outputs)
 
 
-@lru_cache(256)
+@cached
 def visits(x: Shape, y: Shape, g: Geometry) -> int:
     """How often a tap meets a pixel, in all images. Each visit takes one multiplication for a pair of channels."""
     return x[0] * prod(g.visits(axis, x[2 + axis], y[2 + axis]) for axis in (0, 1))
@@ -62,7 +64,7 @@ def patches(x: Buffer, y: Shape, g: Geometry) -> Buffer:
 
 def describe(x: Shape, y: Shape, g: Geometry) -> dict[str, Any]:
     """What a pipeline shows of this convolution."""
-    detail = f"{'x'.join(map(str, x))} to {y[1]}, {g.taps[0]}x{g.taps[1]}"
+    detail = "{}x{}x{}x{} to {}, {}x{}", *x, y[1], *g.taps
     return dict(detail=detail, flops=2 * visits(x, y, g) * y[1] * x[1] // g.groups)
 
 
@@ -77,30 +79,35 @@ class Blocks(NamedTuple):
         return [8 * self.pixels, 8 * self.pixels, 8 * steps, PART_BYTES * self.parts]
 
 
-@lru_cache(256)  # a network repeats its layers
-def cut(x: Shape, y: Shape, g: Geometry, pixel_bytes: int, most_pixels: int, copied: bool = False) -> Blocks:
+@cached
+def cut(x: Shape, y: Shape, g: Geometry, pixel_bytes: int, most_pixels: int, copied: bool) -> Blocks:
     """Cuts y into blocks of whole images, or of whole rows, or of parts of a row. One that is `copied` takes room
     for the gaps in its box too."""
     (images, channels, height, width), totals, block = x, (y[0], *y[2:]), [1, 1, 1]
 
     def box(block: list[int]) -> Shape:
-        return block[0], *(min(g.reach(axis, block[1 + axis]), x[2 + axis]) for axis in (0, 1))
+        return block[0], *(minimum(g.reach(axis, block[1 + axis]), x[2 + axis]) for axis in (0, 1))
 
-    def overflows(axis: int, count: int) -> bool:
-        wider = [*block[:axis], count, *block[axis + 1 :]]
-        spans = box(wider) if copied else map(min, box(wider), (wider[0], wider[1] * g.taps[0], wider[2] * g.taps[1]))
-        return prod(spans) * pixel_bytes > Target.BLOCK_BYTES
+    def fitting(axis: int) -> int:
+        """How far the block can grow along an axis, until the input under it is larger than BLOCK_BYTES."""
+        touched = block[0], block[1] * g.taps[0], block[2] * g.taps[1]
+        spans = [*(box(block) if copied else map(minimum, box(block), touched))]
+        room = Target.BLOCK_BYTES // maximum(prod(spans[:axis] + spans[axis + 1 :]) * pixel_bytes, 1)
+        if axis == 0:
+            return room
+        count = (room - g.reach(axis - 1, 1)) // g.stride[axis - 1] + 1
+        return select(x[1 + axis] <= room, totals[axis], count if copied else maximum(count, room // g.taps[axis - 1]))
 
+    is_whole = True  # along the faster axes
     for axis in 2, 1, 0:
-        most = max(min(totals[axis], most_pixels // prod(block)), 1)
-        least = min(ceil_div(Target.FEWEST_PIXELS, prod(block)), most)
-        too_many = bisect_left(range(most + 1), True, least + 1, key=partial(overflows, axis))
-        block[axis] = even_block(totals[axis], too_many - 1)
-        if block[axis] < totals[axis]:
-            break
-    if 1 < block[0] < images:  # few blocks divide evenly among threads and splits only if they are a power of two
-        block[0] = ceil_div(images, 1 << (ceil_div(images, block[0]) - 1).bit_length())
-    parts = prod(min(g.stretches(axis, x[2 + axis], y[2 + axis]), block[1 + axis]) for axis in (0, 1))
+        most = clipped(most_pixels // prod(block), 1, totals[axis])
+        least = minimum(ceil_div(Target.FEWEST_PIXELS, prod(block)), most)
+        block[axis] = select(is_whole, even_block(totals[axis], clipped(fitting(axis), least, most)), 1)
+        is_whole &= block[axis] >= totals[axis]
+    # Few blocks divide evenly among threads and splits only if they are a power of two.
+    evened = ceil_div(images, 1 << (ceil_div(images, block[0]) - 1).bit_length())
+    block[0] = select((block[0] > 1) & (block[0] < images), maximum(evened, 1), block[0])
+    parts = prod(minimum(g.stretches(axis, x[2 + axis], y[2 + axis]), block[1 + axis]) for axis in (0, 1))
     arguments = dict(
         images=images, height=height, width=width, channels=channels, groups=g.groups, out_height=y[2], out_width=y[3],
         block_images=block[0], block_height=block[1], block_width=block[2], most_parts=parts, **describe(x, y, g),

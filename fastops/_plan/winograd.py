@@ -1,17 +1,18 @@
 """Lowers 3x3 convolutions and their gradients to Winograd's form; see fastops/kernels/winograd.c."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 from fastops._plan import conv, window
 from fastops._plan.arena import LINE
-from fastops._plan.buffer import Buffer, ceil_div, even_block, round_up
+from fastops._plan.buffer import Buffer
 from fastops._plan.builder import Builder, Unchanging
+from fastops._plan.pipeline import dimensions
 from fastops._plan.registry import Table
 from fastops._plan.target import Target
 from fastops._plan.window import Geometry
 from fastops._support.arrays import Shape
+from fastops._support.symbolic import best, cached, ceil_div, even_block, maximum, minimum, round_up, select, settled
 
 CORNER_BYTES = 24  # of a `tile_corner`
 
@@ -23,7 +24,7 @@ def _tiles(y: Shape, side: int) -> int:
 def _cycles(table: Table, x: Shape, y: Shape, side: int) -> float:
     vectors_in, vectors_out = ceil_div(x[1], table.lanes), ceil_div(y[1], table.lanes)
     each = x[1] * vectors_out * Target.STEP_CYCLES + (vectors_in + vectors_out) * Target.TRANSFORM_CYCLES
-    return (side + 2) ** 2 * max(_tiles(y, side), 2) * each
+    return (side + 2) ** 2 * maximum(_tiles(y, side), 2) * each
 
 
 def applies(channels: int, g: Geometry) -> bool:
@@ -31,7 +32,7 @@ def applies(channels: int, g: Geometry) -> bool:
     return plain and channels <= Target.WINOGRAD_CHANNELS
 
 
-@lru_cache(256)
+@cached
 def best_side(table: Table, x: Shape, y: Shape, g: Geometry, prepared: bool) -> int:
     """The side of the fastest tile, or 0 for the direct form. The choice follows the shapes alone.
 
@@ -47,9 +48,9 @@ def best_side(table: Table, x: Shape, y: Shape, g: Geometry, prepared: bool) -> 
         filter_bytes = ((side + 2) ** 2 if side else 9) * x[1] * y[1] * table.itemsize
         fetch = filter_bytes / (Target.MEMORY_RATE if filter_bytes > Target.CACHED_FILTER_BYTES else Target.CACHE_RATE)
         compute = _cycles(table, x, y, side) if side else conv.best_variant(table, x, y, g).cycles
-        return max(compute, fetch) + Target.UNHIDDEN_SHARE * min(compute, fetch) + (0 if prepared else fetch)
+        return maximum(compute, fetch) + Target.UNHIDDEN_SHARE * minimum(compute, fetch) + (0 if prepared else fetch)
 
-    return min((0, 2, 4), key=cycles)
+    return settled(best([(0,), (2,), (4,)], lambda choice: cycles(*choice))[0])
 
 
 def transposed(g: Geometry) -> Geometry:
@@ -70,8 +71,9 @@ def _scratch(table: Table, side: int, *elements: int) -> list[int]:
 def _tiling(b: Builder, x: Buffer, y: Buffer, g: Geometry, side: int) -> dict[str, Any]:
     (images, channels, height, width), (_, outputs, out_height, out_width) = x.shape, y.shape
     description = window.describe(x.shape, y.shape, g)
+    text, *sizes = description["detail"]
     return dict(
-        description, detail=f"{description['detail']}, tiles of {side}", x=x, images=images, height=height, width=width,
+        description, detail=(f"{text}, tiles of {side}", *sizes), x=x, images=images, height=height, width=width,
         channels=channels, out_height=out_height, out_width=out_width, columns=outputs, pad_y=g.padding[0],
         pad_x=g.padding[1], x_pixel=window.pixel_stride(x), y_pixel=window.pixel_stride(y), side=side,
         fetch_images=x.nbytes + y.nbytes > b.target.resident_bytes,
@@ -114,7 +116,7 @@ def forward(
         w, cycles = make_filter(b), transformed.size / table.lanes * Target.TRANSFORM_CYCLES
         block = b.block(channels, cycles / panels)
         b.emit(
-            "winograd_filter", x.dtype, panels * ceil_div(channels, block), cycles, detail=f"{9 * channels}x{outputs}",
+            "winograd_filter", x.dtype, panels * ceil_div(channels, block), cycles, detail=dimensions(9 * channels, outputs),
             w=w, filter=transformed, channels=channels, columns=outputs, w_channel=w.strides[2], w_column=w.strides[3],
             flipped=flipped, side=side, panel=panel, filter_point=filter_point, channel_block=block,
         )  # fmt: skip
@@ -128,8 +130,8 @@ def forward(
     most_tiles = max(b.target.tiles_bytes // tile_bytes // strip, 1) * strip
     if streamed:
         most_tiles = max(Target.FEWEST_STRIPS * strip, b.target.streamed_tiles_bytes // tile_bytes)
-    panel_parts = min(panels, b.threads) if transformed.size > 2 * x.size else 1
-    blocks = round_up(ceil_div(tiles, most_tiles), ceil_div(min(goal, b.threads), panel_parts))
+    panel_parts = select(transformed.size > 2 * x.size, minimum(panels, b.threads), 1)
+    blocks = round_up(ceil_div(tiles, most_tiles), ceil_div(minimum(goal, b.threads), panel_parts))
     tile_block, panel_block = ceil_div(tiles, blocks), even_block(panels, ceil_div(panels, panel_parts))
     tables = [CORNER_BYTES * tile_block, 8 * tile_block, 8 * tile_block, 8 * channels]
     b.emit(
@@ -147,8 +149,8 @@ def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry, side
     splits = b.split_count(ceil_div(tiles, tile_block), cycles, dw.nbytes)
     panel_block = even_block(ceil_div(outputs, panel), Target.GRAD_CHANNELS // panel)
     others = splits * ceil_div(outputs, panel_block * panel)
-    for_threads = ceil_div(channels, ceil_div(min(b.task_goal(cycles), b.threads), others))
-    channel_block = even_block(channels, min(Target.GRAD_CHANNELS, for_threads), table.lanes)
+    for_threads = ceil_div(channels, ceil_div(minimum(b.task_goal(cycles), b.threads), others))
+    channel_block = even_block(channels, minimum(Target.GRAD_CHANNELS, for_threads), table.lanes)
     tasks = others * ceil_div(channels, channel_block)
     partials = b.temp((splits, dw.size), x.dtype)
     tables = [CORNER_BYTES * tile_block, 8 * channel_block, 8 * channel_block, 8 * tile_block]

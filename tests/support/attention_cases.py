@@ -7,6 +7,8 @@ import fastops.functional as F
 # name: (the shapes of q, k, v and perhaps a learned mask; options, where a shape stands for a mask of bools)
 CASES = {
     "one": ([(1, 1, 1, 1)] * 3, {}),
+    "one_query": ([(2, 3, 1, 21), (2, 3, 203, 21), (2, 3, 203, 70)], {"mask": (2, 1, 1, 203)}),
+    "one_query_few_keys": ([(1, 2, 1, 64), (1, 2, 3, 64), (1, 2, 3, 64), (1, 3)], {}),
     "short": ([(2, 3, 5, 7), (2, 3, 9, 7), (2, 3, 9, 19)], {"scale": 0.9}),
     "whole_tiles": ([(2, 2, 64, 32), (2, 2, 96, 32), (2, 2, 96, 64)], {}),
     "blocks": ([(1, 1, 131, 21), (1, 1, 203, 21), (1, 1, 203, 70)], {}),
