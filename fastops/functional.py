@@ -19,7 +19,7 @@ from fastops._ops import elementwise as ew
 from fastops._run.attention import attend, dropout_rate
 from fastops._run.eager import noise_state
 from fastops._run.function import Function
-from fastops._support import checks
+from fastops._support import checks, symbolic
 from fastops._trace import traced
 from fastops._trace.traced import Traced
 from fastops._trace.tracer import ACTIVE
@@ -272,7 +272,7 @@ def _normalize(x: Value, axis: Any, eps: Value | float) -> Value:
 
 
 def _linear(x: Value, w: Value, bias: Value | None) -> Value:
-    if w.ndim != 2 or x.shape[-1:] != w.shape[1:]:
+    if w.ndim != 2 or not symbolic.agree(x.shape[-1:], w.shape[1:]):
         raise ValueError(f"x must have shape (..., in) and w (out, in), got {x.shape} and {w.shape}")
     schema.check_shape("bias", bias, w.shape[:1])
     rows = x if x.ndim > 1 else shapes.reshape(x, (1, x.size))

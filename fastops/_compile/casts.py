@@ -24,6 +24,7 @@ def hoist(graph: Graph, outputs: Sequence[Value], floats_too: bool) -> None:
             graph.inputs[graph.inputs.index(x)] = y
             graph.nodes.remove(graph.producers.pop(y))
             graph.legalised -= 1
+            graph.reindex()
 
 
 def postpone(graph: Graph, nodes: Sequence[Node], kept: Sequence[Value]) -> Sequence[Node]:

@@ -1,22 +1,30 @@
 """What can be proved by looking at graphs: that two do the same, and that one treats its samples apart."""
 
 from collections.abc import Hashable, Sequence
+from functools import reduce
 
 from fastops._compile.liveness import prune
 from fastops._core import native
 from fastops._graph.graph import Graph
 from fastops._graph.value import Value
+from fastops._support import symbolic
 
 
-def outline(graph: Graph, results: Sequence[Value | None]) -> list[Hashable]:
-    """Equal for graphs that compute the same function of their inputs, whatever the length of axis 0."""
-    constants, names = set(map(id, graph.constants())), dict[Value | None, Hashable]()
-    for value, (array, _) in graph.held.items():
-        names[value] = (array.shape, native.checksum(array)) if id(array) in constants else array.shape
+def outline(graph: Graph, results: Sequence[Value | None], words: bytes = b"") -> list[Hashable]:
+    """Equal for graphs that compute the same function of their inputs, whatever the length of axis 0.
+
+    Symbolic sizes count as what they are in the call that the words describe.
+    """
+    constants, names, plain = set(map(id, graph.constants())), dict[Value | None, Hashable](), symbolic.at(words)
+    for value, (array, _, placed) in graph.held.items():
+        if value not in graph.numbers:
+            contents = id(array) in constants and (plain(placed.checksum) if placed else native.checksum(array))
+            names[value] = plain(value.shape), contents
+    names.update((value, (repr(plain(number)), value.dtype)) for value, number in graph.numbers.items())
     names.update((value, index) for index, value in enumerate(graph.inputs))
     lines: list[Hashable] = []
     for node in prune(graph.nodes, filter(None, results)):
-        settings = [x[1:] if name == "shape" else repr(x) for name, x in node.attributes.items()]
+        settings = [plain(x[1:]) if name == "shape" else repr(plain(x)) for name, x in node.attributes.items()]
         lines.append((node.op, *map(names.get, node.inputs), *settings))
         names.update((value, (len(lines), index)) for index, value in enumerate(node.outputs))
     return [*lines, *map(names.get, results)]
@@ -28,10 +36,11 @@ def largest_batched_bytes(graph: Graph, results: Sequence[Value]) -> int:
     They can if row i of each result follows from row i of the inputs that have axes, and from no other row.
     """
     batched = {value for value in graph.inputs if value and value.ndim}
-    if len({value.shape[0] for value in batched}) != 1:
+    rows = next((value.shape[:1] for value in graph.inputs if value in batched), None)
+    if not batched or any(value.shape[:1] != rows for value in batched):
         return 0
     nodes = prune(graph.nodes, results)
-    rows, read = next(iter(batched)).shape[:1], {value for node in nodes for value in node.inputs}
+    read = {value for node in nodes for value in node.inputs}
     for node in nodes:
         flags = [value in batched for value in node.inputs]
         if node.op.writes(node):
@@ -41,4 +50,5 @@ def largest_batched_bytes(graph: Graph, results: Sequence[Value]) -> int:
             if not node.op.keeps_samples_apart(node, flags) or y.shape[:1] != rows or not read.isdisjoint(others):
                 return 0
             batched.add(y)
-    return max(value.size * value.dtype.itemsize for value in batched) if batched.issuperset(results) else 0
+    sizes = (value.size * value.dtype.itemsize for value in batched)
+    return reduce(symbolic.maximum, sizes) if batched.issuperset(results) else 0

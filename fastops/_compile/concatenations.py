@@ -6,7 +6,7 @@ from fastops._compile.liveness import count_readers
 from fastops._graph.graph import Node
 from fastops._graph.value import Value
 from fastops._ops.lowering import Lowering
-from fastops._ops.shapes import Place, place
+from fastops._ops.shapes import place
 from fastops._plan.buffer import CHANNELS_LAST, Buffer
 
 
@@ -18,7 +18,7 @@ def places(b: Lowering, nodes: Sequence[Node], kept: Sequence[Value]) -> dict[Va
         (y,) = node.outputs
         if sum(part.size for part in node.inputs) == y.size and node.attributes["step"] == 1:
             found[y] = b.output(y, CHANNELS_LAST)
-            for part, channels in zip(node.inputs, Place.places(node)):
+            for part, start in zip(node.inputs, node.attributes["starts"]):
                 if readers[part] == 1:
-                    found.setdefault(part, found[y].slice(1, channels.start, len(channels)))
+                    found.setdefault(part, found[y].slice(1, start, part.shape[1]))
     return found

@@ -1,5 +1,7 @@
 """Folds what scales and shifts each channel into the weights before it, where none of them can change."""
 
+from operator import index
+
 import numpy as np
 
 from fastops._graph.graph import Graph, Node
@@ -27,7 +29,13 @@ def _vectors(graph: Graph, *values: Value | None) -> list[np.ndarray] | None:
     held = [_fixed(graph, value) if value else Held(np.empty(0), {}) for value in values]
     if not all(each and sum(size > 1 for size in each.array.shape) <= 1 for each in held):
         return None
-    return [each.array.reshape(-1).astype(np.float64) for each in held if each]
+    return [_contents(each).reshape(-1).astype(np.float64) for each in held if each]
+
+
+def _contents(held: Held) -> np.ndarray:
+    if held.placed:
+        index(held.placed.address)  # the plan then serves no other array
+    return held.array
 
 
 def frozen_norm(graph: Graph, producer: Node, norm: Node) -> Node | None:

@@ -33,6 +33,7 @@ def legalise(graph: Graph, width: np.dtype = FLOAT32) -> None:
                 _rewrite(graph, node, _width_of_bools(graph, node, width))
                 illegal.update(y for y in node.outputs if y in graph.twins)
     graph.legalised, graph.layers = len(graph.nodes), layers
+    graph.reindex()
 
 
 def legal_result(graph: Graph, value: Value, width: np.dtype = FLOAT32) -> Value:

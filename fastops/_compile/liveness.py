@@ -58,7 +58,7 @@ def _inner_values(forward: Sequence[Node], results: Collection[Value]) -> dict[V
     inner = {}
     for node in forward:
         if isinstance(node.op, Elementwise) and (y := node.outputs[0]) not in stored:
-            large = [x for x in node.inputs if x.size * x.dtype.itemsize >= SMALLEST_RECOMPUTED_BYTES]
+            large = [x for x in node.inputs if x.shape and x.size * x.dtype.itemsize >= SMALLEST_RECOMPUTED_BYTES]
             if len(sources := set[Value]().union(*(roots.get(x, [x]) for x in large))) == 1:
                 roots[y], inner[y] = sources, node
     return inner

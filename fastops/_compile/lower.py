@@ -1,6 +1,6 @@
 """Runs the passes over a graph's nodes, and has each node that is left emit its primitives."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from fastops._ops.lowering import Lowering
 from fastops._plan import moves
 from fastops._plan.buffer import Buffer
 from fastops._plan.program import Program
+from fastops._support.arrays import ArraySpec
+from fastops._support.symbolic import key
 
 # Each takes the graph, the nodes in running order and the values that must be made, and gives other nodes.
 PASSES: list[Callable[[Graph, Sequence[Node], Sequence[Value]], Sequence[Node]]] = [
@@ -27,10 +29,10 @@ class Compilation:
     """One program in the making. `buffers` says where each value lies that the nodes do not make themselves."""
 
     def __init__(self, graph: Graph, buffers: dict[Value, Buffer] | None = None, earlier_inputs: int = 0) -> None:
-        self.graph, self.buffers, self.b = graph, dict(buffers or {}), Lowering()
+        self.graph, self.buffers, self.b = graph, dict(buffers or {}), Lowering(graph.symbols)
         self.b.input_count = earlier_inputs
 
-    def take_inputs(self, values: Sequence[Value | None], arrays: Sequence[np.ndarray | None]) -> None:
+    def take_inputs(self, values: Sequence[Value | None], arrays: Sequence[np.ndarray | ArraySpec | None]) -> None:
         """The program will be run on arrays with the signature of these."""
         for value, array in zip(values, arrays, strict=True):
             buffer = self.b.input(None if value is None else array)
@@ -62,11 +64,11 @@ class Compilation:
     def keep(self, values: Sequence[Value], editable: Collection[Value]) -> None:
         """Saves values for backward. What lies in the memory of an `editable` value is copied there."""
         b, users = self.b, {self.buffer(value).storage for value in editable}
-        copies: dict[Buffer, Buffer] = {}
+        copies: dict[Hashable, Buffer] = {}
         b.layers = ()  # no layer computes anything here
         for value in values:
             if (x := self.buffer(value)).storage in users:
-                self.buffers[value] = copies[x] = copies.get(x) or moves.copy_of(b, x)
+                self.buffers[value] = copies[key(x)] = copies.get(key(x)) or moves.copy_of(b, x)
             b.save(self.buffers[value])
 
     def assemble(self, results: Sequence[Value | None]) -> Program:
@@ -74,8 +76,19 @@ class Compilation:
 
     def buffer(self, value: Value) -> Buffer:
         if value not in self.buffers:
-            self.buffers[value] = self.b.fixed(*self.graph.held[value])
+            self.buffers[value] = self._source(value)
         return self.buffers[value]
+
+    def _source(self, value: Value) -> Buffer:
+        """Of a value that no node makes."""
+        if value not in self.graph.held:  # a symbolic size
+            return self.b.numbers([self.graph.numbers[value]], value.dtype).reshape()
+        array, prepared, placed = self.graph.held[value]
+        buffer = self.b.fixed(array, prepared)
+        if placed is None:
+            return buffer
+        buffer.storage.offset = placed.address
+        return Buffer.of(placed.layout, buffer.storage)
 
     def _lower_node(self, node: Node) -> None:
         b, inputs = self.b, [value and self.buffer(value) for value in node.inputs]

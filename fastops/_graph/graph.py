@@ -163,9 +163,12 @@ class Graph:
         self.precision: str | None = None  # to which the products that follow may quantise their operands
         self.winograd = False  # whether the convolutions that follow may take Winograd's form
         self.file_ops: Container[str] | None = None  # only if it is for a file, and never runs: the names that has
+        self.symbols: symbolic.Symbols | None = None  # only if it is for a plan that serves many sizes
         self.twins: dict[Value, Value] = {}  # what holds a value in the kernels' dtypes; see _compile/legalise.py
         self.legalised = 0  # nodes
         self._known: dict[Hashable, tuple[Value, ...]] = {}
+        self._similar: dict[Hashable, tuple[Node, ...]] = {}
+        self._indexed = 0  # nodes, in that
         self._prepared: Prepared = {}  # from the constants
 
     @property
@@ -196,8 +199,16 @@ class Graph:
         return self._known[key][0]
 
     def number(self, number: float | symbolic.Size, dtype: np.dtype) -> Value:
-        if isinstance(number, symbolic.Size):  # it has no memory, since only a file will hold it
-            (value,) = self._known.setdefault(("size", symbolic.key(number), dtype), (Value((), dtype),))
+        if type(number) is symbolic.Size:  # a program has it among its sizes
+            number = (
+                number * 1.0
+                if dtype.kind == "f"
+                else +number
+                if dtype.kind == "i" and number.kind is not float
+                else int(number)
+            )
+        if type(number) is symbolic.Size:
+            (value,) = self._known.setdefault(("size", number.key, dtype), (Value((), dtype),))
             self.numbers[value] = number
             return value
         number = int(number) if dtype.kind == "i" else float(number)
@@ -208,15 +219,36 @@ class Graph:
         return self._known[key][0]
 
     def add(self, op: Op, inputs: tuple[Any, ...], attributes: dict[str, Any]) -> tuple[Value, ...]:
-        # In a graph for a file, a look-up would compare symbolic sizes.
-        key = (op, inputs, *attributes.values()) if self.file_ops is None else None
-        if self.simplifying and key in self._known:
-            return self._known[key]
+        if self.simplifying and (known := self._equal_node(op, inputs, attributes)) is not None:
+            return known.outputs
         inferred = op.infer(*inputs, **attributes)
-        outputs = (inferred,) if isinstance(inferred, Value) else tuple(inferred)
+        outputs = (inferred,) if type(inferred) is Value else tuple(inferred)
         self.append(Node(op, inputs, attributes, outputs, self.layers))
-        self._known.setdefault(key, outputs)
         return outputs
+
+    def _equal_node(self, op: Op, inputs: tuple[Any, ...], attributes: dict[str, Any]) -> Node | None:
+        """Nodes are indexed only when a gradient first asks. A file's are not, as its sizes cannot be compared."""
+        if self.for_file:
+            return None
+        for node in self.nodes[self._indexed :]:
+            key = self._key(node.op, node.inputs, node.attributes)
+            self._similar[key] = (*self._similar.get(key, ()), node)
+        self._indexed = len(self.nodes)
+        for node in self._similar.get(self._key(op, inputs, attributes), ()):
+            if node.attributes == attributes:
+                return node
+        return None
+
+    def _key(self, op: Op, inputs: tuple[Any, ...], attributes: dict[str, Any]) -> Hashable:
+        return (op, inputs) if self.symbols else (op, inputs, *attributes.values())
+
+    def reindex(self) -> None:
+        """Call it after changing what is in the graph."""
+        self._similar, self._indexed = {}, 0
+
+    def forget(self, values: Container[Value]) -> None:
+        """These numbers and constants no longer are what they were made as, so they are not used again."""
+        self._known = {key: found for key, found in self._known.items() if found[0] not in values}
 
     def append(self, node: Node) -> None:
         self.nodes.append(node)
@@ -242,7 +274,9 @@ class Graph:
     def branch(self) -> Graph:
         """A graph that can grow while this one stays as it is."""
         twin = copy(self)
-        vars(twin).update((name, copy(part)) for name, part in vars(self).items() if name != "_prepared")
+        vars(twin).update(
+            (name, copy(part)) for name, part in vars(self).items() if name not in ("_prepared", "symbols")
+        )
         return twin
 
     @contextmanager

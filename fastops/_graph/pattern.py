@@ -66,7 +66,7 @@ class Matcher(NamedTuple):
     def is_number(self, value: Value, wanted: float) -> bool:
         """Whether the value is that constant, to the precision of its dtype."""
         number = self.numbers.get(value)
-        if not isinstance(number, float):
+        if type(number) is not float:
             return False
         return number == wanted or (
             value.dtype.kind == "f" and isclose(number, wanted, rel_tol=np.finfo(value.dtype).eps)

@@ -90,7 +90,7 @@ sides, paddings = each(at_least(1), 2), each(at_least(0), 2)  # down and across 
 
 
 def check_rank(name: str, x: Value, rank: int, filled: bool = False) -> None:
-    if x.ndim != rank or (filled and not x.size):
+    if x.ndim != rank or (filled and symbolic.is_empty(x.shape)):
         wanted = f"{rank} axes and an element" if filled else f"{rank} axes"
         raise ValueError(f"{name} must have {wanted}, got shape {x.shape}")
 
@@ -101,5 +101,5 @@ def check_shape(name: str, x: Value | None, wanted: Shape) -> None:
 
 
 def check_image(x: Value) -> None:
-    if x.ndim != 4 or 0 in x.shape[2:]:
+    if x.ndim != 4 or symbolic.is_empty(x.shape[2:]):
         raise ValueError(f"x must have shape (N, C, H, W) with at least one pixel, got {x.shape}")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastops._support.arrays import Prepared, Shape, check_size
+from fastops._support.arrays import ArraySpec, Prepared, Shape, check_size
 
 
 class Value:
@@ -22,8 +22,17 @@ class Value:
         return prod(self.shape)
 
 
+class Placed(NamedTuple):
+    """A held array of which each call brings another. Any of these numbers may be symbolic."""
+
+    address: int
+    layout: ArraySpec
+    checksum: int  # of a constant
+
+
 class Held(NamedTuple):
     """The memory behind a value that no node makes and no caller passes: a parameter, a buffer or a constant."""
 
     array: np.ndarray
     prepared: Prepared | None  # only if the array never changes
+    placed: Placed | None = None

@@ -33,7 +33,7 @@ class Attention(Op):
     inputs = dict(
         q=FLOAT, k=FLOAT, v=FLOAT, mask=optional(FLOAT), offsets=optional(INTEGER), key=INTERNAL, rate=INTERNAL
     )
-    attributes = dict(scale=checks.number, causal=checks.flag)
+    attributes = dict(scale=checks.real, causal=checks.flag)
     saved_outputs = 2
 
     def __call__(
@@ -53,7 +53,7 @@ class Attention(Op):
         for name, x in ("q", q), ("k", k), ("v", v), ("the mask", mask or q):
             schema.check_rank(name, x, 4)
         keys = (1, *q.shape[1:3]) if offsets else (*q.shape[:2], k.shape[2])
-        schema.check_shape("q", q, (*keys[:2], q.shape[2], q.shape[3] or 1))
+        schema.check_shape("q", q, (*keys[:2], q.shape[2], 1 if symbolic.same(q.shape[3], 0) else q.shape[3]))
         schema.check_shape("k", k, (*keys, q.shape[3]))
         schema.check_shape("v", v, (*keys, v.shape[3]))
         if mask:
@@ -135,9 +135,11 @@ def attention(
     With `replaces`, which no file holds, a term of -1e30 or less takes its score's place.
     """
     _check_shapes(q, k, v, offsets is not None)
-    if isinstance(scale, Value) or symbolic.is_symbolic(q.shape[-1] if scale is None else scale):
+    if isinstance(scale, Value) or (
+        current().for_file and symbolic.is_symbolic(q.shape[-1] if scale is None else scale)
+    ):
         q, scale = ew.multiply(q, _default_scale(q) if scale is None else scale), 1.0
-    scale = _default_scale(q) if scale is None else checks.number("scale", scale)
+    scale = _default_scale(q) if scale is None else checks.real("scale", scale)
     if offsets is not None:
         q, k, v = (shapes.transpose(shapes.reshape(x, (1, *x.shape)), (0, 2, 1, 3)) for x in (q, k, v))
         y = shapes.transpose(attend(q, k, v, mask, offsets, dropping, scale=scale, causal=causal), (0, 2, 1, 3))
@@ -179,7 +181,7 @@ def _check_shapes(q: Value, k: Value, v: Value, ragged: bool) -> None:
     else:
         wanted = "(..., L, d), (..., S, d) and (..., S, e)"
         fit = min(q.ndim, k.ndim, v.ndim) >= 2 and symbolic.agree(k.shape[-2:], (v.shape[-2], q.shape[-1]))
-    if not fit or not q.shape[-1]:
+    if not fit or symbolic.same(q.shape[-1], 0):
         raise ValueError(f"q, k and v must have shapes {wanted} with d > 0, got {q.shape}, {k.shape} and {v.shape}")
 
 

@@ -11,10 +11,12 @@ from fastops._graph.value import Value
 from fastops._ops.lowering import Lowering
 from fastops._ops.shapes import Arrange, arrange, cut
 from fastops._plan import moves, reduce
-from fastops._plan.buffer import Buffer, ceil_div, channels_last
+from fastops._plan.buffer import Buffer, channels_last
+from fastops._plan.pipeline import dimensions
 from fastops._plan.target import Target
-from fastops._support import checks
+from fastops._support import checks, symbolic
 from fastops._support.arrays import Shape
+from fastops._support.symbolic import ceil_div, minimum
 
 NORM_RUN, PLANE_RUN = 32, 1024  # as in fastops/kernels/column_sums.h and batch_norm.c
 
@@ -22,7 +24,7 @@ NORM_RUN, PLANE_RUN = 32, 1024  # as in fastops/kernels/column_sums.h and batch_
 def _plane(x: Buffer) -> int:
     """The pixels of a channel that lie together, or 0 unless those are enough to work along them."""
     pixels = prod(x.shape[2:])
-    return pixels if pixels >= Target.SMALLEST_PLANE and x.is_dense() else 0
+    return pixels if x.is_dense() and pixels >= Target.SMALLEST_PLANE else 0
 
 
 def _order(x: Buffer) -> Shape | None:
@@ -49,17 +51,17 @@ def _sum_splits(b: Lowering, kernel: str, x: Buffer, **arguments: Any) -> dict[s
     """Emits one of the two summing kernels, and returns its `norm_splits`."""
     splits, cycles = _sizes(b, x)
     rows, channels, plane = splits["rows"], splits["channels"], splits["plane"]
-    run = min(plane, PLANE_RUN) or NORM_RUN
+    run = minimum(plane, PLANE_RUN) or NORM_RUN
     split = b.split(rows, cycles, 8 * channels * x.dtype.itemsize, run, run=run)
     splits.update(partials=b.temp((ceil_div(rows, split), 2 * channels), x.dtype), row_split=split)
-    b.emit(kernel, x.dtype, ceil_div(rows, split), cycles, detail=f"{rows}x{channels}", **splits, **arguments)
+    b.emit(kernel, x.dtype, ceil_div(rows, split), cycles, detail=dimensions(rows, channels), **splits, **arguments)
     return splits
 
 
 def _map_rows(b: Lowering, kernel: str, x: Buffer, **arguments: Any) -> None:
     sizes, cycles = _sizes(b, x)
     runs = x.size // (sizes["plane"] or sizes["channels"])
-    block, detail = b.block(runs, cycles), f"{sizes['rows']}x{sizes['channels']}"
+    block, detail = b.block(runs, cycles), dimensions(sizes["rows"], sizes["channels"])
     b.emit(kernel, x.dtype, ceil_div(runs, block), cycles, detail=detail, block=block, **sizes, **arguments)
 
 
@@ -78,7 +80,7 @@ class BatchNorm(Op):
     ) -> Value:  # fmt: skip
         """In `training` it takes the batch's statistics, and updates the running ones."""
         state = [each and arrange(each) for each in (weight, bias, mean, variance)]
-        by_batch = (training or mean is None) and x.size > 0
+        by_batch = (training or mean is None) and not symbolic.is_empty(x.shape)
         x = ARRANGE_FOR_NORM.node(x, None)
         return self.node(x, *state, batches, eps=eps, momentum=momentum, by_batch=by_batch)
 
@@ -92,9 +94,9 @@ class BatchNorm(Op):
         if (mean is None) != (variance is None):
             raise ValueError("it takes both a mean and a variance, or neither")
         channels = weight.size
-        if x.ndim < 2 or x.shape[1] != channels:
+        if x.ndim < 2 or not symbolic.agree(x.shape[1], channels):
             raise ValueError(f"x must have shape (N, {channels}) or (N, {channels}, H, W), got {x.shape}")
-        if by_batch and x.size == channels:
+        if by_batch and symbolic.same(x.size, channels):
             advice = "; call eval()" if mean else ""
             raise ValueError(f"training needs more than one value in each channel, got shape {x.shape}{advice}")
         return Value(x.shape, x.dtype), Value((3, x.shape[1]), x.dtype)

@@ -48,7 +48,7 @@ def _convolve_int8(
 
 
 def _geometry(weight: Value, stride: Pair, before: Pair, after: Pair, dilation: Pair, groups: int) -> Geometry:
-    if weight.ndim != 4 or not weight.size or weight.shape[0] % groups:
+    if weight.ndim != 4 or symbolic.is_empty(weight.shape) or weight.shape[0] % groups:
         raise ValueError(
             f"w must have shape (out, in / groups, H, W), with out a multiple of {groups}; got {weight.shape}"
         )
@@ -69,7 +69,7 @@ def _window(g: Geometry, after: Shape) -> dict[str, Any]:
 
 
 def _check_channels(x: Value, channels: int) -> None:
-    if x.ndim != 4 or x.shape[1] != channels:
+    if x.ndim != 4 or not symbolic.agree(x.shape[1], channels):
         raise ValueError(f"x must have shape (N, {channels}, H, W), got {x.shape}")
 
 
@@ -91,7 +91,9 @@ class Convolution(Op):
         _check_channels(x, weight.shape[1] * g.groups)
         padded = [size + 2 * padding + surplus for size, padding, surplus in zip(x.shape[2:], g.padding, g.surplus)]
         span = [g.reach(axis, 1) for axis in (0, 1)]
-        if padded[0] < span[0] or padded[1] < span[1] or 0 in x.shape[2:]:
+        if not all(symbolic.holds(size >= least) for size, least in zip(padded, span)) or symbolic.is_empty(
+            x.shape[2:]
+        ):
             raise ValueError(
                 f"the kernel spans {span[0]}x{span[1]} pixels, but x of shape {x.shape} has "
                 f"{x.shape[2]}x{x.shape[3]}, or {padded[0]}x{padded[1]} with its padding"
@@ -200,7 +202,7 @@ class Transposed(InputGrad):
         _check_channels(x, weight.shape[0])
         added = [output_padding[axis] + cropped[axis] - after[axis] for axis in (0, 1)]
         sizes = [g.reach(axis, x.shape[2 + axis]) - g.padding[axis] - cropped[axis] + added[axis] for axis in (0, 1)]
-        if min(*sizes, *x.shape[2:]) < 1:
+        if not all(symbolic.holds(size >= 1) for size in (*sizes, *x.shape[2:])):
             raise ValueError(f"x of shape {x.shape} leaves no pixel of the result, with padding {g.padding}")
         for axis, extra, stride in zip((2, 3), added, g.stride):  # the convolution of the result is that large
             x = pad(x, axis, 0, extra // stride)
@@ -238,7 +240,7 @@ def window_of(taps: Shape, stride: Shape, padding: Shape | str, dilation: Shape,
 
 
 def padded_conv2d(x: Value, weight: Value, bias: Value | None, window: dict[str, Any], padding_mode: str) -> Value:
-    if padding_mode != "zeros" and x.ndim == 4 and 0 not in x.shape[2:]:
+    if padding_mode != "zeros" and x.ndim == 4 and not symbolic.is_empty(x.shape[2:]):
         for axis, before, after in zip((2, 3), window["before"], window["after"]):
             if before or after:
                 places = indexing.places(x.shape[axis], before, after, PADDING_MODES[padding_mode])

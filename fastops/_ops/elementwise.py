@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from math import isfinite
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from fastops._ops.lowering import Lowering
 from fastops._plan import maps, moves
 from fastops._plan.buffer import Buffer
 from fastops._plan.target import Target
-from fastops._support import checks
+from fastops._support import checks, symbolic
 from fastops._support.arrays import BOOL, FLOAT64, INT64
 from fastops._support.checks import Check
 
@@ -101,9 +101,10 @@ class Arithmetic(Elementwise):
 
     def shortcut(self, *inputs: Value) -> Value | None:
         numbers = [current().numbers.get(x) for x in inputs]
-        if None not in numbers and not (self is divide and numbers[1] == 0):
+        if all(number is not None for number in numbers) and not (self is divide and symbolic.same(numbers[1], 0)):
             return current().number(self.FOLDS[self.name](*numbers), inputs[0].dtype)
-        return inputs[1 - numbers.index(1)] if self is multiply and 1 in numbers else None
+        ones = [number is not None and symbolic.same(number, 1) for number in numbers]
+        return inputs[1 - ones.index(True)] if self is multiply and any(ones) else None
 
 
 class Chained(Elementwise):
@@ -118,7 +119,9 @@ class Chained(Elementwise):
 
     def shortcut(self, *inputs: Value) -> Value | None:
         dy, other = (current().numbers.get(x) for x in inputs)
-        return self.plain(*inputs) if dy or (other and isfinite(other)) else None
+        if current().for_file and symbolic.is_symbolic(dy, other):  # either may be 0
+            return None
+        return self.plain(*inputs) if dy or (other and abs(other) < inf) else None
 
 
 class Comparison(Elementwise):

@@ -76,7 +76,7 @@ class DistinctRows(Op):
     def lower(self, b: Lowering, node: Node, indices: Buffer) -> list[Buffer | None]:
         (rows, places), bits = map(b.output, node.outputs), indices.size.bit_length() + 1
         b.emit(
-            self.name, INT64, detail=str(indices.size), scratch=[8 << bits], indices=moves.dense(b, indices),
+            self.name, INT64, detail=("{}", indices.size), scratch=[8 << bits], indices=moves.dense(b, indices),
             rows=rows, places=places, count=indices.size, bits=bits,
         )  # fmt: skip
         return [rows, places]

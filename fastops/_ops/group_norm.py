@@ -12,9 +12,11 @@ from fastops._ops import sums
 from fastops._ops.lowering import Lowering
 from fastops._ops.shapes import arrange, cut
 from fastops._plan.arena import LINE
-from fastops._plan.buffer import Buffer, ceil_div, channels_last, even_block
+from fastops._plan.buffer import Buffer, channels_last
+from fastops._plan.pipeline import dimensions
 from fastops._plan.target import Target
-from fastops._support import checks
+from fastops._support import checks, symbolic
+from fastops._support.symbolic import ceil_div, even_block, maximum, minimum
 
 
 def _emit(b: Lowering, kernel: str, node: Node, x: Buffer, y: Buffer | None, **arguments: Any) -> None:
@@ -23,11 +25,11 @@ def _emit(b: Lowering, kernel: str, node: Node, x: Buffer, y: Buffer | None, **a
     group_size = channels // node.attributes["groups"]
     vectors = pixels * ceil_div(channels, b.table(x.dtype).lanes)
     cycles = images * (vectors * Target.NORM_CYCLES + channels * Target.JOIN_CYCLES)
-    image_block, parts = b.block(images, cycles), ceil_div(min(b.task_goal(cycles), b.threads), max(images, 1))
+    image_block, parts = b.block(images, cycles), ceil_div(minimum(b.task_goal(cycles), b.threads), maximum(images, 1))
     channel_block = even_block(channels, ceil_div(channels, parts), lcm(group_size, LINE // x.dtype.itemsize))
     b.emit(
         kernel, x.dtype, ceil_div(images, image_block) * ceil_div(channels, channel_block), cycles,
-        detail=f"{images}x{pixels}x{channels}", scratch=[8 * min(channel_block, channels)] * 5, x=x, y=y,
+        detail=dimensions(images, pixels, channels), scratch=[8 * minimum(channel_block, channels)] * 5, x=x, y=y,
         images=images, pixels=pixels, channels=channels, group_size=group_size, image_block=image_block,
         channel_block=channel_block, **arguments, **(b.epilogue(y) if y else {}),
     )  # fmt: skip
@@ -56,7 +58,7 @@ class GroupNorm(Op):
         schema.check_rank("the weight", weight, 1, filled=True)
         schema.check_shape("bias", bias, weight.shape)
         self.check_groups(groups, weight.size)
-        if x.ndim < 2 or x.shape[1] != weight.size or 0 in x.shape[2:]:
+        if x.ndim < 2 or not symbolic.agree(x.shape[1], weight.size) or symbolic.is_empty(x.shape[2:]):
             raise ValueError(f"x must have shape (N, {weight.size}, ...) with at least one pixel, got {x.shape}")
         return Value(x.shape, x.dtype), Value((x.shape[0], 2 * x.shape[1]), x.dtype)
 

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from fastops._graph import schema
 from fastops._graph.graph import Gradients, Node, Op, current
 from fastops._graph.schema import ANY, INTEGER
@@ -13,13 +11,14 @@ from fastops._graph.value import Value
 from fastops._ops import shapes, weights
 from fastops._ops.lowering import Lowering
 from fastops._plan import moves
-from fastops._plan.buffer import CHANNELS_LAST, Buffer, ceil_div
+from fastops._plan.buffer import CHANNELS_LAST, Buffer
 from fastops._plan.builder import Builder
 from fastops._plan.target import Target
 from fastops._support import checks, symbolic
 from fastops._support.arrays import INT64, Shape
+from fastops._support.symbolic import ceil_div
 
-PADDING_MODES = ("edge", "reflect", "symmetric", "wrap")
+PADDING_MODES = ("edge", "reflect", "symmetric", "wrap")  # in the order of fastops/kernels/tables.c
 
 
 def out_of_range(index: object, axis: int | None, size: int) -> str:
@@ -44,9 +43,9 @@ class CheckIndices(Op):
     def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
         axis, size, culprit = (node.attributes[name] for name in ("axis", "size", "culprit"))
         y, least = b.temp(x.shape, x.dtype), 0 if axis is None else -size
-        guard = b.guard(lambda _, index: IndexError(f"{culprit}: {out_of_range(index, axis, size)}"))
+        guard = b.guard(lambda size, _, index: IndexError(f"{culprit}: {out_of_range(index, axis, size)}"), size)
         arguments = dict(x=moves.dense(b, x), y=y, size=x.size, least=least, limit=size)
-        b.emit("check_indices", x.dtype, detail=str(x.size), **arguments, **guard)
+        b.emit("check_indices", x.dtype, detail=("{}", x.size), **arguments, **guard)
         return y
 
 
@@ -58,9 +57,9 @@ def in_range(indices: Value, rows: int) -> Value:
     if made := graph.made_by(source, check_indices) or graph.made_by(source, places):
         if symbolic.same(made.attributes["size"], rows):
             return indices
-    elif graph.is_constant(source) and not isinstance(rows, symbolic.Size):
+    elif graph.is_constant(source) and not (graph.for_file and symbolic.is_symbolic(rows)):
         array = graph.held[source].array
-        if ((array >= 0) & (array < rows)).all():
+        if not array.size or (array.min() >= 0 and int(array.max()) < rows):
             return indices
     return check_indices(indices, None, rows)
 
@@ -73,7 +72,7 @@ def _look_up(b: Builder, kernel: str, x: Buffer, indices: Buffer, y: Buffer, tab
     block = b.block(written, cycles)
     b.emit(
         kernel, x.dtype, ceil_div(written, block) if y.size else 0, cycles,
-        detail=f"{indices.size} of {rows}x{columns}", x=moves.dense(b, x), y=y, indices=moves.dense(b, indices),
+        detail=("{} of {}x{}", indices.size, rows, columns), x=moves.dense(b, x), y=y, indices=moves.dense(b, indices),
         tables=tables, rows=rows, columns=columns, count=indices.size, block=block, **arguments,
     )  # fmt: skip
 
@@ -84,8 +83,9 @@ def emit_take(b: Builder, x: Buffer, indices: Buffer, y: Buffer) -> None:
 
 
 def emit_scatter_add(b: Lowering, x: Buffer, indices: Buffer, y: Buffer, ignored: int = -1) -> None:
-    lost = b.temp_like(y) if indices.size > Target.LONGEST_CHAIN else None
-    _look_up(b, "scatter_add", x, indices, y, y.shape, lost=lost, ignored=ignored)
+    x, indices = moves.dense(b, x), moves.dense(b, indices)
+    for is_long in b.cases(indices.size > Target.LONGEST_CHAIN):
+        _look_up(b, "scatter_add", x, indices, y, y.shape, lost=b.temp_like(y) if is_long else None, ignored=ignored)
 
 
 class Take(Op):
@@ -107,15 +107,10 @@ class Take(Op):
         return [scatter_add(dy, node.inputs[1], rows=node.inputs[0].shape[1])]
 
     def lower(self, b: Lowering, node: Node, x: Buffer, indices: Buffer) -> Buffer:
-        source, order = weights.unchanging(x, None), indices.storage.array
-        if (
-            source
-            and indices.storage.prepared is not None
-            and order is not None
-            and order.size == x.shape[1] == indices.size
-        ):
+        order = None if indices.storage.prepared is None else indices.storage.array
+        if order is not None and order.size == x.shape[1] == indices.size and (source := weights.unchanging(x, None)):
             # Weights in another order, as ONNX has an LSTM's, are made once and can then be packed once.
-            form = order.tobytes(), indices.strides
+            form = indices.storage.contents().tobytes(), indices.strides
             y = b.prepared(source, form, x, lambda b, y: emit_take(b, x, indices, y))
             y.storage.prepared = source.prepared
             return y
@@ -140,16 +135,21 @@ class Places(Op):
 
     name = "places"
     attributes = dict(size=checks.size, before=checks.size, after=checks.size, mode=checks.one_of(*PADDING_MODES))
-    has_lowering = False
 
     def __call__(self, size: int, before: int = 0, after: int = 0, mode: str = "edge") -> Value:
         return self.node(size=size, before=before, after=after, mode=mode)
 
     def infer(self, *, size: int, before: int, after: int, mode: str) -> Value:
+        if symbolic.same(size, 0) and not symbolic.same(before + after, 0):
+            raise ValueError(f"an empty axis cannot be padded with mode {mode!r}")
         return Value((before + size + after,), INT64)
 
-    def decompose(self, *, size: int, before: int, after: int, mode: Any) -> Value:
-        return current().constant(np.pad(np.arange(size), (before, after), mode), INT64)
+    def lower(self, b: Lowering, node: Node) -> Buffer:
+        (count,), (size, before, mode) = node.outputs[0].shape, map(node.attributes.get, ("size", "before", "mode"))
+        made = dict(y=(count, INT64))
+        return b.tables(
+            "padded_places", INT64, made, count=count, size=size, before=before, mode=PADDING_MODES.index(mode)
+        )[0]
 
 
 check_indices, take, scatter_add, places = CheckIndices(), Take(), ScatterAdd(), Places()

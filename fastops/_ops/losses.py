@@ -16,10 +16,11 @@ from fastops._ops.lowering import Lowering
 from fastops._ops.reductions import total
 from fastops._ops.shapes import move_axis, reshape
 from fastops._plan import moves, reduce
-from fastops._plan.buffer import Buffer, ceil_div, round_up
+from fastops._plan.buffer import Buffer
 from fastops._plan.target import Target
 from fastops._support import checks, symbolic
-from fastops._support.arrays import FLOAT64, INT64
+from fastops._support.arrays import FLOAT64, INT64, Shape
+from fastops._support.symbolic import ceil_div, round_up, select
 
 Scalar = Value | float  # a setting that may be known only at run time
 REDUCTION = checks.one_of("mean", "sum", "none")
@@ -28,7 +29,9 @@ REDUCTION = checks.one_of("mean", "sum", "none")
 def reduced(losses: Value, reduction: str) -> Value:
     if REDUCTION("reduction", reduction) == "none":
         return losses
-    return total(losses, scale=1.0 if reduction == "sum" else 1 / losses.size if losses.size else nan)
+    return total(
+        losses, scale=1.0 if reduction == "sum" else nan if symbolic.is_empty(losses.shape) else 1 / losses.size
+    )
 
 
 def _difference(prediction: Value, target: Value) -> Value:
@@ -76,7 +79,10 @@ def bce_with_logits(
     for name, given in ("weight", weight), ("pos_weight", pos_weight):
         if given is not None:
             added = logits.ndim - given.ndim
-            if added < 0 or any(size not in (1, full) for size, full in zip(given.shape, logits.shape[added:])):
+            if added < 0 or not all(
+                symbolic.same(size, 1) or symbolic.agree(size, full)
+                for size, full in zip(given.shape, logits.shape[added:])
+            ):
                 raise ValueError(f"{name} must broadcast to the shape of logits, {logits.shape}; got {given.shape}")
     on, off = targets if pos_weight is None else ew.weighted(targets, pos_weight), ew.subtract(1, targets)
     if weight is not None:
@@ -90,7 +96,7 @@ class RowLoss(Op):
     saved_outputs = 1
 
     def outputs_for(self, name: str, logits: Value, reduction: str) -> Sequence[Value]:
-        if logits.ndim != 2 or logits.shape[1] == 0:
+        if logits.ndim != 2 or symbolic.same(logits.shape[1], 0):
             raise ValueError(f"{name} must have shape (N, C) with at least one class, got {logits.shape}")
         each = reduction == "none"
         return Value(logits.shape[:1], logits.dtype) if each else Value((), FLOAT64), Value(logits.shape, logits.dtype)
@@ -107,20 +113,25 @@ class RowLoss(Op):
         value, slope = node.outputs
         (rows, classes), lanes, reduction = slope.shape, b.table(slope.dtype).lanes, node.attributes["reduction"]
         cycles = rows * (Target.LOSS_ROW_CYCLES + Target.LOSS_CYCLES * ceil_div(classes, lanes))
-        scratch = round_up(classes, lanes) * slope.dtype.itemsize
-        if transposes := arguments.get("transposes"):
-            cycles = ceil_div(rows, lanes) * (Target.TRANSPOSED_LOSS_CYCLES + Target.LOSS_CYCLES * classes)
-            scratch = classes * lanes * slope.dtype.itemsize
-        block, grad = b.split(rows, cycles, 8, lanes if transposes else 1), b.output(slope)
+        transposes = arguments.get("transposes", False)
+        transposed_cycles = ceil_div(rows, lanes) * (Target.TRANSPOSED_LOSS_CYCLES + Target.LOSS_CYCLES * classes)
+        cycles = select(transposes, transposed_cycles, cycles)
+        scratch = select(transposes, classes * lanes, round_up(classes, lanes)) * slope.dtype.itemsize
+        block, grad = b.split(rows, cycles, 8, select(transposes, lanes, 1)), b.output(slope)
         tasks = ceil_div(rows, block)
         result = b.output(value) if reduction == "none" else b.temp((tasks,), FLOAT64)
         b.emit(
-            self.name, slope.dtype, tasks, cycles, detail=str(rows), scratch=[scratch], grad=grad, rows=rows,
+            self.name, slope.dtype, tasks, cycles, detail=("{}", rows), scratch=[scratch], grad=grad, rows=rows,
             classes=classes, block=block, **{"losses" if reduction == "none" else "partials": result}, **arguments,
         )  # fmt: skip
         if reduction != "none":
             result = reduce.sum_partials(b, result, nan if reduction == "mean" and not rows else 1)
         return [result, grad]
+
+
+def _bad_label(classes: int, ignored: int, row: int, label: int) -> ValueError:
+    rule = f"labels must be from 0 to {classes - 1}, or ignore_index ({ignored})"
+    return ValueError(f"cross_entropy: {rule}; got {label} in row {row}")
 
 
 class CrossEntropy(RowLoss):
@@ -140,8 +151,7 @@ class CrossEntropy(RowLoss):
         self, b: Lowering, node: Node, logits: Buffer, labels: Buffer, weight: Buffer | None
     ) -> list[Buffer | None]:
         (rows, classes), ignored = logits.shape, node.attributes["ignore_index"]
-        rule = f"cross_entropy: labels must be from 0 to {classes - 1}, or ignore_index ({ignored})"
-        guard = b.guard(lambda row, label: ValueError(f"{rule}; got {label} in row {row}"))
+        guard = b.guard(_bad_label, classes, ignored)
         checked = b.temp((rows,), INT64)
         shared = dict(weight=weight and moves.dense(b, weight), summary=b.temp((2,), FLOAT64), ignored=ignored)
         b.emit(
@@ -149,8 +159,8 @@ class CrossEntropy(RowLoss):
             **shared, **guard,
         )  # fmt: skip
         options = dict(smoothing=node.attributes["smoothing"], mean=node.attributes["reduction"] == "mean")
-        options["transposes"] = (
-            classes <= Target.FEW_CLASSES and rows >= Target.ENOUGH_ROWS and not options["smoothing"]
+        options["transposes"] = not options["smoothing"] and (classes <= Target.FEW_CLASSES) & (
+            rows >= Target.ENOUGH_ROWS
         )
         return self.emit(b, node, logits=moves.dense(b, logits), labels=checked, **shared, **options)
 
@@ -167,7 +177,7 @@ class Distillation(RowLoss):
 
     @staticmethod
     def share(node: Node) -> float:
-        return 1 / max(node.inputs[0].shape[0], 1) if node.attributes["reduction"] == "mean" else 1
+        return 1 / symbolic.maximum(node.inputs[0].shape[0], 1) if node.attributes["reduction"] == "mean" else 1
 
     def for_target(self, node: Node, scale: Value) -> Value:
         temperature = node.attributes["temperature"]
@@ -212,7 +222,7 @@ cross_entropy_of_rows, distillation, whole_labels = CrossEntropy(), Distillation
 def cross_entropy(
     logits: Value, labels: Value, weight: Value | None, ignore_index: int, smoothing: Scalar, reduction: str
 ) -> Value:
-    if logits.ndim < 2 or logits.shape[1] == 0:
+    if logits.ndim < 2 or symbolic.same(logits.shape[1], 0):
         raise ValueError(f"logits must have shape (N, C) or (N, C, ...) with at least one class, got {logits.shape}")
     classes, places = logits.shape[1], (logits.shape[0], *logits.shape[2:])
     if weight is not None:
@@ -221,9 +231,9 @@ def cross_entropy(
     ignore_index = checks.integer("ignore_index", ignore_index)
     if not isinstance(smoothing, Value):
         smoothing = checks.fraction("label_smoothing", smoothing)
-    if labels.dtype != INT64 and labels.shape == logits.shape:
+    if labels.dtype != INT64 and _fits(labels.shape, logits.shape):
         return reduced(_against_probabilities(logits, ew.cast(labels, logits.dtype), weight, smoothing), reduction)
-    if labels.shape not in (places, sums.with_ones(logits.shape, (1,))):
+    if not _fits(labels.shape, places if labels.ndim < logits.ndim else sums.with_ones(logits.shape, (1,))):
         raise ValueError(
             f"labels must have shape {places} for logits of shape {logits.shape}, or be probabilities: "
             f"floats of the logits' shape; got {labels.shape}"
@@ -239,6 +249,12 @@ def cross_entropy(
     else:
         loss = at(smoothing=smoothing)
     return reshape(loss, places) if reduction == "none" else loss
+
+
+def _fits(shape: Shape, wanted: Shape) -> bool:
+    """As `symbolic.agree`, but an export requires nothing unless all of it fits."""
+    is_equal = len(shape) == len(wanted) and all(symbolic.holds(a == b) for a, b in zip(shape, wanted))
+    return is_equal and symbolic.agree(shape, wanted)
 
 
 def _against_probabilities(logits: Value, targets: Value, weight: Value | None, smoothing: Scalar) -> Value:
@@ -259,7 +275,7 @@ def kd(student: Value, teacher: Value, temperature: Scalar, reduction: str) -> V
 def _fsp_of_pair(name: str, first: Value, second: Value) -> Value:
     """The larger map is first pooled to the height and width of the smaller one."""
     x, y = first.shape, second.shape
-    if len(x) != 4 or len(y) != 4 or x[0] != y[0] or 0 in x[2:] + y[2:]:
+    if len(x) != 4 or len(y) != 4 or not symbolic.agree(x[0], y[0]) or symbolic.is_empty(x[2:] + y[2:]):
         raise ValueError(f"{name} must hold two (N, C, H, W) maps with one N and at least one pixel, got {x} and {y}")
     size = tuple(map(symbolic.minimum, x[2:], y[2:]))
     return products.fsp(*(pooling.adaptive_pool(maps, size, "max") for maps in (first, second)))

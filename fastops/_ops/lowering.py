@@ -7,13 +7,14 @@ from fastops._plan import moves
 from fastops._plan.buffer import Buffer, Storage
 from fastops._plan.builder import Builder
 from fastops._support.arrays import Shape
+from fastops._support.symbolic import Symbols
 
 
 class Lowering(Builder):
     """A Builder that knows the graph around the node that is being lowered."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, symbols: Symbols | None) -> None:
+        super().__init__(symbols)
         self.needed: set[Value] = set()  # an output that is not among these need not be made
         self.targets: dict[Value, Buffer] = {}  # where values must end up, so that they are best made there
         self.joined: dict[Value, Buffer] = {}  # concatenated images, and their parts, whose pixels have gaps there

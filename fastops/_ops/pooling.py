@@ -1,23 +1,22 @@
-"""Pooling of channels-last images. Its `windows` hold a table for each of the two axes."""
+"""Pooling of channels-last images. Its `windows` describe a table for each of the two axes."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from fastops._graph import schema
-from fastops._graph.graph import Gradients, Node, Op, current
+from fastops._graph.graph import Gradients, Node, Op
 from fastops._graph.schema import FLOAT
 from fastops._graph.value import Value
-from fastops._ops.indexing import pixels_at
+from fastops._ops import elementwise as ew
+from fastops._ops.indexing import pixels_at, places
 from fastops._ops.lowering import Lowering
 from fastops._ops.reductions import mean
-from fastops._ops.shapes import arrange, as_one_row, as_sequences
+from fastops._ops.shapes import arrange, as_one_row, as_sequences, reshape
 from fastops._plan import moves, pool
 from fastops._plan.buffer import CHANNELS_LAST, Buffer
 from fastops._plan.pool import Sliding, Windows
 from fastops._support import checks, symbolic
-from fastops._support.arrays import INT64, Shape
+from fastops._support.arrays import Shape
 
 KINDS, SINGLE = ("max", "average"), Sliding(1, 1)
 
@@ -35,14 +34,14 @@ class WindowPool(Op):
         self.results = results  # as the kernel calls them
 
     def infer(self, x: Value, *, windows: Windows) -> Sequence[Value]:
-        tallest, widest = windows.extent
+        tallest, widest = (axis.widest for axis in windows)
         if "places" in self.results and tallest * widest > pool.LARGEST_WINDOW:
             raise ValueError(f"a max-pool window holds at most 2**24 pixels, got {tallest}x{widest}")
-        return [Value((*x.shape[:2], len(windows.down), len(windows.across)), x.dtype) for _ in self.results]
+        return [Value((*x.shape[:2], windows.down.count, windows.across.count), x.dtype) for _ in self.results]
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value, *_: None) -> Gradients:
-        places = node.outputs[1] if self is MAX_POOL else None
-        return [POOL_GRAD(arrange(dy, CHANNELS_LAST), places, shape=node.inputs[0].shape, **node.attributes)]
+        chosen = node.outputs[1] if self is MAX_POOL else None
+        return [POOL_GRAD(arrange(dy, CHANNELS_LAST), chosen, shape=node.inputs[0].shape, **node.attributes)]
 
     def lower(self, b: Lowering, node: Node, x: Buffer, *norm: Buffer) -> list[Buffer | None]:
         x, (first, *others) = moves.dense(b, x, CHANNELS_LAST), node.outputs
@@ -67,7 +66,8 @@ class PoolGrad(Op):
         moments: Buffer | None = None, sums: Buffer | None = None,
     ) -> Buffer:  # fmt: skip
         dx, x = b.output(node.outputs[0], CHANNELS_LAST), x and moves.dense(b, x, CHANNELS_LAST)
-        node.attributes["windows"].grad(b, dy, places, dx, x=x, moments=moments, sums=sums, **b.epilogue(dx))
+        arguments = dict(b.epilogue(dx), dy=dy, places=places, dx=dx, x=x, moments=moments, sums=sums)
+        node.attributes["windows"].emit(b, "pool_grad", dx, dx, **arguments)
         return dx
 
 
@@ -88,23 +88,30 @@ class Pool(Op):
 
     def infer(self, x: Value, **attributes: Any) -> Value:
         axes = axes_in(attributes)
-        if any(max(axis.before, axis.after) >= axis.span for axis in axes):
+        if not all(symbolic.holds(padding < axis.span) for axis in axes for padding in (axis.before, axis.after)):
             raise ValueError(
                 f"the padding, {attributes['before']} and {attributes['after']}, must be smaller than the window"
             )
         schema.check_image(x)
         _check_fit(x, axes)
-        pool.check_side(max(x.shape[2:]))
+        pool.check_sides(*x.shape[2:])
         return Value((*x.shape[:2], *(axis.count(size) for axis, size in zip(axes, x.shape[2:]))), x.dtype)
 
     def decompose(self, x: Value, *, kind: str, count_padding: bool, divisor: int | None, **fields: Any) -> Value:
-        tables = []
-        for number, axis in zip((2, 3), axes_in(fields)):
-            inputs, windows = axis.table(x.shape[number], count_padding)
+        windows = [axis.windows(size, count_padding) for axis, size in zip(axes_in(fields), x.shape[2:])]
+        for number, axis in zip((2, 3), windows):
             if axis.dilation > 1:
-                x = pixels_at(x, number, current().constant(np.array(inputs, INT64), INT64))
-            tables.append(windows)
-        return _pooled(x, kind, Windows(*(map(pool.divided_by, tables, (1, divisor)) if divisor else tables)))
+                x = pixels_at(x, number, _dilated(axis))
+        if divisor:
+            windows = [windows[0]._replace(divisor=1), windows[1]._replace(divisor=divisor)]
+        return _pooled(x, kind, Windows(*windows))
+
+
+def _dilated(axis: pool.Axis) -> Value:
+    """The inputs under each window in turn. Those in the padding are any others, and lie outside its table's window."""
+    starts = ew.subtract(ew.multiply(reshape(places(axis.count), (axis.count, 1)), axis.stride), axis.before)
+    inputs = ew.remainder(ew.add(starts, ew.multiply(places(axis.kernel), axis.dilation)), axis.size)
+    return reshape(inputs, (inputs.size,))
 
 
 class AdaptivePool(Op):
@@ -119,16 +126,16 @@ class AdaptivePool(Op):
         schema.check_image(x)
         if kind == "max" and symbolic.same(x.shape[2:], size):
             return x
-        if kind == "average" and size == (1, 1):  # a reduction shares one image's pixels among threads
+        if kind == "average" and symbolic.same(size, (1, 1)):  # a reduction shares one image's pixels among threads
             return mean(x, (2, 3), keepdims=True)
         return self.node(x, size=size, kind=kind)
 
     def infer(self, x: Value, *, size: Shape, kind: str) -> Value:
-        pool.check_side(max(*x.shape[2:], *size))
+        pool.check_sides(*x.shape[2:], *size)
         return Value((*x.shape[:2], *size), x.dtype)
 
     def decompose(self, x: Value, *, size: Shape, kind: str) -> Value:
-        return _pooled(x, kind, Windows(*map(pool.adaptive, x.shape[2:], size)))
+        return _pooled(x, kind, Windows(*map(pool.Axis, x.shape[2:], size)))
 
 
 pool2d, adaptive_pool = Pool(), AdaptivePool()
@@ -145,7 +152,7 @@ def attributes_of(axes: Sequence[Sliding]) -> dict[str, Any]:
 
 
 def _check_fit(x: Value, axes: Sequence[Sliding]) -> None:
-    if any(axis.count(size) < 1 for axis, size in zip(axes, x.shape[2:])):
+    if not all(symbolic.holds(axis.count(size) >= 1) for axis, size in zip(axes, x.shape[2:])):
         kernel, padding = zip(*((axis.kernel, axis.before) for axis in axes))
         raise ValueError(f"kernel_size {kernel} with padding {padding} does not fit x of shape {x.shape}")
 
@@ -160,7 +167,7 @@ def sliding_pool(
     """Pools (N, C, H, W) images or, with one axis, (N, C, L) sequences."""
     if len(axes) == 2:
         return pool2d(x, **attributes_of(axes), kind=kind, count_padding=count_padding, divisor=divisor)
-    if x.ndim != 3 or 0 in x.shape[2:]:
+    if x.ndim != 3 or symbolic.is_empty(x.shape[2:]):
         raise ValueError(f"x must have shape (N, C, L) with a length of at least 1, got {x.shape}")
     _check_fit(x, axes)
     return as_sequences(sliding_pool(as_one_row(x), (SINGLE, *axes), kind, count_padding, divisor))

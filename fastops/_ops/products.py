@@ -115,7 +115,7 @@ def _laid_out_like(operand: Value, left: Value, right: Value, attributes: dict[s
 
 def matmul(left: Value, right: Value) -> Value:
     """By NumPy's rules."""
-    if not left.ndim or not right.ndim or left.shape[-1] != right.shape[max(right.ndim - 2, 0)]:
+    if not left.ndim or not right.ndim or not symbolic.agree(left.shape[-1], right.shape[max(right.ndim - 2, 0)]):
         raise ValueError(f"shapes {left.shape} and {right.shape} do not fit a matrix product")
     if right.ndim == 1:
         return reshape(matmul(left, reshape(right, (right.size, 1))), left.shape[:-1])
@@ -142,8 +142,10 @@ def fsp(x: Value, y: Value) -> Value:
     for name, maps in ("x", x), ("y", y):
         if maps.ndim != 4:
             raise ValueError(f"{name} must have 4 axes (N, C, H, W), got shape {maps.shape}")
-    if (x.shape[0], *x.shape[2:]) != (y.shape[0], *y.shape[2:]):
+    if not symbolic.agree((x.shape[0], *x.shape[2:]), (y.shape[0], *y.shape[2:])):
         raise ValueError(f"x and y must agree in N, H and W, got shapes {x.shape} and {y.shape}")
     pixels = x.shape[2] * x.shape[3]
     first, second = (reshape(maps, (*maps.shape[:2], pixels)) for maps in (x, y))
-    return product(first, swap_last_two(second), scale=1 / pixels if pixels else nan)  # NumPy's mean of nothing
+    return product(
+        first, swap_last_two(second), scale=nan if symbolic.same(pixels, 0) else 1 / pixels
+    )  # NumPy's mean of nothing

@@ -18,10 +18,11 @@ from fastops._ops.lowering import Lowering
 from fastops._ops.products import product
 from fastops._ops.shapes import arrange, as_matrix, place, reshape, swap_last_two, view
 from fastops._plan import gemm, moves
-from fastops._plan.buffer import Buffer, ceil_div, even_block, round_up
+from fastops._plan.buffer import Buffer
 from fastops._plan.target import Target
-from fastops._support import checks
+from fastops._support import checks, symbolic
 from fastops._support.arrays import Shape
+from fastops._support.symbolic import ceil_div, even_block, minimum, round_up
 
 GATES = {"lstm": 4, "gru": 3}  # in the order of fastops/kernels/recurrent.c
 RESULTS = {"lstm": 2, "gru": 1}
@@ -51,8 +52,8 @@ def _emit(b: Lowering, kernel: str, walk: Walk, over_time: Shape, matrix: Buffer
     pointwise = ceil_div(gates + hidden, table.lanes) * Target.COSTLY_CYCLES
     cycles = steps * (gemm.tile_cycles(table, samples, columns, depth) + samples * pointwise)
     # A task reads all weights at every step, so there are few tasks.
-    tasks = min(b.task_goal(cycles), b.threads)
-    block = even_block(samples, min(ceil_div(samples, tasks), Target.RECURRENT_SAMPLES))
+    tasks = minimum(b.task_goal(cycles), b.threads)
+    block = even_block(samples, minimum(ceil_div(samples, tasks), Target.RECURRENT_SAMPLES))
     panel, chain = table.panel(columns), even_block(depth, Target.CHAIN_STEPS, 4)
     shape = (1, 1, depth, columns)
     packed = gemm.pack_filter(
@@ -61,7 +62,7 @@ def _emit(b: Lowering, kernel: str, walk: Walk, over_time: Shape, matrix: Buffer
     step_rows, sample_rows = (1, steps) if walk.time_axis else (samples, 1)
     rooms = [block * (round_up(size, table.lanes) | table.lanes) * table.itemsize for size in (hidden, hidden, gates)]
     b.emit(
-        kernel, matrix.dtype, ceil_div(samples, block), cycles, detail=f"{walk.kind} {steps}x{samples}x{hidden}",
+        kernel, matrix.dtype, ceil_div(samples, block), cycles, detail=(walk.kind + " {}x{}x{}", steps, samples, hidden),
         flops=2 * steps * samples * matrix.size, scratch=[8 * chain, 8 * block, 8 * block, *rooms], weights=packed,
         kind=list(GATES).index(walk.kind), steps=steps, samples=samples, hidden=hidden, block=block, panel=panel,
         chain=chain, first_row=walk.ends(over_time)[0] * step_rows, sample_rows=sample_rows,
@@ -94,7 +95,7 @@ class Recurrence(Op):
         schema.check_rank("the weight", weight, 2, filled=True)
         walk, hidden = Walk(**attributes), weight.shape[1]
         (steps, samples), width, rows = walk.sizes(gates.shape), GATES[walk.kind] * hidden, gates.shape[:2]
-        if not steps or (cell and walk.kind != "lstm"):
+        if symbolic.same(steps, 0) or (cell and walk.kind != "lstm"):
             raise ValueError("it takes at least one step, and only an LSTM has a cell")
         schema.check_shape("the weight", weight, (width, hidden))
         schema.check_shape("the gates", gates, (*rows, width))

@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from math import inf, prod
 
-import numpy as np
-
 from fastops._graph import schema
-from fastops._graph.graph import Gradients, Node, Op, current
+from fastops._graph.graph import Gradients, Node, Op
 from fastops._graph.schema import ANY, FLOAT
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
-from fastops._ops import shapes, sums
+from fastops._ops import indexing, shapes, sums
 from fastops._ops.lowering import Lowering
 from fastops._plan import moves, reduce
 from fastops._plan.buffer import Buffer
@@ -22,7 +20,7 @@ class Extreme(sums.Reduction):
     """The largest or smallest value. Where several are equal they share the gradient."""
 
     def infer(self, x: Value, *, axes: Shape, shape: Shape) -> Value:
-        if any(x.shape[axis] == 0 for axis in axes):
+        if symbolic.is_empty(x.shape[axis] for axis in axes):
             raise ValueError(f"there is no {self.name} over axes {axes} of the empty shape {x.shape}")
         return Value(shape, x.dtype)
 
@@ -75,7 +73,7 @@ class PlaceOfExtreme(Op):
         if x.dtype.kind == "f":
             chosen = ew.where(ew.equal(x, x), chosen, 1)
         dtype = FLOAT32 if x.dtype in (FLOAT32, BOOL) and length < 2**24 else FLOAT64  # one that holds every place
-        places = current().constant(np.arange(length).reshape(length, *[1] * (x.ndim - axis - 1)), dtype)
+        places = shapes.reshape(ew.cast(indexing.places(length), dtype), (length, *[1] * (x.ndim - axis - 1)))
         return ew.cast(MIN(ew.where(chosen, places, length), (axis,), keepdims), INT64)
 
 
@@ -97,7 +95,7 @@ def norm(x: Value, axes: Shape, keepdims: bool) -> Value:
 
 
 def logsumexp(x: Value, axes: Shape, keepdims: bool) -> Value:
-    if x.size == 0:
+    if symbolic.is_empty(x.shape):
         return ew.log(sums.sum_over(x, axes, keepdims))
     top = ew.detach.node(MAX(x, axes, True))
     top = ew.where(ew.less(ew.absolute(top), inf), top, 0)

@@ -13,29 +13,33 @@ from fastops._ops.lowering import Lowering
 from fastops._ops.shapes import arrange
 from fastops._ops.sums import sum_over
 from fastops._plan import moves, reduce
-from fastops._plan.buffer import Buffer, ceil_div, channels_last, even_block, round_up
+from fastops._plan.buffer import Buffer, channels_last
+from fastops._plan.pipeline import dimensions
 from fastops._plan.target import Target
 from fastops._support import checks, symbolic
 from fastops._support.arrays import Shape
+from fastops._support.symbolic import best, ceil_div, even_block, maximum, minimum, round_up, settled
 
 
 def _cycles(b: Lowering, x: Buffer, columns: int, vector_cycles: float) -> float:
-    return x.size // max(columns, 1) * (Target.ROW_CYCLES + ceil_div(columns, b.table(x.dtype).lanes) * vector_cycles)
+    return (
+        x.size // maximum(columns, 1) * (Target.ROW_CYCLES + ceil_div(columns, b.table(x.dtype).lanes) * vector_cycles)
+    )
 
 
 def _emit(
     b: Lowering, kernel: str, like: Buffer, columns: int, vector_cycles: float, block: int = 0, /, **arguments: Any
 ) -> None:
     """For a kernel that takes `like` as a dense matrix with so many columns."""
-    rows, cycles = like.size // max(columns, 1), _cycles(b, like, columns, vector_cycles)
+    rows, cycles = like.size // maximum(columns, 1), _cycles(b, like, columns, vector_cycles)
     block = block or b.block(rows, cycles)
-    arguments.update(rows=rows, columns=columns, block=block, detail=f"{rows}x{columns}")
+    arguments.update(rows=rows, columns=columns, block=block, detail=dimensions(rows, columns))
     b.emit(kernel, like.dtype, ceil_div(rows, block), cycles, **arguments)
 
 
 def _together(b: Lowering, x: Buffer, columns: int) -> int:
     """Short rows that take each pass in turn."""
-    return max(1, min(Target.CHUNK_BYTES // max(columns * x.dtype.itemsize, 1), b.table(x.dtype).lanes))
+    return maximum(1, minimum(Target.CHUNK_BYTES // maximum(columns * x.dtype.itemsize, 1), b.table(x.dtype).lanes))
 
 
 def _softmax_order(b: Lowering, x: Buffer, axis: int) -> Shape:
@@ -44,13 +48,18 @@ def _softmax_order(b: Lowering, x: Buffer, axis: int) -> Shape:
 
     def cycles(order: Shape) -> float:
         inner = _inner(x.shape, order, axis)
-        copies = 0 if x.is_dense(order) else 2 * x.size / max(min(length, lanes), 1) * Target.FAR_TRANSPOSE_CYCLES
+        copies = (
+            0 if x.is_dense(order) else 2 * x.size / maximum(minimum(length, lanes), 1) * Target.FAR_TRANSPOSE_CYCLES
+        )
         if inner > 1:
             return copies + x.size / inner * ceil_div(inner, lanes) * (Target.COSTLY_CYCLES + Target.PASS_CYCLES)
         return copies + _cycles(b, x, length, Target.COSTLY_CYCLES)
 
     others = [other for other in x.order if other != axis]
-    return min(x.order, (*others, axis), (axis, *others), key=cycles)
+    orders = list(dict.fromkeys([x.order, (*others, axis), (axis, *others)]))
+    return orders[
+        settled(best([(place,) for place in range(len(orders))], lambda choice: cycles(orders[choice[0]]))[0])
+    ]
 
 
 def _inner(shape: Shape, order: Shape, axis: int) -> int:
@@ -59,16 +68,16 @@ def _inner(shape: Shape, order: Shape, axis: int) -> int:
 
 def _emit_down(b: Lowering, kernel: str, like: Buffer, length: int, inner: int, /, **arguments: Any) -> None:
     """For a kernel that takes `like` as a dense (outer, length, inner)."""
-    lanes, outer = b.table(like.dtype).lanes, like.size // max(length * inner, 1)
+    lanes, outer = b.table(like.dtype).lanes, like.size // maximum(length * inner, 1)
     cycles = outer * length * ceil_div(inner, lanes) * Target.COSTLY_CYCLES
     # A block's three passes find it in L2, unless that would leave it too narrow for the prefetcher.
-    fitting = b.target.resident_bytes // 2 // max(length, 1)
-    widest = min(max(fitting, Target.NARROW_ROW_BYTES), Target.CHUNK_BYTES) // like.dtype.itemsize
-    parts = ceil_div(b.task_goal(cycles), max(outer, 1))
-    inner_block, outer_block = even_block(inner, min(widest, ceil_div(inner, parts)), lanes), b.block(outer, cycles)
+    fitting = b.target.resident_bytes // 2 // maximum(length, 1)
+    widest = minimum(maximum(fitting, Target.NARROW_ROW_BYTES), Target.CHUNK_BYTES) // like.dtype.itemsize
+    parts = ceil_div(b.task_goal(cycles), maximum(outer, 1))
+    inner_block, outer_block = even_block(inner, minimum(widest, ceil_div(inner, parts)), lanes), b.block(outer, cycles)
     b.emit(
         kernel, like.dtype, ceil_div(outer, outer_block) * ceil_div(inner, inner_block), cycles,
-        detail=f"{outer}x{length}x{inner}", scratch=[inner_block * like.dtype.itemsize * count for count in (1, 4)],
+        detail=dimensions(outer, length, inner), scratch=[inner_block * like.dtype.itemsize * count for count in (1, 4)],
         outer=outer, length=length, inner=inner, outer_block=outer_block, inner_block=inner_block,
         by_bunches=length <= Target.SHORT_AXIS, **arguments,
     )  # fmt: skip
@@ -142,9 +151,9 @@ class LayerNorm(Op):
         return self.node(arrange(x), arrange(weight), arrange(bias), eps=eps, centred=centred)
 
     def infer(self, x: Value, weight: Value, bias: Value, *, eps: float, centred: bool) -> Sequence[Value]:
-        schema.check_rank("the weight", weight, max(weight.ndim, 1), filled=True)
+        schema.check_rank("the weight", weight, maximum(weight.ndim, 1), filled=True)
         schema.check_shape("bias", bias, weight.shape)
-        if x.shape[-weight.ndim :] != weight.shape:
+        if not symbolic.agree(x.shape[-weight.ndim :], weight.shape):
             raise ValueError(f"the shape of x must end in {weight.shape}, got {x.shape}")
         return Value(x.shape, x.dtype), Value((x.size // weight.size, 2), x.dtype)
 

@@ -11,10 +11,11 @@ from fastops._ops import elementwise as ew
 from fastops._ops import indexing, shapes
 from fastops._ops.lowering import Lowering
 from fastops._plan import moves
-from fastops._plan.buffer import Buffer, ceil_div
+from fastops._plan.buffer import Buffer
 from fastops._plan.target import Target
 from fastops._support import checks, symbolic
 from fastops._support.arrays import INT64
+from fastops._support.symbolic import ceil_div
 
 POOLING_MODES = ("sum", "mean", "max", "first")  # in the order of fastops/kernels/sequences.c
 
@@ -41,14 +42,16 @@ class CheckOffsets(Op):
         return self.node(offsets, rows=rows, culprit=culprit or current().culprit("offsets"))
 
     def infer(self, offsets: Value, *, rows: int, culprit: str) -> Value:
-        if offsets.ndim != 1 or not offsets.size:
+        if offsets.ndim != 1 or symbolic.same(offsets.size, 0):
             raise ValueError(f"offsets must have shape (sequences + 1,), got {offsets.shape}")
         return Value(offsets.shape, INT64)
 
     def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
         rows, culprit = node.attributes["rows"], node.attributes["culprit"]
-        y, guard = b.temp(x.shape, INT64), b.guard(partial(_bad_offsets, culprit, rows))
-        b.emit(self.name, INT64, detail=str(x.size), x=moves.dense(b, x), y=y, sequences=x.size - 1, rows=rows, **guard)
+        y, guard = b.temp(x.shape, INT64), b.guard(partial(_bad_offsets, culprit), rows)
+        b.emit(
+            self.name, INT64, detail=("{}", x.size), x=moves.dense(b, x), y=y, sequences=x.size - 1, rows=rows, **guard
+        )
         return y
 
 
@@ -68,7 +71,7 @@ class SequencePositions(Op):
     def lower(self, b: Lowering, node: Node, offsets: Buffer) -> list[Buffer | None]:
         positions, owners = map(b.output_if_needed, node.outputs)
         arguments = dict(offsets=offsets, positions=positions, owners=owners, sequences=offsets.size - 1)
-        b.emit("sequence_places", INT64, detail=str(node.attributes["rows"]), **arguments)
+        b.emit("sequence_places", INT64, detail=("{}", node.attributes["rows"]), **arguments)
         return [positions, owners]
 
 
@@ -112,7 +115,7 @@ class SequencePool(Op):
         cycles = (x.shape[0] + sequences) * ceil_div(columns, b.table(x.dtype).lanes) * Target.PASS_CYCLES
         block = b.block(sequences, cycles)
         b.emit(
-            self.name, x.dtype, ceil_div(sequences, block), cycles, detail=f"{mode} {x.shape[0]}x{columns}",
+            self.name, x.dtype, ceil_div(sequences, block), cycles, detail=(mode + " {}x{}", x.shape[0], columns),
             x=moves.dense(b, x), y=y, offsets=offsets, sequences=sequences, columns=columns, block=block,
             mode=POOLING_MODES.index(mode),
         )  # fmt: skip

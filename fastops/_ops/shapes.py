@@ -1,8 +1,9 @@
 """Views, which copy nothing, and the operations that only move elements."""
 
+from bisect import bisect, insort
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from math import prod
 from typing import Any
 
@@ -139,14 +140,15 @@ class Slice(Op):
 
     def __call__(self, x: Value, axis: int, start: int, count: int, step: int = 1) -> Value:
         axis = checks.axis(axis, x.shape)
-        if count in (0, 1):  # so that no unused number can overflow an offset
-            start, step = start if count else 0, 1
-        whole = symbolic.same((count, step), (x.shape[axis], 1)) and symbolic.example(start) == 0
+        if (is_empty := symbolic.same(count, 0)) or symbolic.same(count, 1):
+            start, step = 0 if is_empty else start, 1  # so that no unused number can overflow an offset
+        whole = symbolic.same((step, count), (1, x.shape[axis])) and symbolic.holds(start == 0)
         return x if whole else self.node(x, axis=axis, start=start, count=count, step=step)
 
     def infer(self, x: Value, *, axis: int, start: int, count: int, step: int) -> Value:
         size, last = x.shape[axis], start + (count - 1) * step
-        if not step or (count > 0 and not (0 <= start < size and 0 <= last < size)):
+        fits = (count <= 0) | (start >= 0) & (start < size) & (last >= 0) & (last < size)
+        if not step or not symbolic.holds(fits):
             raise ValueError(f"{count} places from {start} on, {step} apart, do not fit axis {axis} of shape {x.shape}")
         return Value(resized(x.shape, axis, count), x.dtype)
 
@@ -177,17 +179,18 @@ class Place(Op):
         return Value(resized(parts[0].shape, axis, size), parts[0].dtype)
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
-        return [cut(dy, node.attributes["axis"], places) for places in self.places(node)]
+        axis, starts, step = (node.attributes[name] for name in ("axis", "starts", "step"))
+        return [view(dy, axis, start, part.shape[axis], step) for part, start in zip(node.inputs, starts)]
 
     def lower(self, b: Lowering, node: Node, *parts: Buffer) -> Buffer:
         axis, images = node.attributes["axis"], len(parts[0].shape) == 4
         order = CHANNELS_LAST if images and 1 in (axis, parts[0].order[3]) else None
         y = b.joined.get(node.outputs[0]) or b.output(node.outputs[0], order)
-        if sum(part.size for part in parts) < y.size:
+        if sum(part.shape[axis] for part in parts) < y.shape[axis]:
             moves.combine(b, None, y)
-        for part, places in zip(parts, self.places(node)):
+        for part, start in zip(parts, node.attributes["starts"]):
             if part.storage is not y.storage:  # else it was made there
-                moves.copy(b, part, y.slice(axis, places.start, len(places), places.step))
+                moves.copy(b, part, y.slice(axis, start, part.shape[axis], node.attributes["step"]))
         return y
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
@@ -199,11 +202,6 @@ class Place(Op):
             return node._replace(op=concatenate, attributes=dict(axis=axis))
         after = node.attributes["size"] - before - node.inputs[0].shape[axis]
         return node._replace(op=pad, attributes=dict(axis=axis, before=before, after=after))
-
-    @staticmethod
-    def places(node: Node) -> list[range]:
-        axis, starts, step = (node.attributes[name] for name in ("axis", "starts", "step"))
-        return [range(start, start + part.shape[axis] * step, step) for part, start in zip(node.inputs, starts)]
 
 
 class Concatenate(Op):
@@ -273,14 +271,34 @@ def merge_placed(terms: Sequence[Value]) -> list[Value]:
 
     The gradients of a split, or of a loop over time steps, so cost one pass and not one for each part.
     """
-    groups: list[tuple[Any, set[int], list[Value], list[int]]] = []  # (axis, size and step; filled; parts; starts)
+    groups: list[tuple[Any, _Filled, list[Value], list[int]]] = []  # (axis, size and step; filled; parts; starts)
     for node in map(current().producers.__getitem__, terms):
-        frame = tuple(node.attributes[name] for name in ("axis", "size", "step"))
-        filled = set[int]().union(*Place.places(node))
-        group = next((g for g in groups if g[0] == frame and g[1].isdisjoint(filled)), None)
+        axis, _, step = frame = tuple(node.attributes[name] for name in ("axis", "size", "step"))
+        runs = [
+            (start % step, start // step, part.shape[axis])
+            for part, start in zip(node.inputs, node.attributes["starts"])
+        ]
+        group = next((g for g in groups if symbolic.same(g[0], frame) and all(map(g[1].has_room, runs))), None)
         if group is None:
-            groups.append(group := (frame, set(), [], []))
-        group[1].update(filled)
+            groups.append(group := (frame, _Filled(), [], []))
+        group[1].add(runs)
         group[2].extend(node.inputs)
         group[3].extend(node.attributes["starts"])
     return [place(parts, axis, starts, size, step) for (axis, size, step), _, parts, starts in groups]
+
+
+class _Filled:
+    """Runs of places that lie apart. Each is its phase of the step, its first place in that phase, and its count."""
+
+    def __init__(self) -> None:
+        self._runs: list[Shape] = []  # sorted
+
+    def has_room(self, run: Shape) -> bool:
+        at = bisect(self._runs, run)
+        pairs = pairwise([*self._runs[max(at - 1, 0) : at], run, *self._runs[at : at + 1]])
+        return not run[2] or all(a[0] != b[0] or a[1] + a[2] <= b[1] for a, b in pairs)
+
+    def add(self, runs: Sequence[Shape]) -> None:
+        for run in runs:
+            if run[2]:
+                insort(self._runs, run)

@@ -40,7 +40,9 @@ class Broadcast(Op):
 
     def infer(self, x: Value, *, shape: Shape) -> Value:
         sizes = zip_longest(reversed(x.shape), reversed(shape), fillvalue=1)
-        if x.ndim > len(shape) or any(symbolic.example(old) not in (1, symbolic.example(new)) for old, new in sizes):
+        if x.ndim > len(shape) or not all(
+            old is new or symbolic.holds((old == 1) | (old == new)) for old, new in sizes
+        ):
             raise ValueError(f"shape {x.shape} does not broadcast to {shape}")
         return Value(shape, x.dtype)
 
@@ -63,7 +65,11 @@ class Reduction(Op):
     def __call__(self, x: Value, axes: Shape | int | None, keepdims: bool = False) -> Value:
         axes = tuple(sorted(checks.axes(axes, x.shape)))
         shape = reduced_shape(x.shape, axes, keepdims)
-        return reshape(x, shape) if all(x.shape[axis] == 1 for axis in axes) else self.node(x, axes=axes, shape=shape)
+        return (
+            reshape(x, shape)
+            if all(symbolic.same(x.shape[axis], 1) for axis in axes)
+            else self.node(x, axes=axes, shape=shape)
+        )
 
     def infer(self, x: Value, *, axes: Shape, shape: Shape) -> Value:
         return Value(shape, x.dtype)
@@ -108,8 +114,8 @@ def reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
 
 def sum_to(x: Value, shape: Shape) -> Value:
     """Undoes a broadcast from `shape`."""
-    if x.shape == shape:
+    if symbolic.same(x.shape, shape):
         return x
     padded = (1,) * (x.ndim - len(shape)) + shape
-    axes = tuple(axis for axis, size in enumerate(x.shape) if size != padded[axis])
+    axes = tuple(axis for axis, size in enumerate(x.shape) if not symbolic.same(size, padded[axis]))
     return sum_over.node(x, axes=axes, shape=shape) if axes else reshape(x, shape)

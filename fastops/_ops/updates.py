@@ -7,9 +7,10 @@ from fastops._graph.graph import Node, Op
 from fastops._graph.value import Value
 from fastops._ops.lowering import Lowering
 from fastops._plan import reduce
-from fastops._plan.buffer import Buffer, ceil_div
+from fastops._plan.buffer import Buffer
 from fastops._plan.target import Target
 from fastops._support.arrays import FLOAT64
+from fastops._support.symbolic import ceil_div
 
 
 class Gradient(NamedTuple):
@@ -70,7 +71,12 @@ class Update(Op):
         block = b.block(count, cycles)
         arguments.update(rows=rows, columns=columns, size=grad.size, block=block * columns)
         b.emit(
-            self.name, w.dtype, ceil_div(count, block), cycles, detail=f"{count} of {w.shape[0]}x{columns}", **arguments
+            self.name,
+            w.dtype,
+            ceil_div(count, block),
+            cycles,
+            detail=("{} of {}x{}", count, w.shape[0], columns),
+            **arguments,
         )
         return []
 
@@ -87,7 +93,7 @@ class AdamAdvance(Op):
         return Value((len(active), 2), FLOAT64)
 
     def lower(self, b: Lowering, node: Node, rates: Buffer, steps: Buffer) -> Buffer:
-        active, corrections = b.indices(node.attributes["active"]), b.output(node.outputs[0])
+        active, corrections = b.numbers(node.attributes["active"]), b.output(node.outputs[0])
         b.emit(self.name, FLOAT64, steps=steps, active=active, count=active.size, corrections=corrections, rates=rates)
         return corrections
 

@@ -45,9 +45,7 @@ class Memory:
         if source.shape != _example(node.inputs[0]):  # it comes of a view that is not followed, such as a diagonal
             return self._elements
         if node.op is shapes.view:
-            axis, start, count, step = (
-                symbolic.example(node.attributes[n]) for n in ("axis", "start", "count", "step")
-            )
+            axis, start, count, step = (_number(node.attributes[n]) for n in ("axis", "start", "count", "step"))
             return source.take(start + step * np.arange(count), axis)
         if node.op is shapes.transpose:
             return source.transpose(node.attributes["axes"])
@@ -55,4 +53,9 @@ class Memory:
 
 
 def _example(value: Value) -> tuple[int, ...]:
-    return tuple(map(symbolic.example, value.shape))
+    return tuple(map(_number, value.shape))
+
+
+def _number(size: int) -> int:
+    """Whether views overlap may follow their sizes, so a plan fixes those. An export checks its example."""
+    return symbolic.example(size) if current().for_file else int(size)

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial, reduce
+from math import floor
 from typing import Any
 
 import numpy as np
 
+from fastops._graph.graph import current
 from fastops._graph.value import Value
 from fastops._ops import activations, shapes, sums  # noqa: F401 (activations has some of the FLOAT_UFUNCS)
 from fastops._ops import elementwise as ew
+from fastops._support import symbolic
 from fastops._support.arrays import BOOL, FLOAT32, FLOAT64, INT64
 from fastops._trace.traced import (
     FUNCTIONS,
@@ -133,13 +136,14 @@ def reciprocal(x: Any) -> Traced:
 @implements(np.power)
 def power(base: Any, exponent: Any) -> Traced:
     base, exponent = operand(base), operand(exponent)
-    known = exponent.item() if isinstance(exponent, np.ndarray) and exponent.ndim == 0 else None
+    known = None if isinstance(exponent, Traced) or exponent.ndim else exponent.item()
+    known = None if current().for_file and symbolic.is_symbolic(known) else known
     if "f" not in (base.dtype.kind, exponent.dtype.kind):
         if known is None or known < 0:
             raise TypeError("an integer's exponent must be a constant of at least 0; or convert with astype(float)")
         return Traced(_multiplied(alike([base], bools=False)[0].value, int(known)))
     a, b = floats([base, exponent])
-    if known is None or not (abs(known) == 0.5 or (abs(known) <= LARGEST_MULTIPLIED_POWER and known == int(known))):
+    if known is None or not (abs(known) == 0.5 or (abs(known) <= LARGEST_MULTIPLIED_POWER and known == floor(known))):
         return Traced(ew.power(a, b))
     size = ew.sqrt(a) if abs(known) == 0.5 else _multiplied(a, int(abs(known)))
     return Traced(ew.divide(1, size) if known < 0 else size)

@@ -9,6 +9,7 @@ import numpy as np
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
 from fastops._ops import products, shapes, sums
+from fastops._support import symbolic
 from fastops._support.arrays import BOOL, FLOAT64, INT64
 from fastops._trace import selecting
 from fastops._trace.traced import Operand, Traced, alike, condition, implements, lift
@@ -60,9 +61,10 @@ def _contract(subscripts: str, operands: Sequence[Value]) -> Value:
     sizes: dict[str, int] = {}
     for x, letters in terms:
         for letter, size in zip(letters, x.shape):
-            if 1 not in (size, sizes.get(letter, 1)) and size != sizes[letter]:
+            is_one = symbolic.same(size, 1)
+            if not is_one and not symbolic.same(sizes.get(letter, 1), 1) and not symbolic.agree(size, sizes[letter]):
                 raise ValueError(f"{subscripts!r} does not fit the shapes {[x.shape for x in operands]}")
-            sizes[letter] = sizes.get(letter, 1) if size == 1 else size
+            sizes[letter] = sizes.get(letter, 1) if is_one else size
     terms = [_diagonals(sums.broadcast(x, tuple(sizes[each] for each in letters)), letters) for x, letters in terms]
     if len(terms) == 1:
         return _shaped(_summed(terms[0], result), result)

@@ -10,8 +10,8 @@ import numpy as np
 from fastops._ops import indexing, shapes, sums
 from fastops._support import checks, symbolic
 from fastops._support.arrays import FLOAT32, FLOAT64, INT64, Shape
-from fastops._trace import arithmetic, selecting
-from fastops._trace.traced import FUNCTIONS, Traced, alike, as_dtype, implements, lift, operand, unread
+from fastops._trace import arithmetic, selecting, structure
+from fastops._trace.traced import FUNCTIONS, Traced, alike, as_dtype, holds_operands, implements, lift, operand, unread
 
 FUNCTIONS.update({np.shape: lambda x: x.shape, np.ndim: lambda x: x.ndim})
 FUNCTIONS[np.size] = lambda x, axis=None: x.size if axis is None else x.shape[axis]
@@ -31,11 +31,11 @@ def reshape(x: Any, shape: Any, order: str = "C") -> Traced:
     if checks.choice("order", order, ("C", "F")) == "F":
         return transpose(reshape(transpose(x), _shape(shape, -1)[::-1]))
     x, shape = unread(x), _shape(shape, -1)
-    if -1 in shape:
+    if open_axes := [axis for axis, size in enumerate(shape) if symbolic.same(size, -1)]:
         known = -prod(shape)
-        if shape.count(-1) > 1 or not known or symbolic.example(x.size) % symbolic.example(known):
+        if open_axes[1:] or symbolic.holds(known == 0) or not symbolic.holds(x.size % known == 0):
             raise ValueError(f"cannot reshape {x.shape} into {shape}")
-        shape = shapes.resized(shape, shape.index(-1), x.size // known)
+        shape = shapes.resized(shape, open_axes[0], x.size // known)
     return _reshaped(x, shape)
 
 
@@ -74,9 +74,11 @@ def moveaxis(x: Any, source: Any, destination: Any) -> Traced:
 
 @implements(np.squeeze)
 def squeeze(x: Any, axis: Any = None) -> Traced:
-    if axis is None and any(isinstance(size, symbolic.Size) and size.example == 1 for size in x.shape):
+    if axis is None and any(symbolic.holds(size == 1) and not symbolic.same(size, 1) for size in x.shape):
         raise TypeError(f"export: it would drop a free size of {x.shape} only while that is 1; name the axes to drop")
-    axes = [a for a, size in enumerate(x.shape) if size == 1] if axis is None else checks.axes(axis, x.shape)
+    axes = (
+        [a for a, size in enumerate(x.shape) if symbolic.same(size, 1)] if axis is None else checks.axes(axis, x.shape)
+    )
     if not all(symbolic.agree(x.shape[a], 1) for a in axes):
         raise ValueError(f"axis {axis} of shape {x.shape} must have one element")
     return _reshaped(unread(x), tuple(size for a, size in enumerate(x.shape) if a not in axes))
@@ -135,15 +137,28 @@ def flip(x: Any, axis: Any = None) -> Traced:
     return selecting.index(x, tuple(slice(None, None, -1 if a in axes else 1) for a in range(x.ndim)))
 
 
+def _pairs(given: Any, count: int) -> list[Any]:
+    """What broadcasting to (count, 2) gives. NumPy itself would fix symbolic sizes."""
+    leaves: list[Any] = []
+    form = structure.flatten(
+        given.tolist() if isinstance(given, np.ndarray) else given, leaves, lambda x: not isinstance(x, (tuple, list))
+    )
+    places = np.broadcast_to(structure.build(form, iter(range(len(leaves)))), (count, 2))
+    return [[leaves[place] for place in pair] for pair in places.tolist()]
+
+
 @implements(np.pad)
 def pad(x: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Traced:
     x = lift(x)
     if not isinstance(mode, str) or mode not in ("constant", *indexing.PADDING_MODES):
         raise TypeError(f"mode {mode!r} cannot be traced; use 'constant', 'edge', 'reflect', 'symmetric' or 'wrap'")
-    fills = np.broadcast_to(operand(constant_values, "constant_values"), (x.ndim, 2))
-    for axis, widths in enumerate(np.broadcast_to(pad_width, (x.ndim, 2)).tolist()):
+    fills = np.broadcast_to(
+        lift(constant_values) if holds_operands(constant_values) else operand(constant_values, "constant_values"),
+        (x.ndim, 2),
+    )
+    for axis, widths in enumerate(_pairs(pad_width, x.ndim)):
         before, after = (checks.size("pad_width", width) for width in widths)
-        if not before + after:
+        if symbolic.same(before + after, 0):
             continue
         if mode != "constant":
             x = Traced(indexing.gather(x.value, axis, axis + 1, indexing.places(x.shape[axis], before, after, mode)))
@@ -158,7 +173,7 @@ def pad(x: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any 
 @implements(np.full_like)
 def full_like(x: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Traced:
     dtype, fill = unread(x).dtype if dtype is None else np.dtype(dtype), operand(fill_value, "fill_value")
-    if isinstance(fill, np.ndarray) and dtype in (FLOAT32, FLOAT64, INT64):  # it need not pass another dtype
+    if not isinstance(fill, Traced) and dtype in (FLOAT32, FLOAT64, INT64):  # it need not pass another dtype
         fill = Traced(as_dtype(fill, dtype))
     filled = broadcast_to(arithmetic.astype(fill, dtype), x.shape if shape is None else shape)
     return Traced(filled.value)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fastops._graph.graph import current
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
 from fastops._ops import indexing, shapes, sums
@@ -18,6 +19,9 @@ Indices = Traced | np.ndarray
 
 def _indices(given: Any) -> Indices:
     found = operand(given, "an index")
+    found = (
+        found if isinstance(found, Traced) or found.ndim or found.dtype.kind != "i" else lift(found)
+    )  # may be symbolic
     if found.dtype.kind == "b":
         raise TypeError(
             "a boolean index cannot be traced, because the result's shape would depend on values. "
@@ -30,14 +34,17 @@ def _indices(given: Any) -> Indices:
 
 def _checked(indices: Indices, axis: int, size: int, name: str) -> Value:
     """Counted from the start. Constants are checked now, and other indices in every run."""
-    if isinstance(indices, Traced) or isinstance(size, symbolic.Size):
+    if not isinstance(indices, np.ndarray) or (current().for_file and symbolic.is_symbolic(size)):
         frame = users_frame()  # a run-time error has no traceback into the traced code
         culprit = f"{name} in {frame.f_code.co_filename}, line {frame.f_lineno}"
         return indexing.check_indices(as_dtype(indices, INT64), axis, size, culprit)
     for index in (indices.min(), indices.max()) if indices.size else ():
         if not -size <= int(index) < size:
             raise IndexError(f"{name}: {indexing.out_of_range(index, axis, size)}")
-    return as_dtype(indices.astype(INT64) % max(size, 1), INT64)
+    places = as_dtype(indices.astype(INT64), INT64)
+    return (
+        ew.add(places, ew.multiply(as_dtype(np.asarray(indices < 0), INT64), size)) if (indices < 0).any() else places
+    )
 
 
 def gather(x: Value, first: int, indices: Sequence[Value]) -> Value:
@@ -76,9 +83,9 @@ def index(x: Any, key: Any) -> Traced:
             value = shapes.cut(value, axis, item)
             shape.append(value.shape[axis])
         elif has_arrays:
-            arrays[len(shape)] = _checked(operand(item), axis, size, "indexing")
+            arrays[len(shape)] = _checked(_indices(item), axis, size, "indexing")
             shape.append(size)
-        elif -size <= (place := item if isinstance(item, symbolic.Size) else int(item)) < size:
+        elif symbolic.holds((-size <= (place := item if type(item) is symbolic.Size else int(item))) & (place < size)):
             value = shapes.view(value, axis, symbolic.from_start(place, size), 1)
         else:
             raise IndexError(f"indexing: {indexing.out_of_range(place, axis, size)}")
@@ -102,7 +109,9 @@ def _with_axis(x: Traced, axis: Any) -> tuple[Value, int]:
 def take(x: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Traced:
     x, indices = lift(x), _indices(indices)
     value, axis = _with_axis(x, axis)
-    if checks.choice("mode", mode, ("raise", "wrap", "clip")) != "raise" and (size := value.shape[axis]):
+    if checks.choice("mode", mode, ("raise", "wrap", "clip")) != "raise" and not symbolic.same(
+        size := value.shape[axis], 0
+    ):
         indices = np.remainder(indices, size) if mode == "wrap" else np.clip(indices, 0, size - 1)
     return Traced(gather(value, axis, [_checked(indices, axis, value.shape[axis], "np.take")]))
 

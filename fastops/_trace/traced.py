@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partialmethod
 from math import prod
 from opcode import opname
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 from weakref import ref
 
 import numpy as np
@@ -18,7 +18,7 @@ from fastops._guards.state import owner_of
 from fastops._ops import elementwise as ew
 from fastops._ops import shapes
 from fastops._support import checks, symbolic
-from fastops._support.arrays import BOOL, INT64, Shape
+from fastops._support.arrays import BOOL, FLOAT64, INT64, Shape
 from fastops._trace.aliases import Memory
 from fastops._trace.tracer import ACTIVE, Tracer, users_frame
 
@@ -335,6 +335,18 @@ def holds_operands(x: Any) -> bool:
     return isinstance(x, (Operand, symbolic.Size)) or (type(x) in (list, tuple) and any(map(holds_operands, x)))
 
 
+class Number:
+    """A symbolic size as an operand. Like a plain number, it is a constant of shape () that takes the others' dtype."""
+
+    shape, ndim, size = (), 0, 1
+
+    def __init__(self, number: Any) -> None:
+        self.number, self.dtype = number, FLOAT64 if isinstance(number, float) else INT64
+
+    def item(self) -> Any:
+        return self.number
+
+
 def operand(x: Any, name: str = "an operand") -> Traced | np.ndarray:
     """A traced value, or the array that is to become a constant."""
     if (tracer := active()).overwritten:
@@ -345,7 +357,9 @@ def operand(x: Any, name: str = "an operand") -> Traced | np.ndarray:
             raise _stale(write, "its old value is read through another name, a list or a view at")
         return x
     if isinstance(x, symbolic.Size):
-        return Traced(active().graph.number(x, INT64 if symbolic.is_whole(x) else active().dtype))
+        return np.array(bool(x)) if isinstance(x, bool) else cast(np.ndarray, Number(x))
+    if type(x) is Number:
+        return cast(np.ndarray, x)
     if holds_operands(x):
         parts = alike(x)
         stacked = shapes.concatenate(*(shapes.reshape(part.value, (1, *part.shape)) for part in parts), axis=0)
@@ -354,7 +368,17 @@ def operand(x: Any, name: str = "an operand") -> Traced | np.ndarray:
 
 
 def as_dtype(x: Traced | np.ndarray, dtype: np.dtype) -> Value:
-    return ew.cast(x.value, dtype) if isinstance(x, Traced) else active().constant(x, dtype)
+    if isinstance(x, Traced):
+        return ew.cast(x.value, dtype)
+    return active().constant(x, dtype) if x.ndim else active().graph.number(_number(x, dtype), dtype)
+
+
+def _number(x: np.ndarray, dtype: np.dtype) -> Any:
+    return (
+        checks.integers("an integer", x).item()
+        if dtype == INT64 and x.dtype != INT64 and type(x) is not Number
+        else x.item()
+    )
 
 
 def float_dtype(operands: Sequence[Traced | np.ndarray]) -> np.dtype:

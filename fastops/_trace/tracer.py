@@ -2,10 +2,10 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import partial, wraps
 from types import FrameType
 from typing import Any, NamedTuple, Protocol, TypeVar
 from weakref import ref
@@ -60,6 +60,7 @@ class Tracer:
         self.refreshes: list[Callable[[], object]] = []  # to be called before each run
         self.editable: set[Value] = set()  # the held arrays of users', which may change between forward and backward
         self.overwritten: list[tuple[ref[np.ndarray], str, FrameType]] = []  # by `array += x`, with that line
+        self.known: dict[tuple[object, int], Any] = {}  # see `once_a_trace`
         self.made_here: dict[int, Any] = {}  # the layers that the traced code has constructed, by id
 
     def parameter(self, parameter: Learned) -> Value:
@@ -122,11 +123,35 @@ class Tracer:
             self.is_serving, graph.winograd, graph.precision = before
 
 
+def once_a_trace(method: Callable[[Any], Result]) -> Callable[[Any], Result]:
+    """For what a layer is slow to find out. Traced code can change no layer but those that it makes."""
+
+    @wraps(method)
+    def remembered(layer: Any) -> Result:
+        if (tracer := ACTIVE.get()) is None or id(layer) in tracer.made_here:
+            return method(layer)
+        if (key := (method, id(layer))) not in tracer.known:
+            tracer.known[key] = method(layer), layer  # which keeps its id from being reused
+        return tracer.known[key][0]
+
+    return remembered
+
+
 def users_frame() -> FrameType:
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
         frame = frame.f_back
     return frame
+
+
+def users_caller(callers: Sequence[tuple[FrameType, int]]) -> tuple[FrameType, int] | None:
+    """The innermost frame and line that is neither ours nor NumPy's, if it is inside the trace."""
+    for frame, line in callers:
+        if frame.f_code.co_name == "in_charge_of":
+            break
+        if not frame.f_code.co_filename.startswith((PACKAGE, os.path.dirname(np.__file__) + os.sep)):
+            return frame, line
+    return None
 
 
 ACTIVE: ContextVar[Tracer | None] = ContextVar("the tracer that is recording", default=None)
