@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from fastops._core import native
-from fastops._plan.buffer import even_block
 from fastops._plan.pipeline import Pipeline
 from fastops._plan.stored import StandIn, StoredWeights
 from fastops._run.arguments import Arrays, StaticArguments
 from fastops._run.calls import CALLS, Cut, TracedCalls, tap_keys
 from fastops._run.stage import Stage, Stages
-from fastops._support import checks
+from fastops._support import checks, symbolic
 from fastops._support.arrays import FLOAT32, Prepared
+from fastops._support.symbolic import even_block
 from fastops._trace.tracer import Frozen
 from fastops.layers.base import Layer
 from fastops.layers.embedding import Embedding
@@ -61,11 +61,17 @@ class Predictor:
         self._frozen = Frozen(
             dict.fromkeys(map(id, model._live_state().values()), prepared), winograd, precision, plain_arrays
         )
-        self._stages, self._workspace = Stages(model.name, False, self._frozen), native.Workspace(16 * LARGEST_VALUE)
+        self._stages = Stages(model.name, False, self._frozen, LARGEST_VALUE)
+        self._workspace = native.Workspace(16 * LARGEST_VALUE)
         # A NumPy layer keeps state on itself, so each running call borrows a copy.
         self._idle_copies: dict[str, list[Layer]] = {}
         self._runs_backward: set[str] = set()  # the NumPy layers whose forward calls a child's backward
-        self.pipeline = Pipeline()  # of the last call; where that ran in parts, as it would be for the whole batch
+        self._last_stages: Sequence[Stage] = ()
+
+    @property
+    def pipeline(self) -> Pipeline:
+        """The primitives of the last call; where that ran in parts, as they would be for the whole batch."""
+        return Pipeline(primitive for stage in self._last_stages for primitive in stage.program.primitives)
 
     def __call__(self, /, *args: Any, taps: Sequence[str] | None = None, **kwargs: Any) -> Any:
         """The output or, with `taps`, the output and a dict of those children's outputs."""
@@ -80,13 +86,13 @@ class Predictor:
         keys = () if taps is None else tap_keys(taps)
         stage, arrays = model._plan_first_stage(self._stages, keys, args, kwargs)
         if stage.cut is None:
-            self.pipeline = stage.program.primitives
-            if stage.largest_batched_bytes <= LARGEST_VALUE:  # a small model notices every call on this path
+            self._last_stages = (stage,)
+            if not stage.runs_in_parts:  # a small model notices every call on this path
                 return stage.results.pack(stage.forward(arrays, None, self._workspace), taps is not None)
             return stage.results.pack(self._run_stage(keys, stage, arrays, 0), taps is not None)
         relay, next_stage = Relay(), partial(model._plan_stage, self._stages, keys, None)
         outputs = relay.run(stage, arrays, keys, next_stage, partial(self._run_stage, keys), self._run_layer)
-        self.pipeline = Pipeline(primitive for stage in relay.stages for primitive in stage.program.primitives)
+        self._last_stages = relay.stages
         return relay.results.pack(outputs, taps is not None)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -111,11 +117,12 @@ class Predictor:
         return y
 
     def _run_stage(self, taps: tuple[str, ...], stage: Stage, arrays: Arrays, number: int) -> Arrays:
-        if stage.largest_batched_bytes <= LARGEST_VALUE or (stage.guards and not stage.guards.is_steady()):
+        if not stage.runs_in_parts or (stage.guards and not stage.guards.is_steady()):
             return stage.forward(arrays, None, self._workspace)
         batched = [value is not None and value.ndim > 0 for value in stage.graph.inputs]
         samples = len(arrays[batched.index(True)])
-        size = even_block(samples, samples * LARGEST_VALUE // stage.largest_batched_bytes)  # the bits depend on it
+        largest = symbolic.at(stage.program.words)(stage.batched_bytes)
+        size = even_block(samples, samples * LARGEST_VALUE // largest)  # the bits depend on it
         parts = []
         for start in range(0, samples, size):
             part = tuple(x[start : start + size] if rows else x for x, rows in zip(arrays, batched))

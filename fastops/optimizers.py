@@ -76,9 +76,9 @@ class Optimizer:
     def step(self) -> None:
         """Updates every parameter whose `grad` is not None."""
         # A program keeps its gradients' memory alive, so those ids stand for it. New weights come with new memory.
-        key = (native.signature(()), *[p._grad is not None and id(p._storage) for p in self._params])
+        key = (native.signature(()), None, *[p._grad is not None and id(p._storage) for p in self._params])
         with self._gate:
-            plan = self._cache.find(key) or self._cache.plan(key, self._trace_step, partial(Plan, arrays=()))
+            plan = self._cache.find(key) or self._cache.plan(key, (), self._trace_step, Plan)
             plan.program.run((), self._workspace)
 
     def zero_grad(self) -> None:
@@ -154,7 +154,7 @@ class Optimizer:
         self._cache: Cache[Plan] = Cache(type(self).__name__)
         self._version = clock.tick()
 
-    def _trace_step(self) -> Trace:
+    def _trace_step(self, _: object) -> Trace:
         def update() -> list[Value]:
             graph, stepping = current(), {index: p for index, p in enumerate(self._params) if p._grad is not None}
             self._add_updates(graph, {index: Gradient(graph.hold(p._grad_storage())) for index, p in stepping.items()})

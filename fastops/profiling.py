@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastops._core import native
-from fastops._plan.pipeline import Primitive
+from fastops._plan.pipeline import Planned, Primitive, described
+from fastops._run import timing
 
 
 class Timing(NamedTuple):
@@ -18,28 +19,37 @@ class Timing(NamedTuple):
 
 
 class Profile:
-    """Prints as a table of the primitives in running order, and then of each kernel's total."""
+    """Prints as a table of the primitives in running order, and then of each kernel's total.
+
+    Tracing and planning come first, as rows of their own. A primitive that ran at several sizes shows the last.
+    """
 
     def __init__(self) -> None:
-        self._runs: dict[Any, tuple[int, Any]] = {}
+        self._planning: dict[str, tuple[int, float]] = {}
+        self._runs: dict[int, tuple[list[Planned], dict[bytes, tuple[int, Any]]]] = {}  # by program, and by its words
         self._lock = Lock()  # any thread may record
 
     @property
     def timings(self) -> list[Timing]:
-        return [
-            Timing(primitive, calls, float(seconds))
-            for program, (calls, times) in self._runs.copy().items()
-            for primitive, seconds in zip(program.primitives, times)
-        ]
+        with self._lock:
+            return [each for planned, runs in self._runs.values() for each in _timings(planned, runs)]
+
+    @property
+    def planning(self) -> list[Timing]:
+        """The rows "tracing" and "planning", where there was any. Each call is one trace, or one plan."""
+        with self._lock:
+            return [Timing(Primitive(name, "", 0, ()), *totals) for name, totals in self._planning.items()]
 
     def __str__(self) -> str:
-        timings, kernels = self.timings, dict[str, float]()
-        total = sum(timing.seconds for timing in timings) or 1
+        timings, kernels = [*self.planning, *self.timings], dict[str, float]()
+        total = sum(each.seconds for each in timings) or 1
         lines = [" µs/call   calls   share  GFLOP/s  primitive"]
         for primitive, calls, seconds in timings:
             kernels[primitive.kernel] = kernels.get(primitive.kernel, 0) + seconds
             rate = f"{primitive.flops * calls / seconds / 1e9:.0f}" if primitive.flops and seconds else ""
-            lines.append(f"{seconds / calls * 1e6:8.1f} {calls:7} {seconds / total:7.1%} {rate:>8}  {primitive}")
+            lines.append(
+                f"{seconds / calls * 1e6:8.1f} {calls:7} {seconds / total:7.1%} {rate:>8}  {primitive if primitive.tasks else primitive.kernel}"
+            )
         lines.append("\n      ms   share  kernel")
         for kernel, seconds in sorted(kernels.items(), key=lambda item: -item[1]):
             lines.append(f"{seconds * 1e3:8.2f} {seconds / total:7.1%}  {kernel}")
@@ -47,8 +57,26 @@ class Profile:
 
     def _record(self, program: Any, times: np.ndarray) -> None:
         with self._lock:
-            calls, before = self._runs.get(program, (0, 0))
-            self._runs[program] = calls + 1, before + times
+            _, runs = self._runs.setdefault(id(program.planned), (program.planned, {}))
+            calls, before = runs.pop(program.words, (0, 0))
+            runs[program.words] = calls + 1, before + times
+
+    def _record_planning(self, activity: str, seconds: float) -> None:
+        with self._lock:
+            calls, before = self._planning.get(activity, (0, 0))
+            self._planning[activity] = calls + 1, before + seconds
+
+
+def _timings(planned: list[Planned], runs: dict[bytes, tuple[int, Any]]) -> list[Timing]:
+    """A primitive's `flops` are the mean of its calls."""
+    found: dict[int, Timing] = {}
+    for words, (calls, times) in runs.items():
+        for place, (primitive, seconds) in enumerate(zip(described(planned, words), times.tolist())):
+            if primitive.tasks:
+                before = found.get(place, Timing(primitive, 0, 0))
+                flops = (before.primitive.flops * before.calls + primitive.flops * calls) // (before.calls + calls)
+                found[place] = Timing(primitive._replace(flops=flops), before.calls + calls, before.seconds + seconds)
+    return [found[place] for place in sorted(found)]
 
 
 @contextmanager
@@ -57,6 +85,8 @@ def profile() -> Iterator[Profile]:
     report = Profile()
     try:
         native.observers.add(report._record)
+        timing.observers.add(report._record_planning)
         yield report
     finally:
         native.observers.discard(report._record)
+        timing.observers.discard(report._record_planning)

@@ -17,13 +17,14 @@ from fastops._ops.updates import Gradient
 from fastops._plan.pipeline import Pipeline
 from fastops._plan.program import Program
 from fastops._run import arguments
-from fastops._run.arguments import Arrays, StaticArguments
+from fastops._run.arguments import Arrays
 from fastops._run.cache import Cache
 from fastops._run.calls import CALLS, tracing
 from fastops._run.last_run import LastRun, Report
 from fastops._run.plan import Plan
 from fastops._run.randomness import MaskStream
 from fastops._run.trace import Trace, trace
+from fastops._run.words import Call
 from fastops._support import checks, clock
 from fastops._trace import structure
 from fastops._trace.traced import Traced
@@ -100,9 +101,12 @@ class _StepPlan(Plan):
         compilation.take_inputs(trace.graph.inputs, arrays)
         compilation.lower(trace.graph.nodes, results, [(grad, p._grad_storage()) for p, grad in self.written.items()])
         program, forward = compilation.assemble(results), compilation.b.ends[results[-1]]
-        report = Report(trace.calls.input_shapes, trace.calls.output_shapes, Pipeline(program.primitives[:forward]))
-        report.pipeline_bwd, self.reports = Pipeline(program.primitives[forward:]), (report,)
+        shapes = trace.calls.input_shapes, trace.calls.output_shapes
+        self.reports = (Report(*shapes, program.planned[:forward], program.planned[forward:]),)
         return program
+
+    def _take_sizes(self) -> None:
+        self.reports = (self.reports[0].at(self.program.words),)
 
     def pack(self, outputs: Arrays) -> Any:
         if self.structure is structure.LEAF:
@@ -120,6 +124,7 @@ def _gradients(trace: Trace, parameters: list[Parameter]) -> dict[Parameter, Gra
         gradients = {p: embedding.sparse_gradient(grad) or Gradient(grad) for p, grad in zip(used, found) if grad}
     legalise(graph)
     graph.nodes[len(forward) :] = liveness.recompute(forward, (), graph.nodes[len(forward) :])
+    graph.reindex()
     return {p: Gradient(graph.legal(grad), rows) for p, (grad, rows) in gradients.items()}
 
 
@@ -139,7 +144,8 @@ class Step:
         self._loss, self._optimizers, self._clip_norm, self._group = loss, optimizers, clip_norm, group
         self._parameters = list(dict.fromkeys(p for each in optimizers for p in each._params))
         self._cache: Cache[_StepPlan] = Cache("train_step")
-        self._last_run, self._workspace, self._pipeline = LastRun("train_step"), native.Workspace(), Pipeline()
+        self._last_run, self._workspace = LastRun("train_step"), native.Workspace()
+        self._last_program: Program | None = None
         if group is not None:
             group._share_streams([optimizers[0]._stream])
 
@@ -153,7 +159,7 @@ class Step:
     @property
     def pipeline(self) -> Pipeline:
         """The primitives of the last step; with a group, those before the gradients are averaged."""
-        return self._pipeline
+        return self._last_program.primitives if self._last_program else Pipeline()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (calls := CALLS.get()) is not None and not isinstance(calls, Lean):
@@ -176,8 +182,8 @@ class Step:
         except (TypeError, ValueError):
             with checks.blaming("train_step"):
                 raise
-        key, record = (native.signature(arrays), static, *trained), partial(self._trace, arrays, static)
-        return self._cache.plan(key, record, partial(_StepPlan, self, arrays=arrays)), arrays
+        key = native.signature(arrays), static, *trained
+        return self._cache.plan(key, arrays, self._trace, partial(_StepPlan, self)), arrays
 
     def _run(self, plan: _StepPlan, arrays: Arrays) -> Arrays:
         last_run = self._last_run
@@ -193,13 +199,14 @@ class Step:
                 optimizer._end_plans()
             raise
         finally:
-            plan.states_before = []
-        last_run.reports, last_run.changes, self._pipeline = plan.reports, last_run.changes + 1, plan.program.primitives
+            plan.states_before.clear()  # its copies for other sizes share the list
+        last_run.reports, last_run.changes, self._last_program = plan.reports, last_run.changes + 1, plan.program
         return outputs
 
-    def _trace(self, arrays: Arrays, static: StaticArguments | None) -> Trace:
+    def _trace(self, call: Call) -> Trace:
         dtype = min(p.dtype for p in self._parameters)
-        made = trace(self._traced_loss, [arguments.input_for(x, dtype) for x in arrays], dtype, static)
+        inputs = [arguments.input_for(x, dtype) for x in call.arrays]
+        made = trace(self._traced_loss, inputs, dtype, call.static, symbols=call.symbols)
         if made.tracer.parameters.keys().isdisjoint(self._parameters):
             raise ValueError("train_step: loss uses none of the optimizer's parameters, so it would train nothing")
         casts.hoist(made.graph, made.outputs, floats_too=False)

@@ -1,4 +1,4 @@
-"""The arguments of a Module or a step: arrays and floats are passed in each run, and the rest is part of the plan."""
+"""The arguments of a Module or a step: arrays, floats and ints are passed in each run, and the rest is part of the plan."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -10,21 +10,24 @@ import numpy as np
 from fastops._core import native
 from fastops._graph.value import Value
 from fastops._support import checks
-from fastops._support.arrays import BOOL, INT64
+from fastops._support.arrays import BOOL, INT64, ArraySpec, axis_order, check_size, dense_strides
 from fastops._support.symbolic import Size
 from fastops._trace import structure
 from fastops._trace.structure import Structure
 from fastops._trace.traced import Operand
 
 Arrays = tuple[Any, ...]
+INTS = (int, np.int64)
 FIXED_TYPES = (int, str, type(None), np.integer, np.bool_, Size)
 
 
 class StaticArguments(NamedTuple):
     """All of a call but its arrays. A call with only positional arrays and None needs none."""
 
-    structure: Structure  # of (args, kwargs)
+    structure: Structure  # of (args, kwargs); its leaves are the arrays and the ints
     floats: tuple[bool, ...]  # which of the arrays were single floats
+    kinds: tuple[type | None, ...] = ()  # of each leaf: an int's type, or None for an array
+    ints: tuple[int, ...] = ()  # last, since a plan for many sizes is found without them
 
 
 def is_data(x: Any) -> bool:
@@ -33,6 +36,10 @@ def is_data(x: Any) -> bool:
         first = x[0] if x else 0
         return is_data(first) if isinstance(first, list) else _is_numbers(first)
     return not isinstance(x, (*FIXED_TYPES, tuple, dict))
+
+
+def _is_passed(x: Any) -> bool:
+    return -(2**63) <= x < 2**63 if type(x) in INTS else is_data(x)
 
 
 def _is_numbers(x: Any) -> bool:
@@ -62,7 +69,10 @@ def split(args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, StaticArguments
     if not kwargs and native.signature(args) is not None and all(x is None or x.dtype.kind in "fiub" for x in args):
         return args, None
     leaves: list[Any] = []
-    parts = structure.flatten((args, kwargs), leaves, is_data)
+    parts = structure.flatten((args, kwargs), leaves, _is_passed)
+    kinds = tuple([type(x) if type(x) in INTS else None for x in leaves])
+    ints = tuple([int(x) for x, kind in zip(leaves, kinds) if kind])
+    leaves = [x for x, kind in zip(leaves, kinds) if not kind] if ints else leaves
     try:
         arrays = tuple([native_array("an argument", x) for x in leaves])
     except (TypeError, ValueError):
@@ -71,11 +81,20 @@ def split(args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, StaticArguments
             for path, leaf in structure.match(structure.flatten(x, [], is_data), x, name):
                 native_array(path, leaf)
         raise
-    return arrays, StaticArguments(parts, tuple([isinstance(x, (float, np.floating)) for x in leaves]))
+    return arrays, StaticArguments(parts, tuple([isinstance(x, (float, np.floating)) for x in leaves]), kinds, ints)
 
 
 def join(static: StaticArguments | None, leaves: Sequence[Any]) -> tuple[Arrays, dict[str, Any]]:
-    return (tuple(leaves), {}) if static is None else structure.build(static.structure, iter(leaves))
+    if static is None:
+        return tuple(leaves), {}
+    arrays, ints = iter(leaves), iter(static.ints)
+    return structure.build(
+        static.structure, (_as_int(next(ints), kind) if kind else next(arrays) for kind in static.kinds)
+    )
+
+
+def _as_int(number: Any, kind: type) -> Any:
+    return number if type(number) is Size else kind(number)
 
 
 def input_for(array: np.ndarray | None, dtype: np.dtype) -> Value | None:
@@ -101,5 +120,22 @@ def converted(arrays: Arrays, dtypes: Sequence[np.dtype | None]) -> Arrays:
     return tuple([x if dtype is None else _in_dtype(x, dtype) for x, dtype in zip(arrays, dtypes)])
 
 
+def as_converted(arrays: Arrays, dtypes: Sequence[np.dtype | None]) -> Arrays:
+    """What `converted` will give for arrays like these."""
+
+    def spec(x: np.ndarray | ArraySpec, dtype: np.dtype) -> ArraySpec:
+        strides = dense_strides(x.shape, axis_order(x.shape, x.strides))
+        return ArraySpec(x.shape, tuple([stride * dtype.itemsize for stride in strides]), dtype)
+
+    return tuple([x if dtype is None else spec(x, dtype) for x, dtype in zip(arrays, dtypes)])
+
+
 def _in_dtype(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return checks.integers("an integer argument", x) if dtype == INT64 else checks.plain(x, dtype)
+    """Dense, in the order of x."""
+    if x.flags.c_contiguous:
+        return checks.integers("an integer argument", x) if dtype == INT64 else checks.plain(x, dtype)
+    check_size(x.shape, dtype.itemsize)
+    y = native.Layout(x.shape, dense_strides(x.shape, axis_order(x.shape, x.strides)), dtype).allocate()
+    with np.errstate(over="ignore", under="ignore"):
+        y[...] = checks.integers("an integer argument", x) if x.dtype == np.uint64 and dtype == INT64 else x
+    return y

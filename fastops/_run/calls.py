@@ -100,7 +100,6 @@ class TracedCalls(Calls):
         super().__init__()
         self.tracer, self.guards = tracer, Guards(tracer.streams, tracer.refreshes)
         self.paths: dict[int, str] = {}  # each layer's first name, by its id
-        self.known: dict[tuple[str, int], Any] = {}  # what a layer would be slow to find out again, by topic and id
         self.members: Members = {}  # the layers whose sizes and pipelines this trace answers for
         self.parameters: dict[Parameter, None] = {}  # theirs, whether the graph reads them or not
         self.input_shapes: dict[str, Shape] = {}

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fastops._core import native
-from fastops._graph.graph import Op
+from fastops._graph.graph import Op, current
 from fastops._graph.schema import INTERNAL, Input
 from fastops._graph.value import Value
 from fastops._plan.program import Program
 from fastops._run.cache import Cache
 from fastops._run.plan import Plan
 from fastops._run.trace import Trace, trace
+from fastops._run.words import Call
 from fastops._support import checks
 from fastops._support.arrays import INT64
 from fastops._support.symbolic import Size
@@ -66,7 +66,7 @@ class Function(native.Dispatcher):
             arrays = _clean(operands, given)
             program = self._program(options, arrays)
             if out is not None:
-                self._check_out(out, program.results[0], given)
+                self._check_out(out, program.layout(0), given)
         if out is None or program.can_write(out, arrays, self.in_place):
             return program.run(arrays, self.workspace, out)
         np.copyto(out, program.run(arrays, self.workspace)[0])
@@ -90,7 +90,8 @@ class Function(native.Dispatcher):
             None if x is None else traced.as_dtype(x, _traced_dtype(*each, x, dtype))
             for each, x in zip(operands, found)
         ]
-        settings = [_traced_setting(x, dtype) if isinstance(x, (traced.Operand, Size)) else x for x in options]
+        as_values = (traced.Operand, Size) if current().for_file else traced.Operand  # a plan can fix a size
+        settings = [_traced_setting(x, dtype) if isinstance(x, as_values) else x for x in options]
         return self._traced_results(*values, *settings)
 
     def _traced_results(self, *arguments: Any) -> tuple[traced.Traced | None, ...]:
@@ -100,21 +101,22 @@ class Function(native.Dispatcher):
         )
 
     def _program(self, options: tuple[Any, ...], arrays: tuple[np.ndarray | None, ...]) -> Program:
-        def record() -> Trace:
+        def record(call: Call) -> Trace:
             settings = [np.asarray(x) if isinstance(x, traced.Operand) else x for x in options]
-            inputs = [None if x is None else Value(x.shape, x.dtype) for x in arrays]
-            return trace(lambda *_: self._traced_results(*inputs, *settings), inputs, checks.compute_dtype(arrays))
+            inputs = [None if x is None else Value(x.shape, x.dtype) for x in call.arrays]
+            dtype = checks.compute_dtype(arrays)
+            return trace(lambda *_: self._traced_results(*inputs, *settings), inputs, dtype, symbols=call.symbols)
 
         if not all(isinstance(option, KEY_TYPES) and _is_flat(option) for option in options):
-            return Plan(record(), arrays).program
-        return self._cache.plan((options, native.signature(arrays)), record, partial(Plan, arrays=arrays)).program
+            return Plan(record(Call(arrays)), arrays).program
+        return self._cache.plan((native.signature(arrays), None, options), arrays, record, Plan).program
 
-    def _check_out(self, out: Any, result: Any, given: tuple[Any, ...]) -> None:
+    def _check_out(self, out: Any, result: native.Layout, given: tuple[Any, ...]) -> None:
         if not isinstance(out, np.ndarray):
             raise TypeError(f"out must be a numpy.ndarray, got {type(out).__name__}")
         if out.dtype.newbyteorder("=") != result.dtype:
             raise TypeError(f"out must have the result's dtype, {result.dtype}, got {out.dtype}")
-        checks.same_shape("out", out.shape, result.shape)
+        checks.same_shape("out", out.shape, result.sizes())
         check_writable("out", out)
         for (name, _), operand in zip(self._operands, given):
             if isinstance(operand, np.ndarray) and np.shares_memory(operand, out):

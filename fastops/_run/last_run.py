@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from weakref import ref
 
 from fastops._core import native
-from fastops._plan.pipeline import Pipeline
-from fastops._support import clock
+from fastops._plan.pipeline import Pipeline, Planned, pipeline
+from fastops._support import clock, symbolic
 from fastops._support.arrays import Shape
 from fastops._support.keys import is_inside
 
@@ -17,10 +18,20 @@ NO_FORWARD = "each forward permits one backward, and there is no forward left"
 class Report:
     """What one plan shows of itself."""
 
-    def __init__(self, input_shapes: dict[str, Shape], output_shapes: dict[str, Shape], pipeline_fwd: Pipeline) -> None:
+    def __init__(
+        self, input_shapes: dict[str, Shape], output_shapes: dict[str, Shape], forward: Sequence[Planned],
+        backward: Sequence[Planned] | None = None, words: bytes = b"",
+    ) -> None:  # fmt: skip
         self.input_shapes, self.output_shapes = input_shapes, output_shapes  # by each layer's path
-        self.pipeline_fwd = pipeline_fwd
-        self.pipeline_bwd: Pipeline | None = None  # until a backward has run
+        self.forward, self.backward = forward, backward  # the second is None until a backward has run
+        self.words = words  # of the call, if any of those has symbolic sizes
+
+    @cached_property
+    def pipeline_fwd(self) -> Pipeline:
+        return pipeline(self.forward, self.words)
+
+    def at(self, words: bytes) -> Report:
+        return Report(self.input_shapes, self.output_shapes, self.forward, self.backward, words)
 
 
 class Membership:
@@ -67,22 +78,23 @@ class LastRun:
 
     def shapes(self, path: str) -> tuple[Shape, Shape] | None:
         """A layer's input and output shapes, if it ran. A container may begin in one stage and end in another."""
-        inputs = [report.input_shapes[path] for report in self.reports if path in report.input_shapes]
-        outputs = [report.output_shapes[path] for report in self.reports if path in report.output_shapes]
+        reports = [(report, symbolic.at(report.words)) for report in self.reports]
+        inputs = [plain(report.input_shapes[path]) for report, plain in reports if path in report.input_shapes]
+        outputs = [plain(report.output_shapes[path]) for report, plain in reports if path in report.output_shapes]
         return (inputs[-1] if inputs else (), outputs[-1]) if outputs else None
 
     @property
     def need_reset_bwd(self) -> bool:
-        return not self.reports or any(report.pipeline_bwd is None for report in self.reports)
+        return not self.reports or any(report.backward is None for report in self.reports)
 
     def pipeline_fwd(self, path: str) -> Pipeline:
         return _part_of([report.pipeline_fwd for report in self.reports], path)
 
     def pipeline_bwd(self, path: str) -> Pipeline:
         reports = () if self.need_reset_bwd else reversed(self.reports)
-        return _part_of([report.pipeline_bwd or Pipeline() for report in reports], path)
+        return _part_of([pipeline(report.backward or (), report.words) for report in reports], path)
 
 
 def _part_of(pipelines: Sequence[Pipeline], path: str) -> Pipeline:
     """The primitives that a layer, or any layer inside it, has a part in."""
-    return Pipeline(p for pipeline in pipelines for p in pipeline if any(is_inside(key, path) for key in p.layers))
+    return Pipeline(p for each in pipelines for p in each if any(is_inside(key, path) for key in p.layers))

@@ -11,6 +11,10 @@ from fastops._trace.tracer import users_frame
 
 FEWEST_CALLS = 10  # a plan that served fewer has not repaid its tracing
 MOST_IN_A_ROW = 8  # of such plans, before the warning
+KEEPING_SIZES_FREE = (
+    "Write x.shape[0] for len(x), give like=x to np.arange and np.zeros, and slice a buffer or F.detach(array), "
+    "not a plain array"
+)
 
 
 class PerformanceWarning(UserWarning):
@@ -26,13 +30,13 @@ class Retracing:
         self._name, self._in_a_row, self._has_warned = name, 0, False
         self._latest: tuple[Guards, Structure | None] | None = None
 
-    def note(self, guards: Guards, static: StaticArguments | None) -> None:
-        """Call it for each new trace."""
+    def note(self, guards: Guards, static: StaticArguments | None, culprit: str = "") -> None:
+        """Call it for each new trace. A `culprit` says why each size needs its own."""
         if self._has_warned:
             return
         arguments = static.structure if static else None
         latest, self._latest = self._latest, (guards, arguments)
-        advice = latest and _advice(*latest, arguments)
+        advice = latest and (_advice(*latest, arguments) or (culprit and f"{culprit}. {KEEPING_SIZES_FREE}"))
         if latest and latest[0].outside.guards.passes >= FEWEST_CALLS:
             self._in_a_row = 0
         elif advice:
@@ -50,7 +54,7 @@ def _advice(earlier: Guards, earlier_arguments: Structure | None, arguments: Str
         return f"{culprit} keeps changing. Pass it as an argument, an array or a float; or keep it in a buffer"
     for (name, old), (_, new) in zip(_named(earlier_arguments), _named(arguments)):
         if old != new and old.parts is new.parts is None and old.kind is new.kind:
-            return f"{name} keeps changing, and is now {new.keys!r}. Pass a number as a float or in an array"
+            return f"{name} keeps changing, and is now {new.keys!r}. Pass it as a number or in an array"
     return None
 
 

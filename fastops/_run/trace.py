@@ -13,6 +13,7 @@ from fastops._run import arguments
 from fastops._run.arguments import StaticArguments
 from fastops._run.calls import TracedCalls
 from fastops._run.guards import Guards
+from fastops._support.symbolic import Symbols
 from fastops._trace import structure
 from fastops._trace.structure import Structure
 from fastops._trace.traced import Traced, is_traced
@@ -36,14 +37,16 @@ def trace(
     dtype: np.dtype,
     static: StaticArguments | None = None,
     file_ops: Container[str] | None = None,
+    symbols: Symbols | None = None,
 ) -> Trace:
     """Calls a function with a traced value for each of `inputs`, which `static` puts among any other arguments.
 
     `dtype` is that of the floats that come from integers. With `file_ops` the graph is for a file, and never runs.
+    With `symbols` it is for a plan that serves many sizes.
     """
     calls = TracedCalls(tracer := Tracer(dtype))
     graph, guards = tracer.graph, calls.guards
-    graph.inputs, graph.file_ops = list(inputs), file_ops
+    graph.inputs, graph.file_ops, graph.symbols = list(inputs), file_ops, symbols
 
     def record() -> Any:
         ACTIVE.set(tracer)
@@ -57,6 +60,7 @@ def trace(
         guards.outside = tracer.recorder.finish()
     finally:
         tracer.recorder.close()
+        tracer.known.clear()
     guards.arrays.update((p, p._data) for p in tracer.parameters)
     results: list[Traced] = []
     form = structure.flatten(result, results, is_traced)

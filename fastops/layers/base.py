@@ -24,13 +24,14 @@ from fastops._run.last_run import LastRun, Membership
 from fastops._run.randomness import MaskStream
 from fastops._run.stage import Stage, Stages
 from fastops._run.trace import Trace, trace
-from fastops._support import checks, clock
+from fastops._run.words import Call
+from fastops._support import checks, clock, symbolic
 from fastops._support.arrays import FLOAT32, FLOAT64, Shape, aligned_copy, aligned_empty
 from fastops._support.changes import Change, commit
 from fastops._support.keys import check_key, child_path, is_inside
 from fastops._trace import structure, traced
 from fastops._trace.traced import Traced, active, is_traced
-from fastops._trace.tracer import ACTIVE, Frozen
+from fastops._trace.tracer import ACTIVE, Frozen, once_a_trace
 from fastops.layers import numpy_layers, state_dicts, tuples
 from fastops.layers.kept import without_kept
 from fastops.layers.runner import Lean, Runner
@@ -39,6 +40,7 @@ from fastops.parameter import Parameter
 
 Self = TypeVar("Self", bound="Layer")
 LONGEST_LAYER_LIST = 1000  # a longer list holds data, such as a history, unless it starts with a layer or a Parameter
+_PLAIN_ARGUMENTS = {Traced, type(None), bool, int, float, symbolic.Size}  # reading one runs none of users' code
 _BUILT_IN_METHODS: set[object] = set()  # a forward or backward that is not among these makes a NumPy layer
 
 
@@ -240,7 +242,7 @@ class Layer:
     def named_parameters(self) -> list[tuple[str, Parameter]]:
         """The parameters with their dotted names. One that is shared comes once, under its first name."""
         names: dict[Parameter, str] = {}
-        for path, layer in self._walk():
+        for path, layer in self._layers():
             for name, parameter in layer._own_parameters().items():
                 names.setdefault(parameter, child_path(path, name))
         return [(name, parameter) for parameter, name in names.items()]
@@ -267,6 +269,7 @@ class Layer:
             self._check_not_traced(name)
             commit(self._storing(**{name: copy}, _buffers=(*self._buffers, name)), partial(self._note_assignment, name))
 
+    @once_a_trace
     def _own_parameters(self) -> dict[str, Parameter]:
         return {name: value for name, value in vars(self).copy().items() if isinstance(value, Parameter)}
 
@@ -296,6 +299,10 @@ class Layer:
             yield path, layer
             for key, child in reversed(layer._children().items()):
                 stack.append((child, (child_path(path, key), layer, place)))
+
+    @once_a_trace
+    def _layers(self) -> list[tuple[str, Layer]]:
+        return list(self._walk())
 
     def _reachable(self) -> Iterator[tuple[str, Any]]:
         """Each layer, Parameter and stream once, with its key: also those in lists that a NumPy layer keeps."""
@@ -509,6 +516,7 @@ class Layer:
             raise ValueError(f"{self.name}: {name} would make a cycle, since it holds this layer")
         commit(partial(object.__setattr__, self, name, value), *self._conversion_of(value), self._changed)
 
+    @once_a_trace
     def _inferred_dtype(self) -> np.dtype:
         return next((p.dtype for _, layer in self._walk() for p in layer._own_parameters().values()), FLOAT32)
 
@@ -602,17 +610,17 @@ class Layer:
     ) -> Stage:
         """The one after `number` NumPy layers."""
 
-        def record() -> Trace:
+        def record(call: Call) -> Trace:
             function = partial(self._traced_function, taps, number, stages.frozen)
-            made = trace(function, self._inputs_for(arrays), self.dtype, static)
+            made = trace(function, self._inputs_for(call.arrays), self.dtype, call.static, symbols=call.symbols)
             casts.hoist(made.graph, made.outputs, floats_too=not self._is_module)
             return made
 
-        def build(made: Trace) -> Stage:
+        def build(made: Trace, arrays: Arrays) -> Stage:
             _log_sizes(made.calls)
-            return Stage(made, arrays, stages.keeps, is_first=not number)
+            return Stage(made, arrays, stages, is_first=not number)
 
-        return stages.plan((native.signature(arrays), static, taps, number), record, build)
+        return stages.plan((native.signature(arrays), static, taps, number), arrays, record, build)
 
     def _inputs_for(self, arrays: Arrays) -> list[Value | None]:
         """Only a Module has a use for integers and bools. Other layers follow the function rule."""
@@ -621,7 +629,7 @@ class Layer:
             if x is None or self._is_module or (x.dtype.kind != "f" and self._holds_modules()):
                 inputs.append(arguments.input_for(x, dtype))
             else:
-                inputs.append(Value(x.shape, checks.compute_dtype([x])))
+                inputs.append(Value(x.shape, checks.compute_dtype([np.empty(0, x.dtype)])))
         return inputs
 
     def _holds_modules(self) -> bool:
@@ -652,7 +660,8 @@ class Layer:
         tracer, unwatched = calls.tracer, calls.tracer.recorder.unwatched
         was_in_users_code, tracer.in_users_code = tracer.in_users_code, False
         try:
-            if taps is None and not kwargs and all(map(is_traced, args)) and unwatched(self._is_all_built_in):
+            is_plain = taps is None and _PLAIN_ARGUMENTS.issuperset(map(type, [*args, *kwargs.values()]))
+            if is_plain and unwatched(self._is_all_built_in):
                 result = unwatched(self._enter_within, calls, args, kwargs)
             else:
                 result = self._enter_with_taps(calls, args, kwargs, taps)
@@ -660,8 +669,14 @@ class Layer:
             tracer.in_users_code = was_in_users_code
         return structure.map_leaves(result, is_traced, lambda y: Traced(y.value))
 
+    @once_a_trace
     def _is_all_built_in(self) -> bool:
-        return all(kinds.is_fixed(type(layer)) and not layer._is_module for _, layer in self._walk())
+        """Whether a call of it runs none of users' code."""
+        return not self._users_functions() and all(child._is_all_built_in() for child in self._children().values())
+
+    def _users_functions(self) -> list[Any]:
+        """What a call runs that is not our own code, apart from its children's."""
+        return [] if kinds.is_fixed(type(self)) else [type(self).forward]
 
     def _call_eagerly(self, calls: EagerCalls, args: Arrays, kwargs: dict[str, Any], taps: Any) -> Any:
         if calls.nested:
@@ -744,7 +759,7 @@ class Layer:
         if id(self) in calls.paths:
             return
         path, tracer, guards = calls.new_path(self.name) if path is None else path, calls.tracer, calls.guards
-        layers = calls.known["walk", id(self)] = list(self._walk())
+        layers = self._layers()
         for key, layer in layers:
             if id(layer) not in calls.paths:
                 calls.paths[id(layer)] = child_path(path, key)
@@ -764,7 +779,7 @@ class Layer:
         """Makes the plan answer for the sizes, pipelines and gradients of this layer and of all inside it."""
         if calls.tracer.is_serving:
             return
-        for _, layer in _outside_numpy_layers(calls.known.get(("walk", id(self))) or list(self._walk())):
+        for _, layer in _outside_numpy_layers(self._layers()):
             if id(layer) in calls.guards.marks and (layer is self or not layer._is_custom):
                 membership = layer._run_membership or vars(layer).setdefault("_run_membership", Membership())
                 calls.members[calls.paths[id(layer)]] = ref(membership)
@@ -823,7 +838,8 @@ def _log_sizes(calls: TracedCalls) -> None:
         layers = {calls.paths[id(layer)]: layer for layer, _ in calls.log}
         for path, x in calls.input_shapes.items():
             if path in layers:
-                logger.debug("%s", size_info(layers[path].name, layers[path]._sizes_for(x, calls.output_shapes[path])))
+                shapes = (tuple(map(symbolic.example, shape)) for shape in (x, calls.output_shapes[path]))
+                logger.debug("%s", size_info(layers[path].name, layers[path]._sizes_for(*shapes)))
 
 
 def _outside_numpy_layers(layers: Sequence[tuple[str, Layer]]) -> list[tuple[str, Layer]]:

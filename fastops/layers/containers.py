@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from fastops._graph.value import Value
 from fastops._run.arguments import Arrays
 from fastops._run.calls import Calls
-from fastops._support import checks
+from fastops._support import checks, symbolic
 from fastops._support.arrays import Shape
 from fastops._support.changes import commit
 from fastops._support.keys import check_key, child_path
@@ -135,7 +135,7 @@ class _Branches(Container):
         return self._on_arrays([Traced(output) for output in outputs]).value
 
     def _check_agreement(self, outputs: Sequence[Any], what_counts: list[Shape], rule: str) -> None:
-        if len(set(what_counts)) > 1:
+        if not all(symbolic.agree(each, what_counts[0]) for each in what_counts):
             shapes = ", ".join(f"{key!r} gives {output.shape}" for key, output in zip(self._items, outputs))
             raise ValueError(f"the branches' outputs must {rule}, but {shapes}")
 

@@ -9,7 +9,7 @@ from fastops._graph.value import Value
 from fastops._ops import convolution
 from fastops._ops.elementwise import add
 from fastops._ops.shapes import as_one_row, as_sequences, reshape
-from fastops._support import checks
+from fastops._support import checks, symbolic
 from fastops._support.arrays import Shape
 from fastops.layers.base import Layer
 from fastops.parameter import Parameter
@@ -99,10 +99,10 @@ class Conv1d(_Convolution):
 
     def _describe(self, x: Value) -> Value:
         (weight, bias), window = self._state_values(), self._window()
-        if x.ndim != 3 or x.shape[1] != self.in_channels:
+        if x.ndim != 3 or not symbolic.agree(x.shape[1], self.in_channels):
             raise ValueError(f"x must have shape (N, {self.in_channels}, L), got {x.shape}")
         span = (self.kernel_size[0] - 1) * self.dilation[0] + 1
-        if x.shape[2] < (least := max(span - window["before"][1] - window["after"][1], 1)):
+        if not symbolic.holds(x.shape[2] >= (least := max(span - window["before"][1] - window["after"][1], 1))):
             raise ValueError(f"x must have a length of at least {least} for this kernel, got shape {x.shape}")
         y = convolution.padded_conv2d(as_one_row(x), as_one_row(weight), bias, window, self.padding_mode)
         return as_sequences(y)

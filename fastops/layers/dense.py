@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from fastops._graph.value import Value
 from fastops._ops import products, shapes
 from fastops._run.arguments import Arrays
-from fastops._support import checks
+from fastops._support import checks, symbolic
 from fastops._support.arrays import Shape
 from fastops.layers import tuples
 from fastops.layers.base import Layer
@@ -53,7 +53,7 @@ class FC(Layer):
 
     def _describe(self, x: Value) -> Value:
         (rows, features), (weight, bias) = products.split_rows(x.shape, self.in_num_col_dims), self._state_values()
-        if features != self.in_features:
+        if not symbolic.agree(features, self.in_features):
             raise ValueError(f"x must have {self.in_features} values in a row, got {features} (shape {x.shape})")
         return products.product(shapes.reshape(x, (*rows, features)), shapes.swap_last_two(weight), bias)
 

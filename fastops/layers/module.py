@@ -12,7 +12,6 @@ from weakref import WeakMethod
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastops._guards import kinds
 from fastops._ops import shapes
 from fastops._run import arguments
 from fastops._run.arguments import Arrays, StaticArguments
@@ -24,7 +23,7 @@ from fastops._support.changes import commit
 from fastops._support.keys import label
 from fastops._trace import structure, traced
 from fastops._trace.traced import Traced
-from fastops._trace.tracer import ACTIVE
+from fastops._trace.tracer import ACTIVE, once_a_trace
 from fastops.layers.base import LONGEST_LAYER_LIST, Layer, items_of, may_hold_layers
 from fastops.layers.watching import reporting_reads
 from fastops.parameter import Parameter
@@ -87,10 +86,12 @@ class Module(Layer, built_in=True):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "_known_parts": None})
 
+    @once_a_trace
     def _inferred_dtype(self) -> np.dtype:
         """float64 only if all parameters are, since `np.ones` gives that without being asked."""
         return min((p._data.dtype for p in self.parameters()), default=checks.FLOAT32)
 
+    @once_a_trace
     def _casts_to(self) -> np.dtype | None:
         return self.dtype if self._asked_dtype is not None or self.parameters() else None
 
@@ -106,8 +107,6 @@ class Module(Layer, built_in=True):
         if calls.cuts_ahead:
             return calls.skip(args)
         tracer, name, functions = calls.tracer, self.name, self._users_functions()
-        if ("dtype", id(self)) not in calls.known:
-            calls.known["dtype", id(self)] = self._casts_to()
         with checks.blaming(name):
             leaves: list[Any] = []
             form = structure.flatten((args, kwargs), leaves, arguments.is_data)
@@ -115,7 +114,7 @@ class Module(Layer, built_in=True):
             # One without parameters or a dtype of its own follows its arguments, as a built-in layer does.
             widths = [x.dtype for x in found if isinstance(x, Traced) and x.dtype.kind == "f"]
             dtype = (
-                calls.known["dtype", id(self)]
+                tracer.recorder.unwatched(self._casts_to)
                 or max(widths, default=None)
                 or (tracer.dtype if calls.depth else self.dtype)
             )
@@ -130,10 +129,6 @@ class Module(Layer, built_in=True):
         forward = type(self).forward
         return getattr(forward, "__wrapped__", forward)(self, *args, **kwargs)
 
-    def _users_functions(self) -> list[Any]:
-        """What a call runs that is not our own code."""
-        return [] if kinds.is_fixed(type(self)) else [type(self).forward]
-
     def _clean_arguments(self, args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, StaticArguments | None]:
         try:
             return arguments.split(args, arguments.in_order(type(self).forward, kwargs))
@@ -147,16 +142,20 @@ class Module(Layer, built_in=True):
     def _noise_stream(self) -> MaskStream | None:
         return self._own_stream() or vars(self).setdefault("_stream", NoiseStream())
 
+    @once_a_trace
     def _own_parameters(self) -> dict[str, Parameter]:
         return {key: part for key, part in self._registered_parts().items() if isinstance(part, Parameter)}
 
+    @once_a_trace
     def _children(self) -> dict[str, Any]:
         return {key: part for key, part in self._registered_parts().items() if isinstance(part, Layer)}
 
+    @once_a_trace
     def _registered_parts(self) -> dict[str, Layer | Parameter]:
         """Its Parameters and children by their keys. One that has been put into a list since is taken in now."""
         lists: list[_Seen] = []
-        attributes = {name: value for name, value in vars(self).copy().items() if name not in self._never_copied}
+        never_copied = self._never_copied
+        attributes = {name: value for name, value in vars(self).copy().items() if name not in never_copied}
         with checks.blaming(self.name):
             found = dict(_parts_in(attributes, "", lists, ()))
         known = found if self._known_parts is None else self._known_parts
@@ -213,6 +212,8 @@ def _parts_in(
     That is one which is an attribute, holds a part, or is empty. Any other holds data.
     """
     for key, item in items.items():
+        if not isinstance(item, (Layer, Parameter, list, tuple, dict)):
+            continue
         parts: list[tuple[str, Any]] = []
         if isinstance(item, (Layer, Parameter)):
             parts = [(f"{prefix}{key}", item)]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastops._plan.pipeline import Pipeline, Primitive
+from fastops._plan.pipeline import Planned
 from fastops._run.last_run import NO_FORWARD, LastRun, Report
 from fastops._support import checks
 from fastops.layers import tuples
@@ -26,7 +26,7 @@ def run_forward(last_run: LastRun, name: str, forward: Method, args: Any, kwargs
         tuples.RUNNING.reset(running)
     shapes = {"": tuples.first_shape(x)}, {"": tuples.first_shape(result)}
     if not any(shapes == (report.input_shapes, report.output_shapes) for report in last_run.reports):
-        last_run.reports = [Report(*shapes, Pipeline([Primitive("numpy", name, 1, ("",))]))]
+        last_run.reports = [Report(*shapes, [Planned("numpy", ("{}", name), 1, ("",))])]
     last_run.no_backward, last_run.changes = None, last_run.changes + 1
     return _with_copies(result) if is_outermost else result
 
@@ -71,5 +71,5 @@ def run_backward(
         raise
     for parameter, grad in frozen.items():
         parameter.grad = grad
-    last_run.no_backward, last_run.changes, report.pipeline_bwd = NO_FORWARD, last_run.changes + 1, report.pipeline_fwd
+    last_run.no_backward, last_run.changes, report.backward = NO_FORWARD, last_run.changes + 1, report.forward
     return result

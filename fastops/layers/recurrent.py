@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 from fastops._graph.schema import FLOAT, optional
 from fastops._ops.recurrent import GATES, recurrent_layer
 from fastops._run.function import Function
-from fastops._support import checks
+from fastops._support import checks, symbolic
 from fastops._support.arrays import Shape
 from fastops.layers.activation import Dropout
 from fastops.layers.module import BuiltInModule
@@ -80,7 +80,11 @@ class _Recurrent(BuiltInModule):
             raise ValueError("num_layers, bias, bidirectional and proj_size cannot change once it has its parameters")
         self._check_state(self.dtype)
         shape, time_axis = np.shape(x), self.batch_first and np.ndim(x) == 3
-        if len(shape) not in (2, 3) or shape[-1] != self.input_size or not shape[time_axis]:
+        if (
+            len(shape) not in (2, 3)
+            or not symbolic.agree(shape[-1], self.input_size)
+            or symbolic.same(shape[time_axis], 0)
+        ):
             axes = "N, steps" if self.batch_first else "steps, N"
             raise ValueError(f"x must have shape ({axes}, {self.input_size}) with at least one step, got {shape}")
         count, samples = self.num_layers * (1 + self.bidirectional), [shape[1 - time_axis]] if len(shape) == 3 else []

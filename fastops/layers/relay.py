@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from fastops._core import native
-from fastops._plan.pipeline import Pipeline
 from fastops._run import arguments
 from fastops._run.arguments import Arrays
 from fastops._run.calls import Cut, every_tap, ran_twice
@@ -156,12 +155,12 @@ class Relay:
     ) -> list[Any]:
         stage, gradients = self.stages[number], list[Any]([None] * len(wanted))
         seeds = tuple(None if place in stage.passed else seed for place, seed in enumerate(given))
-        stage.report.pipeline_bwd = Pipeline()
+        stage.report.backward = []
         if any(seed is not None for seed in seeds):
             prepared = stage.prepare_backward(seeds, ["dy"] * len(seeds), wanted, True)
             gradients = list(stage.backward(prepared, saved, workspace))
         if stage.cut and not self._handovers[number].layer.need_reset_bwd:
-            stage.report.pipeline_bwd = Pipeline([*stage.at_cut, *stage.report.pipeline_bwd])
+            stage.report.backward = [*stage.at_cut, *stage.report.backward]
         for place, entry in stage.passed.items():
             if given[place] is not None and wanted[entry]:
                 gradients[entry] = given[place] if gradients[entry] is None else gradients[entry] + given[place]

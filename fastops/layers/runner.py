@@ -87,7 +87,8 @@ class Runner:
     def _arena(self, number: int, stage: Stage) -> np.ndarray:
         nbytes = stage.program.saved_bytes
         if number not in self._arenas or len(self._arenas[number]) < nbytes:
-            self._arenas.pop(number, None)  # before its replacement is made
+            if self._arenas.pop(number, None) is not None:  # it goes before its replacement is made
+                nbytes = native.with_headroom(nbytes)
             self._arenas[number] = aligned_empty((nbytes,), np.dtype(np.uint8))
         return self._arenas[number]
 

@@ -76,7 +76,7 @@ class Upsample(Layer):
     def _describe(self, x: Value) -> Value:
         self._check_settings()
         kind, ranks = MODES[self.mode]
-        if x.ndim not in ranks or 0 in x.shape[2:]:
+        if x.ndim not in ranks or symbolic.is_empty(x.shape[2:]):
             wanted = " or ".join({3: "(N, C, L)", 4: "(N, C, H, W)"}[rank] for rank in ranks)
             raise ValueError(f"with mode={self.mode!r}, x must have shape {wanted} and a pixel, got {x.shape}")
         given: Any = self.scale_factor if self.size is None else self.size
@@ -90,7 +90,7 @@ class Upsample(Layer):
 
     def _along(self, kind: str, inputs: int, wanted: Any) -> Interpolation:
         outputs = wanted if self.size else inputs * int(wanted) if wanted.is_integer() else floor(inputs * wanted)
-        if outputs < 1:
+        if symbolic.holds(outputs < 1):
             raise ValueError(f"scale_factor {wanted} leaves nothing of an axis of {inputs}")
         scale = None if self.size or self.recompute_scale_factor or self.align_corners else wanted
         if kind == "linear" and scale and 1 < scale < 2:  # PyTorch copies an axis that keeps its size

@@ -11,11 +11,12 @@ from threading import Lock
 from typing import Any
 from weakref import WeakSet
 
+from fastops._core import native
 from fastops._ops.elementwise import cast
 from fastops._run.calls import tracing
 from fastops._support.arrays import BOOL, INT64
 from fastops._trace.traced import Traced
-from fastops._trace.tracer import ACTIVE
+from fastops._trace.tracer import ACTIVE, Tracer
 from fastops.layers.base import Layer
 
 
@@ -28,23 +29,26 @@ _lock = Lock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def _report(layer: Any, name: str) -> Any:
-    tracer = ACTIVE.get()
-    if tracer is None or not tracer.in_users_code or name.startswith("__"):
+def _report(tracer: Tracer, layer: Any, name: str) -> Any:
+    if name.startswith("__"):
         return object.__getattribute__(layer, name)
     attributes = vars(layer)
     if "_version" in attributes:  # else it is being constructed
         attributes.setdefault("_traced_reads", set()).add(name)
-        tracer.in_users_code = False
-        try:
-            layer._add_guards(tracing())
-        finally:
-            tracer.in_users_code = True
+        if id(layer) not in (calls := tracing()).paths:
+            tracer.in_users_code = False
+            try:
+                tracer.recorder.unwatched(layer._add_guards, calls)
+            finally:
+                tracer.in_users_code = True
     if name not in attributes.get("_buffers", ()):
         return object.__getattribute__(layer, name)
     array = attributes[name]
     tracer.editable.add(value := tracer.buffer(array))
     return Traced(cast(value, {"f": tracer.dtype, "b": BOOL}.get(array.dtype.kind, INT64)), owner="a buffer")
+
+
+_hook = native.attribute_hook(ACTIVE, _report)
 
 
 @contextmanager
@@ -54,7 +58,7 @@ def reporting_reads() -> Iterator[None]:
         with _lock:
             _watchers.add(block)
             if "__getattribute__" not in vars(Layer):
-                type.__setattr__(Layer, "__getattribute__", _report)
+                type.__setattr__(Layer, "__getattribute__", _hook)
         yield
     finally:
         with _lock:

@@ -1,0 +1,15 @@
+"""Tells profiles how long tracing and planning take."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import perf_counter
+
+observers: set[Callable[[str, float], None]] = set()  # each takes "tracing" or "planning", and the seconds
+
+
+@contextmanager
+def timed(activity: str) -> Iterator[None]:
+    start = perf_counter() if observers else None  # a traced function that reads a clock is not cached
+    yield
+    for report in observers.copy() if start is not None else ():
+        report(activity, perf_counter() - (start or 0))
