@@ -18,10 +18,10 @@ from fastops._run.trace import Trace, check_repeatable, trace
 from fastops._support import checks
 from fastops._support.arrays import FLOAT32, INT64
 from fastops._support.keys import child_path
-from fastops._support.symbolic import Symbols
-from fastops._trace import structure, traced
+from fastops._trace import structure
 from fastops._trace.traced import Traced, is_traced
 from fastops._trace.tracer import Frozen
+from fastops.files.free_sizes import FreeSizes
 from fastops.files.listing import Capture, Listing, Port, Step, Tensor, check_node_count, unique
 from fastops.files.loaded import LoadedModel
 from fastops.layers.base import Layer
@@ -48,7 +48,7 @@ def capture(
         result, _ = model._traced_function((), 0, frozen, *args)
         return result, _taps(tracing())
 
-    def record(symbols: Symbols | None = None) -> Trace:
+    def record(symbols: FreeSizes | None = None) -> Trace:
         inputs = model._inputs_for(arrays)
         for number, (x, axes) in enumerate(zip(filter(None, inputs), free_axes, strict=True)) if symbols else ():
             shape: list[Any] = [
@@ -59,10 +59,13 @@ def capture(
 
     if (plain := record()).tracer.ran_users_code:  # an error of the model itself is raised as it is
         check_repeatable(model.name, plain, record())
+    symbols = FreeSizes()
     try:
-        made = record(symbols := Symbols(traced.operand))
+        made = record(symbols)
     except ValueError as error:
         raise ValueError(f"export: {error}. Sizes in <> are free; leave those that are not out of dynamic") from error
+    finally:
+        symbols.check_fixes()
     listing, tensors = _listed(model, made, names, [x for x in arrays if x is not None])
     return Capture(listing, tensors, list(symbols.requirements.values()))
 

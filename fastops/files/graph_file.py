@@ -21,6 +21,7 @@ from fastops._support import checks, symbolic
 from fastops._support.arrays import BOOL, FLOAT32, FLOAT64, INT64, aligned_empty
 from fastops._trace.traced import Traced, active
 from fastops._trace.tracer import Tracer
+from fastops.files.free_sizes import STORED_OPERATORS, parts
 from fastops.files.listing import ROLES, Capture, Listing, Name, Port, Step, Tensor, check_node_count, describe
 from fastops.files.loaded import LoadedModel, check_shape
 from fastops.files.metadata import CONSTANT_PREFIX, VERSION_METADATA, check_version, parse_json
@@ -28,7 +29,7 @@ from fastops.files.metadata import CONSTANT_PREFIX, VERSION_METADATA, check_vers
 GRAPH_KEY, GRAPH_VERSION = "fastops_graph", 1
 MOST_NESTING = 16  # of the JSON's lists and objects; the format itself takes 6
 MOST_NESTED_GRADS = 8  # each one may triple the graph
-SIZE_OPERATIONS = ("axis", "require", *symbolic.OPERATORS)  # their values are numbers, known when a plan is made
+SIZE_OPERATIONS = ("axis", "require", *STORED_OPERATORS)  # their values are numbers, known when a plan is made
 PORT_DTYPES = {np.dtype(code).name: np.dtype(code) for code in tensor_file.DTYPES.values()}
 
 OPERATIONS: Container[str] = OPS  # those that stay whole in an export
@@ -108,7 +109,12 @@ def _size_step(operator: str, /, *inputs: Any, a: Any, b: Any = 0) -> Sequence[A
         if not symbolic.agree(a, b):
             raise ValueError(f"the inputs' sizes do not fit each other or the model, which needs {a} to equal {b}")
         return []
-    result = symbolic.calculate(operator, a, b)
+    if operator in ("//", "/") and symbolic.holds(b != 0):
+        result = a // b if operator == "//" else a / b
+    elif operator == "//":
+        raise ZeroDivisionError("division by zero")
+    else:
+        result = symbolic.calculate(operator, a, b)
     return [checks.size("a size", result, -(2**63)) if symbolic.is_whole(result) else result]
 
 
@@ -172,7 +178,7 @@ class _Writer:
             return [self.attribute(each) for each in given]
         if isinstance(given, symbolic.Size):
             if (name := symbolic.key(given)) not in self.numbers:
-                symbol, a, b = given.parts()
+                symbol, a, b = parts(given)
                 inputs, operands = ((self.inputs[a],), {"a": b}) if symbol == "axis" else ((), {"a": a, "b": b})
                 self.add(Step(symbol, inputs, operands, (name,)))
             return {"size": self.number(name)}

@@ -124,7 +124,7 @@ class LoadedModel(Module):
     def _argument(self, given: Any, port: Port) -> Traced | np.ndarray:
         x = np.array(json.loads(given)) if isinstance(given, _Known) else traced.lift(given)
         check_shape(x.shape, port)
-        if x.dtype.kind == "f" and port.dtype.kind in "iu" and x.size:
+        if x.dtype.kind == "f" and port.dtype.kind in "iu" and not symbolic.is_empty(x.shape):
             raise TypeError(f"it must hold integers, got dtype {x.dtype}; convert it with astype(int)")
         if port.dtype.kind == "f":
             return x.astype(self._float_dtype(np.promote_types(port.dtype, np.float32)))

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 import fastops.functional as F
+from fastops._graph.graph import current
 from fastops._ops import activations, indexing
-from fastops._support import checks
+from fastops._support import checks, symbolic
 from fastops._support.symbolic import Size
 from fastops._trace.traced import Traced, floats
 from fastops.files.listing import Step
@@ -155,7 +156,7 @@ operator("LogSoftmax")(partial(_softmax, F.log_softmax))
 
 def _extreme(sign: int, x: Array, axis: tuple[int, ...], keepdims: bool) -> Array:
     """The extreme of no elements is the other end of the dtype's range."""
-    if any(x.shape[each] == 0 for each in axis):
+    if symbolic.is_empty(x.shape[each] for each in axis):
         if x.dtype.kind == "i":
             raise ValueError("there is no extreme of no integers")
         return np.full_like(x.sum(axis, keepdims=keepdims), sign < 0 if x.dtype == bool else -sign * math.inf, x.dtype)
@@ -224,13 +225,20 @@ operator("GlobalAveragePool")(lambda x: x.mean(tuple(range(2, x.ndim)), keepdims
 operator("GlobalMaxPool")(lambda x: x.max(tuple(range(2, x.ndim)), keepdims=True))
 
 
+def _passes(length: int) -> int:
+    """An export takes the number, which it refuses for a free size."""
+    return symbolic.settled(symbolic.maximum((int(length) if current().for_file else length) - 1, 0).bit_length())
+
+
 @operator("CumSum", known=[1])
 def cumulative_sum(x: Array, axis: Array, exclusive: int = 0, reverse: int = 0) -> Array:
     """Each pass adds what lies twice as far back."""
     (along,), way = sizes(axis), -1 if reverse else 1
     x = np.moveaxis(x, along, 0)[::way]
     length = x.shape[0]
-    if isinstance(length, Size) and x.dtype.kind == "i":  # as for the positions of tokens; no count of passes holds
+    if (
+        current().for_file and isinstance(length, Size) and x.dtype.kind == "i"
+    ):  # as for the positions of tokens; no count of passes holds
         places = Traced(indexing.places(x.shape[0]))
         earlier = np.greater_equal(np.subtract(places[:, None], exclusive), places)
         return np.moveaxis(np.einsum("ij,j...->i...", earlier, x)[::way], 0, along)
@@ -238,7 +246,7 @@ def cumulative_sum(x: Array, axis: Array, exclusive: int = 0, reverse: int = 0) 
     def shifted(x: Array, distance: int) -> Array:
         return np.pad(x, [(distance, 0), *[(0, 0)] * (x.ndim - 1)])[: x.shape[0]]
 
-    for doublings in range(max(len(x) - 1, 0).bit_length()):
+    for doublings in range(_passes(length)):
         x = x + shifted(x, 1 << doublings)
     return np.moveaxis(shifted(x, exclusive)[::way], 0, along)
 

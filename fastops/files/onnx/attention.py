@@ -50,9 +50,9 @@ def fused(y: Value) -> Value:
 
 def _number(x: Value) -> float | None:
     graph, x = current(), _unspread(x)
-    if isinstance(number := graph.numbers.get(x), float):
+    if type(number := graph.numbers.get(x)) is float:
         return number
-    return float(graph.held[x].array.item()) if graph.is_constant(x) and x.size == 1 else None
+    return float(graph.held[x].array.item()) if graph.is_constant(x) and symbolic.same(x.size, 1) else None
 
 
 def _unspread(x: Value) -> Value:

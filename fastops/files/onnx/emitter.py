@@ -8,6 +8,7 @@ import numpy as np
 
 from fastops._support import symbolic
 from fastops._support.arrays import FLOAT32, FLOAT64, INT64
+from fastops.files.free_sizes import parts
 from fastops.files.listing import unique
 
 ARITHMETIC = {"+": "Add", "*": "Mul", "/": "Div", "**": "Pow", "least": "Min", "most": "Max"}
@@ -78,7 +79,7 @@ class Emitter:
                 with np.errstate(over="ignore"):
                     return self.Constant(value=np.array(x, dtype))
             own = INT64 if symbolic.is_whole(x) else FLOAT64
-            return self._size(own, *x.parts()) if dtype == own else self.Cast(self.number(x, own), to=dtype)
+            return self._size(own, *parts(x)) if dtype == own else self.Cast(self.number(x, own), to=dtype)
 
         return self._once((symbolic.key(x), dtype), make)
 

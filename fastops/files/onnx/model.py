@@ -1,11 +1,14 @@
 """The Module that an ONNX file becomes."""
 
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from fastops._graph.graph import current
+from fastops._graph.schema import MOST_AXES
 from fastops._support import symbolic
 from fastops._trace.traced import Traced
 from fastops.files.listing import Listing, Name, Port, Step, Tensor
@@ -61,33 +64,78 @@ class OnnxModel(LoadedModel):
         function = rule.function
         if step.operator == "Cast":
             attributes = {**attributes, "to": self._float_dtype(arithmetic.DTYPES[attributes["to"]])}
-        if self._shaping.isdisjoint(step.outputs) and step.operator not in OF_SHAPES:
-            inputs = _ready_for_graph(inputs, rule.known)
-        elif any(x is not None and x.dtype == object for x in inputs) and step.operator not in OF_SHAPES:
-            function = symbolic_shapes.rule_for(step.operator, function)
+        is_data = self._shaping.isdisjoint(step.outputs) and step.operator not in OF_SHAPES
+        is_plain = not any(isinstance(x, Traced) for x in inputs)
+        if is_data and is_plain and self._grows_with_sizes(step, inputs):
+            inputs, is_plain = _for_graph(inputs, rule.known), False
+        has_sizes = step.operator not in OF_SHAPES and any(type(x) is np.ndarray and x.dtype == object for x in inputs)
+        dtypes = [values.get((name, "dtype")) for name in step.inputs] if has_sizes else []
         with np.errstate(all="ignore"):
-            made = function(*inputs, **attributes)
+            if is_data and (not is_plain or not rule.folds or current().for_file):
+                takes_view = (
+                    step.operator == "Gather"
+                    and type(inputs[1]) is np.ndarray
+                    and not inputs[1].ndim
+                    and not current().for_file
+                )
+                made = function(*_ready_for_graph(inputs, [1] if takes_view else rule.known, dtypes), **attributes)
+            elif not has_sizes:
+                made = function(*inputs, **attributes)
+            elif current().for_file:
+                made = symbolic_shapes.rule_for(step.operator, function)(*inputs, **attributes)
+            else:
+                made, dtype = symbolic_shapes.exactly(step.operator, function, inputs, dtypes, attributes)
+                values.update(((name, "dtype"), dtype) for name in step.outputs)
         if step.operator in END_PATTERNS and isinstance(made, Traced) and made.dtype.kind == "f":
             return [Traced(END_PATTERNS[step.operator](made.value))]
         return [y if isinstance(y, Traced) else _plain(y) for y in (made if isinstance(made, list) else [made])]
+
+    def _grows_with_sizes(self, step: Step, inputs: list[Any]) -> bool:
+        """Whether it makes more of free sizes than a few numbers. The graph does that even when they are plain, since
+        NumPy would round otherwise, and a result's bits must not depend on which sizes came before."""
+        if self._sized.isdisjoint(step.inputs):
+            return False
+        is_known = [
+            place in RULES[step.operator].known for place, name in enumerate(step.inputs) if name in self._sized
+        ]
+        return any(is_known) or any(x is not None and x.size > MOST_AXES for x in inputs)
+
+    @cached_property
+    def _sized(self) -> set[Name]:
+        """The values that follow from shapes, if any input has a free axis."""
+        found: set[Name] = set()
+        for step in (
+            self._listing.steps if any(port.shape is None or None in port.shape for port in self.inputs) else ()
+        ):
+            if step.operator in OF_SHAPES or not found.isdisjoint(step.inputs):
+                found.update(filter(None, step.outputs))
+        return found
 
     def _handed_out(self, value: Any) -> Traced:
         return lifted(value)
 
 
-def _ready_for_graph(inputs: list[Any], known: Collection[int]) -> list[Any]:
+def _for_graph(inputs: list[Any], known: Collection[int]) -> list[Any]:
+    """Where all must be known, as for Range, objects in the first tell the rule to make a traced value."""
+    if all(x is None or place in known for place, x in enumerate(inputs)):
+        return [inputs[0].astype(object), *inputs[1:]]
+    return [x if x is None or place in known or x.dtype == object else lifted(x) for place, x in enumerate(inputs)]
+
+
+def _ready_for_graph(inputs: list[Any], known: Collection[int], dtypes: Sequence[np.dtype | None]) -> list[Any]:
     """Symbolic sizes become traced values. So do floats that meet only traced integers, to keep their width."""
     kinds = {x.dtype.kind for x in inputs if isinstance(x, Traced)}
-    wanted = "Of" if kinds and "f" not in kinds else "O"
-    return [
-        lifted(x) if isinstance(x, np.ndarray) and x.dtype.kind in wanted and place not in known else x
-        for place, x in enumerate(inputs)
-    ]
+    wanted, ready = "Of" if kinds and "f" not in kinds else "O", list(inputs)
+    for place, x in enumerate(inputs):
+        if isinstance(x, np.ndarray) and x.dtype.kind in wanted and place not in known:
+            dtype = dtypes[place] if dtypes else None
+            ready[place] = lifted(x) if dtype is None or dtype.kind == "i" else lifted(x).astype(dtype, copy=False)
+    return ready
 
 
 def _plain(y: Any) -> np.ndarray:
     """It holds objects only if there is a symbolic size among them."""
-    array = np.asarray(y)
+    array = symbolic_shapes.as_array(y)
     if array.dtype == object and not symbolic.is_symbolic(*array.flat):
         return np.array(array.tolist(), None if array.size else np.int64)
     return array

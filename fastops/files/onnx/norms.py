@@ -48,7 +48,7 @@ STASHED = {"stash_type": [1, 11]}  # float32 or float64, for the statistics
 def group_normalization(
     x: Array, scale: Array, bias: Array, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Traced:
-    if scale.size != x.shape[1]:  # before opset 21 they have a number for each group
+    if not symbolic.holds(scale.size == x.shape[1]):  # before opset 21 they have a number for each group
         scale, bias = (
             np.broadcast_to(each[:, None], (num_groups, x.shape[1] // num_groups)).ravel() for each in (scale, bias)
         )
@@ -123,7 +123,7 @@ def _layer_norm(o: Emitter, x: str, weight: Named, bias: str, eps: float, centre
 @translates("lrn")
 def _lrn(o: Emitter, x: Named, before: int, after: int, gain: float, beta: float, k: float) -> str:
     """ONNX puts an even window's odd channel on the other side, and its runtime takes only images."""
-    if before == after and len(x.shape) == 4 and gain > 0 and beta > 0 and isinstance(before, int):
+    if type(before) is type(after) is int and before == after and len(x.shape) == 4 and gain > 0 and beta > 0:
         return o.LRN(x, size=2 * before + 1, alpha=gain * (2 * before + 1), beta=beta, bias=k)
     squares = o.Pad(o.Mul(x, x), (before, after), None, (1,))
     total = reduce(o.Add, (o.Slice(squares, (i,), (i + x.shape[1],), (1,)) for i in range(before + after + 1)))

@@ -73,7 +73,7 @@ def _gelu(x: Value) -> Value:
 def _layer_norm(x: Value, small: Value, **means: Node) -> Value | None:
     """Without a weight and a bias, which `_with_affine` takes in as they come."""
     eps, (count, *others) = current().numbers.get(small), set(map(_last_axes_of, means.values()))
-    if not count or others or not (isinstance(eps, float) and 0 <= eps < inf):
+    if not count or others or not (type(eps) is float and 0 <= eps < inf):
         return None
     ones, zeros = (current().constant(np.full(x.shape[-count:], fill), x.dtype) for fill in (1, 0))
     return rowwise.layer_norm(x, ones, zeros, eps)
@@ -86,7 +86,7 @@ def _last_axes_of(mean: Node) -> int:
     (x,), axes = summing.inputs, summing.attributes["axes"]
     are_last = axes == tuple(range(x.ndim - len(axes), x.ndim)) and total.ndim == x.ndim
     size = prod(x.shape[-len(axes) :])
-    return len(axes) if are_last and isinstance(size, int) and size and matches(float(size), divisor) else 0
+    return len(axes) if are_last and type(size) is int and size and matches(float(size), divisor) else 0
 
 
 @_recognises(Is((multiply, add), Is(rowwise.layer_norm, name="norm"), "other", name="last"))

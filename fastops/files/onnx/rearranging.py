@@ -16,7 +16,7 @@ LARGEST_FOLDED = 1 << 16  # elements; a larger array that repeats a small one is
 
 
 def _vector(numbers: Any) -> np.ndarray:
-    return np.array(numbers, object if is_symbolic(*numbers) else np.int64)
+    return np.fromiter(numbers, object if is_symbolic(*numbers) else np.int64)
 
 
 def _arange(count: int) -> Array:
@@ -37,7 +37,8 @@ operator("Squeeze", known=[1])(lambda x, axes=None: np.squeeze(x, None if axes i
 
 @operator("ConstantOfShape", known=[0])
 def constant_of_shape(shape: Array, value: np.ndarray | None = None) -> Array:
-    return _spread(np.zeros((), np.float32) if value is None else value.reshape(()), sizes(shape))
+    fill = np.zeros((), np.float32) if value is None else value.reshape(())
+    return _spread(lifted(fill) if shape.dtype == object else fill, sizes(shape))
 
 
 @operator("Expand", known=[1])
@@ -56,13 +57,17 @@ def tile(x: Array, repeats: Array) -> Array:
 def arange(start: Array, limit: Array, delta: Array, stash_type: int = 1) -> Array:
     (first,), (end,), (step,) = map(sizes, (start, limit, delta))
     count = symbolic.maximum(-((first - end) // step) if symbolic.is_whole(step) else ceil((end - first) / step), 0)
-    places = _arange(count) if not is_symbolic(first, step) else lifted(_arange(count))
-    return (places if symbolic.is_whole(step) else places.astype(delta.dtype)) * step + first
+    is_traced = object in (start.dtype, limit.dtype, delta.dtype)
+    places: Array = Traced(indexing.places(count)) if is_traced else np.arange(count)
+    dtype = next((x.dtype for x in (delta, start, limit) if x.dtype != object), np.float32)
+    return (places if symbolic.is_whole(step) else places.astype(dtype)) * step + first
 
 
 @operator("Reshape", known=[1])
 def reshape(x: Array, shape: Array, allowzero: int = 0) -> Array:
-    wanted = [x.shape[axis] if not allowzero and size == 0 else size for axis, size in enumerate(sizes(shape))]
+    wanted = [
+        x.shape[axis] if not allowzero and symbolic.same(size, 0) else size for axis, size in enumerate(sizes(shape))
+    ]
     return (lifted(x) if is_symbolic(*wanted) else x).reshape(wanted)
 
 
@@ -85,7 +90,7 @@ def take_slice(x: Array, starts: Array, ends: Array, axes: Array = None, steps: 
         axes, starts, ends, [1] * len(axes) if steps is None else sizes(steps), strict=True
     ):
         start = symbolic.maximum(start, -x.shape[axis]) if step < 0 else start  # ONNX never begins before the axis
-        x = _along(x, axis, slice(start, None if end * step / abs(step) >= ENDLESS else end, step))
+        x = _along(x, axis, slice(start, None if symbolic.holds((end if step > 0 else -end) >= ENDLESS) else end, step))
     return x
 
 
@@ -94,7 +99,11 @@ def split(x: Array, split: Array = None, axis: int = 0, num_outputs: int = 0, *,
     size, count = x.shape[axis], num_outputs or outputs
     each = (size + count - 1) // count
     lengths = [*[each] * (outputs - 1), size - each * (outputs - 1)] if split is None else sizes(split)
-    if min(lengths) < 0 or not symbolic.agree(sum(lengths), size) or len(lengths) != count:
+    if (
+        not all(symbolic.holds(length >= 0) for length in lengths)
+        or not symbolic.agree(sum(lengths), size)
+        or len(lengths) != count
+    ):
         raise ValueError(f"axis {axis} of shape {x.shape} does not split into {count} parts of {lengths}")
     return [_along(x, axis, slice(sum(lengths[:part]), sum(lengths[: part + 1]))) for part in range(count)]
 

@@ -9,6 +9,7 @@ import numpy as np
 import fastops.functional as F
 from fastops._ops import indexing
 from fastops._ops.recurrent import recurrence
+from fastops._support import symbolic
 from fastops._trace.traced import Traced
 from fastops.files.listing import Step
 from fastops.files.onnx.emitter import Emitter
@@ -124,8 +125,8 @@ def _projection(o: Emitter, gates: Named) -> _Projection:
     """ONNX's layers take the input from before its product, if that is what made the gates."""
     total, width = o.made_by(gates, "Add"), gates.shape[2]
     product, zeros = o.made_by(total.inputs[0] if total else gates, "MatMul"), np.zeros(width, gates.dtype)
-    fits = not total or o.shapes.get(total.inputs[1]) == (width,)
-    if product and o.shapes.get(product.inputs[1], ())[1:] == (width,) and fits:
+    fits = not total or symbolic.same(o.shapes.get(total.inputs[1], ()), (width,))
+    if product and symbolic.same(o.shapes.get(product.inputs[1], ())[1:], (width,)) and fits:
         transposition = o.made_by(product.inputs[1], "Transpose")
         weight = transposition.inputs[0] if transposition else o.Transpose(product.inputs[1])
         return _Projection(product.inputs[0], weight, total.inputs[1] if total else zeros)

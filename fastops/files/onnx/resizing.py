@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fastops._graph.graph import current
 from fastops._graph.value import Value
 from fastops._ops import resampling
 from fastops._ops.resampling import ROUNDINGS, Interpolation
@@ -51,12 +52,16 @@ def resize(
     else:
         targets = [(_scaled(size, scale), scale) for size, scale in zip(inputs, sizes(scales), strict=True)]
     for axis, size, (outputs, scale) in zip(axes, inputs, targets):
-        if coordinates == "align_corners" and scale and not -1e-4 < size * scale - outputs < 1e-4:
+        if (
+            coordinates == "align_corners"
+            and scale is not None
+            and not symbolic.holds(abs(size * scale - outputs) < 1e-4)
+        ):
             raise ValueError(
                 f"runtimes disagree on align_corners where a scale, {scale}, gives no whole size from {size}"
             )
-        if not symbolic.same(outputs, size) or scale not in (None, 1):
-            kind = mode if mode != "nearest" else nearest_mode or ("floor" if scale >= 1 else "ceil")
+        if not symbolic.same(outputs, size) or not (scale is None or symbolic.same(scale, 1)):
+            kind = mode if mode != "nearest" else nearest_mode or ("floor" if symbolic.holds(scale >= 1) else "ceil")
             settings[axis] = resampling.Interpolation(kind, size, outputs, scale, coordinates, cubic_coeff_a)
 
     def resampled(images: Value, pair: list[resampling.Interpolation]) -> Any:
@@ -70,9 +75,10 @@ def resize(
 
 def _scaled(size: int, scale: float) -> int:
     """The product is rounded to float32 first, as in ONNX Runtime, so that 10 times 0.7 is 7."""
-    if isinstance(scale, float) and scale.is_integer():
+    if type(scale) is float and scale.is_integer():
         return size * int(scale)
-    return floor(np.float32(size * scale) if isinstance(size * scale, float) else size * scale * (1 + 2**-24))
+    is_stored = current().for_file and symbolic.is_symbolic(size, scale)  # a file cannot round to float32
+    return floor(size * scale * (1 + 2**-24) if is_stored else symbolic.single(size * scale))
 
 
 def _fitted(inputs: list[int], wanted: list[int], policy: str) -> list[tuple[int, Any]]:
@@ -91,9 +97,9 @@ def _fitted(inputs: list[int], wanted: list[int], policy: str) -> list[tuple[int
 def _resample(o: Emitter, x: Named, **fields: Any) -> str:
     y, pending = str(x), dict[int, Interpolation]()
     for axis, along in enumerate(resampling.axes_in(fields, x.shape[2:]), 2):
-        if symbolic.same((along.inputs, along.scale or 1), (along.outputs, 1)):
+        if symbolic.same((along.inputs, 1 if along.scale is None else along.scale), (along.outputs, 1)):
             continue
-        if along.kind.startswith("nearest") and not (isinstance(along.scale, float) and along.scale.is_integer()):
+        if along.kind.startswith("nearest") and not (type(along.scale) is float and along.scale.is_integer()):
             y = o.Gather(y, _nearest_places(o, along), axis=axis)
         else:
             pending[axis] = along._replace(kind="floor", coordinates="asymmetric") if "nearest" in along.kind else along
@@ -107,7 +113,7 @@ def _nearest_places(o: Emitter, along: Interpolation) -> str:
     """PyTorch's, whose ties are decided by a product in float32 where Resize has a quotient."""
     real = partial(o.number, dtype=FLOAT32)
     places = o.Range(real(0.5 * (along.kind == "nearest-exact")), real(along.outputs), real(1))
-    step = 1 / along.scale if along.scale else along.inputs / along.outputs
+    step = along.inputs / along.outputs if along.scale is None else 1 / along.scale
     return o.Min(o.Cast(o.Mul(places, real(step)), to=INT64), o.number(along.inputs - 1, INT64))
 
 
@@ -120,7 +126,7 @@ def _resize(o: Emitter, x: str, axes: dict[int, Interpolation]) -> str:
     if first.scale is None:
         return resize(None, outputs, axes=tuple(axes))
     scales: list[Any] = [axes[axis].scale if axis in axes else 1.0 for axis in range(4)]
-    if all(isinstance(scale, float) and float(np.float32(scale)) == scale for scale in scales):
+    if all(type(scale) is float and float(np.float32(scale)) == scale for scale in scales):
         return resize(np.array(scales, FLOAT32))
     # In float32 a scale could give an output too few. Rounded up, it may give one too many, which is cut off.
     raised = [

@@ -1,17 +1,27 @@
-"""ONNX's shape arithmetic on symbolic sizes, for when an imported model is exported again.
+"""ONNX's shape arithmetic on symbolic sizes, for a plan that serves many sizes, or an export of an imported model.
 
 Such sizes are objects in plain arrays. NumPy would compare them by the example's values, so whatever compares is
 written here as arithmetic, with 0 and 1 for a condition.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from math import ceil, floor
 from typing import Any
 
 import numpy as np
 
-from fastops._support.symbolic import is_whole, maximum, minimum
+from fastops._support.symbolic import (
+    Size,
+    calculate,
+    example,
+    is_natural,
+    is_symbolic,
+    is_whole,
+    maximum,
+    minimum,
+    single,
+)
 
 # These only move elements, add or multiply, so their usual rules hold.
 USUAL = {"Add", "Concat", "ConstantOfShape", "Expand", "Flatten", "Gather", "Identity", "Mul", "Neg", "Pad", "Range"}
@@ -33,7 +43,7 @@ def _cast(x: Any, to: np.dtype, **_: Any) -> Any:
 def _divide(a: Any, b: Any) -> Any:
     if not is_whole(a):
         return a / b
-    return maximum(a, 0) // b - maximum(-a, 0) // b if b > 0 else _truncated(a / b)
+    return maximum(a, 0) // b - maximum(-a, 0) // b if is_natural(b - 1) else _truncated(a / b)
 
 
 OF_ELEMENTS: dict[str, Callable[..., Any]] = {
@@ -54,7 +64,7 @@ OF_ELEMENTS: dict[str, Callable[..., Any]] = {
     "Not": lambda x: 1 - x,
     "Or": maximum,
     "Pow": lambda a, b: a**b,
-    "Sqrt": lambda x: x**0.5,
+    "Sqrt": lambda x: calculate("sqrt", x, 0),
     "Where": lambda chosen, a, b: chosen * a + (1 - chosen) * b,
 }
 
@@ -69,3 +79,35 @@ def rule_for(operator: str, usual: Callable[..., Any]) -> Callable[..., Any]:
         return np.frompyfunc(lambda *each: OF_ELEMENTS[operator](*each, **attributes), len(inputs), 1)(*inputs)
 
     return rule
+
+
+def as_array(x: Any) -> np.ndarray:
+    return np.fromiter([x], object).reshape(()) if type(x) is Size else np.asarray(x)
+
+
+def exactly(
+    operator: str, usual: Callable[..., Any], inputs: Sequence[Any], dtypes: Sequence[Any], attributes: dict[str, Any]
+) -> tuple[Any, np.dtype]:
+    """What the usual rule gives on plain sizes, and the dtype of that. `dtypes` are those that the inputs stand for."""
+
+    def plain(number: Callable[[Any], Any]) -> Any:
+        arrays = [
+            x
+            if x is None or x.dtype != object
+            else np.array([*map(number, x.flat)], dtype or np.int64).reshape(x.shape)
+            for x, dtype in zip(inputs, dtypes)
+        ]
+        return usual(*arrays, **attributes)
+
+    expected = plain(example)
+    dtype = (expected[0] if isinstance(expected, list) else expected).dtype
+    if operator in USUAL or (operator in OF_ELEMENTS and (operator, dtype.kind) not in (("Pow", "f"), ("Mod", "f"))):
+        made = rule_for(operator, usual)(*inputs, **attributes)
+        if isinstance(made, list):
+            return made, dtype
+        if type(made) is Size or isinstance(made, (np.ndarray, np.generic, int, float)):
+            made = as_array(made)
+            numbers = [single(x) if dtype == np.float32 else x for x in made.flat]
+            if made.shape == expected.shape and [*map(example, numbers)] == expected.reshape(-1).tolist():
+                return np.fromiter(numbers, object).reshape(made.shape) if is_symbolic(*numbers) else expected, dtype
+    return plain(lambda x: x.symbols.fix(x) if type(x) is Size else x), dtype

@@ -150,11 +150,11 @@ def _floor_divide(o: Emitter, a: str, b: str) -> str:
 
 @translates("matmul")
 def _matmul(o: Emitter, left: Named, right: Named, bias: str | None, scale: float) -> str:
-    if len(left.shape) == 2 and scale == 1:
+    if len(left.shape) == 2 and symbolic.same(scale, 1):
         transposition = o.made_by(right, "Transpose")
         return o.Gemm(left, transposition.inputs[0] if transposition else right, bias, transB=bool(transposition))
     y = o.MatMul(left, right)
-    y = y if scale == 1 else o.Mul(y, scale)
+    y = y if symbolic.same(scale, 1) else o.Mul(y, scale)
     return o.Add(y, bias) if bias else y
 
 
@@ -178,7 +178,7 @@ def _attention(o: Emitter, q: Named, k: Named, v: str, mask: str | None, _: None
 def reshape(o: Emitter, x: str, shape: Shape) -> str:
     """A single symbolic size is -1, which other tools follow more easily."""
     marked = tuple(-1 if isinstance(size, symbolic.Size) else size for size in shape)
-    if marked.count(-1) == 1 and 0 not in shape:
+    if marked.count(-1) == 1 and not symbolic.is_empty(shape):
         return o.Reshape(x, marked)
     return o.Reshape(x, shape, allowzero=1)
 

@@ -68,7 +68,7 @@ def _without_zeros(x: Value, windows: list[Sliding]) -> Value:
     """Takes what a Pad node has put around x into the windows' padding, which costs nothing."""
     while (made := current().made_by(x, shapes.place)) and len(made.inputs) == 1 and made.attributes["axis"] >= 2:
         (inner,), padding = made.inputs, made.op.as_stored(made).attributes
-        if 0 in inner.shape:
+        if symbolic.is_empty(inner.shape):
             break
         axis, x = padding["axis"] - 2, inner
         before, after = windows[axis].before + padding["before"], windows[axis].after + padding["after"]
@@ -198,7 +198,7 @@ def _sliding_pool(o: Emitter, x: str, kind: str, count_padding: bool, divisor: i
     pads = (*before, *(axis.after + axis.overhang for axis in axes))
     if kind == "max" and any(padding >= kernel for padding, kernel in zip(pads, fields["kernel"] * 2)):
         x, pads = o.Pad(x, pads, -inf, (2, 3)), (0,) * 4
-    elif (count_padding or divisor) and (any(overhang) or pads[:2] != pads[2:]):
+    elif (count_padding or divisor) and not symbolic.same((*overhang, *pads[:2]), (0, 0, *pads[2:])):
         # Only the padding counts, not the overhang. Older runtimes also miscount unequal padding.
         if divisor:  # all windows are whole
             x, pads = o.Pad(x, pads, None, (2, 3)), (0,) * 4
