@@ -82,7 +82,7 @@ def train(teacher: text.TextModel, students: dict[str, text.TextModel], texts: l
             if done >= 1:
                 break
             optimizer.lr = LEARNING_RATE * min(done / WARM_UP, (1 - done) / (1 - WARM_UP))
-            _, *errors = step(*teacher.tokenize(batch, pad=True))  # the filler is learnt as one more text
+            _, *errors = step(*teacher.tokenize(batch))
             steps += 1
             bar.set_postfix_str("squared errors " + " and ".join(f"{error:.3f}" for error in errors), refresh=False)
             bar.update(round(100 * done) - bar.n)

@@ -26,6 +26,6 @@ def freeze(model: str | os.PathLike[str] | TextModel, *, precision: str | None =
     if not (precision is None or isinstance(precision, str)) or precision not in inference.PRECISIONS:
         raise ValueError(f"text.freeze: precision must be None, 'bfloat16' or 'int8', got {precision!r}")
     if isinstance(model, TextModel):
-        return TextPredictor(model, inference.freeze(model, precision=precision), precision)
+        return TextPredictor(model, inference.freeze(model, precision=precision))
     own = load(model)  # no one else has it, so it needs no copy
-    return TextPredictor(own, inference.Predictor(own, False, precision), precision)
+    return TextPredictor(own, inference.Predictor(own, False, precision))

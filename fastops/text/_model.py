@@ -8,7 +8,7 @@ from typing import Any
 
 import fastops as fo
 from fastops._run.randomness import blank_weights
-from fastops.text._batches import Batch, filler, joined, rows_in
+from fastops.text._batches import Batch, joined
 from fastops.text._checkpoint import Checkpoint, blaming
 from fastops.text._encoder import Encoder
 from fastops.text._families import POOLER, UNUSED
@@ -55,13 +55,9 @@ class TextModel(Encoder):
         count, named = self._logit_count(), self._checkpoint.json("config.json").get("id2label") or {}
         return [named[str(index)] if len(named) == count else f"LABEL_{index}" for index in range(count)]
 
-    def tokenize(self, texts: Any, *, pad: bool = False) -> Batch:
-        """(ids, offsets, type_ids) of texts, or of pairs of texts.
-
-        Each number of tokens needs a plan. With `pad` there are few such numbers, and the last result is a filler's.
-        """
-        tokens = [*self._tokenizer.each([texts] if is_one(texts, self.design.labels > 0) else texts)]
-        return joined([*tokens, filler(rows_in(tokens), self.max_length)] if pad else tokens)
+    def tokenize(self, texts: Any) -> Batch:
+        """(ids, offsets, type_ids) of texts, or of pairs of texts."""
+        return joined([*self._tokenizer.each([texts] if is_one(texts, self.design.labels > 0) else texts)])
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes a checkpoint that `text.load` and transformers open. It may have other `blocks` or labels by now."""

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from fastops._support import migrations
 from fastops.inference import Predictor
-from fastops.text._batches import Padding, groups
+from fastops.text._batches import groups, joined
 from fastops.text._model import TextModel
 from fastops.text._tokenizer import is_one
 
@@ -14,10 +15,9 @@ from fastops.text._tokenizer import is_one
 class TextPredictor:
     """What `text.freeze` gives. Many threads may call it at once, and it pickles."""
 
-    def __init__(self, model: TextModel, predict: Predictor, precision: str | None = None) -> None:
+    def __init__(self, model: TextModel, predict: Predictor) -> None:
         self.labels = model.labels
         self._predict, self._tokenizer = predict, model._tokenizer
-        self._padded = Padding(model.max_length, rounds=precision is not None)
         self._width, self._dtype = len(self.labels) or model.design.width, model.dtype
 
     @property
@@ -33,6 +33,9 @@ class TextPredictor:
         if name not in ("labels", "max_length") and not name.startswith("_"):
             raise AttributeError(f"a TextPredictor has no setting {name!r}; max_length is its only one")
         super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migrations.text_predictor(state))
 
     @property
     def pipeline(self) -> Sequence[object]:
@@ -52,9 +55,7 @@ class TextPredictor:
         for batch in groups(tokens):
             if done + len(batch) > len(results):  # in place, so that it is never there twice
                 results.resize((done + done // 4 + len(batch), self._width), refcheck=False)
-            ids, offsets, types = self._padded(batch)
-            lean = len(offsets) < len(ids)  # else there are more first rows than rows
-            results[done : done + len(batch)] = self._predict(ids, offsets, types, lean=lean)[: len(batch)]
+            results[done : done + len(batch)] = self._predict(*joined(batch), lean=True)
             done += len(batch)
         results.resize((done, self._width), refcheck=False)
         return results

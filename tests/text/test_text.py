@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import narrow_forms
 import numpy as np
 import pytest
+from changing import plans_in
 from checkpoints import MINILM, PAIRS, RERANKER, TEXTS, add_modules, by_transformers, edit, from_hub, write_tiny
 from helpers import assert_close, needs, run_python, unavailable
 
@@ -19,7 +20,6 @@ import fastops.functional as F
 
 needs("tokenizers")
 from fastops import text  # noqa: E402
-from fastops.text import _batches  # noqa: E402
 
 large = pytest.mark.skipif(not os.environ.get("FASTOPS_TEST_HUGE"), reason="a large download; set FASTOPS_TEST_HUGE=1")
 
@@ -85,12 +85,12 @@ def test_gradients_are_those_of_transformers(tmp_path):
         assert_close((parameter - stepped[key]).detach().numpy(), parameter.grad.numpy(), slack=20, scale=1)
 
 
-def test_fine_tuning_with_dropout_and_padded_batches(tmp_path):
+def test_fine_tuning_with_dropout(tmp_path):
     model = text.load(write_tiny(tmp_path, "DistilBertForSequenceClassification", initializer_range=0.02)).train()
     texts, labels = ["a b " * size + letter for size in range(1, 9) for letter in "xy"], np.arange(16) % 2
-    ids, offsets, types = batch = model.tokenize(texts, pad=True)
-    assert len(offsets) == 18 and len(ids) % 8 == 0 and (model(*batch) != model(*batch)).any()
-    step = fo.train_step(lambda *batch: F.cross_entropy(model(*batch)[:-1], labels), fo.Adam(model.parameters(), 0.01))
+    ids, offsets, types = batch = model.tokenize(texts)
+    assert len(offsets) == 17 and (model(*batch) != model(*batch)).any()
+    step = fo.train_step(lambda *batch: F.cross_entropy(model(*batch), labels), fo.Adam(model.parameters(), 0.01))
     for _ in range(150):
         step(ids, offsets, types)
     assert (text.freeze(model)(texts).argmax(1) == labels).all()
@@ -215,13 +215,13 @@ def test_memory_does_not_grow_with_the_texts(original):
     assert vectors.shape == (30_000, 24) and peak < 1.25 * vectors.nbytes + 2e6
 
 
-@pytest.mark.parametrize(("rounds", "passes", "first_sizes"), [(False, 130, 11), (True, 515, 3)])
-def test_a_server_plans_few_sizes_and_then_wastes_few_rows(rounds, passes, first_sizes):
-    padded = _batches.Padding(256, rounds)
-    texts = [_batches.Tokens([7] * length, [0] * length) for length in range(2, 257)]
-    sizes = [[len(padded([each])[0]) for each in texts] for _ in range(passes)]
-    assert len(set(sizes[0])) < 50 and len(set(sizes[0][:63])) <= first_sizes
-    assert all(len(each.ids) <= size < 17 / 16 * len(each.ids) for each, size in zip(texts, sizes[-1]))
+def test_a_server_plans_a_few_times_whatever_its_requests_are(original, rng):
+    predict = text.freeze(original)
+    with fo.profile() as report:
+        for _ in range(80):
+            texts = [" ".join(rng.choice([*"abc"], rng.integers(1, 30))) for _ in range(rng.integers(1, 9))]
+            np.testing.assert_array_equal(predict(texts)[-1], predict(texts[-1]))
+    assert plans_in(report) <= 5
 
 
 def test_a_predictor_is_a_snapshot_and_a_model_copies_and_exports(original, tmp_path):
