@@ -669,9 +669,13 @@ def test_a_float_that_changes_in_every_call_warns_once_and_stays_right():
 
 
 def test_other_recurring_traces_warn_too():
-    counted, timed, norm = Formula(lambda x, step: x * step), Formula(lambda x: x + time.time() * 0), fo.LayerNorm(3)
+    counted, timed, norm = (
+        Formula(lambda x, step: x * len(step)),
+        Formula(lambda x: x + time.time() * 0),
+        fo.LayerNorm(3),
+    )
     for run, culprit in [
-        (lambda i: counted(X, step=i), "step keeps changing.*float"),
+        (lambda i: counted(X, step=str(i)), "step keeps changing.*number"),
         (lambda i: timed(X), r"time\(\) \(.*line \d+\) cannot be watched"),
         (lambda i: (setattr(norm, "eps", i + 1), norm(X)), "attribute of a LayerNorm"),
     ]:

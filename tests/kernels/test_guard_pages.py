@@ -1,10 +1,8 @@
 """Every kernel, with each of its operands and its scratch against an inaccessible page."""
 
-import ctypes
-import mmap
-
 import attention_cases
 import formulas
+import guard_pages
 import more_layer_cases
 import narrow_cases
 import numpy as np
@@ -17,79 +15,14 @@ from loss_cases import cases
 import fastops as fo
 import fastops.functional as F
 from fastops._core import native
-from fastops._plan import arena, builder, conv_dx, registry, winograd
-from fastops._plan.buffer import FIXED, Buffer
-from fastops._plan.program import Program
-from fastops._run import cache
-
-LIBC = ctypes.CDLL(None)
-
-
-def guarded(nbytes, at_end):
-    """Bytes that end at, or begin after, a page that cannot be touched. They start out as NaN."""
-    size = -(-max(nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
-    block = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
-    block[:] = 255
-    for offset in 0, mmap.PAGESIZE + size:
-        assert LIBC.mprotect(ctypes.c_void_p(block.ctypes.data + offset), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    return block[mmap.PAGESIZE + (size - nbytes if at_end else 0) :][:nbytes]
-
-
-def guarded_like(array, at_end):
-    """A dense array, copied with its strides."""
-    copy = np.ndarray(array.shape, array.dtype, guarded(array.nbytes, at_end), strides=array.strides)
-    copy[...] = array
-    return copy
+from fastops._plan import conv_dx, registry, winograd
 
 
 @pytest.fixture(params=[True, False], ids=["end", "start"])
 def kernels_run(request, monkeypatch):
-    """Moves everything that a program touches beside guard pages, and collects the names of its kernels."""
-    at_end, seen = request.param, set()
-    assemble, run = builder.Builder.assemble, Program.run
-
-    def place(lifetimes, slot):
-        for storage in lifetimes:
-            storage.fix(guarded(storage.nbytes, at_end))
-        return 0
-
-    def guarded_assemble(b, outputs):
-        moved = []  # weights and tables: (original, stand-in)
-        for call in b._calls:
-            for name, value in call.arguments.items():
-                if isinstance(value, Buffer) and value.storage.slot == FIXED and value.storage.array.flags.c_contiguous:
-                    original = value.storage.array
-                    if not any(original is known for known, _ in moved):
-                        moved.append((original, guarded_like(original, at_end)))
-                    stand_in = next(copy for known, copy in moved if known is original)
-                    call.arguments[name] = value._replace(storage=b.fixed(stand_in).storage)
-        program = assemble(b, outputs)
-        program.moved, program.calls = moved, b._calls  # the calls keep their temporaries' pages mapped
-        return program
-
-    def guarded_run(program, inputs, workspace, out=None):
-        seen.update(primitive.kernel for primitive in program.primitives)
-        for original, stand_in in program.moved:
-            stand_in[...] = original
-        inputs = tuple(None if array is None else guarded_like(array, at_end) for array in inputs)
-        if out is None and len(program.results) == 1 and (result := program.results[0]) is not None:
-            out = guarded_like(native.Layout(result.shape, result.strides, result.dtype).allocate(), at_end)
-        outputs = run(program, inputs, workspace, out)
-        for original, stand_in in program.moved:
-            if original.flags.writeable:
-                original[...] = stand_in
-        return tuple(None if output is None else output.copy(order="K") for output in outputs)
-
-    def forget_plans():
-        for owner in filter(None, [each() for each in cache._caches.copy()]):
-            owner.entries.clear()
-
-    monkeypatch.setattr(arena, "place", place)
-    monkeypatch.setattr(builder.Builder, "assemble", guarded_assemble)
-    monkeypatch.setattr(Program, "run", guarded_run)
-    forget_plans()
-    yield seen
-    forget_plans()
+    guard_pages.forget_plans()
+    yield guard_pages.install(monkeypatch, request.param)
+    guard_pages.forget_plans()
 
 
 def finite(*arrays):
@@ -151,7 +84,7 @@ def test_every_kernel_stays_within_its_operands(isa, dtype, rng, kernels_run, mo
             finite(y := model(rng.normal(size=shape), rng.normal(size=shape[-1])), *model.backward(y))
     for name in attention_cases.CASES:
         model, arrays = attention_cases.build(name, dtype, rng)
-        finite(y := model(*arrays), *model.backward(y))
+        finite(y := model(*arrays), *model.backward(y), fo.freeze(model)(*arrays))
     layer, x = fo.MultiheadAttention(6, 2, 0.5, dtype=dtype), np.ones((101, 2, 6))
     finite(*(y := layer(x, x, x)), *layer.backward(y))
     x, offsets = np.ones((30, 75), dtype), np.array([0, 0, 7, 30, 30])

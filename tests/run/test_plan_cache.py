@@ -43,15 +43,17 @@ def test_256_batch_sizes_stay_planned(assembled):
         assert bool(assembled) != again
 
 
+@pytest.mark.filterwarnings("ignore::fastops.PerformanceWarning")
 def test_the_least_recently_used_go_first_and_memory_is_bounded(assembled, monkeypatch):
     monkeypatch.setattr(cache, "BUDGET_BYTES", 2 << 20)
-    model, often = mlp(), np.ones((1, 8))
+    layers, often = mlp(), np.ones((1, 8))
+    model = Formula(lambda x, label="": layers(x), layers=layers)  # each label has plans of its own
     model.backward(model(np.ones((900, 8))))
     model(often)
     gc.collect()
     tracemalloc.start()
     for rows in range(2, 300):
-        model.backward(model(np.ones((rows, 8))))
+        model.backward(model(np.ones((rows, 8)), str(rows)))
         assembled.clear()
         model(often)
         assert not assembled
@@ -59,7 +61,7 @@ def test_the_least_recently_used_go_first_and_memory_is_bounded(assembled, monke
     kept = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert 1 << 19 < kept < 1.3 * cache.BUDGET_BYTES
-    model(np.ones((2, 8)))
+    model(np.ones((2, 8)), "2")
     assert assembled
 
 

@@ -169,7 +169,7 @@ STEPS = {
     "power": lambda F, rng, x, y: positive(x) ** some(rng, [np.tanh(y), -2, -0.5, 0, 0.5, 1.7, 3, 9]) + 2 ** np.sin(y),
     "abs": lambda F, rng, x, y: abs(x + 0.013) * np.sign(y + 0.013),
     "sin": lambda F, rng, x, y: np.sin(x) * np.cos(y),
-    "maximum": lambda F, rng, x, y: np.maximum(x, y + 0.013) - np.minimum(y, 0.31),
+    "maximum": lambda F, rng, x, y: np.maximum(x, y + 0.019) - np.minimum(y, 0.31),
     "clip": lambda F, rng, x, y: np.clip(x, -positive(y), some(rng, [0.71, None])),
     "like": lambda F, rng, x, y: x + np.zeros_like(y) * np.ones_like(x) + np.full_like(x, y.sum()),
     "sum": reducing(np.sum),
