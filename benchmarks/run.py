@@ -8,7 +8,7 @@ import re
 from contextlib import ExitStack
 from pathlib import Path
 
-EXTRA_SUITES = ["threads", "footprint", "text-footprint", "guest", "mpi"]
+EXTRA_SUITES = ["jobs", "threads", "footprint", "text-footprint", "guest", "mpi"]
 SPEED_SUITES = [
     "fc",
     "products",
@@ -51,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
     parser.add_argument("--precision", choices=["int8", "bfloat16"], help="only the cases that take it, and with it")
     parser.add_argument("--match", default="", help="only the cases whose name matches this regular expression")
-    parser.add_argument("--seed", type=int, default=0, help=f"of the shapes in {', '.join(SWEEPS)}")
+    parser.add_argument("--seed", type=int, default=0, help=f"of the shapes in jobs, {', '.join(SWEEPS)}")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.1, help="of one library's turn in a round")
     parser.add_argument("--output", type=Path, default=Path("results"), help="a folder for the table and the chart")
@@ -75,6 +75,7 @@ def main() -> None:
     import compare
     import footprint
     import guest
+    import jobs
     import peaks
     import ranks
     import report
@@ -120,6 +121,9 @@ def main() -> None:
         if disagreements:
             sections.append(report.markdown("Not timed", ["Results that disagree"], disagreements))
         extras = {
+            "jobs": lambda: jobs.table(
+                arguments.peers, arguments.threads, arguments.rounds, arguments.seed, arguments.match
+            ),
             "threads": lambda: guest.scaling_table(arguments.threads),
             "footprint": lambda: footprint.tables(workers, arguments.threads),
             "text-footprint": lambda: footprint.text_table(workers, arguments.threads),
