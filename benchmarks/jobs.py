@@ -22,6 +22,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
 Calls = list[tuple[Any, ...]]  # the arguments of each
 CHARACTERS, CONTEXT, WORDS, CLASSES, BANDS = 65, 500, 1000, 10, 40
 GPT2_BLOCKS, GPT2_HEADS, GPT2_FEATURES = 6, 12, 64
+PAGE_SIDES = range(480, 961, 32)
 
 
 class Job(NamedTuple):
@@ -89,12 +90,17 @@ JOBS = {
     "1,000 steps of a graph network, on 32 molecules each": Job("torch", "graph_network", _molecules),
     "200 steps of an encoder, on lengths of 8 to 128": Job("torch", "encoder", _sentences),
     "The same, with `np.arange` of the length": Job("torch", "encoder_that_counts", _sentences),
-    "1,100 tokens from a small GPT, whose cache grows to 500": Job("torch", "gpt", _tokens(1100, CONTEXT, CHARACTERS), has_state=True),
+    "1,100 tokens from a small GPT, whose cache grows to 500":
+        Job("torch", "gpt", _tokens(1100, CONTEXT, CHARACTERS), has_state=True),
     "600 clips through convolutions and a GRU": Job("torch", "listener", _clips),
-    "PP-OCRv4's recogniser on 300 lines": Job("onnxruntime", "onnx_file", _images(300, range(48, 49), range(100, 901)), lambda: _ocr_file("rec")),
-    "Its detector on 30 pages": Job("onnxruntime", "onnx_file", _images(30, range(480, 961, 32), range(480, 961, 32)), lambda: _ocr_file("det")),
-    "MiniLM's ONNX file on 400 requests": Job("onnxruntime", "onnx_file", _requests, lambda: f"{texts.onnx_folder()}/onnx/model.onnx"),
-    "200 tokens from distilgpt2's ONNX file": Job("onnxruntime", "with_past", _tokens(200, 200, 50_000), _distilgpt2_file, has_state=True),
+    "PP-OCRv4's recogniser on 300 lines":
+        Job("onnxruntime", "onnx_file", _images(300, range(48, 49), range(100, 901)), lambda: _ocr_file("rec")),
+    "Its detector on 30 pages":
+        Job("onnxruntime", "onnx_file", _images(30, PAGE_SIDES, PAGE_SIDES), lambda: _ocr_file("det")),
+    "MiniLM's ONNX file on 400 requests":
+        Job("onnxruntime", "onnx_file", _requests, lambda: f"{texts.onnx_folder()}/onnx/model.onnx"),
+    "200 tokens from distilgpt2's ONNX file":
+        Job("onnxruntime", "with_past", _tokens(200, 200, 50_000), _distilgpt2_file, has_state=True),
 }  # fmt: skip
 
 

@@ -47,9 +47,8 @@ class Profile:
         for primitive, calls, seconds in timings:
             kernels[primitive.kernel] = kernels.get(primitive.kernel, 0) + seconds
             rate = f"{primitive.flops * calls / seconds / 1e9:.0f}" if primitive.flops and seconds else ""
-            lines.append(
-                f"{seconds / calls * 1e6:8.1f} {calls:7} {seconds / total:7.1%} {rate:>8}  {primitive if primitive.tasks else primitive.kernel}"
-            )
+            name = primitive if primitive.tasks else primitive.kernel
+            lines.append(f"{seconds / calls * 1e6:8.1f} {calls:7} {seconds / total:7.1%} {rate:>8}  {name}")
         lines.append("\n      ms   share  kernel")
         for kernel, seconds in sorted(kernels.items(), key=lambda item: -item[1]):
             lines.append(f"{seconds * 1e3:8.2f} {seconds / total:7.1%}  {kernel}")

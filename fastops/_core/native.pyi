@@ -1,11 +1,16 @@
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from enum import IntEnum
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
+from typing_extensions import Self
+
+_Result = TypeVar("_Result")
 
 MAX_THREADS: int
 PRIMITIVE_BYTES: int
+TAPE_OPERATIONS: list[str]  # by their codes in include/fastops/sizes.h
 
 def built_isas() -> list[tuple[str, bool]]:
     """Each instruction set's name, best first, and whether this machine runs it."""
@@ -36,13 +41,23 @@ def signature(arrays: tuple[Any, ...]) -> bytes | None:
     None unless every item is None or an aligned, native-order `ndarray`.
     """
 
+def without_sizes(signature: bytes) -> tuple[int, ...]:
+    """The instruction set, the thread count, and each array's dtype and rank."""
+
+def with_headroom(nbytes: int) -> int:
+    """What to allocate for a block that has grown, and so may grow again."""
+
 # Each is called with the executable and the seconds of each of its primitives, after every run.
 observers: set[Callable[[Any, np.ndarray], None]]
 
 class Layout:
-    """A dense array to be made; strides count elements."""
+    """A dense array to be made; strides count elements. If symbolic, each number is a place among a tape's outputs."""
 
-    def __init__(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype) -> None: ...
+    dtype: np.dtype
+    def __init__(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype, is_symbolic: bool = False
+    ) -> None: ...
+    def sizes(self) -> tuple[int, ...]: ...
     def allocate(self, aligned: bool = True) -> np.ndarray: ...
 
 class Workspace:
@@ -52,30 +67,60 @@ class Workspace:
     def take(self, nbytes: int) -> np.ndarray: ...
     def give(self, block: np.ndarray) -> None: ...
 
+class Arena:
+    """Gives each of at most so many blocks the first gap that it fits, as a tape does."""
+
+    def __init__(self, blocks: int) -> None: ...
+    def place(self, nbytes: int) -> int: ...
+    def vacate(self, offset: int, nbytes: int) -> None: ...
+    def size(self) -> int: ...
+
+class Tape:
+    """The steps of include/fastops/sizes.h. Its registers are the words, the constants, and each step's result."""
+
+    def __init__(self, words: int, constants: bytes, steps: bytes, outputs: bytes, blocks: int) -> None: ...
+
+class _TapeWriter(Protocol):
+    def index_of(self, number: Any, is_float: bool, /) -> int:
+        """Its place among the outputs, or 0 for a plain number."""
+
+    def finish(self) -> Tape | None:
+        """None for a program of one size."""
+
 class Executable:
     """Primitives as include/fastops/stream.h describes them.
 
     Each is (address, tasks, scratch stride, each field's word, the fields that are doubles, arguments, scratch,
     ends wave). An argument is a number, None or a Buffer, and the scratch a Storage or None; all have their places.
-    Slot 0 is zero, slot 1 the transient arena and slot 2 the fault; then come the inputs, and then the outputs.
+    Slots 0 to 3 are zero, the transient arena, the fault and the sizes; then come the inputs, and then the outputs.
+    The `figures` are the threads, the cycles that those share, and the bytes of the transient and the saved arena.
     When a check fails, the dense arrays `restored` get their values back, and `run` raises what the subclass's
     `explain(check, position, value)` returns.
     """
 
     threads: int
     transient_bytes: int
+    saved_bytes: int
+    words: bytes  # of the call that this copy is for; empty for a program of one size
+    size_bytes: int  # what a copy holds of its own
     restored: tuple[np.ndarray, ...]
     used: int  # larger for an executable that was made or run later
     def __init__(
         self,
         primitives: list[tuple[int, int, int, dict[str, int], frozenset[str], dict[str, Any], Any, bool]],
-        threads: int,
+        figures: tuple[int, int, int, int],
         input_count: int,
         layouts: tuple[Layout | None, ...],
-        transient_bytes: int,
         restored: tuple[np.ndarray, ...],
+        tape: _TapeWriter,
     ) -> None: ...
-    def run(self, inputs: tuple[Any, ...], workspace: Workspace, out: np.ndarray | None = None) -> tuple[Any, ...]:
+    def at(self, words: bytes) -> Self | None:
+        """A copy for the call that these describe. None if a guard fails, or the arithmetic overflows."""
+
+    def layout(self, output: int) -> Layout: ...
+    def run(
+        self, inputs: tuple[Any, ...], workspace: Workspace, out: np.ndarray | None = None, is_timed: bool = True
+    ) -> tuple[Any, ...]:
         """Returns the outputs. The inputs must have the signature that was planned for, and `out` pass `can_write`."""
 
     def can_write(self, out: Any, inputs: tuple[Any, ...], in_place: bool) -> bool: ...
@@ -173,3 +218,9 @@ class Watcher:
     def unwatched(self, function: Callable[..., Any], *args: Any) -> Any: ...
     def run(self, function: Callable[[], Any]) -> tuple[Any, bool]:
         """Its result, and whether all of it was seen. Under a debugger's prompt, for one, Python calls no hooks."""
+
+def attribute_hook(active: ContextVar[Any], report: Callable[[Any, Any, str], Any]) -> Callable[[Any, str], Any]:
+    """A `__getattribute__` that asks `report(tracer, thing, name)` while the active tracer is in a user's code."""
+
+def without_collecting(function: Callable[..., _Result], *args: Any) -> _Result:
+    """Calls it with the garbage collector paused."""

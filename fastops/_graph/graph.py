@@ -222,7 +222,7 @@ class Graph:
         if self.simplifying and (known := self._equal_node(op, inputs, attributes)) is not None:
             return known.outputs
         inferred = op.infer(*inputs, **attributes)
-        outputs = (inferred,) if type(inferred) is Value else tuple(inferred)
+        outputs = (inferred,) if isinstance(inferred, Value) else tuple(inferred)
         self.append(Node(op, inputs, attributes, outputs, self.layers))
         return outputs
 

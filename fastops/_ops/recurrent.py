@@ -62,7 +62,8 @@ def _emit(b: Lowering, kernel: str, walk: Walk, over_time: Shape, matrix: Buffer
     step_rows, sample_rows = (1, steps) if walk.time_axis else (samples, 1)
     rooms = [block * (round_up(size, table.lanes) | table.lanes) * table.itemsize for size in (hidden, hidden, gates)]
     b.emit(
-        kernel, matrix.dtype, ceil_div(samples, block), cycles, detail=(walk.kind + " {}x{}x{}", steps, samples, hidden),
+        kernel, matrix.dtype, ceil_div(samples, block), cycles,
+        detail=(walk.kind + " {}x{}x{}", steps, samples, hidden),
         flops=2 * steps * samples * matrix.size, scratch=[8 * chain, 8 * block, 8 * block, *rooms], weights=packed,
         kind=list(GATES).index(walk.kind), steps=steps, samples=samples, hidden=hidden, block=block, panel=panel,
         chain=chain, first_row=walk.ends(over_time)[0] * step_rows, sample_rows=sample_rows,

@@ -77,7 +77,8 @@ def _emit_down(b: Lowering, kernel: str, like: Buffer, length: int, inner: int, 
     inner_block, outer_block = even_block(inner, minimum(widest, ceil_div(inner, parts)), lanes), b.block(outer, cycles)
     b.emit(
         kernel, like.dtype, ceil_div(outer, outer_block) * ceil_div(inner, inner_block), cycles,
-        detail=dimensions(outer, length, inner), scratch=[inner_block * like.dtype.itemsize * count for count in (1, 4)],
+        detail=dimensions(outer, length, inner),
+        scratch=[inner_block * like.dtype.itemsize * count for count in (1, 4)],
         outer=outer, length=length, inner=inner, outer_block=outer_block, inner_block=inner_block,
         by_bunches=length <= Target.SHORT_AXIS, **arguments,
     )  # fmt: skip

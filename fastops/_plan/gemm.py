@@ -49,9 +49,9 @@ def pack_filter(
         )
         b.emit(
             "pack_filter", w.dtype, panels * ceil_div(channels, block) if w.size else 0, cycles,
-            detail=dimensions(taps * channels, groups * columns), w=w, packed=packed, places=places and b.numbers(places),
-            taps=taps, channels=channels, columns=columns, panel=panel, paired=paired, channel_block=block,
-            **dict(zip(("w_group", "w_tap", "w_channel", "w_column"), w.strides)),
+            detail=dimensions(taps * channels, groups * columns), w=w, packed=packed,
+            places=places and b.numbers(places), taps=taps, channels=channels, columns=columns, panel=panel,
+            paired=paired, channel_block=block, **dict(zip(("w_group", "w_tap", "w_channel", "w_column"), w.strides)),
         )  # fmt: skip
 
     return b.prepared(source, paired, like._replace(shape=(panels, taps * channels >> paired, panel)), fill)

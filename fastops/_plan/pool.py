@@ -85,7 +85,7 @@ class Windows(NamedTuple):
                 )
         block = b.block(rows, cycles)
         b.emit(
-            kernel, big.dtype, ceil_div(rows, block), cycles, detail=dimensions(*big.shape), images=images, height=height,
-            width=width, channels=channels, out_height=down.count, out_width=across.count, row_block=block,
-            widest=across.widest, **tables, **arguments,
+            kernel, big.dtype, ceil_div(rows, block), cycles, detail=dimensions(*big.shape), images=images,
+            height=height, width=width, channels=channels, out_height=down.count, out_width=across.count,
+            row_block=block, widest=across.widest, **tables, **arguments,
         )  # fmt: skip

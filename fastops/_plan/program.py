@@ -156,14 +156,8 @@ def _total(terms: Collection[Any]) -> Any:
 def _waves(calls: list[Call]) -> list[int]:
     """Numbers the runs of primitives in which none writes what another touches. Threads need not wait within a run."""
     waves, wave = [], 0
-    overlapping = _overlapping(
-        {
-            storage
-            for call in calls
-            for storage, _ in call.uses
-            if storage.slot == FIXED and type(storage.offset) is not Size
-        }
-    )
+    fixed = {storage for call in calls for storage, _ in call.uses if storage.slot == FIXED}
+    overlapping = _overlapping({storage for storage in fixed if type(storage.offset) is not Size})
     touched: dict[Storage, bool] = {}  # and whether it was written
     for call in calls:
         uses = (

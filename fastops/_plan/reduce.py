@@ -63,7 +63,7 @@ def _middle_axis(b: Builder, kind: str, x: Buffer, y: Buffer) -> None:
 
 
 def _count(items: int, split: int) -> int:
-    """The upper bound always holds. Stating it shows a plan for many sizes that the partial sums need no more splits."""
+    """The upper bound always holds. Stating it shows a plan for many sizes that partial sums need no more splits."""
     return clipped(ceil_div(items, split), 1, Target.MOST_SPLITS)
 
 

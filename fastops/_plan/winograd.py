@@ -116,9 +116,10 @@ def forward(
         w, cycles = make_filter(b), transformed.size / table.lanes * Target.TRANSFORM_CYCLES
         block = b.block(channels, cycles / panels)
         b.emit(
-            "winograd_filter", x.dtype, panels * ceil_div(channels, block), cycles, detail=dimensions(9 * channels, outputs),
-            w=w, filter=transformed, channels=channels, columns=outputs, w_channel=w.strides[2], w_column=w.strides[3],
-            flipped=flipped, side=side, panel=panel, filter_point=filter_point, channel_block=block,
+            "winograd_filter", x.dtype, panels * ceil_div(channels, block), cycles,
+            detail=dimensions(9 * channels, outputs), w=w, filter=transformed, channels=channels, columns=outputs,
+            w_channel=w.strides[2], w_column=w.strides[3], flipped=flipped, side=side, panel=panel,
+            filter_point=filter_point, channel_block=block,
         )  # fmt: skip
 
     transformed = b.prepared(source, "winograd", x._replace(shape=(panels, points, filter_point)), fill)

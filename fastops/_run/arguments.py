@@ -1,4 +1,4 @@
-"""The arguments of a Module or a step: arrays, floats and ints are passed in each run, and the rest is part of the plan."""
+"""A Module's or a step's arguments: arrays, floats and ints are passed in each run; the rest is part of the plan."""
 
 from collections.abc import Callable, Sequence
 from functools import cache

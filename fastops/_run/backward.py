@@ -39,8 +39,8 @@ class Backwards:
     """If the stage serves many sizes, so do these. Their words are the stage's, and then the seeds' signature."""
 
     def __init__(
-        self, graph: Graph, outputs: Sequence[Value | None], takes_gradient: list[bool], learned: dict[Parameter, Value],
-        is_first: bool,
+        self, graph: Graph, outputs: Sequence[Value | None], takes_gradient: list[bool],
+        learned: dict[Parameter, Value], is_first: bool,
     ) -> None:  # fmt: skip
         self._graph, self._outputs, self._takes_gradient = graph, outputs, takes_gradient
         self._learned, self._is_first = learned, is_first
@@ -78,7 +78,7 @@ class Backwards:
             symbols.branch(memoryview(words).cast("q"))
             reader = Reader(symbols, signature, range(1, len(signature) // 8 + 1))
             reader.skip()
-            specs = tuple([reader.array(seed, y and y.shape) for seed, y in zip(seeds, self._outputs)])
+            specs = tuple([reader.array(seed, y.shape if y else None) for seed, y in zip(seeds, self._outputs)])
             backward = self._plan(specs, wanted, accumulate)
         self._cache.add((native.without_sizes(signature), rest), backward, MOST_SYMBOLIC_PLANS)
         if (program := backward.program.at(words + signature)) is None:

@@ -141,8 +141,9 @@ class Cache(Generic[Entry]):
             if trace is None and plain is None:
                 self._vetted_trace(record, call)  # if the call is at fault, this raises the error that it always does
             general = _tried(build, trace, symbolic_call) if family.accepts(symbols, words, trace, plain) else None
-        if (plan := general and general.at(words, call.static)) is not None:
-            self._keep(family.key, general, trace, MOST_SYMBOLIC_PLANS)
+        if trace is None or general is None or (plan := general.at(words, call.static)) is None:
+            return None
+        self._keep(family.key, general, trace, MOST_SYMBOLIC_PLANS)
         return plan
 
     def _plan_by_skeleton(

@@ -1,7 +1,8 @@
 """Plans for the calls that differ only in their sizes and their int arguments.
 
 The first gets a plan for its own sizes. From then on, what has changed is traced as symbolic, and one plan serves all
-sizes that pass its guards. If Python needs such a size's number, each size is traced, and finds its plan by its skeleton.
+sizes that pass its guards. If Python needs such a size's number, each size is traced, and finds its plan by
+its skeleton.
 """
 
 from collections import Counter
@@ -68,7 +69,7 @@ class Family:
         return Reader(symbols, words, self.history.groups, self._pinned_groups()).call(call)
 
     def accepts(self, symbols: Symbols, words: bytes, trace: Trace | None, plain: Trace | None) -> bool:
-        """Whether a symbolic trace holds for other sizes. None is one that has raised, where the `plain` one has not."""
+        """Whether a symbolic trace holds for other sizes. None is one that has raised, where the `plain` one ran."""
         if fixes := symbols.fixes:
             self._pinned |= symbolic.words_behind([fix.size for fix in fixes])
             caller = users_caller(fixes[0].callers)

@@ -1,7 +1,7 @@
 """Finds the plan for a trace that was made with plain sizes, because its Python needs their numbers.
 
-A trace's *skeleton* is all of it but its numbers: sizes, attributes, constants, and where its held arrays lie. Those are
-further words of the call. So traces with one skeleton share a plan, in which the words that differ are symbolic.
+A trace's *skeleton* is all of it but its numbers: sizes, attributes, constants, and where its held arrays lie. Those
+are further words of the call. So traces with one skeleton share a plan, in which the words that differ are symbolic.
 """
 
 import struct
@@ -29,13 +29,10 @@ class Skeleton:
         entries = {id(entry): place for place, entry in enumerate(calls.entries)}
         self.key: Hashable = (
             tuple([(value.dtype, value.ndim) for value in self._values]),
-            tuple([
-                (node.op, node.layers, *map(names.get, node.inputs), *node.attributes, self._of((*node.attributes.values(),)))
-                for node in graph.nodes
-            ]),
+            tuple([(n.op, n.layers, *map(names.get, n.inputs), self._of_named(n.attributes)) for n in graph.nodes]),
             tuple([self._of_held(value) for value in graph.held]),
-            tuple([(tuple(shapes), self._of((*shapes.values(),))) for shapes in (calls.input_shapes, calls.output_shapes)]),
-            tuple([(names[y], result.dtype, entries.get(id(result))) for y, result in zip(trace.outputs, trace.results)]),
+            self._of_named(calls.input_shapes), self._of_named(calls.output_shapes),
+            tuple([(names[y], each.dtype, entries.get(id(each))) for y, each in zip(trace.outputs, trace.results)]),
             tuple([(id(parameter), names[value]) for parameter, value in tracer.parameters.items()]),
             tuple([(name, *mark[1:]) for name, mark in trace.guards.marks.items()]),
             tuple(calls.members), trace.structure, calls.cut and (calls.cut.path, calls.cut.feeds_built_in),
@@ -43,13 +40,16 @@ class Skeleton:
         kinds = "".join(["d" if type(number) is float else "q" for number in self._numbers])
         self.words = struct.pack(kinds, *self._numbers)
 
+    def _of_named(self, things: dict[str, Any]) -> Hashable:
+        return tuple(things), self._of(tuple(things.values()))
+
     def _of(self, thing: Any) -> Hashable:
         """Takes the numbers out."""
         if isinstance(thing, tuple):
             return tuple([self._of(part) for part in thing])
         if _is_number(thing):
             self._numbers.append(thing)
-            return type(thing)
+            return type(thing).__name__
         return repr(thing) if isinstance(thing, float) else thing
 
     def _of_held(self, value: Value) -> Hashable:

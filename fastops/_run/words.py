@@ -62,12 +62,12 @@ class Reader:
             static = static._replace(ints=tuple([self.number(least=0 if n >= 0 else None) for n in static.ints]))
         return Call(specs, static, self._symbols)
 
-    def skip(self) -> None:
-        """Passes a word that is the same in all calls which find the plan."""
-        self._symbols.word(next(self._pending)[0])
+    def skip(self) -> int:
+        """Passes a word that needs no guard, and gives the example's."""
+        return self._symbols.word(next(self._pending)[0]).example
 
     def number(self, least: int | None = 2) -> Any:
-        """Below `least` it stays a number. Sizes of 0 and 1 take shortcuts and broadcast, so they have their own plans."""
+        """Below `least` it stays a number. Sizes of 0 and 1 take shortcuts and broadcast, so they have plans apart."""
         value, group = next(self._pending)
         return self._shared_size(self._symbols.word(value), group if least is None or value >= least else 0, least)
 

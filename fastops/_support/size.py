@@ -56,11 +56,9 @@ def _operator(symbol: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
 
 def _again(method: Callable[..., Any], size: Size, other: Any) -> Any:
     """With the plain number, if `other` is of a subclass, as an enum's member is."""
-    return (
-        method(size, int(other) if isinstance(other, int) else float(other))
-        if isinstance(other, (int, float))
-        else NotImplemented
-    )
+    if not isinstance(other, (int, float)):
+        return NotImplemented
+    return method(size, int(other) if isinstance(other, int) else float(other))
 
 
 def _of_number(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -251,7 +249,7 @@ class Symbols:
         if type(size) is not Size:
             return size
         if self.is_open and size.bounds[0] != size.bounds[1]:
-            callers, frame = [], sys._getframe(1)
+            callers, frame = list[tuple[FrameType, int]](), sys._getframe(1)
             while frame.f_back and len(callers) < 40:
                 callers.append((frame, frame.f_lineno))
                 frame = frame.f_back
@@ -407,14 +405,15 @@ class Symbols:
             if quotient and symbol == "//":
                 return self.polynomial(quotient) + self.apply("//", self.polynomial(left), b)
         elif type(a) is type(b) is Size and (symbol in COMPARISONS or symbol in ("least", "most")):
-            if len(a.terms) > 1 or len(b.terms) > 1 or a.terms[0][0] == b.terms[0][0]:
-                ahead, behind = polynomials.add(a.terms, b.terms, -1), polynomials.add(b.terms, a.terms, -1)
-                low, high = self._least(ahead), -self._least(behind)  # of a - b
-                if kind is bool:
-                    low, high = BOUNDS[symbol]((low, high), (0, 0))
-                    return bool(low) if low == high else None
-                if low >= 0 or high <= 0:
-                    return a if (low >= 0) == (symbol == "most") else b
+            if len(a.terms) == len(b.terms) == 1 and a.terms[0][0] != b.terms[0][0]:
+                return None
+            ahead, behind = polynomials.add(a.terms, b.terms, -1), polynomials.add(b.terms, a.terms, -1)
+            low, high = self._least(ahead), -self._least(behind)  # of a - b
+            if kind is bool:
+                low, high = BOUNDS[symbol]((low, high), (0, 0))
+                return bool(low) if low == high else None
+            if low >= 0 or high <= 0:
+                return a if (low >= 0) == (symbol == "most") else b
         return None
 
     def _least(self, terms: Terms) -> Any:

@@ -97,7 +97,7 @@ class FreeSizes(Symbols):
         return getattr(ufunc, method)(*(traced.lift(x) if type(x) is Size else x for x in inputs), **keywords)
 
 
-def parts(size: Size) -> tuple[str, Any, Any]:
+def parts(size: Size) -> tuple[Any, ...]:
     """The last step in calculating it: one of STORED_OPERATORS and two operands; or "axis", an input and its axis."""
     if size.symbol == "word":
         assert isinstance(size.symbols, FreeSizes)

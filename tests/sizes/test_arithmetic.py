@@ -16,7 +16,8 @@ from fastops._support import symbolic
 from fastops._support.arrays import FLOAT64, INT64
 
 BINARY = [
-    *(getattr(operator, name) for name in ["add", "sub", "mul", "floordiv", "mod", "truediv", "lt", "le", "eq", "ne", "gt"]),
+    *(getattr(operator, name) for name in ["add", "sub", "mul", "floordiv", "mod", "truediv"]),
+    *(getattr(operator, name) for name in ["lt", "le", "eq", "ne", "gt"]),
     symbolic.minimum, symbolic.maximum, max,
     lambda a, b: symbolic.ceil_div(math.floor(a), math.floor(b)),
     lambda a, b: symbolic.even_block(math.floor(a), math.floor(b), 4),

@@ -109,10 +109,12 @@ def test_a_step_counter_is_a_run_time_value():
 
 
 FREE = {
-    "arithmetic": lambda x, n: x * ((n * n - n) // 2 % 7 + 1) / math.ceil(n / 3) / np.sqrt(n) + (n >> 1) + divmod(n, 3)[1],
+    "arithmetic": lambda x, n: x * ((n * n - n) // 2 % 7 + 1) / math.ceil(n / 3) / np.sqrt(n),
+    "bits": lambda x, n: x + (n >> 1) + divmod(n, 3)[1],
     "an assertion": lambda x, n: x if isinstance(n, int) and 0 < n <= 500 and x.shape == (n, 4) else None,
     "arange": lambda x, n: x + np.arange(1, 2 * n, 2, like=x)[:, None] + np.arange(0.5, n, like=x)[::-1, None],
-    "zeros": lambda x, n: np.concatenate([x, np.zeros((n, 8), like=x), np.ones((n, 1), like=x), np.full((n, 2), n, like=x)], 1),
+    "zeros": lambda x, n: np.concatenate([x, np.zeros((n, 8), like=x), np.ones((n, 1), like=x)], 1),
+    "full": lambda x, n: np.concatenate([x, np.full((n, 2), n, like=x)], 1),
     "masks": lambda x, n: (np.tri(n, like=x) - np.eye(n, k=1, like=x) + np.identity(n, like=x)) @ x,
     "slices": lambda x, n: x[n // 2 :].sum(0) + x[: n - 1].sum(0) + x[n - 1] + x[[0, -1]].sum(0),
     "padding": lambda x, n: np.pad(x, [(n % 3 + 1, n), (0, 0)], "reflect"),
