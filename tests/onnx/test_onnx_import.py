@@ -228,6 +228,42 @@ def test_what_is_not_onnx(tmp_path, content):
         fo.load_model(tmp_path / "model.onnx")
 
 
+@pytest.fixture
+def with_large_weights():
+    """A model's message, with small and large initializers in turn, and its arrays."""
+    arrays = dict(a=normal(3), w=normal(300, 300), b=normal(300), h=normal(300, 300).astype(np.float16))
+    model = onnx.parser.parse_model(
+        """<ir_version: 9, opset_import: ["": 20]> m (float[N, 300] x) => (float[N, 300] y, float[3] z) {
+            twin = Identity(w)  wide = Cast<to=1>(h)  s = Sum(w, twin, wide)  y = Gemm(x, s, b)  z = Neg(a) }"""
+    )
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in arrays.items())
+    return model, arrays
+
+
+def test_large_weights_are_read_straight_from_the_file(tmp_path, with_large_weights):
+    model, arrays = with_large_weights
+    later = onnx.ModelProto(graph=onnx.GraphProto(initializer=[model.graph.initializer.pop()]))
+    # Messages in a row are merged, and the fields between them are unknown ones of each wire type.
+    unknown = b"\xf8\x07\x81\x01" + b"\xf9\x07" + bytes(8) + b"\xfa\x07\x01a" + b"\xfd\x07" + bytes(4)
+    (path := tmp_path / "m.onnx").write_bytes(model.SerializeToString() + unknown + later.SerializeToString())
+    loaded, x = fo.load_model(path), normal(2, 300)
+    state = loaded.state_dict()
+    for name, array in arrays.items():
+        np.testing.assert_array_equal(state[name], array)
+    assert_close(loaded(x)[0], x @ (2 * arrays["w"] + arrays["h"]) + arrays["b"])
+    assert len({p.data.ctypes.data for p in loaded.parameters()}) == 5
+
+
+def test_damage_around_large_weights(tmp_path, with_large_weights):
+    model, path = with_large_weights[0], tmp_path / "m.onnx"
+    whole = model.SerializeToString()
+    model.graph.initializer[1].dims[0] += 1
+    for content in whole[:100_000], whole[:-1], whole + b"\x3a" + b"\xff" * 30, model.SerializeToString():
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="damaged"):
+            fo.load_model(path)
+
+
 def test_functions_are_inlined_within_limits(write):
     def doubling(depth, calls=2):
         header = '<domain: "own", opset_import: ["": 20, "own": 1]>'

@@ -13,10 +13,12 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from fastops._core import native
 from fastops._disk.source import Source
 from fastops._graph.schema import MOST_AXES
-from fastops._support.arrays import FLOAT32, aligned_copy
+from fastops._support.arrays import FLOAT32, aligned_copy, aligned_empty
 from fastops.files.listing import ROLES, Listing, Name, Port, Step, Tensor, unique
+from fastops.files.onnx import wire
 from fastops.files.onnx.arithmetic import DTYPES
 from fastops.files.onnx.functions import STANDARD, inlined, standard_opset
 from fastops.files.onnx.model import OF_SHAPES, OnnxModel
@@ -28,21 +30,16 @@ FIRST_IR_WITH_DEFAULTS = 4  # before it, every initializer was listed as an inpu
 # float16 and the small integers, by ONNX's numbers. Only a Cast may read them, since we would not round as they do.
 CAST_ONLY = {2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 10: "float16", 12: "uint32"}
 CONSTANT_FORMS = {"value": None, "value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
+DAMAGE = DecodeError, onnx.checker.ValidationError, EOFError, TypeError, LookupError, AttributeError, RuntimeError
 
 
 def read(file: Source, path: str) -> OnnxModel:
     try:
-        return _Reader(_parsed(file), path).model()
-    except (DecodeError, onnx.checker.ValidationError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+        return _Reader(file, path).model()
+    except DAMAGE as error:
         raise ValueError(f"it is not an ONNX model, or it is truncated or damaged: {error}") from None
-
-
-def _parsed(file: Source) -> onnx.ModelProto:
-    proto = onnx.load_model(file, "protobuf", load_external_data=False)
-    file.check_unchanged()
-    if not proto.HasField("graph") or not proto.opset_import:
-        raise DecodeError("it has no graph, or no opset")
-    return proto
+    finally:
+        file.check_unchanged()
 
 
 @cache
@@ -51,8 +48,12 @@ def _parameters(operator: str) -> frozenset[str]:
 
 
 class _Reader:
-    def __init__(self, proto: onnx.ModelProto, path: str) -> None:
-        self.graph, self.path = proto.graph, path
+    def __init__(self, file: Source, path: str) -> None:
+        proto, self.left_out = wire.parse(file)
+        if not proto.HasField("graph") or not proto.opset_import:
+            raise DecodeError("it has no graph, or no opset")
+        self.graph, self.file, self.path = proto.graph, file, path
+        self.aligned: dict[int, np.ndarray] = {}  # by their ids, the arrays that a Parameter can take over
         self.nodes = inlined(proto, standard_opset(proto, OLDEST_OPSET))
         self.has_defaults = proto.ir_version >= FIRST_IR_WITH_DEFAULTS
         roles = next((each.value for each in proto.metadata_props if each.key == ROLES_KEY), None)
@@ -75,8 +76,8 @@ class _Reader:
             self.refuse("sparse initializers")
         for each in *graph.value_info, *graph.input:
             self.facts.ranks[each.name] = len(each.type.tensor_type.shape.dim)
-        for tensor in graph.initializer:
-            self.keep(tensor.name, self.array(tensor, tensor.name), learned=True)
+        for place, tensor in enumerate(graph.initializer):
+            self.keep(tensor.name, self.array(tensor, tensor.name, self.left_out.get(place)), learned=True)
         inputs = [(each.name, self.port(each)) for each in graph.input if each.name not in self.learned]
         outputs = [(each.name, self.port(each)) for each in graph.output]
         steps = [step for node, opset in self.nodes if (step := self.step(node, opset))]
@@ -111,7 +112,8 @@ class _Reader:
         sizes = tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in tensor.shape.dim)
         return Port(info.name, self.dtype(tensor.elem_type, info.name), sizes if tensor.HasField("shape") else None)
 
-    def array(self, tensor: onnx.TensorProto, name: str) -> np.ndarray:
+    def array(self, tensor: onnx.TensorProto, name: str, span: range | None = None) -> np.ndarray:
+        """`span` is where its raw data lie in the file, if it lacks them."""
         dtype, shape = self.dtype(tensor.data_type, name), tuple(tensor.dims)
         if len(shape) > MOST_AXES or min(shape, default=0) < 0:
             raise ValueError(f"the file is damaged: tensor {name!r} has the shape {shape}")
@@ -119,7 +121,17 @@ class _Reader:
             return np.zeros((), dtype)  # it has been refused
         if tensor.data_location == tensor.EXTERNAL:
             return self.external({entry.key: entry.value for entry in tensor.external_data}, dtype, shape)
-        return onnx.numpy_helper.to_array(tensor)
+        if span is None:
+            return onnx.numpy_helper.to_array(tensor)
+        if len(span) != prod(shape) * dtype.itemsize:
+            raise ValueError(f"the file is damaged: tensor {name!r} has the shape {shape}, but {len(span):,} bytes")
+        return self.read_array(self.file, span.start, dtype, shape)
+
+    def read_array(self, file: Source, start: int, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+        array = aligned_empty(shape, dtype).view()
+        native.read(file.fileno(), start, array.nbytes, array.reshape(-1).view(np.uint8), None)
+        self.aligned[id(array)] = array
+        return array
 
     def external(self, entries: dict[str, str], dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
         """If the model is a link, as in Hugging Face's cache, the weights may link into the folder that it leads to."""
@@ -134,9 +146,9 @@ class _Reader:
         if not 0 <= offset <= os.path.getsize(target) - nbytes or int(entries.get("length", nbytes)) != nbytes:
             raise ValueError(f"its weight file {location!r} is truncated, or belongs to another model")
         with Source(target) as file:
-            array = np.fromfile(file, dtype.newbyteorder("<"), prod(shape), offset=offset)
+            array = self.read_array(file, offset, dtype, shape)
             file.check_unchanged()
-        return array.reshape(shape)
+        return array
 
     def keep(self, name: str, array: np.ndarray, learned: bool = False) -> None:
         if name in self.facts.arrays:
@@ -264,9 +276,10 @@ class _Reader:
                 f"its ConstantOfShape nodes make more than {LARGEST_FILLED_BYTES:,} bytes, which is the limit"
             )
         self.facts.arrays.clear()
-        tensors: dict[Name, Tensor] = {}
+        tensors, names = dict[Name, Tensor](), Counter(map(id, arrays.values()))
         for name in list(arrays):
             array = arrays.pop(name)
+            is_own = self.aligned.pop(id(array), None) is array and names[id(array)] == 1
             role = None
             if self.roles is not None:
                 role = self.roles.get(name)
@@ -275,7 +288,8 @@ class _Reader:
             if role and name not in shaping and (role == "buffer" or array.dtype.kind == "f"):
                 key = unique(name.lstrip("."), taken) if name.startswith(".") or name == "__metadata__" else name
                 dtype = np.promote_types(array.dtype, FLOAT32) if array.dtype.kind == "f" else array.dtype
-                tensors[name] = Tensor(aligned_copy(array, dtype), role, (key,))
+                own = array if is_own and array.dtype == dtype else aligned_copy(array, dtype)
+                tensors[name] = Tensor(own, role, (key,))
             else:
                 tensors[name] = Tensor(array, "constant")
         return tensors
