@@ -160,6 +160,7 @@ class Graph:
         # While gradients are derived, a node that is there already is used again, and identities are left out.
         # Users' values stay distinct, since F.grad tells them apart.
         self.simplifying = False
+        self.is_serving = False  # whether the nodes that follow are a predictor's, whose layers never change
         self.precision: str | None = None  # to which the products that follow may quantise their operands
         self.winograd = False  # whether the convolutions that follow may take Winograd's form
         self.file_ops: Container[str] | None = None  # only if it is for a file, and never runs: the names that has
@@ -200,13 +201,8 @@ class Graph:
 
     def number(self, number: float | symbolic.Size, dtype: np.dtype) -> Value:
         if type(number) is symbolic.Size:  # a program has it among its sizes
-            number = (
-                number * 1.0
-                if dtype.kind == "f"
-                else +number
-                if dtype.kind == "i" and number.kind is not float
-                else int(number)
-            )
+            is_whole = dtype.kind == "i" and number.kind is not float
+            number = number * 1.0 if dtype.kind == "f" else +number if is_whole else int(number)
         if type(number) is symbolic.Size:
             (value,) = self._known.setdefault(("size", number.key, dtype), (Value((), dtype),))
             self.numbers[value] = number

@@ -43,7 +43,7 @@ class Attention(Op):
         if offsets is not None:
             schema.check_rank("q", q, 4)
             offsets = sequences.check_offsets(offsets, q.shape[2], self.name)
-        return self.node(q, k, v, mask, offsets, *dropping, **settings)
+        return self.node(q, k, v, mask, offsets, *dropping, is_served=current().is_serving, **settings)
 
     def infer(
         self, q: Value, k: Value, v: Value, mask: Value | None, offsets: Value | None, *dropping: Any, **settings: Any
@@ -61,7 +61,8 @@ class Attention(Op):
         return [Value(shape, q.dtype) for shape in ((*q.shape[:3], v.shape[3]), q.shape[:3], q.shape[:3])]
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
-        *gradients, d_mask = ATTENTION_GRAD(*node.inputs, dy, *node.outputs, **node.attributes)
+        settings = {name: each for name, each in node.attributes.items() if name != "is_served"}
+        *gradients, d_mask = ATTENTION_GRAD(*node.inputs, dy, *node.outputs, **settings)
         return [*gradients, sums.sum_to(d_mask, node.input("mask").shape) if wanted[3] else None]
 
     def lower(self, b: Lowering, node: Node, *inputs: Any) -> list[Buffer | None]:

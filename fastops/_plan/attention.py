@@ -45,13 +45,14 @@ def order_like(x: Buffer) -> Shape:
 
 
 def forward(
-    b: Builder, x: Operands, y: Buffer, largest: Buffer | None, inverse: Buffer | None, **settings: Any
+    b: Builder, x: Operands, y: Buffer, largest: Buffer | None, inverse: Buffer | None, is_served: bool, **settings: Any
 ) -> None:
     if x.is_empty:
         moves.combine(b, None, y)
         return
     x, arguments = _with_contiguous_features(b, x), dict(settings, y=y, **_strides(y=y))
-    if not (largest or x.offsets or x.key or settings["causal"]) and x.q.shape[2] == 1:
+    # The kernel for one query adds in another order, and only a predictor's bits may differ from those of training.
+    if is_served and not (largest or x.offsets or x.key or settings["causal"]) and x.q.shape[2] == 1:
         _single_queries(b, x, **arguments)
     else:
         _emit(b, "attention", x, QUERY_BLOCKS, FORWARD_PRODUCTS, largest=largest, inverse=inverse, **arguments)

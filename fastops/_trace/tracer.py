@@ -50,7 +50,6 @@ class Tracer:
         self.dtype = dtype  # of parameters, and of floats that come from integers; each Module sets its own
         self.token = object()  # its values hold this, and not the tracer, which holds them
         self.stream: Stream | None = None  # that noise is drawn from; each Module has its own
-        self.is_serving = False  # inside a predictor, whose layers never change
         self.in_users_code = self.ran_users_code = False
 
         self.frozen: dict[int, Prepared] = {}  # by the ids of predictors' arrays
@@ -112,15 +111,15 @@ class Tracer:
     def serving(self, frozen: Frozen | None) -> Iterator[None]:
         """The block runs a predictor's layers. With None it changes nothing."""
         graph = self.graph
-        before = self.is_serving, graph.winograd, graph.precision
+        before = graph.is_serving, graph.winograd, graph.precision
         if frozen is not None:
             self.frozen.update(frozen.prepared)
             self.recorder.trust(frozen.plain_arrays)
-            self.is_serving, graph.winograd, graph.precision = True, frozen.winograd, frozen.precision
+            graph.is_serving, graph.winograd, graph.precision = True, frozen.winograd, frozen.precision
         try:
             yield
         finally:
-            self.is_serving, graph.winograd, graph.precision = before
+            graph.is_serving, graph.winograd, graph.precision = before
 
 
 def once_a_trace(method: Callable[[Any], Result]) -> Callable[[Any], Result]:

@@ -743,7 +743,7 @@ class Layer:
         dtype, first = self._casts_to() or traced.float_dtype(inputs), len(tracer.graph.nodes)
         self._check_state(dtype)
         y = self._describe(*(traced.as_dtype(x, dtype) for x in inputs))
-        if tracer.is_serving and any(node.op.writes(node) for node in tracer.graph.nodes[first:]):
+        if tracer.graph.is_serving and any(node.op.writes(node) for node in tracer.graph.nodes[first:]):
             raise TypeError(
                 "a predictor would run it in training mode, because its forward reaches it through a closure or "
                 "a global, or makes it; make it an attribute, and call it through self"
@@ -763,12 +763,12 @@ class Layer:
         for key, layer in layers:
             if id(layer) not in calls.paths:
                 calls.paths[id(layer)] = child_path(path, key)
-                if not tracer.is_serving and id(layer) not in tracer.made_here:
+                if not tracer.graph.is_serving and id(layer) not in tracer.made_here:
                     guards.watch(layer, layer._own_parameters().values())
                     guards.before_each_call += layer._edit_checks()
                     if stream := layer._own_stream():
                         guards.streams[stream] = None
-        if not tracer.is_serving and any(layer._is_custom for _, layer in layers):
+        if not tracer.graph.is_serving and any(layer._is_custom for _, layer in layers):
             guards.streams.update((stream, None) for stream in self._mask_streams() if not stream.awaits_key)
 
     def _edit_checks(self) -> list[Callable[[], object]]:
@@ -777,7 +777,7 @@ class Layer:
 
     def _join_trace(self, calls: TracedCalls) -> None:
         """Makes the plan answer for the sizes, pipelines and gradients of this layer and of all inside it."""
-        if calls.tracer.is_serving:
+        if calls.tracer.graph.is_serving:
             return
         for _, layer in _outside_numpy_layers(self._layers()):
             if id(layer) in calls.guards.marks and (layer is self or not layer._is_custom):

@@ -33,6 +33,25 @@ def test_values_and_gradients(isa, dtype, rng, name):
     check_gradients(model.using(ref), arrays, dy, model.backward(dy), rng)
 
 
+@pytest.mark.parametrize("name", ["one", "one_query", "one_query_few_keys"])
+def test_a_predictor_has_a_kernel_for_single_queries(isa, dtype, rng, name):
+    model, arrays = build(name, dtype, rng)
+    predict = fo.freeze(model)
+    for layout in LAYOUTS.values():
+        assert_close(predict(*map(layout, arrays)), model.using(ref)(*arrays))
+        assert "attention_row" in kernels_of(predict.pipeline)
+
+
+def test_a_single_query_that_sees_nothing_or_a_nan(isa, dtype, rng):
+    q, (k, v) = rng.normal(size=(4, 1, 4)).astype(dtype), rng.normal(size=(2, 4, 37, 4)).astype(dtype)
+    mask = np.zeros((4, 1, 37), dtype)
+    mask[0], mask[1], k[2, 36, 1] = -np.inf, np.finfo(dtype).min, np.nan
+    y = fo.freeze(Formula(lambda q, k, v, mask: F.attention(q, k, v, mask=mask, scale=-1e3), dtype))(q, k, v, mask)
+    assert not y[0].any() and np.isnan(y[2]).all()
+    assert_close(y[1, 0], v[1].mean(0))
+    assert_close(y[3], ref.attention(q[3], k[3], v[3], scale=-1e3))
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", ["short", "learned_mask", "ragged"])
 def test_any_layout_gives_the_same_bits(isa, rng, name, layout):
