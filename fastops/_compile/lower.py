@@ -57,7 +57,7 @@ class Compilation:
             for value in node.outputs:
                 if value in targets:
                     self._store(value, targets.pop(value))
-                b.ends[value] = b.emitted
+                b.ends[value] = len(b.calls)
         for value, remaining in targets.items():
             self._store(value, remaining)
 

@@ -53,7 +53,7 @@ class Builder:
 
     def __init__(self, symbols: Symbols | None = None) -> None:
         self.symbols, self._tape = symbols, Tape(symbols)
-        self._runs_if: Any = True  # the condition of the case that is being emitted
+        self.runs_if: Any = True  # the condition of the case that is being emitted
         self.isa, self.threads, self.target = native.current_isa(), native.team_size(), target.current()
         self.layers: tuple[str, ...] = ()  # credited with the primitives that follow
         self.input_count = 0
@@ -61,7 +61,8 @@ class Builder:
         self.forms = forms.chosen(self.isa)
         self.quantised: dict[Hashable, Buffer] = {}  # operands in a lower precision, which several products may read
         self._stored: list[StoredWeights] = []
-        self._calls: list[Call] = []
+        self.calls: list[Call] = []
+        self.repeats: dict[Hashable, tuple[list[Storage], list[Call]]] = {}  # see repeats.py
         self._saved: list[Storage] = []
         self._checks: list[Check] = []
 
@@ -115,7 +116,7 @@ class Builder:
     def temp(self, shape: Shape, dtype: np.dtype, order: Shape | None = None) -> Buffer:
         check_size(shape, dtype.itemsize)
         return Buffer(
-            Storage(select(self._runs_if, prod(shape) * dtype.itemsize, 0)), shape, dense_strides(shape, order), dtype
+            Storage(select(self.runs_if, prod(shape) * dtype.itemsize, 0)), shape, dense_strides(shape, order), dtype
         )
 
     def temp_like(self, other: Buffer) -> Buffer:
@@ -151,12 +152,12 @@ class Builder:
         if self.symbols is None or type(condition) is not Size or condition.bounds[0] == condition.bounds[1]:
             yield bool(condition)
             return
-        symbols, outer = condition.symbols, self._runs_if
+        symbols, outer = condition.symbols, self.runs_if
         for outcome in True, False:
             with symbols.assuming(condition, outcome):
-                self._runs_if = symbols.condition
+                self.runs_if = symbols.condition
                 yield outcome
-        self._runs_if = outer
+        self.runs_if = outer
 
     def task_goal(self, cycles: float) -> int:
         return task_goal(self.threads, cycles)
@@ -200,11 +201,11 @@ class Builder:
         if type(tasks) is not Size and tasks == 0:
             return
         stride, storage = 0, None
-        if self._runs_if is not True:
-            tasks = select(self._runs_if, tasks, 0)
+        if self.runs_if is not True:
+            tasks = select(self.runs_if, tasks, 0)
         if scratch:
             stride = sum([ceil_div(part, arena.LINE) for part in scratch]) * arena.LINE
-            stride = select(self._runs_if, stride, 0)
+            stride = select(self.runs_if, stride, 0)
             check_size((stride, self.threads), 1)
             storage = Storage(stride * self.threads)
         text = f"{detail[0]} {dtype.names[0]}" if dtype.names else detail[0]
@@ -216,16 +217,12 @@ class Builder:
         if "ceiling" in arguments:
             text, detail = text + " up to {:g}", (*detail, arguments["ceiling"])
         primitive = Planned(kernel, (text, *detail[1:]), tasks, self.layers, flops)
-        self._calls.append(Call(primitive, self.table(dtype).kernel(kernel), arguments, storage, stride, cycles))
-
-    @property
-    def emitted(self) -> int:
-        return len(self._calls)
+        self.calls.append(Call(primitive, self.table(dtype).kernel(kernel), arguments, storage, stride, cycles))
 
     def end_wave(self) -> None:
         """What follows will wait for all that is there, whatever it touches."""
-        if self._calls:
-            self._calls[-1].ends_wave = True
+        if self.calls:
+            self.calls[-1].ends_wave = True
 
     def guard(self, explain: Callable[..., Exception], *sizes: int) -> dict[str, Any]:
         """The `guard` of a kernel that checks users' values; it must run as one task.
@@ -245,4 +242,4 @@ class Builder:
     def assemble(self, outputs: Sequence[Buffer | None]) -> Program:
         for weights in self._stored:
             weights.drop_unread_floats()
-        return Program(self._calls, self._saved, self.input_count, outputs, self.threads, self._checks, self._tape)
+        return Program(self.calls, self._saved, self.input_count, outputs, self.threads, self._checks, self._tape)

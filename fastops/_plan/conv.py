@@ -14,6 +14,7 @@ from fastops._plan.buffer import SAMPLE_SCALE, Buffer
 from fastops._plan.builder import Builder, Unchanging
 from fastops._plan.forms import INT8_WORD
 from fastops._plan.registry import Table
+from fastops._plan.repeats import repeatable
 from fastops._plan.target import Target
 from fastops._plan.window import Blocks, Geometry
 from fastops._support.arrays import Shape
@@ -157,6 +158,7 @@ def _has_short_rows(x: Shape, y: Shape, g: Geometry) -> bool:
     return short and not _spreads(x, y, g)
 
 
+@repeatable
 def convolve(b: Builder, variant: Variant, x: Buffer, packed: Buffer, y: Buffer, g: Geometry, **post: Any) -> None:
     """y = the epilogue of the convolution. y's pixels may have gaps between them, and the padding may be negative."""
     table, resident, pixels = b.table(x.dtype), b.target.resident_bytes, y.size // y.shape[1]
@@ -226,6 +228,7 @@ def _suits_taps(blocks: Blocks, x: Shape, g: Geometry, paired: bool) -> bool:
     return near & short_parts & (x[1] // g.groups >> paired >= Target.FEWEST_TAP_STEPS)
 
 
+@repeatable
 def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> None:
     table, outputs = b.table(x.dtype), dy.shape[1]
     (cycles, depthwise, panel, paired), columns = best_variant(table, x.shape, dy.shape, g), outputs // g.groups

@@ -15,6 +15,7 @@ from fastops._plan.buffer import CHANNELS_LAST, Buffer
 from fastops._plan.builder import Builder
 from fastops._plan.pipeline import dimensions
 from fastops._plan.registry import Table
+from fastops._plan.repeats import repeatable
 from fastops._plan.target import Target
 from fastops._plan.window import Geometry
 from fastops._support.arrays import INT64, Shape
@@ -104,6 +105,7 @@ def _widened_cycles(table: Table, x: Shape, y: Shape, g: Geometry) -> float:
     return phase_variant(table, wide, y, g._replace(groups=y[1])).cycles + adding
 
 
+@repeatable
 def input_grad(b: Builder, dy: Buffer, weight: Buffer, dx: Buffer, g: Geometry, **post: Any) -> None:
     if dx.size:
         sizes = b.table(dy.dtype), dx.shape, dy.shape, g

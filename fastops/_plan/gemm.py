@@ -10,6 +10,7 @@ from fastops._plan.builder import Builder, Unchanging
 from fastops._plan.forms import INT8_WORD
 from fastops._plan.pipeline import dimensions
 from fastops._plan.registry import Table
+from fastops._plan.repeats import repeatable
 from fastops._plan.target import Target
 from fastops._support import symbolic
 from fastops._support.symbolic import ceil_div, clipped, even_block, maximum, minimum, negation, round_up, select
@@ -110,6 +111,7 @@ def _streams(right: Buffer | Packed, m: int) -> bool:
     return (m <= Target.STREAMING_ROWS) & (span > large)
 
 
+@repeatable
 def matmul(
     b: Builder, left: Buffer, right: Buffer | Packed, result: Buffer, scale: float = 1, gelu: Buffer | None = None,
     **epilogue: Any,

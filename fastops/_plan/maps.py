@@ -10,6 +10,7 @@ import numpy as np
 from fastops._plan import moves
 from fastops._plan.buffer import Buffer
 from fastops._plan.builder import Builder
+from fastops._plan.repeats import repeatable
 from fastops._plan.target import Target
 from fastops._support.arrays import Shape
 from fastops._support.symbolic import minimum, round_up
@@ -37,6 +38,7 @@ def best_order(inputs: Sequence[Buffer], shape: Shape) -> Shape | None:
     return max(orders, key=orders.count, default=None)
 
 
+@repeatable
 def emit(
     b: Builder,
     dtype: np.dtype,

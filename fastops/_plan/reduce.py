@@ -8,6 +8,7 @@ from fastops._plan import moves
 from fastops._plan.buffer import Buffer
 from fastops._plan.builder import Builder
 from fastops._plan.pipeline import dimensions
+from fastops._plan.repeats import repeatable
 from fastops._plan.target import Target
 from fastops._support.arrays import FLOAT64, INT64, Shape
 from fastops._support.symbolic import ceil_div, clipped, even_block, maximum, select
@@ -16,6 +17,7 @@ KINDS = ("sum", "max", "min")  # as in fastops/kernels/reduce.c
 DOUBLE_LANES = 32  # of sum_in_double, there
 
 
+@repeatable
 def over_axes(b: Builder, kind: str, x: Buffer, axes: Shape, y: Buffer) -> None:
     """y is dense, and has the elements of the other axes in the order in which x has them in memory."""
     runs: list[tuple[int, bool]] = []  # (elements, whether they are reduced) of neighbouring axes, slowest first

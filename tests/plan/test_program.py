@@ -21,7 +21,7 @@ def waves(*steps):
     for step in steps:
         x, y = (b.fixed(memory) if isinstance(memory, np.ndarray) else memory for memory in step)
         b.emit("combine", FLOAT32, x=x, y=y)
-    return _waves(b._calls)
+    return _waves(b.calls)
 
 
 def test_only_a_write_separates_waves():

@@ -49,7 +49,7 @@ def install(monkeypatch, at_end):
 
     def guarded_assemble(b, outputs):
         moved = []  # weights and tables: (original, stand-in)
-        for call in b._calls:
+        for call in b.calls:
             for name, value in call.arguments.items():
                 if isinstance(value, Buffer) and value.storage.slot == FIXED and value.storage.array.flags.c_contiguous:
                     original = value.storage.array
@@ -59,7 +59,7 @@ def install(monkeypatch, at_end):
                     call.arguments[name] = value._replace(storage=b.fixed(stand_in).storage)
         # Each temporary becomes an input, so that every run can make it at its own size.
         results = {y.storage for y in outputs if y}
-        used = dict.fromkeys(x for call in b._calls for x in (*(storage for storage, _ in call.uses), call.scratch))
+        used = dict.fromkeys(x for call in b.calls for x in (*(storage for storage, _ in call.uses), call.scratch))
         temporaries = [x for x in used if x and x.slot is None and not x.saved and x not in results]
         for storage in temporaries:
             storage.slot, b.input_count = FIRST_INPUT + b.input_count, b.input_count + 1
