@@ -51,15 +51,17 @@ def frozen_norm(graph: Graph, producer: Node, norm: Node) -> Node | None:
 
 
 def arithmetic(graph: Graph, producer: Node, node: Node, other: Value) -> Node | None:
-    """A product or a sum with a number for each channel, as in a batch norm that Caffe's exporters split in three."""
+    """A product or a sum with a weight for each channel, as in a batch norm that Caffe's exporters split in three, or
+    with one for all."""
     y = node.outputs[0]
     is_frozen_norm = producer.op is batch_norm and not producer.attributes["by_batch"]
     if not (producer.op is conv2d or is_frozen_norm) or y.shape[1] < 2:
         return None
     by_channel = (1,) * (y.ndim - other.ndim) + other.shape == (1, y.shape[1]) + (1,) * (y.ndim - 2)
-    if not by_channel or not (found := _vectors(graph, other)) or not np.isfinite(found).all():
+    if not (by_channel or other.shape == (1,)) or not (found := _vectors(graph, other)) or not np.isfinite(found).all():
         return None
-    scale, shift = (found[0], np.zeros(other.size)) if node.op is multiply else (np.ones(other.size), found[0])
+    ones = np.ones(y.shape[1])
+    scale, shift = (found[0] * ones, 0 * ones) if node.op is multiply else (ones, found[0] * ones)
     return _scaled(graph, producer, scale, shift)
 
 

@@ -61,7 +61,7 @@ class Fusions:
         if not ends or (self._needs and not any(node.op is self._needs for node in nodes)):
             return nodes
         schedule = Schedule(graph, nodes, kept)
-        matcher = Matcher(schedule.producers, graph.numbers, schedule.readers)
+        matcher = Matcher(schedule.producers, graph.numbers.get, schedule.readers)
         for node in ends:
             for pattern, rewrite in self._by_last_op[node.op]:
                 if any(rewrite(schedule, **found) for found in matcher.matches(pattern, node.outputs[0], {})):

@@ -49,7 +49,7 @@ Pattern: TypeAlias = Is | OneOf | str | float | None
 
 class Matcher(NamedTuple):
     producers: Mapping[Value, Node]
-    numbers: Mapping[Value, Any]
+    number_of: Callable[[Value], Any]  # None unless it is a single constant
     readers: Mapping[Value, int] = {}
 
     def matches(self, pattern: Pattern, value: Value, found: Found) -> list[Found]:
@@ -65,7 +65,7 @@ class Matcher(NamedTuple):
 
     def is_number(self, value: Value, wanted: float) -> bool:
         """Whether the value is that constant, to the precision of its dtype."""
-        number = self.numbers.get(value)
+        number = self.number_of(value)
         if type(number) is not float:
             return False
         return number == wanted or (
@@ -81,6 +81,9 @@ class Matcher(NamedTuple):
         for inputs in (node.inputs, node.inputs[::-1]) if node.op.commutes else (node.inputs,):
             partial = [found]
             for part, x in zip(pattern.inputs, inputs):
-                partial = [further for each in partial for further in self.matches(part, x, each)]
+                if len(partial) == 1:
+                    partial = self.matches(part, x, partial[0])
+                elif partial:
+                    partial = [further for each in partial for further in self.matches(part, x, each)]
             ways += partial
         return ways

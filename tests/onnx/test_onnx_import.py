@@ -157,6 +157,17 @@ def test_spelled_out_operations_are_fused(write, nodes, primitive):
     assert [f"{each.kernel} {each.detail}" for each in check(path, normal(2, 3, 9))] == [primitive]
 
 
+def test_paddles_hardswish_between_learned_numbers(write):
+    constants = """scale = Constant<value=float[1] {1.5}>()  shift = Constant<value=float[1] {-0.5}>()
+        three = Constant<value=float[1] {3}>()  divisor = Constant<value=float[1] {6}>()
+        zero = Constant<value=float {0}>()  six = Constant<value=float {6}>()"""
+    nodes = """c = Conv(x, w)  d = Mul(scale, c)  e = Add(d, shift)
+        f = Add(e, three)  g = Clip(f, zero, six)  h = Mul(e, g)  y = Div(h, divisor)"""
+    path = write(f"(float[n, 4, 5, 5] x) => (float[n, 8, 5, 5] y) {{ {constants} {nodes} }}", 13, w=normal(8, 4, 1, 1))
+    kinds = [each.detail if each.kernel == "map" else each.kernel for each in check(path, normal(2, 4, 5, 5))]
+    assert kinds[-2:] == ["conv", "hardswish 400"]
+
+
 def test_a_patterns_inner_values_can_be_tapped(write):
     model = fo.load_model(write("(float[3] x) => (float[3] y) { gate = Sigmoid(x)  y = Mul(gate, x) }"))
     y, taps = model(x := normal(3), taps=["gate"])

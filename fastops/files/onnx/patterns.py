@@ -6,35 +6,50 @@ replaced. The others stay, for taps and other readers, and are dropped with the 
 
 from collections.abc import Callable
 from math import inf, prod, sqrt
+from typing import Any
 
 import numpy as np
 
-from fastops._graph.graph import Node, current
+from fastops._graph.graph import Node, Op, current
 from fastops._graph.pattern import Found, Is, Matcher, OneOf, Pattern
 from fastops._graph.value import Value
 from fastops._ops import activations, rowwise, shapes
-from fastops._ops.elementwise import add, divide, exp, log, multiply, square, subtract
+from fastops._ops.elementwise import add, at_least, at_most, divide, exp, log, multiply, square, subtract
 from fastops._ops.elementwise import sqrt as square_root
 from fastops._ops.reductions import MAX
 from fastops._ops.sums import sum_over
 from fastops._support import symbolic
 
 Recogniser = Callable[..., Value | None]  # of what its pattern names: the same value in one node, if it is that
-_RECOGNISERS: list[tuple[Pattern, Recogniser]] = []
+_RECOGNISERS: dict[Op, list[tuple[Is, Recogniser]]] = {}  # by the operation in which a pattern ends
+
+
+def _number_of(x: Value) -> Any:
+    """Paddle's exporter writes its numbers as vectors of one element."""
+    graph = current()
+    return graph.held[x].array.item() if graph.is_constant(x) and x.shape == (1,) else graph.numbers.get(x)
 
 
 def matches(pattern: Pattern, y: Value) -> list[Found]:
-    return Matcher(current().producers, current().numbers).matches(pattern, y, {})
+    return Matcher(current().producers, _number_of).matches(pattern, y, {})
 
 
 def fused(y: Value) -> Value:
-    wholes = (recognise(**found) for pattern, recognise in _RECOGNISERS for found in matches(pattern, y))
-    return next(filter(None, wholes), y)
+    graph = current()
+    matcher, last = Matcher(graph.producers, _number_of), graph.producers.get(y)
+    for pattern, recognise in _RECOGNISERS.get(last.op, ()) if last else ():
+        for found in matcher.matches(pattern, y, {}):
+            if (whole := recognise(**found)) and whole.ndim == y.ndim:
+                return whole
+    return y
 
 
 def _recognises(pattern: Pattern) -> Callable[[Recogniser], Recogniser]:
     def register(recognise: Recogniser) -> Recogniser:
-        _RECOGNISERS.append((pattern, recognise))
+        for choice in pattern.choices if isinstance(pattern, OneOf) else [pattern]:
+            assert isinstance(choice, Is)
+            for op in choice.ops:
+                _RECOGNISERS.setdefault(op, []).append((choice, recognise))
         return recognise
 
     return register
@@ -53,12 +68,14 @@ def _centred(mean_name: str) -> Pattern:
 
 
 _ERF_GATE = Is(add, Is(activations.erf, _scaled("x", sqrt(0.5))), 1.0)
+_CLIPPED = Is(at_most, Is(at_least, Is(add, "x", 3.0), 0.0), 6.0)
 _SQUARES = OneOf(Is(square, _centred("second")), Is(multiply, _centred("second"), _centred("third")))
 _DEVIATION = Is(square_root, Is(add, _mean(_SQUARES, "variance"), "small"))
 _SHIFTED = Is(subtract, "x", Is(MAX, "x", name="largest"), name="shifted")
 
 _recognises(Is(multiply, "x", Is(activations.sigmoid, "x")))(lambda x: activations.silu(x))
 _recognises(Is(multiply, "x", Is(activations.hardsigmoid, "x")))(lambda x: activations.hardswish(x))
+_recognises(_scaled(Is(multiply, "x", _CLIPPED), 1 / 6))(lambda x: activations.hardswish(x))
 
 
 @_recognises(_scaled(Is(multiply, "x", _ERF_GATE), 0.5))
