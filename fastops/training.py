@@ -206,7 +206,7 @@ class Step:
     def _trace(self, call: Call) -> Trace:
         dtype = min(p.dtype for p in self._parameters)
         inputs = [arguments.input_for(x, dtype) for x in call.arrays]
-        made = trace(self._traced_loss, inputs, dtype, call.static, symbols=call.symbols)
+        made = trace(self._traced_loss, inputs, dtype, call.static, symbols=call.symbols, is_watched=call.is_watched)
         if made.tracer.parameters.keys().isdisjoint(self._parameters):
             raise ValueError("train_step: loss uses none of the optimizer's parameters, so it would train nothing")
         casts.hoist(made.graph, made.outputs, floats_too=False)

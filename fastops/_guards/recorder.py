@@ -61,6 +61,8 @@ class Recorder(native.Watcher):
     def __init__(self) -> None:
         super().__init__(_ATTENTION)
         self._state, self._is_running = State(), False
+        self.is_on = True
+        self.has_lent = False  # an outside array, for the graph to read in place
         self._loans: dict[int, _Loan] = {}  # those that are still open, by id
         self._loans_of: dict[int, list[_Loan]] = {}  # by the id of each watched frame
         self._held: dict[native.Guard, Origin] = {}  # the checksums of the arrays that the graph reads in place
@@ -72,6 +74,8 @@ class Recorder(native.Watcher):
 
     def watch(self, function: Callable[[], Result], callee: Any, *also_called: Any) -> Result:
         """Runs a function that calls `callee`: a Module, the class of one that was made in the trace, or a loss."""
+        if not self.is_on:
+            return function()
         kind = callee if isinstance(callee, type) else type(callee)
         self._state.origin = Origin(kind.__name__)  # in a variable, the state would make a cycle with this frame
         self._state.class_attribute(kind, "forward")
@@ -103,6 +107,7 @@ class Recorder(native.Watcher):
         if id(owner_of(array)) in state.compared_owners or not self._settle(frame, array):
             return False
         self._held.setdefault(state.note(native.ChecksumGuard, array), Origin("an array", frame, frame.f_lineno))
+        self.has_lent = True
         return True
 
     def finish(self) -> Outside:

@@ -30,6 +30,7 @@ MOST_OBJECTS = 20_000  # beyond these two, running the Python is likely to be ch
 MOST_COMPARED_BYTES = 128 << 20
 # Our own properties that are traced themselves, or that `Reads` follows.
 FOLLOWED_PROPERTIES = {"T", "data", "dtype", "name", "ndim", "shape", "size", "training"}
+_FIXED_NAMES: dict[int, tuple[type, set[str]]] = {}  # by id, each class that no program edits, and its names that count
 
 
 class Origin(NamedTuple):
@@ -319,7 +320,8 @@ class State:
         return [] if kinds.has_hidden_state(owner) else self._named_attributes(owner)
 
     def _named_attributes(self, owner: Any) -> list[Any]:
-        return [self.attribute(owner, name, False) for name in _attribute_names(owner) if not name.startswith("__")]
+        names = [name for name in _attribute_names(owner) if isinstance(name, str) and not name.startswith("__")]
+        return [self.attribute(owner, name, False) for name in names]
 
 
 def owner_of(array: np.ndarray) -> np.ndarray:
@@ -337,13 +339,13 @@ def _own_names(owner: Any) -> tuple[str, ...]:
 
 def _attribute_names(owner: Any) -> set[str]:
     """The object's own attributes, those of users' classes, and the slots and properties of ours."""
-    names = set(native.instance_dict(owner) or ()) - set(getattr(type(owner), "_bookkeeping", ()))
+    names = set(native.instance_dict(owner) or ()).difference(getattr(type(owner), "_bookkeeping", ()))
     for base in (owner if issubclass(type(owner), type) else type(owner)).__mro__:
-        if not kinds.is_fixed(base):
-            names.update(vars(base))
-        elif kinds.package_of(base) == "fastops":
-            names.update(name for name in ("grad", "requires_grad") if name in vars(base))
-    return {name for name in names if isinstance(name, str)}
+        if id(base) not in _FIXED_NAMES and kinds.is_fixed(base):
+            ours = {"grad", "requires_grad"} if kinds.package_of(base) == "fastops" else set()
+            _FIXED_NAMES[id(base)] = base, ours.intersection(vars(base))
+        names.update(_FIXED_NAMES[id(base)][1] if id(base) in _FIXED_NAMES else vars(base))
+    return names
 
 
 def _parts(layer: Any) -> list[Any]:

@@ -177,7 +177,8 @@ class Cache(Generic[Entry]):
             makes_parameters = any(layer.parameters() for layer in first.tracer.made_here.values())
             if makes_parameters or first.guards.state not in self._vetted:
                 with timed("tracing"), planning(None):
-                    check_repeatable(self.name, first, record(call))
+                    again = call._replace(is_watched=first.tracer.recorder.has_lent)  # or it would copy those arrays
+                    check_repeatable(self.name, first, record(again))
                 if len(self._vetted) >= MOST_VETTED:
                     self._vetted.clear()
                 self._vetted.add(first.guards.state)

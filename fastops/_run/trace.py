@@ -38,6 +38,7 @@ def trace(
     static: StaticArguments | None = None,
     file_ops: Container[str] | None = None,
     symbols: Symbols | None = None,
+    is_watched: bool = True,
 ) -> Trace:
     """Calls a function with a traced value for each of `inputs`, which `static` puts among any other arguments.
 
@@ -45,7 +46,7 @@ def trace(
     With `symbols` it is for a plan that serves many sizes.
     """
     calls = TracedCalls(tracer := Tracer(dtype))
-    graph, guards = tracer.graph, calls.guards
+    graph, guards, tracer.recorder.is_on = tracer.graph, calls.guards, is_watched
     graph.inputs, graph.file_ops, graph.symbols = list(inputs), file_ops, symbols
 
     def record() -> Any:

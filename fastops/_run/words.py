@@ -18,6 +18,7 @@ class Call(NamedTuple):
     arrays: Arrays
     static: StaticArguments | None = None
     symbols: Symbols | None = None
+    is_watched: bool = True  # else its trace gets no guards on outside state, and is only for comparing
 
 
 def words_of(signature: bytes, static: StaticArguments | None) -> bytes:
@@ -55,7 +56,7 @@ class Reader:
         self._pending = zip(numbers_in(words), [0 if group in pinned else group for group in groups], strict=True)
 
     def call(self, call: Call) -> Call:
-        arrays, static, _ = call
+        arrays, static = call.arrays, call.static
         self.skip()
         specs = tuple([self.array(x) for x in arrays])
         if static:  # a counter passes 0 and 1 on its way

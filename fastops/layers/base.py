@@ -612,7 +612,8 @@ class Layer:
 
         def record(call: Call) -> Trace:
             function = partial(self._traced_function, taps, number, stages.frozen)
-            made = trace(function, self._inputs_for(call.arrays), self.dtype, call.static, symbols=call.symbols)
+            inputs = self._inputs_for(call.arrays)
+            made = trace(function, inputs, self.dtype, call.static, symbols=call.symbols, is_watched=call.is_watched)
             casts.hoist(made.graph, made.outputs, floats_too=not self._is_module)
             return made
 
