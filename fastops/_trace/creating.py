@@ -29,9 +29,8 @@ def ones(shape: Any, dtype: Any = None, order: str = "C", *, device: Any = None)
 
 @implements(np.zeros, np.empty)
 def zeros(shape: Any, dtype: Any = None, order: str = "C", *, device: Any = None) -> Traced:
-    symbolic.unfix(
-        shape if isinstance(shape, (tuple, list)) else [shape]
-    )  # NumPy has read it before it looks at `like`
+    # NumPy has read the shape before it looks at `like`.
+    symbolic.unfix(shape if isinstance(shape, (tuple, list)) else [shape])
     return full(shape, 0, _dtype(dtype))
 
 

@@ -14,7 +14,9 @@ X, Y = Value((3,), np.dtype("f4")), Value((3,), np.dtype("f4"))
 @pytest.fixture
 def matches():
     with Graph().building() as graph:
-        yield lambda pattern, y, readers=None: Matcher(graph.producers, graph.numbers, readers).matches(pattern, y, {})
+        yield lambda pattern, y, readers=None: Matcher(graph.producers, graph.numbers.get, readers).matches(
+            pattern, y, {}
+        )
 
 
 def test_operands_change_places_only_where_they_commute(matches):
