@@ -64,6 +64,31 @@ def test_forecast(run_example, tmp_path):
     assert (tmp_path / "results/forecast.png").stat().st_size > 10_000
 
 
+def test_graphs(run_example):
+    output = run_example("graphs.py", "--steps", "500")
+    error, baseline = map(float, re.search(r"held-out error ([\d.]+) .* gives ([\d.]+)", output).groups())
+    assert error < baseline / 2 and "Warning" not in output
+
+
+def test_gpt(run_example, tmp_path):
+    line = "the quick brown fox jumps over the lazy dog\n"
+    (tmp_path / "fox.txt").write_bytes(("\ufeff" + line * 50).replace("\n", "\r\n").encode())
+    output = run_example("gpt.py", "fox.txt", "--steps", "25", "--temperature", "0.1", "--characters", "300")
+    assert float(re.search(r"held out: ([\d.]+) bits a character, of 4.81", output)[1]) < 2
+    assert "Warning" not in output
+    (tmp_path / "fox.txt").write_bytes((line * 50).encode("utf-16"))
+    assert "UTF-8" in run_example("gpt.py", "fox.txt", status=2)
+
+
+def test_gpts_cache_gives_the_logits_of_the_whole_text(example_module, rng):
+    needs("tqdm")
+    predict, ids = fo.freeze(example_module("gpt").GPT(11)), rng.integers(0, 11, (2, 20))
+    expected, cache = predict(ids)[0], predict(ids[:, :3])[1]
+    for place in range(3, 20):
+        logits, cache = predict(ids[:, place : place + 1], cache)
+        assert_close(logits[:, 0], expected[:, place], slack=5)
+
+
 @pytest.mark.parametrize("name", ["model.safetensors", "model.onnx"])
 def test_serve(run_example, tmp_path, name):
     needs("onnx"), needs("onnxruntime")
