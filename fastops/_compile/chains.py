@@ -11,6 +11,7 @@ from fastops._graph.graph import Graph, Node, layers_of
 from fastops._graph.value import Value
 from fastops._ops.elementwise import MAP, Elementwise, instruction_of
 from fastops._plan.maps import MOST_INPUTS, MOST_OUTPUTS
+from fastops._support import symbolic
 
 
 class _Chain:
@@ -44,7 +45,7 @@ class _Joiner:
 
     def extend(self, index: int, node: Node) -> None:
         y, chain_of = node.outputs[0], self.chain_of
-        self.close_chains_of([x for x in node.inputs if (x.shape, x.dtype.itemsize) != (y.shape, y.dtype.itemsize)])
+        self.close_chains_of([x for x in node.inputs if x in chain_of and not _are_alike(x, y)])
         while True:
             chains = sorted({id(chain_of[x]): chain_of[x] for x in node.inputs if x in chain_of}.values(), key=_length)
             loads = {x for x in node.inputs if x not in chain_of and x not in self.numbers}
@@ -80,6 +81,10 @@ class _Joiner:
         self.nodes.append(Node(MAP, tuple(loads), attributes, outputs, layers_of(*members)))
         for value in made:
             del self.chain_of[value]
+
+
+def _are_alike(x: Value, y: Value) -> bool:
+    return x.dtype.itemsize == y.dtype.itemsize and symbolic.same(x.shape, y.shape)
 
 
 def _length(chain: _Chain) -> int:

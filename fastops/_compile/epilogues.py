@@ -16,6 +16,7 @@ from fastops._ops.batch_norm import ARRANGE_FOR_NORM, batch_norm
 from fastops._ops.elementwise import add, at_least, at_most, multiply
 from fastops._ops.products import product
 from fastops._plan.moves import Activation
+from fastops._support.symbolic import same
 
 ACTIVATIONS: dict[Op, Activation] = {
     activations.relu: Activation.RELU,
@@ -35,7 +36,8 @@ def _epilogue(pattern: Is) -> Callable[[Merge], Merge]:
     def register(merge: Merge) -> Merge:
         @fuse.of(pattern)
         def rewrite(schedule: Schedule, producer: Node, last: Node, **others: Any) -> bool:
-            merged = producer.outputs[0].shape == last.outputs[0].shape and merge(schedule, producer, last, **others)
+            keeps_shape = same(producer.outputs[0].shape, last.outputs[0].shape)
+            merged = keeps_shape and merge(schedule, producer, last, **others)
             if not merged:
                 return False
             merged = merged._replace(outputs=(last.outputs[0], *producer.outputs[1:]), layers=layers_of(producer, last))
@@ -62,7 +64,7 @@ def _may_wait(schedule: Schedule, producer: Node, last: Node) -> bool:
 
 
 def _with_operand(producer: Node, name: str, operand: Value, **attributes: Any) -> Node | None:
-    if "activation" in producer.attributes or operand.shape != producer.outputs[0].shape:
+    if "activation" in producer.attributes or not same(operand.shape, producer.outputs[0].shape):
         return None
     fused = (*producer.attributes.get("fused", ()), name)
     return producer._replace(inputs=(*producer.inputs, operand)).with_attributes(fused=fused, **attributes)

@@ -13,7 +13,7 @@ from fastops._plan.builder import Builder
 from fastops._plan.repeats import repeatable
 from fastops._plan.target import Target
 from fastops._support.arrays import Shape
-from fastops._support.symbolic import minimum, round_up
+from fastops._support.symbolic import minimum, round_up, same
 
 MOST_INPUTS, MOST_OUTPUTS = 24, 10  # as the kernel declares them
 UNIT_VECTORS = 4  # MAP_UNIT, there
@@ -32,7 +32,7 @@ class Instruction(NamedTuple):
 
 def best_order(inputs: Sequence[Buffer], shape: Shape) -> Shape | None:
     """The memory order of the results: the one that most inputs have, and of equals the first."""
-    orders = [x.order for x in inputs if x.shape == shape and all(x.strides)] or [
+    orders = [x.order for x in inputs if same(x.shape, shape) and all(x.strides)] or [
         x.broadcast_to(shape).order for x in inputs
     ]
     return max(orders, key=orders.count, default=None)
@@ -94,7 +94,7 @@ def _axes(x: Buffer, like: Buffer) -> list[tuple[int, int]]:
 
 def _transposed(b: Builder, x: Buffer, like: Buffer) -> Buffer:
     """x in the results' order, if its own contiguous axis is another."""
-    if x.strides is like.strides or x.shape != like.shape:
+    if x.strides is like.strides or not same(x.shape, like.shape):
         return x
     strides = [stride for _, stride in _axes(x, like)]
     repays = 1 in strides[1:] and all(strides) and x.size >= Target.SMALLEST_TRANSPOSED

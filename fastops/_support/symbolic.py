@@ -102,7 +102,9 @@ def same(a: Any, b: Any) -> bool:
     if a is b:
         return True
     if isinstance(a, tuple):
-        return len(a) == len(b) and all(map(same, a, b))
+        # Plain numbers go first: if they differ, no guard is needed.
+        is_possible = len(a) == len(b) and all([x == y for x, y in zip(a, b) if type(x) is type(y) is int])
+        return is_possible and all(map(same, a, b))
     size = a if type(a) is Size else b if type(b) is Size else None
     return a == b if size is None else size.symbols.same(a, b)
 

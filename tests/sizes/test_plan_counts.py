@@ -46,6 +46,11 @@ def test_one_plan_serves_every_batch_after_the_first(rng):
     assert counted(lambda x: F.normalize(x, eps=0.123), batches)[0] == 2
 
 
+def test_a_length_that_happens_to_equal_the_batch_needs_no_plan():
+    model = Formula(lambda x: np.tanh(x + np.sin(x[0])))
+    assert counted(fo.freeze(model), [ones(8, length, 4) for length in (20, 30, 8, 4)])[0] == 2
+
+
 class Listener(fo.Module):
     def __init__(self):
         super().__init__()
