@@ -15,7 +15,7 @@ NAMES = {
     "+": "add", "*": "multiply", "//": "floor_divide", "ceil_div": "ceil_divide", "/": "divide", "**": "power",
     "<": "less", "<=": "less_equal", "==": "equal", "!=": "not_equal", "&": "and", "|": "or", "^": "xor", "<<": "shift",
 }  # fmt: skip
-OF_REALS = ("/", "**", "sqrt", "single", "floor", "two_singles")  # whatever their operands are
+ROUNDING = ("single", "floor", "two_singles")  # they take only reals
 
 
 class Tape:
@@ -71,14 +71,14 @@ class Tape:
         if type(x) is not Size:
             bits = struct.pack("d" if isinstance(x, float) else "q", x)
             return self._constants.setdefault(bits, ~len(self._constants))
-        registers, pending = self._registers, [x]
-        while pending:
-            size = pending[-1]
-            if size.key in registers:
-                pending.pop()
-            elif missing := [each for each in size.operands if type(each) is Size and each.key not in registers]:
-                pending += missing
-            else:
+        if x.key not in (registers := self._registers):
+            pending, missing = [x], {x.number: x}
+            for size in pending:
+                for each in size.operands:
+                    if type(each) is Size and each.key not in registers and each.number not in missing:
+                        pending.append(missing.setdefault(each.number, each))
+            for number in sorted(missing):  # so each comes after its operands
+                size = missing[number]
                 registers[size.key] = size.operands[0] if size.symbol == "word" else self._calculate(size)
         return registers[x.key]
 
@@ -87,10 +87,8 @@ class Tape:
         if name == "select":
             operand = self._real if size.kind is float else self._register
             return self._step(name, self._register(operands[0]), *map(operand, operands[1:]))
-        if size.symbol in OF_REALS or isinstance(operands[0], float) or isinstance(operands[-1], float):
-            return self._step(
-                name if name in ("single", "floor", "two_singles") else f"real_{name}", *map(self._real, operands)
-            )
+        if size.kind is float or name in ROUNDING or (size.kind is bool and any(map(_is_real, operands))):
+            return self._step(name if name in ROUNDING else f"real_{name}", *map(self._real, operands))
         return self._step(name, *map(self._register, operands))
 
     def _real(self, x: Any) -> int:
@@ -104,3 +102,7 @@ class Tape:
         assert self.symbols is not None
         self._steps.append((OPERATIONS[name], a, b, c))
         return self.symbols.word_count + len(self._steps) - 1
+
+
+def _is_real(x: Any) -> bool:
+    return (x.kind if type(x) is Size else type(x)) is float

@@ -350,7 +350,7 @@ class Symbols:
             key += (more[0].key if type(more[0]) is Size else repr(more[0]),)  # type: ignore[assignment]
         found = self._known.get(key)
         if found is None:
-            found = self._calculated(symbol, [self._operand(x) for x in (a, b, *more)])
+            found = self._calculated(symbol, [*map(self._operand, (a, b, *more))])
             if self.is_open:
                 self._known[key] = found
         return found
@@ -364,7 +364,7 @@ class Symbols:
 
     def _calculated(self, symbol: str, operands: list[Any]) -> Any:
         a, b = operands[-2:]
-        kinds = [x.kind if type(x) is Size else type(x) for x in (a, b)]
+        kinds = a.kind if type(a) is Size else type(a), b.kind if type(b) is Size else type(b)
         kind = kind_of(symbol, *kinds)
         example = kind(OPERATORS[symbol](*[x.example if type(x) is Size else x for x in operands]))
         if type(a) is not Size and type(b) is not Size and type(operands[0]) is not Size:
