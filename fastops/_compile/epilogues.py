@@ -1,6 +1,7 @@
 """Fuses a node into the one that makes its operand: a bias, a residual, an activation, or a frozen batch norm.
 
-The fused node has further inputs, which its attribute `fused` names, and may have an `activation` and a `ceiling`.
+The fused node has further inputs, which its attribute `fused` names, and may have an `activation`. That may have the
+numbers that kernels/epilogue.h lists.
 """
 
 from collections.abc import Callable
@@ -22,6 +23,7 @@ ACTIVATIONS: dict[Op, Activation] = {
     activations.relu: Activation.RELU,
     activations.plain_softplus: Activation.SOFTPLUS,
     activations.gelu: Activation.GELU,
+    activations.hardswish: Activation.HARDSWISH,
 }
 GATES: dict[Op, Activation] = {activations.relu_grad: Activation.RELU, activations.softplus_gate: Activation.SOFTPLUS}
 PRODUCER = Is(lambda op: op.has_epilogue, name="producer", readers=1)
@@ -110,6 +112,19 @@ def _ceiling(schedule: Schedule, producer: Node, last: Node, bound: Value) -> No
     after_relu = attributes.get("activation") is Activation.RELU and "gate" not in attributes.get("fused", ())
     fits = after_relu and "ceiling" not in attributes and ceiling > 0
     return producer.with_attributes(ceiling=ceiling) if fits else None
+
+
+@_epilogue(Is((multiply, add), PRODUCER, "term", name="last"))
+def _stretch_and_lift(schedule: Schedule, producer: Node, last: Node, term: Value) -> Node | None:
+    """PaddleOCR's networks learn a factor and a term after each hardswish."""
+    attributes = producer.attributes
+    if attributes.get("activation") is not Activation.HARDSWISH or "lift" in attributes:
+        return None
+    if not (weight := folding.single_weight(schedule.graph, term)):
+        return None
+    if last.op is add:
+        return producer.with_attributes(stretch=attributes.get("stretch", 1.0), lift=weight)
+    return None if "stretch" in attributes else producer.with_attributes(stretch=weight)
 
 
 @_epilogue(Is(tuple(GATES), "activated", PRODUCER, name="last"))

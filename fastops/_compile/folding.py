@@ -12,6 +12,7 @@ from fastops._ops.convolution import conv2d
 from fastops._ops.elementwise import multiply
 from fastops._ops.products import product
 from fastops._plan import stored
+from fastops._support import symbolic
 
 
 def _fixed(graph: Graph, value: Value) -> Held | None:
@@ -38,6 +39,12 @@ def _contents(held: Held) -> np.ndarray:
     return held.array
 
 
+def single_weight(graph: Graph, value: Value) -> float | None:
+    """The number in a vector of one element that never changes. A plain number might be symbolic in another plan."""
+    held = _fixed(graph, value) if symbolic.same(value.shape, (1,)) else None
+    return float(_contents(held).item()) if held and held.array.ndim else None
+
+
 def frozen_norm(graph: Graph, producer: Node, norm: Node) -> Node | None:
     by_channel = producer.op is conv2d or (producer.op is product and producer.outputs[0].ndim == 2)
     given = [norm.input(name) for name in ("weight", "bias", "mean", "variance")]
@@ -58,7 +65,9 @@ def arithmetic(graph: Graph, producer: Node, node: Node, other: Value) -> Node |
     if not (producer.op is conv2d or is_frozen_norm) or y.shape[1] < 2:
         return None
     by_channel = (1,) * (y.ndim - other.ndim) + other.shape == (1, y.shape[1]) + (1,) * (y.ndim - 2)
-    if not (by_channel or other.shape == (1,)) or not (found := _vectors(graph, other)) or not np.isfinite(found).all():
+    if not (by_channel or single_weight(graph, other)):
+        return None
+    if not (found := _vectors(graph, other)) or not np.isfinite(found).all():
         return None
     ones = np.ones(y.shape[1])
     scale, shift = (found[0] * ones, 0 * ones) if node.op is multiply else (ones, found[0] * ones)

@@ -20,7 +20,7 @@ class Lowering(Builder):
         self.joined: dict[Value, Buffer] = {}  # concatenated images, and their parts, whose pixels have gaps there
         self.taken: set[Storage] = set()  # the temporaries that a `private` node has given away
         self.ends: dict[Value, int] = {}  # how many primitives there were once a value was made
-        self.fused: dict[str, Any] = {}  # the node's addend, gate, activation and ceiling, where it has them
+        self.fused: dict[str, Any] = {}  # the node's addend, gate, and activation with its numbers, where it has them
 
     def output(self, value: Value, order: Shape | None = None) -> Buffer:
         """Dense memory for one of the node's outputs."""

@@ -18,7 +18,7 @@ from fastops._support.symbolic import cached, ceil_div, even_block, minimum
 class Activation(IntEnum):
     """Those that an epilogue can apply; as in fastops/kernels/epilogue.h."""
 
-    NONE, RELU, SOFTPLUS, GELU = range(4)
+    NONE, RELU, SOFTPLUS, GELU, HARDSWISH = range(5)
 
 
 def copy(b: Builder, x: Buffer, y: Buffer) -> None:

@@ -5,7 +5,7 @@
 #include "fastops/kernel.h"
 
 // fastops/_plan/moves.py has the same numbers.
-enum { NONE, RELU, SOFTPLUS, GELU };
+enum { NONE, RELU, SOFTPLUS, GELU, HARDSWISH };
 
 // Forward: result = activation(value + bias + addend).
 // Backward, with a gate: result = (value + addend) * the activation's slope where it gave `gate`.
@@ -13,7 +13,8 @@ RECORD(epilogue, {
     const real *bias;          // one for each column
     const real *addend, *gate; // laid out like the result; the addend may be the result itself
     dim activation;
-    double ceiling; // of a ReLU, unless it is 0
+    double ceiling;       // of a ReLU, unless it is 0
+    double stretch, lift; // unless the first is 0, a hardswish's result is times that, plus the second
 });
 
 INLINE vec relu(vec x) { return vmax(vzero(), x); }
@@ -21,16 +22,21 @@ INLINE vec bounded_relu(const epilogue *e, vec x) {
     return e->ceiling != 0 ? vmin(vset((real)e->ceiling), relu(x)) : relu(x);
 }
 INLINE vec relu_grad(vec dy, vec x) { return vselect(vless_equal(x, vzero()), vzero(), dy); }
+INLINE vec hardsigmoid(vec x) { return vmin(vset(1), vmax(vzero(), (x + vset(3)) * vset((real)(1.0 / 6)))); }
+INLINE vec hardswish(vec x) { return above_lowest(x) * hardsigmoid(x); }
 
 INLINE vec add_terms(const epilogue *e, vec value, dim at, dim column, dim n) {
     if (e->bias) value += vload_n(e->bias + column, n);
     return e->addend ? value + vload_n(e->addend + at, n) : value;
 }
 
-// Softplus or GELU. Only softplus has a gate, since GELU's slope does not follow from its result.
+// Softplus, GELU or hardswish. Only softplus has a gate, since the others' slopes do not follow from results.
 INLINE void finish_smooth_each(const int N, const epilogue *e, vec *value, const dim *at, const dim *n) {
     if (e->activation == GELU) {
         vgelu_each(N, 0, value);
+    } else if (e->activation == HARDSWISH) {
+        EACH(value[v] = hardswish(value[v]));
+        if (e->stretch != 0) EACH(value[v] = vfma(value[v], vset((real)e->stretch), vset((real)e->lift)));
     } else if (!e->gate) {
         vsoftplus_each(N, value);
     } else {
@@ -54,9 +60,22 @@ INLINE vec finish(const epilogue *e, vec value, dim at, dim column, dim n) {
 // Finishes and stores a block of sums. Row i goes to result + rows[i] + column.
 NOINLINE void finish_block(const epilogue *post, const real *sums, dim sums_row, real scale, real *result,
                            const dim *rows, dim row_count, dim column, dim columns) {
+    dim j = 0;
+    // A hardswish is so short that the tests of the loops below would take most of its time.
+    if (post->activation == HARDSWISH && !post->addend && scale == 1) {
+        const int stretches = post->stretch != 0;
+        const vec stretch = vset((real)post->stretch), lift = vset((real)post->lift);
+        for (; j + LANES <= columns; j += LANES) {
+            const vec bias = post->bias ? vload(post->bias + column + j) : vset((real)-0.0);
+            for (dim i = 0; i < row_count; i++) {
+                const vec y = hardswish(vload(sums + i * sums_row + j) + bias);
+                vstore(result + rows[i] + column + j, stretches ? vfma(y, stretch, lift) : y);
+            }
+        }
+        if (j == columns) return;
+    }
     const epilogue e = *post;
     const int N = BUNCH;
-    dim j = 0;
     for (; e.activation > RELU && j + N / 2 * LANES <= columns; j += N / 2 * LANES) {
         for (dim i = 0; i < row_count; i += 2) { // two rows at a time; an odd last row is finished twice over
             vec value[BUNCH];

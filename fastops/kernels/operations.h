@@ -45,8 +45,6 @@ INLINE vec silu_slope(vec x) {
     return share * vfma(vfinite(x) * decay, share, vselect(vless(x, vzero()), decay, vset(1)));
 }
 
-INLINE vec hardsigmoid(vec x) { return vmin(vset(1), vmax(vzero(), (x + vset(3)) * vset((real)(1.0 / 6)))); }
-
 INLINE vec hardswish_slope(vec x) {
     const vec between = vfma(x, vset((real)(1.0 / 3)), vset(0.5));
     return vselect(vless_equal(x, vset(-3)), vzero(), vselect(vless_equal(vset(3), x), vset(1), between));
@@ -115,7 +113,7 @@ INLINE vec condition(vmask m) { return vselect(m, vset(1), vzero()); }
     X(silu, 1, above_lowest(a) * vsigmoid(a)) \
     X(silu_slope, 1, silu_slope(a)) \
     X(hardsigmoid, 2, hardsigmoid(a)) \
-    X(hardswish, 2, above_lowest(a) * hardsigmoid(a)) \
+    X(hardswish, 2, hardswish(a)) \
     X(hardswish_slope, 2, hardswish_slope(a)) \
     X(binary_cross_entropy, 1, binary_cross_entropy(a, b, c)) \
     X(binary_cross_entropy_slope, 1, binary_cross_entropy_slope(a, b, c))

@@ -54,6 +54,26 @@ def test_a_ceiling_joins_the_relu(isa, dtype, rng, form, activation, fused):
         assert np.isnan(fo.freeze(model)(x * np.nan)).all()
 
 
+@pytest.mark.parametrize(
+    ("after", "passes"),
+    [
+        (lambda y, a, b: y, 0),
+        (lambda y, a, b: a * y + b, 0),
+        (lambda y, a, b: y + b, 0),
+        (lambda y, a, b: y * a * a, 1),
+        (lambda y, a, b: (y + b) * a, 1),
+        (lambda y, a, b: y * np.zeros(1) + b, 1),
+    ],
+)
+def test_a_hardswish_joins_with_its_factor_and_term(isa, dtype, rng, form, after, passes):
+    x = channels_last(rng.normal(size=(2, 19, 5, 9)).astype(dtype) * 4)
+    for layer in fo.Conv2d(19, 37, 3), fo.Conv2d(19, 19, 3, groups=19), fo.FC(19 * 45, 7), fo.BatchNorm(19):
+        scaled = Formula(lambda y: after(y, np.array([-1.5]), np.array([0.25])))
+        y, primitives = frozen(model := fo.Sequential(layer, fo.Hardswish(), scaled, dtype=dtype), x)
+        assert_close(y, apart(model, x))
+        assert kernels_of(primitives).count("map") == passes
+
+
 def test_groups_take_winograds_form_one_by_one(isa, dtype, rng, form):
     layer = whole(fo.Conv2d(21, 57, 3, padding=1, groups=3), rng)
     model = fo.Sequential(fo.Add(layer, whole(fo.Conv2d(21, 57, 1), rng)), fo.ReLU(), dtype=dtype)

@@ -7,6 +7,7 @@ import warnings
 
 import numpy as np
 import pytest
+from changing import check_series
 from helpers import ROOT, assert_close, kernels_of, run_python
 from onnx_graphs import check, normal, onnx, onnxruntime
 
@@ -164,8 +165,14 @@ def test_paddles_hardswish_between_learned_numbers(write):
     nodes = """c = Conv(x, w)  d = Mul(scale, c)  e = Add(d, shift)
         f = Add(e, three)  g = Clip(f, zero, six)  h = Mul(e, g)  y = Div(h, divisor)"""
     path = write(f"(float[n, 4, 5, 5] x) => (float[n, 8, 5, 5] y) {{ {constants} {nodes} }}", 13, w=normal(8, 4, 1, 1))
-    kinds = [each.detail if each.kernel == "map" else each.kernel for each in check(path, normal(2, 4, 5, 5))]
-    assert kinds[-2:] == ["conv", "hardswish 400"]
+    last = check(path, normal(2, 4, 5, 5))[-1]
+    assert last.kernel == "conv" and last.detail.endswith("+bias +hardswish")
+
+
+def test_a_size_is_not_folded_into_weights(write):
+    nodes = "c = Conv(x, w)  s = Shape<start=3>(x)  f = Cast<to=1>(s)  y = Mul(c, f)"
+    path = write(f"(float[1, 4, 5, n] x) => (float[1, 8, 5, n] y) {{ {nodes} }}", 15, w=normal(8, 4, 1, 1))
+    check_series(fo.freeze(fo.load_model(path)), [normal(1, 4, 5, n) for n in (7, 11, 13)], same_pipelines=False)
 
 
 def test_a_patterns_inner_values_can_be_tapped(write):

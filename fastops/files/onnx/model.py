@@ -68,6 +68,8 @@ class OnnxModel(LoadedModel):
         is_plain = not any(isinstance(x, Traced) for x in inputs)
         if is_data and is_plain and self._grows_with_sizes(step, inputs):
             inputs, is_plain = _for_graph(inputs, rule.known), False
+        elif is_data and not is_plain and step.operator in END_PATTERNS:
+            inputs = [_as_number(x) if name in self._sized else x for name, x in zip(step.inputs, inputs)]
         has_sizes = step.operator not in OF_SHAPES and any(type(x) is np.ndarray and x.dtype == object for x in inputs)
         dtypes = [values.get((name, "dtype")) for name in step.inputs] if has_sizes else []
         with np.errstate(all="ignore"):
@@ -113,6 +115,12 @@ class OnnxModel(LoadedModel):
 
     def _handed_out(self, value: Any) -> Traced:
         return lifted(value)
+
+
+def _as_number(x: Any) -> Any:
+    """A size in a vector of its own must not pass for a weight, which a predictor may fold."""
+    is_single = type(x) is np.ndarray and x.shape == (1,) and x.dtype.kind == "f"
+    return lifted(x.reshape(())).reshape(1) if is_single else x
 
 
 def _for_graph(inputs: list[Any], known: Collection[int]) -> list[Any]:
