@@ -4,6 +4,7 @@ The cache grows with every character, and one plan serves all of its lengths.
 """
 
 import argparse
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -124,6 +125,7 @@ def main() -> None:
     begin, drawn = time.perf_counter(), sample(predict, [numbers[each] for each in prompt], arguments.temperature, rng)
     sampled = "".join(alphabet[next(drawn)] for _ in range(arguments.characters))
     print(f"sampled {len(sampled) / (time.perf_counter() - begin):,.0f} characters a second, planning included:\n")
+    sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack the text's letters
     print(prompt + sampled)
 
 

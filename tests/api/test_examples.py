@@ -80,6 +80,12 @@ def test_gpt(run_example, tmp_path):
     assert "UTF-8" in run_example("gpt.py", "fox.txt", status=2)
 
 
+def test_gpt_prints_letters_that_the_terminal_lacks(run_example, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    (tmp_path / "cafe.txt").write_text("caf\xe9 " * 300, encoding="utf-8")
+    assert "caf\\xe9 caf" in run_example("gpt.py", "cafe.txt", "--steps", "1", "--characters", "5")
+
+
 def test_gpts_cache_gives_the_logits_of_the_whole_text(example_module, rng):
     needs("tqdm")
     predict, ids = fo.freeze(example_module("gpt").GPT(11)), rng.integers(0, 11, (2, 20))
