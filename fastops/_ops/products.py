@@ -146,6 +146,5 @@ def fsp(x: Value, y: Value) -> Value:
         raise ValueError(f"x and y must agree in N, H and W, got shapes {x.shape} and {y.shape}")
     pixels = x.shape[2] * x.shape[3]
     first, second = (reshape(maps, (*maps.shape[:2], pixels)) for maps in (x, y))
-    return product(
-        first, swap_last_two(second), scale=nan if symbolic.same(pixels, 0) else 1 / pixels
-    )  # NumPy's mean of nothing
+    scale = nan if symbolic.same(pixels, 0) else 1 / pixels  # NumPy's mean of nothing
+    return product(first, swap_last_two(second), scale=scale)

@@ -56,11 +56,9 @@ class Interpolation(NamedTuple):
 
 
 def _scale(name: str, given: Any) -> Any:
-    checks.number(name, symbolic.example(given), 1 / checks.LARGEST_SETTING, checks.LARGEST_SETTING)
-    (
-        symbolic.holds(given >= 1 / checks.LARGEST_SETTING),
-        symbolic.holds(given <= checks.LARGEST_SETTING),
-    )  # as the example is
+    limits = 1 / checks.LARGEST_SETTING, checks.LARGEST_SETTING
+    checks.number(name, symbolic.example(given), *limits)
+    symbolic.keep_within(given, *limits)
     return given
 
 

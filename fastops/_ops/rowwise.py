@@ -152,7 +152,7 @@ class LayerNorm(Op):
         return self.node(arrange(x), arrange(weight), arrange(bias), eps=eps, centred=centred)
 
     def infer(self, x: Value, weight: Value, bias: Value, *, eps: float, centred: bool) -> Sequence[Value]:
-        schema.check_rank("the weight", weight, maximum(weight.ndim, 1), filled=True)
+        schema.check_rank("the weight", weight, max(weight.ndim, 1), filled=True)
         schema.check_shape("bias", bias, weight.shape)
         if not symbolic.agree(x.shape[-weight.ndim :], weight.shape):
             raise ValueError(f"the shape of x must end in {weight.shape}, got {x.shape}")

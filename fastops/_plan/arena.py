@@ -52,9 +52,9 @@ def place(lifetimes: dict[Storage, tuple[int, int]], slot: int, symbols: Symbols
 
 
 def stack(storages: Iterable[Storage], slot: int) -> int:
-    """As `place`, for storages that all stay."""
+    """As `place`, for storages that all stay. The offsets are plain formulas, so a backward can calculate them too."""
     size = 0
     for storage in storages:
         storage.slot, storage.offset = slot, size
-        size += round_up(storage.nbytes, LINE) | LINE
+        size += round_up(storage.nbytes, LINE) | LINE  # as `room_for` in fastops/kernels/host/sizes.c
     return size

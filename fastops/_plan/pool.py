@@ -41,8 +41,8 @@ class Sliding(NamedTuple):
         """Below 1 if the kernel does not fit."""
         return (size + self.before + self.after + self.overhang - self.span) // self.stride + 1
 
-    def windows(self, size: int, count_padding: bool, divisor: int = 0) -> "Axis":
-        return Axis(size, self.count(size), *self[:5], count_padding, divisor)
+    def windows(self, size: int, count_padding: bool) -> "Axis":
+        return Axis(size, self.count(size), *self[:5], count_padding)
 
 
 class Axis(NamedTuple):

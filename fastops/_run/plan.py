@@ -12,10 +12,8 @@ from fastops._run.trace import Trace
 from fastops._trace import structure
 
 Self = TypeVar("Self", bound="Plan")
-COPY_BYTES, TRACE_BYTES = (
-    2000,
-    1000,
-)  # about what Python keeps for a copy of a plan, and for each layer that a trace guards
+COPY_BYTES = 2000  # about what Python keeps for a copy of a plan
+TRACE_BYTES = 1000  # and for each layer that a trace guards
 
 
 class Plan:

@@ -9,7 +9,10 @@ observers: set[Callable[[str, float], None]] = set()  # each takes "tracing" or 
 
 @contextmanager
 def timed(activity: str) -> Iterator[None]:
-    start = perf_counter() if observers else None  # a traced function that reads a clock is not cached
+    if not observers:  # a traced function that reads a clock is not cached
+        yield
+        return
+    start = perf_counter()
     yield
-    for report in observers.copy() if start is not None else ():
-        report(activity, perf_counter() - (start or 0))
+    for report in observers.copy():
+        report(activity, perf_counter() - start)

@@ -156,7 +156,7 @@ def size(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> Any:
     checked = integer(name, symbolic.example(value), least, most)
     if type(value) is not symbolic.Size:
         return checked
-    symbolic.holds(value >= least), symbolic.holds(value <= most)  # as the example is
+    symbolic.keep_within(value, least, most)
     return value
 
 

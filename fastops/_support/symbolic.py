@@ -124,6 +124,12 @@ def holds(condition: Any) -> bool:
     return condition.symbols.holds(condition) if type(condition) is Size else bool(condition)
 
 
+def keep_within(x: Any, least: Any, most: Any) -> None:
+    """For a number whose example has been checked: the plan then serves no call in which it is out of that range."""
+    holds(x >= least)
+    holds(x <= most)
+
+
 def is_empty(shape: Iterable[Any]) -> bool:
     """For a check or a shortcut. An export takes a free size not to be 0."""
     return any([same(size, 0) for size in shape])

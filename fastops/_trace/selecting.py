@@ -19,9 +19,8 @@ Indices = Traced | np.ndarray
 
 def _indices(given: Any) -> Indices:
     found = operand(given, "an index")
-    found = (
-        found if isinstance(found, Traced) or found.ndim or found.dtype.kind != "i" else lift(found)
-    )  # may be symbolic
+    if not isinstance(found, Traced) and not found.ndim and found.dtype.kind == "i":  # it may be symbolic
+        found = lift(found)
     if found.dtype.kind == "b":
         raise TypeError(
             "a boolean index cannot be traced, because the result's shape would depend on values. "
@@ -42,9 +41,8 @@ def _checked(indices: Indices, axis: int, size: int, name: str) -> Value:
         if not -size <= int(index) < size:
             raise IndexError(f"{name}: {indexing.out_of_range(index, axis, size)}")
     places = as_dtype(indices.astype(INT64), INT64)
-    return (
-        ew.add(places, ew.multiply(as_dtype(np.asarray(indices < 0), INT64), size)) if (indices < 0).any() else places
-    )
+    from_end = np.asarray(indices < 0)
+    return ew.add(places, ew.multiply(as_dtype(from_end, INT64), size)) if from_end.any() else places
 
 
 def gather(x: Value, first: int, indices: Sequence[Value]) -> Value:

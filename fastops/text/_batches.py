@@ -9,7 +9,7 @@ from fastops._support import migrations
 from fastops.text._tokenizer import Tokens
 
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]  # ids, offsets and type ids
-Padding = migrations.Dropped
+Padding = migrations.Dropped  # 85bf80b's pickles of text predictors name it
 
 MOST_ROWS = 1536  # enough to repay reading the weights, while the values between layers stay in the cache
 

@@ -236,9 +236,8 @@ def cumulative_sum(x: Array, axis: Array, exclusive: int = 0, reverse: int = 0) 
     (along,), way = sizes(axis), -1 if reverse else 1
     x = np.moveaxis(x, along, 0)[::way]
     length = x.shape[0]
-    if (
-        current().for_file and isinstance(length, Size) and x.dtype.kind == "i"
-    ):  # as for the positions of tokens; no count of passes holds
+    # As for the positions of tokens. In a file no count of passes holds for all lengths.
+    if current().for_file and isinstance(length, Size) and x.dtype.kind == "i":
         places = Traced(indexing.places(x.shape[0]))
         earlier = np.greater_equal(np.subtract(places[:, None], exclusive), places)
         return np.moveaxis(np.einsum("ij,j...->i...", earlier, x)[::way], 0, along)

@@ -74,13 +74,8 @@ class OnnxModel(LoadedModel):
         dtypes = [values.get((name, "dtype")) for name in step.inputs] if has_sizes else []
         with np.errstate(all="ignore"):
             if is_data and (not is_plain or not rule.folds or current().for_file):
-                takes_view = (
-                    step.operator == "Gather"
-                    and type(inputs[1]) is np.ndarray
-                    and not inputs[1].ndim
-                    and not current().for_file
-                )
-                made = function(*_ready_for_graph(inputs, [1] if takes_view else rule.known, dtypes), **attributes)
+                known = [1] if _gathers_a_view(step, inputs) else rule.known
+                made = function(*_ready_for_graph(inputs, known, dtypes), **attributes)
             elif not has_sizes:
                 made = function(*inputs, **attributes)
             elif current().for_file:
@@ -106,15 +101,20 @@ class OnnxModel(LoadedModel):
     def _sized(self) -> set[Name]:
         """The values that follow from shapes, if any input has a free axis."""
         found: set[Name] = set()
-        for step in (
-            self._listing.steps if any(port.shape is None or None in port.shape for port in self.inputs) else ()
-        ):
+        if not any(port.shape is None or None in port.shape for port in self.inputs):
+            return found
+        for step in self._listing.steps:
             if step.operator in OF_SHAPES or not found.isdisjoint(step.inputs):
                 found.update(filter(None, step.outputs))
         return found
 
     def _handed_out(self, value: Any) -> Traced:
         return lifted(value)
+
+
+def _gathers_a_view(step: Step, inputs: list[Any]) -> bool:
+    """Whether it is a Gather by a single number, which a plan takes as an index even if it is symbolic."""
+    return step.operator == "Gather" and type(inputs[1]) is np.ndarray and not inputs[1].ndim and not current().for_file
 
 
 def _as_number(x: Any) -> Any:
