@@ -20,8 +20,10 @@ cdef extern from "fastops/stream.h":
         fo_argument arguments[FO_MAX_WORDS]
     ctypedef struct fo_pace:
         pass
+    ctypedef struct fo_measure:
+        pass
     void fo_run(const fo_primitive *, int64_t count, const int64_t *slots, const int64_t *sizes, int threads,
-                double cycles, fo_pace *, double *seconds) nogil
+                double cycles, fo_pace *, fo_measure *) nogil
 
 cdef enum:
     TRANSIENT_SLOT = 1
@@ -179,8 +181,7 @@ cdef class Executable:
         cdef Code code = self.code
         cdef Py_ssize_t at = SIZES_SLOT + 1
         cdef int64_t[3] fault = [0, 0, 0]
-        cdef cnp.ndarray block = None, times = None
-        cdef double *seconds = NULL
+        cdef cnp.ndarray block = None, measures = None
         assert len(inputs) == code.input_count and self.sizes is not None
         cdef const int64_t *sizes = <const int64_t *>PyBytes_AS_STRING(self.sizes)
         runs += 1
@@ -193,8 +194,8 @@ cdef class Executable:
         if self.transient_bytes:
             block = workspace.take(self.transient_bytes)
         if is_timed and listening:
-            times = np.zeros(code.count)
-            seconds = <double *>cnp.PyArray_DATA(times)
+            measures = np.zeros((code.count, 2))
+        cdef fo_measure *measured = <fo_measure *>address_of(measures)
 
         cdef int64_t *slots = <int64_t *>PyMem_Malloc(8 * (at + len(inputs) + len(outputs)) + code.restored_bytes)
         if slots == NULL:
@@ -209,7 +210,7 @@ cdef class Executable:
             at += 1
         self.copy_restored(<char *>(slots + at), False)
         with nogil:
-            fo_run(code.pipeline, code.count, slots, sizes, self.threads, self.cycles, &code.pace, seconds)
+            fo_run(code.pipeline, code.count, slots, sizes, self.threads, self.cycles, &code.pace, measured)
         if fault[0]:
             self.copy_restored(<char *>(slots + at), True)
         PyMem_Free(slots)
@@ -218,9 +219,9 @@ cdef class Executable:
             workspace.give(block)
         if fault[0]:
             raise self.explain(fault[0], fault[1], fault[2])
-        if times is not None:
+        if measures is not None:
             for report in listening.copy():
-                report(self, times)
+                report(self, measures)
         return outputs
 
     cdef void copy_restored(self, char *backup, bint back):

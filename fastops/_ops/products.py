@@ -11,7 +11,7 @@ from fastops._graph.value import Value
 from fastops._ops import shapes, sums, weights
 from fastops._ops.lowering import Lowering
 from fastops._ops.shapes import as_matrix, reshape, swap_last_two
-from fastops._plan import gemm, int8_filter, moves, quantisation
+from fastops._plan import gemm, int8_filter, moves, quantisation, sparse
 from fastops._plan.buffer import Buffer
 from fastops._plan.builder import Builder
 from fastops._plan.forms import BFLOAT16_WORD, INT8_WORD
@@ -97,7 +97,8 @@ def _operands(
         matrix = weights.scaled(b, right, factor, 1)
         return (matrix if word is None else quantisation.in_pairs(b, matrix, 0)).reshape(*like.shape)
 
-    return left, gemm.Packed(gemm.pack_filter(b, source, like, make, panel), columns)
+    panels = gemm.pack_filter(b, source, like, make, panel)
+    return left, gemm.Packed(panels, columns, is_finite=sparse.is_finite(b.table(left.dtype), source, panels, columns))
 
 
 product = Product()

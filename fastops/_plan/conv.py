@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastops._plan import gemm, moves, reduce, window
+from fastops._plan import gemm, moves, reduce, sparse, window
 from fastops._plan.buffer import SAMPLE_SCALE, Buffer
 from fastops._plan.builder import Builder, Unchanging
 from fastops._plan.forms import INT8_WORD
@@ -158,6 +158,11 @@ def _has_short_rows(x: Shape, y: Shape, g: Geometry) -> bool:
     return short and not _spreads(x, y, g)
 
 
+def _skips(table: Table, variant: Variant, x: Buffer, y: Buffer, g: Geometry) -> bool:
+    """Whether its tasks may skip the zeros of x."""
+    return g.groups == 1 and not variant.paired and sparse.suits(table, variant.panel, x.shape[1], y.shape[1])
+
+
 @repeatable
 def convolve(b: Builder, variant: Variant, x: Buffer, packed: Buffer, y: Buffer, g: Geometry, **post: Any) -> None:
     """y = the epilogue of the convolution. y's pixels may have gaps between them, and the padding may be negative."""
@@ -184,10 +189,14 @@ def convolve(b: Builder, variant: Variant, x: Buffer, packed: Buffer, y: Buffer,
         )
         return
     (panels, steps, _), goal = packed.shape, b.task_goal(variant.cycles)
+    skips = _skips(table, variant, x, y, g)
+    fetch_filter, pixel_bytes = packed.nbytes > resident // 2, x.shape[1] * table.itemsize
+    if skips and fetch_filter:  # sparse tiles are soon through a filter, and then wait for the next, or for their lists
+        goal, pixel_bytes = minimum(goal, Target.SPARSE_TASKS * b.threads), min(pixel_bytes, Target.SPARSE_PIXEL_BYTES)
     # Threads split the larger of the images and the filter, so that each touches only its part of that one.
     panel_parts = select(packed.size > x.size + y.size, minimum(panels, goal), 1)
     most_pixels = clipped(ceil_div(pixels * panel_parts, goal), Target.FEWEST_PIXELS, Target.BLOCK_PIXELS)
-    blocks = _cut(table, x.shape, y.shape, g, False, most_pixels)
+    blocks = window.cut(x.shape, y.shape, g, pixel_bytes, most_pixels, False)
     panel_block = even_block(panels, ceil_div(panels, ceil_div(goal, blocks.number)))
     # Short sums are soon done, so the output is better written a pixel at a time than a panel at a time.
     together = 1 if variant.paired or g.groups > 1 else max(b.target.l1_bytes // (packed.nbytes // panels), 1)
@@ -197,12 +206,14 @@ def convolve(b: Builder, variant: Variant, x: Buffer, packed: Buffer, y: Buffer,
     if x.dtype == INT8_WORD:  # exact sums stay whole
         chain = dict(chain_y=g.taps[0], chain_x=g.taps[1], chain_steps=x.shape[1], sums_tap=panels * variant.panel)
         scratch += [4 * chain["sums_tap"], SAMPLE_SCALE.itemsize * blocks.pixels]
+    if skips:
+        scratch.append(sparse.room(table, blocks.pixels, prod(chain.values())))
     b.emit(
         "conv", x.dtype, blocks.number * ceil_div(panels, panel_block), variant.cycles, scratch=scratch,
         columns=y.shape[1] // g.groups, panel=variant.panel, paired=variant.paired, panel_block=panel_block,
-        filter_panel=packed.strides[0], fetch_filter=packed.nbytes > resident // 2, together=together,
+        filter_panel=packed.strides[0], fetch_filter=fetch_filter, together=together,
         by_pixels=panel_parts == 1, fetch_x=not streams and fetch_x, fetch_y=not streams,
-        **chain, **_window(blocks, x, y) | _in_steps(table, x, y, g, 1), **post,
+        **sparse.allowed(table, skips), **chain, **_window(blocks, x, y) | _in_steps(table, x, y, g, 1), **post,
     )  # fmt: skip
 
 
@@ -218,7 +229,10 @@ def forward(
     if y.size:
         variant = best_variant(b.table(x.dtype), x.shape, y.shape, g)
         like = x._replace(shape=(g.groups, prod(g.taps), x.shape[1] // g.groups, y.shape[1] // g.groups))
-        convolve(b, variant, x, pack(b, variant, source, like, make_filter), y, g, **post)
+        packed = pack(b, variant, source, like, make_filter)
+        if _skips(b.table(x.dtype), variant, x, y, g):
+            post["b_is_finite"] = sparse.is_finite(b.table(x.dtype), source, packed, y.shape[1])
+        convolve(b, variant, x, packed, y, g, **post)
 
 
 def _suits_taps(blocks: Blocks, x: Shape, g: Geometry, paired: bool) -> bool:
@@ -231,7 +245,8 @@ def _suits_taps(blocks: Blocks, x: Shape, g: Geometry, paired: bool) -> bool:
 @repeatable
 def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> None:
     table, outputs = b.table(x.dtype), dy.shape[1]
-    (cycles, depthwise, panel, paired), columns = best_variant(table, x.shape, dy.shape, g), outputs // g.groups
+    variant, columns = best_variant(table, x.shape, dy.shape, g), outputs // g.groups
+    cycles, depthwise, panel, paired = variant
     blocks = _cut(table, x.shape, dy.shape, g, depthwise, Target.GRAD_BLOCK_PIXELS)
     if (by_taps := not depthwise and _suits_taps(blocks, x.shape, g, paired)) is not False:
         pixel_bytes = select(by_taps, minimum(x.shape[1], Target.TAP_CHANNELS), x.shape[1]) * table.itemsize
@@ -252,14 +267,18 @@ def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> N
         steps, panels = dw.size // outputs >> paired, g.groups * ceil_div(columns << paired, panel)
         # Enough tasks for the threads, each with a part of the gradient that stays in L2 through its split.
         parts = maximum(ceil_div(b.task_goal(cycles), splits), ceil_div(dw.nbytes, b.target.gradient_bytes))
-        panel_block = even_block(panels, ceil_div(panels, parts))
+        skips = _skips(table, variant, x, dy, g)
+        panel_block = even_block(panels, maximum(ceil_div(panels, parts), Target.SPARSE_PANELS if skips else 1))
         step_parts = ceil_div(parts, ceil_div(panels, panel_block))
         step_block = even_block(steps, maximum(ceil_div(steps, step_parts), Target.FEWEST_PIXELS))
         reused = not table.wide_lanes and outputs > panel and step_block >= Target.MANY_ROWS
         packs = paired or columns % table.lanes != 0 or outputs * table.itemsize > Target.NARROW_ROW_BYTES or reused
+        scratch = [*blocks.scratch(steps), 8 * step_block, 8 * step_block, blocks.pixels * panel * table.itemsize]
+        if skips:
+            scratch.append(sparse.room(table, step_block, blocks.pixels))
         b.emit(
             "conv_filter_grad", x.dtype, splits * ceil_div(panels, panel_block) * ceil_div(steps, step_block), cycles,
-            scratch=[*blocks.scratch(steps), 8 * step_block, 8 * step_block, blocks.pixels * panel * table.itemsize],
+            scratch=scratch, **sparse.allowed(table, skips),
             columns=columns, panel=panel, paired=paired, panel_block=panel_block, step_block=step_block, pack_dy=packs,
             by_taps=by_taps, **_window(blocks, x, dy) | _in_steps(table, x, dy, g, 0), **arguments,
         )  # fmt: skip

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from fastops._plan import moves, reduce
+from fastops._plan import moves, reduce, sparse
 from fastops._plan.arena import LINE
 from fastops._plan.buffer import Buffer
 from fastops._plan.builder import Builder, Unchanging
@@ -24,6 +24,7 @@ class Packed(NamedTuple):
     panels: Buffer
     columns: int
     scaling: dict[str, Any] = {}  # of both operands, if they are int8
+    is_finite: bool = False  # that is known
 
 
 def pack_filter(
@@ -163,7 +164,9 @@ def matmul(
 def _best_form(b: Builder, left: Buffer, right: Buffer, result: Buffer, *others: Any) -> None:
     (_, m, k), n, table, is_dot = left.shape, result.shape[2], b.table(left.dtype), False
     if left.strides[2] == right.strides[1] == 1 and k > 1:
-        is_dot = _dot_cycles(table, m, n, k) < tile_cycles(table, m, n, k) + _pack_cycles(table, n, k, True)
+        tiles = tile_cycles(table, m, n, k) + _pack_cycles(table, n, k, True)
+        tiles *= select(sparse.suits(table, table.panel(n), k, n), Target.SPARSE_PROMISE, 1.0)
+        is_dot = _dot_cycles(table, m, n, k) < tiles
     for dot in b.cases(is_dot):
         _product(b, dot, left, right, _batched(result), *others)
 
@@ -191,9 +194,6 @@ def _product(
 ) -> None:  # fmt: skip
     (batch, m, k), n, table = left.shape, result.shape[2], b.table(left.dtype)
     cycles = batch * (_dot_cycles if dot else tile_cycles)(table, m, n, k)
-    if not dot and _repays_transposing(b, table, left, n):
-        transposed = b.temp((batch, m, (ceil_div(k * table.itemsize, LINE) | 1) * LINE // table.itemsize), left.dtype)
-        moves.copy(b, left, left := transposed.slice(2, 0, k))  # rows an odd number of lines apart
     k_split = _k_split(b, left, result, not dot and _streams(right, m), cycles, epilogue)
     count, steps = 1 if k_split is k else maximum(ceil_div(k, k_split), 1), k * table.word_steps
     arguments = dict(
@@ -254,16 +254,6 @@ def _crowds_cache(target: Target, table: Table, step_bytes: int, steps: int, pan
     return unmapped | (step_bytes >= LINE) & (steps * crowding > target.strip_lines) & ((panels > 1) | far)
 
 
-def _repays_transposing(b: Builder, table: Table, left: Buffer, n: int) -> bool:
-    """Whether a transposed A is best copied once and whole, because many blocks of B will each meet all of it."""
-    (_, m, k), size = left.shape, table.itemsize
-    if left.strides[1] != 1 or (is_wide := n >= Target.TRANSPOSING_COLUMNS) is False:
-        return False
-    steps = minimum(k, Target.K_BLOCK_BYTES // size)
-    fits = (m > Target.FEW_ROWS) & (left.nbytes <= Target.LARGEST_TRANSPOSED_BYTES) & (steps >= b.target.strip_lines)
-    return is_wide & fits & _crowds_cache(b.target, table, abs(left.strides[2]) * size, steps, n / table.panel(n))
-
-
 def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k: int) -> dict[str, Any]:
     m, size, streams = left.shape[1], table.itemsize, _streams(right, left.shape[1])
     k_block = k if left.dtype == INT8_WORD else even_block(k, Target.K_BLOCK_BYTES // size, 16)  # exact sums stay whole
@@ -271,7 +261,7 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
     if isinstance(right, Packed):
         n, panel, in_place, transposed = right.columns, right.panels.shape[2], True, False
         form = dict(b=right.panels, b_step=panel, b_column=1, b_panel=right.panels.strides[0], b_padded=True)
-        form.update(right.scaling)
+        form.update(right.scaling, b_is_finite=right.is_finite)
     else:
         n, transposed = right.shape[2], bool(right.strides[2] != 1)
         panel, row_bytes = table.panel(n, m), abs(right.strides[1]) * size
@@ -294,7 +284,8 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
         packing = select(in_place, 0, _pack_cycles(table, columns, k, transposed))
         if waits_for_a is not False:  # a task too narrow to pack A pays as much in waiting for it
             packing += waits_for_a * _pack_cycles(table, rows, k, left.strides[2] != 1)
-        return tile_cycles(table, rows, columns, k) + packing + (rows + columns) * k / table.lanes
+        reading = (rows * (1 + skips * Target.LIST_CYCLES) + columns) * k / table.lanes
+        return tile_cycles(table, rows, columns, k) + packing + reading
 
     # A wide block of B saves passes over A, which are cheap while A is the smaller of the two.
     most = b.target.packed_b_bytes // (k_block * size)
@@ -303,18 +294,25 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
     b_bytes = n * k * size * (1 if isinstance(right, Packed) or right.dtype == left.dtype else 2)
     from_afar = outer * b_bytes > b.target.unfetched_bytes
     overlaps = isinstance(right, Packed) and from_afar & has_rows & (m <= Target.STREAMING_ROWS)
-    widest = select(overlaps, most // Target.OVERLAPPED_BLOCKS, widest)
-    kind = symbolic.key((outer, m, n, k, k_block, panel, widest, in_place, transposed, left.strides, size))
+    widest = maximum(select(overlaps, most // Target.OVERLAPPED_BLOCKS, widest) // panel, 1) * panel
+    skips = 1 in left.strides[1:] and sparse.suits(table, panel, k_block, n) & (has_rows | isinstance(right, Packed))
+    skips &= tile_cycles(table, m, n, k_block) >= Target.SPARSE_BLOCK
+    kind = symbolic.key((outer, m, n, k, k_block, panel, widest, in_place, transposed, left.strides, size, skips))
     if kind not in b.cuts:
-        waits_for_a = packs_a(n)
-        b.cuts[kind] = _cut(b, outer, m, n, panel, widest, cycles)
+        keeps_a = skips | (waits_for_a := packs_a(n))
+        rows = select(keeps_a, even_block(m, Target.KEPT_ROWS), m)
+        columns = select(keeps_a, most * Target.KEPT_BLOCKS, widest)
+        b.cuts[kind] = _cut(b, outer * ceil_div(m, rows), rows, n, panel, columns, cycles)
     m_block, n_block = b.cuts[kind]
-    pack_a = packs_a(n_block)
+    b_block, pack_a = even_block(n_block, widest, panel), packs_a(n_block)
     strip_block = select(m_block > 2 * Target.STRIP_BLOCK, Target.STRIP_BLOCK, m_block)
-    packed_a = strip_block * (round_up(k_block, table.lanes) | table.lanes) * pack_a
-    packed_b = k_block * select(in_place, panel, n_block)
-    scratch = [8 * k_block, 8 * strip_block, 8 * strip_block, packed_a * size, packed_b * size]
-    blocks = dict(m_block=m_block, n_block=n_block, k_block=k_block, strip_block=strip_block)
-    busy = (tile_cycles(table, m_block, n_block, k_block) > Target.BUSY_BLOCK) & has_rows
+    packed_a = select(b_block < n_block, m_block, strip_block) * (round_up(k_block, table.lanes) | table.lanes) * pack_a
+    a_bytes = maximum(packed_a * size, select(skips, sparse.room(table, m_block, k_block), 0))
+    packed_b = 0 if isinstance(right, Packed) else k_block * select(in_place, panel, b_block)
+    offsets = k_block, select(skips, m_block, strip_block)
+    scratch = [8 * count for count in offsets * 2] + [8 * strip_block, a_bytes, packed_b * size]
+    blocks = dict(m_block=m_block, n_block=n_block, k_block=k_block, b_block=b_block, strip_block=strip_block)
+    busy = (tile_cycles(table, m_block, b_block, k_block) > Target.BUSY_BLOCK) & has_rows
     fetch = dict(fetch_a=busy & (left.nbytes > b.target.unfetched_bytes), fetch_b=overlaps | (busy & from_afar))
-    return dict(form, **fetch, panel=panel, pack_a=pack_a, scratch=scratch, **blocks)
+    form.update(sparse.allowed(table, skips), panel=panel, pack_a=pack_a, a_bytes=a_bytes)
+    return dict(form, **fetch, **blocks, scratch=scratch)

@@ -80,6 +80,8 @@ class Target:
     DOT_UNIT = 16  # columns of a task of the dot form: a cache line of the result
     DOT_FETCH_BYTES = 3 * MB  # below this, or with next to no arithmetic, the hardware's prefetcher does better alone
     STRIP_BLOCK = 48  # rows of A; a multiple of most tile heights and of every vector length
+    KEPT_ROWS, KEPT_BLOCKS = 1024, 4  # so many rows of A are packed or listed once for so many blocks of B
+    LIST_CYCLES = 4  # for listing a vector of A
     EDGE_CYCLES = 30  # for each row that two tasks write parts of: they share a cache line, and break the stream
     FEW_ROWS = 12  # up to here each element of B is used too seldom to repay packing
     MANY_ROWS = 128  # from here on even a small B repays it, if tiles are narrow: its loads no longer straddle lines
@@ -96,11 +98,16 @@ class Target:
     PAGE_BYTES, MAPPED_BYTES = 4 * KB, 256 * KB  # the first-level TLB holds about 64 pages
     FAR_STEP_BYTES = 16 * KB  # steps of a transposed A this far apart miss the TLB as well as the cache
     NEAR_A_BYTES, MANY_PANELS = 64 * KB, 8  # wide tiles pack a transposed A that spans more, and meets so many panels
-    TRANSPOSING_COLUMNS, LARGEST_TRANSPOSED_BYTES = (
-        768,
-        64 * MB,
-    )  # of B, that repay transposing such an A whole, up to this size
     BUSY_BLOCK = 12_000  # a shorter block is over before a line that is fetched ahead arrives
+
+    # Skipping zeros, which changes no bit.
+    SPARSE_DEPTH, SPARSE_VECTORS = 32, 5  # of B: with fewer steps or columns, a list costs more than it saves
+    SPARSE_TASKS, SPARSE_PIXEL_BYTES = 2, 768  # with a large filter: tasks a thread, and the most that a pixel counts
+    SPARSE_PROMISE = 0.93  # the dot form cannot skip, so it must be this much faster than the dense tiles
+    SPARSE_PANELS = 16  # of a task of a filter's gradient, to repay its lists
+    SPARSE_BLOCK = 10_000  # against which looking for zeros is nothing
+    # By the bytes of a vector: a factor on the costs in kernels/sparse.h. It is cautious where they are not measured.
+    SPARSE_HANDICAPS = {16: 1.5, 32: 1.0, 64: 1.25}
 
     # Lower precision. The smallest weights that repay rounding the other operand, as (either side, elements).
     SMALLEST_FOURFOLD = 16, 1 << 13  # where int8 multiplies four times as fast

@@ -26,7 +26,22 @@ typedef struct {
     span steps, panels;
     dim c_row, *a_rows, *c_rows;
     real *packed_dy;
+    const skipping *skip;
+    void *room;
 } gradient_share;
+
+// Adds the product for all of the share's panels, if x has zeros enough. `outputs` are its steps' pixels of
+// dy.
+static int add_skipping(product *block, const gradient_share *s, const dim *outputs) {
+    if (!SKIPS_ZEROS || !s->skip->handicap || !block->rows || !block->depth) return 0;
+    const dim end = open_panel(block, s->g, s->c, s->panels.end - 1).end;
+    block->column = open_panel(block, s->g, s->c, s->panels.start).start,
+    block->columns = end - block->column;
+    if (!skipping_pays(s->skip, sample_density(block), block, block->columns, 0)) return 0;
+    sparse_product sparse = {s->skip,
+                             .unpacked = {s->dy + block->column, .steps = outputs, .panel = s->packed_dy}};
+    return multiply_sparse(block, &sparse, s->room);
+}
 
 // Adds a block to the share, or with `first` writes it.
 static void add_by_parts(product *block, const gradient_share *s, pixel_block *b, dim index, int first,
@@ -44,6 +59,7 @@ static void add_by_parts(product *block, const gradient_share *s, pixel_block *b
                 zero_run(block->c + k * s->c_row + start, end - start);
         }
         block->post.addend = first ? NULL : block->c;
+        if (add_skipping(block, s, b->outputs + part->first)) continue;
         const int packs = pack_dy || b->part_count > 1;
         for (dim panel = s->panels.start; panel < s->panels.end && block->rows; panel++) {
             const dim column = open_panel(block, g, c, panel).start;
@@ -64,6 +80,27 @@ INLINE span outputs_inside(span outputs, dim size, dim stride, dim offset) {
     return (span){both.start - outputs.start, both.end - outputs.start};
 }
 
+// Points the product at the steps of one tap from k on, and at the pixels for which it falls inside the
+// image. Returns the first of those.
+static dim open_tap(product *block, const gradient_share *s, const pixel_block *b, span ys, span xs, dim k) {
+    const window *g = s->g;
+    const input_layout in = b->in;
+    const dim images = length(b->images), row = length(xs) * images, tap = k / in.tap_steps,
+              top = tap / g->taps_x * g->dilation_y - g->pad_y,
+              left = tap % g->taps_x * g->dilation_x - g->pad_x;
+    const span down = outputs_inside(ys, g->height, g->stride_y, top),
+               across = outputs_inside(xs, g->width, g->stride_x, left);
+    const int reads = length(down) > 0 && length(across) > 0;
+    const dim start = reads ? down.start * row + across.start * images : 0;
+    block->rows = min_dim((tap + 1) * in.tap_steps, s->steps.end) - k;
+    fill_offsets(s->a_rows, block->rows,
+                 reads ? top * in.row + left * in.pixel + k % in.tap_steps * in.step : 0, in.step);
+    fill_offsets(s->c_rows, block->rows, k * s->c_row, s->c_row);
+    block->a_steps = b->pixels + start;
+    set_runs(block, reads ? length(down) : 1, reads ? length(across) * images : 0, row);
+    return start;
+}
+
 // The pixels are listed by row, column and image, so that those of a tap are evenly spaced runs.
 static void add_by_taps(product *block, const gradient_share *s, pixel_block *b, dim index, int first) {
     const window *g = s->g;
@@ -80,25 +117,17 @@ static void add_by_taps(product *block, const gradient_share *s, pixel_block *b,
         }
     }
     block->post.addend = first ? NULL : block->c, block->b_step = s->c->panel;
-    for (dim panel = s->panels.start; panel < s->panels.end; panel++) {
+    dim rest = s->steps.start;
+    for (; SKIPS_ZEROS && s->skip->handicap && rest < s->steps.end; rest += block->rows) {
+        if (!add_skipping(block, s, b->outputs + open_tap(block, s, b, ys, xs, rest))) break;
+    }
+    for (dim panel = s->panels.start; panel < s->panels.end && rest < s->steps.end; panel++) {
         const dim column = open_panel(block, g, s->c, panel).start;
         pack_pixels(s->packed_dy, s->c, s->dy + column, b->outputs, length(ys) * row, block->columns);
         block->column = column << s->c->paired;
-        for (dim k = s->steps.start; k < s->steps.end; k += block->rows) {
-            const dim tap = k / in.tap_steps, top = tap / g->taps_x * g->dilation_y - g->pad_y,
-                      left = tap % g->taps_x * g->dilation_x - g->pad_x;
-            const span down = outputs_inside(ys, g->height, g->stride_y, top),
-                       across = outputs_inside(xs, g->width, g->stride_x, left);
-            const int reads = length(down) > 0 && length(across) > 0;
-            block->rows = min_dim((tap + 1) * in.tap_steps, s->steps.end) - k;
-            if (!reads && !first) continue;
-            const dim start = reads ? down.start * row + across.start * images : 0;
-            fill_offsets(s->a_rows, block->rows,
-                         reads ? top * in.row + left * in.pixel + k % in.tap_steps * in.step : 0, in.step);
-            fill_offsets(s->c_rows, block->rows, k * s->c_row, s->c_row);
-            block->a_steps = b->pixels + start, block->b = s->packed_dy + start * block->b_step;
-            set_runs(block, reads ? length(down) : 1, reads ? length(across) * images : 0, row);
-            multiply(block);
+        for (dim k = rest; k < s->steps.end; k += block->rows) {
+            block->b = s->packed_dy + open_tap(block, s, b, ys, xs, k) * block->b_step;
+            if (block->depth || first) multiply(block);
         }
     }
 }
@@ -111,6 +140,7 @@ KERNEL(conv_filter_grad, {
     const word *dy; // a block's pixels are consecutive in it
     real *partials;
     dim step_block, splits, by_taps, pack_dy, fetch_x;
+    skipping skip;
 }) {
     const window *g = &p->g;
     pixel_block b = prepare_blocks(g, in_place(g, 1 + p->c.paired), &scratch);
@@ -121,7 +151,7 @@ KERNEL(conv_filter_grad, {
     s.panels = next_block(&task, p->c.panel_block, panel_count(g, s.c));
     s.a_rows = carve(&scratch, p->step_block, sizeof(dim)),
     s.c_rows = carve(&scratch, p->step_block, sizeof(dim));
-    s.packed_dy = scratch;
+    s.packed_dy = carve(&scratch, pixels * p->c.panel, sizeof(real)), s.skip = &p->skip, s.room = scratch;
     product block = {
         .a_rows = s.a_rows, .c = p->partials + task * depth * s.c_row, .c_rows = s.c_rows, .scale = 1};
     block.panel = p->c.panel, block.pairing = p->c.paired ? PAIRED_ROWS : UNPAIRED;

@@ -2,6 +2,7 @@
 #ifndef FASTOPS_CONV_PANELS_H
 #define FASTOPS_CONV_PANELS_H
 
+#include "sparse.h"
 #include "window.h"
 
 // A group's output channels are cut into panels of `panel` lanes. With `paired`, each takes two lanes

@@ -15,6 +15,7 @@ static const fo_kernel KERNELS[] = {
     RECORD_ENTRY(epilogue),
     RECORD_ENTRY(matrices),
     RECORD_ENTRY(scaling),
+    RECORD_ENTRY(skipping),
     RECORD_ENTRY(tile_form),
     RECORD_ENTRY(window),
     ENTRY(conv),

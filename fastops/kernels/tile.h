@@ -117,10 +117,17 @@ INLINE void scale_tile(const int ROWS, const int VECTORS, vec sum[][TILE_VECTORS
 #endif
 }
 
-INLINE void prefetch_tile(const int ROWS, const int VECTORS, const real *result, const dim *at) {
-    FOR_UNROLLED (i, ROWS) {
-        FOR_UNROLLED (line, (VECTORS * VECTOR_BYTES + LINE_BYTES - 1) / LINE_BYTES)
-            __builtin_prefetch((const char *)(result + at[i]) + line * LINE_BYTES);
+// Fetches what the tile's epilogue touches.
+INLINE void prefetch_results(const int ROWS, const int VECTORS, const product *p, dim row, dim column) {
+    const epilogue *e = &p->post;
+    const real *touched[] = {p->c, e->gate, e->addend == p->c ? NULL : e->addend};
+    _Pragma("GCC unroll 1") for (int t = 0; t < 3; t++) {
+        if (!touched[t]) continue;
+        FOR_UNROLLED (i, ROWS) {
+            FOR_UNROLLED (line, (VECTORS * VECTOR_BYTES + LINE_BYTES - 1) / LINE_BYTES)
+                __builtin_prefetch((const char *)(touched[t] + column + p->c_rows[row + i]) +
+                                   line * LINE_BYTES);
+        }
     }
 }
 
@@ -148,14 +155,8 @@ INLINE void tile(const int ROWS, const int VECTORS, const int PAIRS, product *p,
     vec sum[MAX_TILE_ROWS][TILE_VECTORS];
     const word *a[MAX_TILE_ROWS];
     FOR_TILE(sum[i][j] = vzero())
-    if (!p->c_is_near &&
-        p->depth * (p->more_runs + 1) >= 16) { // long enough to hide the wait for what the epilogue touches
-        const epilogue *e = &p->post;
-        const real *touched[] = {p->c, e->gate, e->addend == p->c ? NULL : e->addend};
-        _Pragma("GCC unroll 1") for (int t = 0; t < 3; t++) {
-            if (touched[t]) prefetch_tile(ROWS, VECTORS, touched[t] + column, p->c_rows + row);
-        }
-    }
+    if (!p->c_is_near && p->depth * (p->more_runs + 1) >= 16) // long enough to hide the wait
+        prefetch_results(ROWS, VECTORS, p, row, column);
 
     // The rows' addresses need nearly all general registers. So they are kept whole, and what changes only
     // between stretches of the loop is kept in memory.
@@ -246,6 +247,12 @@ static void multiply(product *p) {
 
 INLINE void fill_offsets(dim *offsets, dim count, dim first, dim stride) {
     for (dim i = 0; i < count; i++) offsets[i] = first + i * stride;
+}
+
+INLINE dim *carve_offsets(void **scratch, dim count, dim stride) {
+    dim *offsets = carve(scratch, count, sizeof(dim));
+    fill_offsets(offsets, count, 0, stride);
+    return offsets;
 }
 
 #endif

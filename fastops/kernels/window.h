@@ -40,7 +40,6 @@ typedef struct {
     span images, rows, columns; // the box of x under the block
 } pixel_block;
 
-INLINE dim length(span s) { return s.end - s.start; }
 INLINE span overlap(span a, span b) { return (span){max_dim(a.start, b.start), min_dim(a.end, b.end)}; }
 
 INLINE dim reach(dim outputs, dim stride, dim taps, dim dilation) {

@@ -62,6 +62,8 @@ typedef struct {
     dim start, end;
 } span;
 
+INLINE dim length(span s) { return s.end - s.start; }
+
 // Block `index` of [0, total).
 INLINE span block_of(dim index, dim block, dim total) {
     return (span){index * block, min_dim((index + 1) * block, total)};

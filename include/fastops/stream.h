@@ -28,9 +28,14 @@ typedef struct {
     fo_argument arguments[FO_MAX_WORDS];
 } fo_primitive;
 
+typedef struct {
+    double seconds;
+    double skipped; // see fo_skipped
+} fo_measure;
+
 // Runs the primitives in order on at most `threads` threads. `cycles` is the planner's guess at their work.
-// With `seconds`, adds each one's time to it. It stops after the wave in which a check fails.
+// It adds to `measures`, if given, which has one for each. It stops after the wave in which a check fails.
 void fo_run(const fo_primitive *pipeline, int64_t count, const int64_t *slots, const int64_t *sizes,
-            int threads, double cycles, fo_pace *pace, double *seconds);
+            int threads, double cycles, fo_pace *pace, fo_measure *measures);
 
 #endif

@@ -8,6 +8,9 @@
 // Runs one task of a primitive. `scratch` belongs to the calling thread until the task returns.
 typedef void (*fo_task_fn)(const void *arguments, int64_t task, void *scratch);
 
+// The multiply-adds with zero that this thread's tasks have left out, for profiles.
+extern _Thread_local int64_t fo_skipped;
+
 // A kernel, or (with no `run`) a record that kernels embed in their arguments, or a list of names.
 typedef struct {
     const char *name;

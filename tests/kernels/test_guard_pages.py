@@ -7,6 +7,7 @@ import more_layer_cases
 import narrow_cases
 import numpy as np
 import pytest
+import sparse_cases
 from convolution_cases import random_problem, step_gradients
 from helpers import Formula, batches, leaves, small_cnn, threaded, train
 from layer_cases import LAYERS, build
@@ -102,6 +103,21 @@ def test_every_kernel_stays_within_its_operands(isa, dtype, rng, kernels_run, mo
         fo.Sequential(fo.ReLU(), fo.Tanh(dtype=dtype))(np.ones(37, np.float64 if dtype == np.float32 else np.float32))
     )
     assert set(registry.table(native.current_isa(), dtype.itemsize).kernel_names()) - kernels_run == {"fma_peak"}
+
+
+@pytest.mark.parametrize("density", [0.3, 0.9])  # the second nearly fills the room for the lists
+def test_skipping_zeros_stays_within_its_operands(isa, dtype, rng, kernels_run, monkeypatch, density):
+    sparse_cases.choose(monkeypatch, True)
+    with fo.profile() as report:
+        for case in sparse_cases.PRODUCTS:
+            finite(*sparse_cases.products(**sparse_cases.product_arrays(rng, dtype, density, *case)))
+        for case in sparse_cases.CONVOLUTIONS:
+            finite(*sparse_cases.convolutions(**sparse_cases.convolution_arrays(rng, dtype, density, *case)))
+    assert {timing.primitive.kernel for timing in report.timings if timing.skipped} == {
+        "gemm",
+        "conv",
+        "conv_filter_grad",
+    }
 
 
 @threaded  # sample_ranges runs only where there are more threads than images

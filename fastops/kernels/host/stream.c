@@ -17,6 +17,8 @@
 #define TASK_BITS 40
 #define SPINS_BEFORE_YIELD 2000
 
+_Thread_local int64_t fo_skipped;
+
 // On a cache line of its own, with a spare one against the adjacent-line prefetcher.
 typedef struct {
     _Alignas(128) _Atomic int64_t value;
@@ -26,7 +28,7 @@ typedef struct {
     const fo_primitive *pipeline;
     int64_t count;
     const int64_t *slots, *sizes;
-    double *seconds;
+    fo_measure *measures;
     int threads;
     counter *cursors;  // for each home range: (primitive << TASK_BITS) + the tasks taken from it
     counter *finished; // tasks finished since the pipeline began
@@ -100,20 +102,26 @@ static double wait_for(const stream *s, int64_t goal) {
 static double work(const stream *s, int thread) {
     const uint64_t mode = get_float_mode();
     set_float_mode(KERNEL_FLOAT_MODE);
-    double *seconds = thread == 0 ? s->seconds : NULL, waited = 0;
+    double waited = 0;
     // Checks run on thread 0 and end their wave, so no thread that leaves early is still waited for.
     const int64_t *fault = (const int64_t *)(intptr_t)s->slots[FO_FAULT_SLOT];
     for (int64_t index = 0, goal = 0; index < s->count; index++) {
         const fo_primitive *p = s->pipeline + index;
-        if (seconds) seconds[index] -= fo_now();
+        fo_measure *measure = s->measures ? s->measures + index : NULL;
+        if (measure) fo_skipped = 0;
+        if (measure && thread == 0) measure->seconds -= fo_now();
         if (s->threads > 1) {
             share(s, index, thread);
             goal += value_of(s, p->tasks);
-            if (p->ends_wave || s->seconds) waited += wait_for(s, goal); // a timed primitive runs by itself
+            if (p->ends_wave || measure) waited += wait_for(s, goal); // a timed primitive runs by itself
         } else {
             run_alone(s, p);
         }
-        if (seconds) seconds[index] += fo_now();
+        if (measure && thread == 0) measure->seconds += fo_now();
+        if (measure && fo_skipped) {
+#pragma omp atomic
+            measure->skipped += (double)fo_skipped;
+        }
         if (p->ends_wave && __atomic_load_n(fault, __ATOMIC_RELAXED)) break;
     }
     set_float_mode(mode);
@@ -142,8 +150,8 @@ static double work_in_team(stream s, int threads) {
 #endif
 
 void fo_run(const fo_primitive *pipeline, int64_t count, const int64_t *slots, const int64_t *sizes,
-            int threads, double cycles, fo_pace *pace, double *seconds) {
-    const stream s = {pipeline, count, slots, sizes, seconds, 1, NULL, NULL};
+            int threads, double cycles, fo_pace *pace, fo_measure *measures) {
+    const stream s = {pipeline, count, slots, sizes, measures, 1, NULL, NULL};
 #ifdef _OPENMP
     if (threads > 1) {
         const double start = fo_now();

@@ -69,6 +69,27 @@ INLINE vlanes vlanes_of(vec numbers) {
 #endif
 }
 
+#if FO_REAL_BITS == 32
+// For each set of lanes, as the bits of m: their numbers, a byte each.
+#define LANE_OF(m, i) ((uint64_t)((m) >> i & 1) * i << 8 * __builtin_popcount((m) & ((1 << i) - 1)))
+#define LANES_1(m)                                                                                           \
+    LANE_OF(m, 1) | LANE_OF(m, 2) | LANE_OF(m, 3) | LANE_OF(m, 4) | LANE_OF(m, 5) | LANE_OF(m, 6) |          \
+        LANE_OF(m, 7)
+#define LANES_4(m) LANES_1(m), LANES_1(m + 1), LANES_1(m + 2), LANES_1(m + 3)
+#define LANES_16(m) LANES_4(m), LANES_4(m + 4), LANES_4(m + 8), LANES_4(m + 12)
+#define LANES_64(m) LANES_16(m), LANES_16(m + 16), LANES_16(m + 32), LANES_16(m + 48)
+
+#define LISTS_NONZEROS 1
+INLINE dim vlist_nonzeros(real *values, uint8_t *numbers, vec x, dim first) {
+    static const uint64_t sets[256] = {LANES_64(0), LANES_64(64), LANES_64(128), LANES_64(192)};
+    const unsigned set = (unsigned)_mm256_movemask_ps(_mm256_cmp_ps(x, vset(0), _CMP_NEQ_UQ));
+    const uint64_t counted = sets[set] + (uint64_t)first * 0x0101010101010101u;
+    vstore(values, vpick(x, _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)(sets + set)))));
+    memcpy(numbers, &counted, sizeof counted);
+    return __builtin_popcount(set);
+}
+#endif
+
 INLINE vec low_halves(vec a, vec b) { return OP(permute2f128)(a, b, 0x20); }
 INLINE vec high_halves(vec a, vec b) { return OP(permute2f128)(a, b, 0x31); }
 INLINE vec low_pairs(vec a, vec b) { return (vec)_mm256_unpacklo_pd((__m256d)a, (__m256d)b); }

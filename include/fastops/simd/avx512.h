@@ -44,6 +44,16 @@ typedef __m512i vlanes;
 INLINE vlanes vlanes_of(vec numbers) { return BY_DTYPE(_mm512_cvttps_epi32, _mm512_cvttpd_epi64)(numbers); }
 INLINE vec vpick(vec x, vlanes lanes) { return OP(permutexvar)(lanes, x); }
 
+#define LISTS_NONZEROS 1
+INLINE dim vlist_nonzeros(real *values, uint8_t *numbers, vec x, dim first) {
+    const vmask set = COMPARE(x, vset(0), _CMP_NEQ_UQ);
+    const __m512i kept = (__m512i)OP(maskz_compress)(set, (vec)(LANE_INDICES + (real_bits)first));
+    const __m128i bytes = BY_DTYPE(_mm512_cvtepi32_epi8, _mm512_cvtepi64_epi8)(kept);
+    vstore(values, OP(maskz_compress)(set, x)); // compressing straight to memory is slow on Zen 4
+    memcpy(numbers, &bytes, LANES);
+    return __builtin_popcount(set);
+}
+
 INLINE vec vload_pair(const real *p) {
     return (vec)BY_DTYPE(_mm512_broadcastq_epi64(_mm_loadl_epi64((const __m128i *)p)),
                          _mm512_broadcast_f64x2(_mm_loadu_pd(p)));

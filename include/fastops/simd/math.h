@@ -120,7 +120,7 @@ INLINE void vsoftplus_each(const int N, vec *x) {
     EACH(t[v] = vnegative_abs(x[v]));
     vexp_each(N, t);
     vlog1p_each(N, t);
-    EACH(x[v] = vmax(vzero(), x[v]) + t[v]);
+    EACH(x[v] = vmax(x[v], vzero()) + t[v]); // a NaN comes by t alone, so no order of operands picks its sign
 }
 INLINE vec vsoftplus(vec x) { return vsoftplus_each(1, &x), x; }
 

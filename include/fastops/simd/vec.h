@@ -14,6 +14,7 @@
 //   vlanes, vlanes_of, vpick(x, lanes)      the lanes of x with these numbers; any value for a number outside
 //   vtranspose                              LANES vectors, in place
 //
+// One with LISTS_NONZEROS has its own vlist_nonzeros.
 // A target with WIDE_LANES has partial accesses that cost no more than whole ones, and three more operations.
 // One with UNROLLS_TILES has steps so short that a loop's own instructions count, and its own vaccumulate.
 #ifndef FASTOPS_VEC_H
@@ -76,6 +77,16 @@ INLINE vec vmake_pairs(vec x) {
 #ifndef UNROLLS_TILES
 #define UNROLLS_TILES 0
 #define vaccumulate vfma
+#endif
+
+#ifndef LISTS_NONZEROS
+// Writes the lanes that are not zero side by side, and their numbers, counted from `first`. Returns how many
+// they are. It may write LANES of each.
+INLINE dim vlist_nonzeros(real *values, uint8_t *numbers, vec x, dim first) {
+    dim count = 0;
+    FOR_UNROLLED (i, LANES) values[count] = x[i], numbers[count] = (uint8_t)(first + i), count += x[i] != 0;
+    return count;
+}
 #endif
 
 INLINE vec vzero(void) { return vset(0); }
