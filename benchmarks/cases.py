@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import sweeps
 import texts
+import trained
 import zoo
-from estimators import FITS
+from estimators import FITS, GARMENT_FITS
 from models import MODELS
 from networks import ENCODERS, LONG, NETWORKS, SPARSE
 from sweeps import AxisWork, Convolution, joined, square
@@ -30,6 +31,8 @@ class Case:
     elements_moved: int = 0
     dtype: str = "float32"
     precision: str | None = None  # that it allows; our own float32 is then timed too
+    data: str | None = None  # a key of trained.DATA, in place of random numbers
+    pretrained: str | None = None  # the model on the hub, in place of random weights
 
     def arrays(self, *shapes: tuple[int, ...]) -> list[np.ndarray]:
         rng = np.random.default_rng(0)
@@ -46,13 +49,20 @@ class Case:
         work, dy = self.sizes[0], np.random.default_rng(1).standard_normal(shape, np.dtype(self.dtype))
         return work.laid_out(dy) if len(shape) == len(work.shape) else dy
 
-    def batch(self) -> tuple[np.ndarray, np.ndarray]:
-        """The input and labels of a case whose sizes are (network, input shape)."""
+    def batches(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The inputs and labels of a case whose sizes are (network, input shape), to be taken in turn."""
         shape = self.sizes[1]
-        return self.arrays(shape)[0], np.arange(shape[0]) % 3
+        if self.data:
+            return trained.DATA[self.data](shape, self.dtype)
+        return [(self.arrays(shape)[0], np.arange(shape[0]) % 3)]
+
+    def batch(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.batches()[0]
 
     def weights(self) -> list[np.ndarray]:
         """Each layer's arrays in PyTorch's order, without num_batches_tracked."""
+        if self.pretrained:
+            return [array.astype(self.dtype) for array in trained.resnet_weights(self.pretrained)]
         rng, arrays = np.random.default_rng(1), []
         for kind, *sizes in leaves(self.sizes[0]):
             if kind == "bn":
@@ -69,8 +79,8 @@ def leaves(network: Network) -> Iterator[tuple[Any, ...]]:
         yield from leaves(layer[1] + layer[2]) if layer[0] == "add" else [layer]
 
 
-def mlp(*widths: int) -> Network:
-    return [layer for pair in zip(widths, widths[1:]) for layer in (("fc", *pair), ("softplus",))][:-1]
+def mlp(*widths: int, activation: str = "softplus") -> Network:
+    return [layer for pair in zip(widths, widths[1:]) for layer in (("fc", *pair), (activation,))][:-1]
 
 
 def unit(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, groups: int = 1) -> Network:
@@ -98,6 +108,17 @@ def resnet(
 
 def resnet18() -> Network:
     return resnet(2, (64, 128, 256, 512), [*unit(3, 64, 7, 2), ("maxpool", 3, 2, 1)], 1000)
+
+
+def resnet50() -> Network:
+    network, inputs = [*unit(3, 64, 7, 2), ("maxpool", 3, 2, 1)], 64
+    for blocks, width in (3, 64), (4, 128), (6, 256), (3, 512):
+        for block in range(blocks):
+            stride = 2 if block == 0 and width > 64 else 1
+            branch = unit(inputs, width, 1) + unit(width, width, 3, stride) + unit(width, 4 * width, 1)[:2]
+            network += [("add", branch, [] if block else unit(inputs, 4 * width, 1, stride)[:2]), ("relu",)]
+            inputs = 4 * width
+    return [*network, ("mean",), ("fc", inputs, 1000)]
 
 
 def depthwise_network() -> Network:
@@ -170,11 +191,24 @@ def served(name: str, network: Network, *shape: int, table: str = "Frozen infere
     return Case(table, f"{name}{size}, batch {shape[0]}", "serve", (network, shape))
 
 
+def on_photos(depth: int, batch: int, *sides: int) -> Case:
+    case = served(
+        f"ResNet-{depth}", {18: resnet18, 50: resnet50}[depth](), batch, 3, *sides, table="Pretrained ResNets"
+    )
+    return replace(case, data="photos", pretrained=f"timm/resnet{depth}.a1_in1k")
+
+
+def on_garments(batch: int, *widths: int) -> Case:
+    sizes = mlp(784, *widths, 10, activation="relu"), (batch, 784)
+    name = f"{joined((784, *widths, 10), '-')}, batch {batch}"
+    return Case("ReLU MLPs that are learning", name, "train_step", sizes, data="garments")
+
+
 OTHER_SIZES = "Frozen inference, other sizes"
 SUITES: dict[str, list[Case]] = {
     "fc": fc_cases(
         [(1, 256, 256), (1, 1024, 1024), (8, 784, 256), (32, 128, 128), (64, 784, 256), (128, 512, 10),
-         (128, 1024, 1024), (256, 4096, 1000), (1024, 1024, 1024), (2048, 2048, 2048)]
+         (128, 1024, 1024), (256, 4096, 1000), (1024, 1024, 1024), (2048, 2048, 2048), (4096, 4096, 4096)]
     ),
     "products": [
         Case("FC's three products", f"{part}, {side}³", "product", (side, part), 2 * side**3)
@@ -243,6 +277,13 @@ SUITES: dict[str, list[Case]] = {
         served("ResNet-20", resnet(3), 1, 1, 32, 32, table=OTHER_SIZES),
         served("ResNet-20", resnet(3), 300, 1, 28, 28, table=OTHER_SIZES),
     ],
+    "trained": [
+        on_photos(50, 1, 224, 224), on_photos(50, 8, 224, 224), on_photos(50, 1, 160, 160), on_photos(50, 3, 288, 352),
+        on_photos(18, 1, 224, 224),
+        on_garments(128, 512, 512), on_garments(256, 1024, 1024), on_garments(64, 1024, 1024),
+        on_garments(200, 800, 800, 800),
+        *(Case("Estimators on Fashion-MNIST", str(fit), "estimator", (fit,), data="garments") for fit in GARMENT_FITS),
+    ],
     "onnx": [
         Case(f"Imported {'transformers' if 'ViT' in name else 'convolutional networks'}, batch 1", name, "imported",
              (None, (1, *zoo.IMAGE)))
@@ -266,7 +307,7 @@ def allowing(precision: str, cases: list[Case]) -> list[Case]:
 
 
 SUITES["precision"] = [
-    *allowing("int8", SUITES["text"] + SUITES["serve"][:4]),
+    *allowing("int8", SUITES["text"] + SUITES["serve"][:4] + SUITES["trained"][0:5:4]),
     *allowing("bfloat16", SUITES["text"][:4] + SUITES["serve"][:4] + SUITES["step"][1::5]),
 ]
 

@@ -50,4 +50,5 @@ def measure(case: Case, workers: dict[str, Worker], rounds: int, seconds: float)
         _check_agreement(case, results)
     times = [{name: workers[name]("measure", seconds) for name in prepared} for _ in range(rounds)]
     medians = {name: statistics.median(turn[name] for turn in times) for name in prepared}
-    return Result(case, medians, {name: mode for name, (mode, _) in prepared.items()}, cosines)
+    modes = {name: mode for name, (mode, _) in prepared.items()}
+    return Result(case, medians, modes, cosines, workers["fastops"]("skipped") if case.data else 0)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import trained
 
 ROWS, EPOCHS = 6000, 10
 
@@ -14,17 +15,21 @@ class Fit(NamedTuple):
     classes: int  # 0 for regression
     dtype: str
     solver: str = "adam"
+    on_garments: bool = False
 
     def __str__(self) -> str:
         widths = "-".join(map(str, (self.columns, *self.hidden, self.classes or 1)))
         return f"{widths}, {'classifier' if self.classes else 'regressor'}, {self.solver}, {self.dtype}"
 
-    def modes(self, library: Any) -> Iterator[Any]:
-        """`library` is the module that has the two estimators."""
+    def _random_data(self) -> tuple[np.ndarray, np.ndarray]:
         rng = np.random.default_rng(0)
         x = rng.standard_normal((ROWS, self.columns)).astype(self.dtype)
         scores = np.tanh(x @ rng.standard_normal((self.columns, self.classes or 1)) / self.columns**0.5)
-        y = scores.argmax(1) if self.classes else scores[:, 0].astype(self.dtype)
+        return x, scores.argmax(1) if self.classes else scores[:, 0].astype(self.dtype)
+
+    def modes(self, library: Any) -> Iterator[Any]:
+        """`library` is the module that has the two estimators."""
+        x, y = trained.garments((ROWS, self.columns), self.dtype)[0] if self.on_garments else self._random_data()
         kind = library.MLPClassifier if self.classes else library.MLPRegressor
         options = dict(hidden_layer_sizes=self.hidden, solver=self.solver, tol=0, random_state=0)
 
@@ -42,3 +47,4 @@ FITS = [
     ]
     for dtype in ("float32", "float64")
 ]  # fmt: skip
+GARMENT_FITS = [fit._replace(on_garments=True) for fit in FITS if fit.columns == 784]

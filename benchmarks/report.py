@@ -19,6 +19,7 @@ class Result(NamedTuple):
     seconds: dict[str, float]  # by library
     modes: dict[str, str]
     cosines: dict[str, float]  # in a lower precision, to our results in float32
+    skipped: float = 0  # the share of our multiply-adds that had a zero and were left out, on real data
 
     @property
     def rival(self) -> str | None:
@@ -63,7 +64,8 @@ def speed_table(title: str, results: list[Result], peak_flops: float, peak_bytes
         gain = f"{result.seconds['float32'] / ours:.2f}" if case.precision else ""
         cosines = ", ".join(f"{result.cosines[name]:.4f}" for name in libraries if name in result.cosines)
         times = [duration(result.seconds[name]) if name in result.seconds else "" for name in libraries]
-        rows.append([case.name, *times, gain, ratio, cosines, share, result.modes.get(result.rival or "", "")])
+        skipped = f"{result.skipped:.0%}" if result.skipped else ""
+        rows.append([case.name, *times, gain, ratio, skipped, cosines, share, result.modes.get(result.rival or "", "")])
     ratios = [result.ratio for result in results if result.rival]
     note = f"Geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}." if ratios else ""
     header = [
@@ -71,6 +73,7 @@ def speed_table(title: str, results: list[Result], peak_flops: float, peak_bytes
         *map(NAMES.__getitem__, libraries),
         "Gain",
         "Ratio",
+        "Zeros skipped",
         "Cosines",
         "Share of peak",
         "Fastest peer's mode",

@@ -23,6 +23,7 @@ SPEED_SUITES = [
     "conv",
     "cnn",
     "serve",
+    "trained",
     "onnx",
     "attention",
     "text",

@@ -59,6 +59,9 @@ class Server:
     def measure(self, duration: float) -> float:
         return seconds_per_call(self.step, duration)
 
+    def skipped(self) -> float:
+        return self.module.skipped(self.step)
+
     def export(self, case: Case, path: str) -> None:
         self.module.export(case, path)
 

@@ -6,6 +6,12 @@ for a kind of case, the lower precisions in which the library takes part too.
 """
 
 from collections.abc import Callable, Iterator
+from itertools import cycle
 from typing import Any
 
 Modes = Iterator[tuple[str, Callable[[], Any], Callable[[], list[Any]]]]
+
+
+def in_turn(function: Callable[[Any], Any], inputs: list[Any]) -> Callable[[], Any]:
+    """A step that takes the next of the inputs each time."""
+    return map(function, cycle(inputs)).__next__

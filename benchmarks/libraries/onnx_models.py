@@ -43,10 +43,10 @@ def serialised(case: Case) -> bytes:
 
 
 def in_int8(case: Case) -> bytes:
-    """By ONNX Runtime's static quantiser, calibrated on the very input that is timed."""
+    """By ONNX Runtime's static quantiser, calibrated on the very inputs that are timed."""
     from onnxruntime import quantization
 
-    feeds = iter([{"x": case.batch()[0]}])
+    feeds = ({"x": x} for x, _ in case.batches())
     with tempfile.TemporaryDirectory() as folder:
         export(case, plain := f"{folder}/plain.onnx")
         quantization.quant_pre_process(plain, folded := f"{folder}/folded.onnx", skip_symbolic_shape=True)

@@ -13,7 +13,7 @@ from models import MODELS
 from networks import BY_NAME, initial_state
 
 import fastops as fo
-from libraries import Modes
+from libraries import Modes, in_turn
 
 PRECISIONS = dict.fromkeys(["serve", "imported", "text"], ("int8", "bfloat16"))
 PRECISIONS.update(dict.fromkeys(["train_step", "users_model", "network"], ("bfloat16",)))
@@ -22,6 +22,14 @@ PRECISIONS.update(dict.fromkeys(["train_step", "users_model", "network"], ("bflo
 def start(threads: int) -> str:
     fo.set_num_threads(threads)
     return f"{fo.__version__} ({fo.get_isa()})"
+
+
+def skipped(step: Any) -> float:
+    """The share of multiply-adds that some steps leave out, since a factor is zero."""
+    with fo.profile() as report:
+        for _ in range(6):
+            step()
+    return report.skipped
 
 
 def _allowed(case: Case) -> dict[str, str]:
@@ -157,11 +165,11 @@ def train(case: Case) -> Modes:
 
 
 def train_step(case: Case) -> Modes:
-    model, (x, labels) = model_of(case), case.batch()
+    model, batches = model_of(case), cycle(case.batches())
     step = fo.train_step(
         lambda x, labels: fo.functional.cross_entropy(model(x), labels), fo.Adam(model.parameters()), **_allowed(case)
     )
-    yield "", lambda: step(x, labels), lambda: [[step(x, labels), step(x, labels)]]
+    yield "", lambda: step(*next(batches)), lambda: [[step(*next(batches)) for _ in range(2)]]
 
 
 def users_model(case: Case) -> Modes:
@@ -234,8 +242,9 @@ def export(case: Case, path: str) -> None:
 
 
 def serve(case: Case, path: str | None = None) -> Modes:
-    predict, x = fo.freeze(fo.load_model(path) if path else model_of(case), **_allowed(case)), case.batch()[0]
-    yield "", lambda: predict(x), lambda: [predict(x)]
+    predict = fo.freeze(fo.load_model(path) if path else model_of(case), **_allowed(case))
+    inputs = [x for x, _ in case.batches()]
+    yield "", in_turn(predict, inputs), lambda: [*map(predict, inputs)]
 
 
 class _Written(fo.Module):

@@ -103,7 +103,7 @@ def _cross_entropy(logits: Any, labels: Any) -> Any:
 
 
 def train(case: Case) -> Modes:
-    if len(case.sizes[1]) != 2:  # MLPs only
+    if len(case.sizes[1]) != 2 or case.data:  # only the MLPs with softplus
         return
     jax.config.update("jax_enable_x64", case.dtype == "float64")
 

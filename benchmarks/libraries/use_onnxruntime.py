@@ -6,7 +6,7 @@ import texts
 import zoo
 from cases import Case
 
-from libraries import Modes, onnx_models
+from libraries import Modes, in_turn, onnx_models
 
 OPTIONS = onnxruntime.SessionOptions()
 PRECISIONS = {"serve": ("int8",), "text": ("int8",)}
@@ -22,8 +22,8 @@ def start(threads: int) -> str:
 def serve(case: Case, path: str | None = None) -> Modes:
     if case.dtype == "float32":  # it has no float64 convolution
         session = onnxruntime.InferenceSession(path or onnx_models.source(case), OPTIONS)
-        feed = {session.get_inputs()[0].name: case.batch()[0]}
-        yield "", lambda: session.run(None, feed), lambda: session.run(None, feed)
+        feeds = [{session.get_inputs()[0].name: x} for x, _ in case.batches()]
+        yield "", in_turn(partial(session.run, None), feeds), lambda: [session.run(None, feed)[0] for feed in feeds]
 
 
 def imported(case: Case) -> Modes:

@@ -6,7 +6,7 @@ import texts
 import zoo
 from cases import Case
 
-from libraries import Modes, onnx_models
+from libraries import Modes, in_turn, onnx_models
 
 sys.modules["openvino_telemetry"] = None  # OpenVINO does without it, and a benchmark should report to no one
 import openvino  # noqa: E402
@@ -34,17 +34,17 @@ def _settings(precision: str | None) -> dict[str, dict[str, Any]]:
 def serve(case: Case, path: str | None = None) -> Modes:
     if case.dtype != "float32":
         return
-    model, x = CORE.read_model(path or onnx_models.source(case)), case.batch()[0]
+    model, inputs = CORE.read_model(path or onnx_models.source(case)), [x for x, _ in case.batches()]
 
     if path:  # it is faster on fixed shapes
-        model.reshape(x.shape)
+        model.reshape(inputs[0].shape)
 
-    def step(request: Any) -> list[Any]:
-        return [request.infer([x], share_inputs=True, share_outputs=True)[0]]
+    def predict(request: Any, x: Any) -> Any:
+        return request.infer([x], share_inputs=True, share_outputs=True)[0]
 
     for name, settings in _settings(case.precision).items():
-        request = CORE.compile_model(model, "CPU", settings).create_infer_request()
-        yield name, partial(step, request), partial(step, request)
+        run = partial(predict, CORE.compile_model(model, "CPU", settings).create_infer_request())
+        yield name, in_turn(run, inputs), lambda run=run: [run(x).copy() for x in inputs]
 
 
 def imported(case: Case) -> Modes:

@@ -10,7 +10,7 @@ from networks import BY_NAME, SPARSE, initial_state
 from torch import nn
 from torch.nn import functional as F
 
-from libraries import Modes
+from libraries import Modes, in_turn
 
 PRECISIONS = {"train_step": ("bfloat16",)}
 
@@ -142,11 +142,11 @@ def axis_work(case: Case) -> Modes:
     yield "", step, step
 
 
-def _in_layout(case: Case, model: nn.Module) -> tuple[nn.Module, torch.Tensor]:
-    x = torch.from_numpy(case.batch()[0]).clone()
-    if x.ndim == 2:
-        return model, x
-    return model.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)
+def _in_layout(case: Case, model: nn.Module) -> tuple[nn.Module, list[tuple[torch.Tensor, torch.Tensor]]]:
+    """The model, and the case's batches."""
+    layout = torch.contiguous_format if len(case.sizes[1]) == 2 else torch.channels_last
+    batches = [(torch.from_numpy(x).clone(memory_format=layout), torch.tensor(y)) for x, y in case.batches()]
+    return model.to(memory_format=layout), batches
 
 
 def _training(make: Any, can_compile: bool = True, sparse: int = 0) -> Modes:
@@ -174,13 +174,17 @@ def _training(make: Any, can_compile: bool = True, sparse: int = 0) -> Modes:
 
 
 def train(case: Case) -> Modes:
-    def make() -> tuple[Any, Any]:
-        (model, x), labels = _in_layout(case, model_of(case)), torch.from_numpy(case.batch()[1])
+    def make() -> tuple[Any, Any, Any]:
+        model, batches = _in_layout(case, model_of(case))
 
-        def loss() -> torch.Tensor:
+        def loss(x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
             return F.cross_entropy(model(x), labels)
 
-        return torch.autocast("cpu", torch.bfloat16)(loss) if case.precision else loss, model.parameters()
+        return (
+            torch.autocast("cpu", torch.bfloat16)(loss) if case.precision else loss,
+            model.parameters(),
+            cycle(batches),
+        )
 
     return _training(make)
 
@@ -240,19 +244,22 @@ def serve(case: Case, path: str | None = None) -> Modes:
     model = build(case.sizes[0]) if path else model_of(case)
     if path:
         model.load_state_dict(torch.load(path))
-    model, x = _in_layout(case, model.eval())
+    model, batches = _in_layout(case, model.eval())
+    inputs = [x for x, _ in batches]
 
-    def step(network: Any) -> list[Any]:
-        with torch.no_grad():
-            return [network(x)]
+    def mode(name: str, network: Any) -> tuple[str, Any, Any]:
+        def predict(x: torch.Tensor) -> torch.Tensor:
+            with torch.no_grad():
+                return network(x)
 
-    yield "eager", partial(step, model), partial(step, model)
+        return name, in_turn(predict, inputs), lambda: [*map(predict, inputs)]
+
+    yield mode("eager", model)
     with torch.no_grad():
-        frozen = torch.jit.optimize_for_inference(torch.jit.trace(model, x))
-    yield "jit, frozen", partial(step, frozen), partial(step, frozen)
+        frozen = torch.jit.optimize_for_inference(torch.jit.trace(model, inputs[0]))
+    yield mode("jit, frozen", frozen)
     torch.compiler.reset()
-    compiled = torch.compile(model, options={"freezing": True})
-    yield "compiled, frozen", partial(step, compiled), partial(step, compiled)
+    yield mode("compiled, frozen", torch.compile(model, options={"freezing": True}))
 
 
 def attention(case: Case) -> Modes:
