@@ -19,12 +19,12 @@ def _best_seconds(step: Callable[[], object]) -> float:
 
 
 def _fma_rate(dtype: np.dtype) -> float:
-    b, rounds = Builder(), 200_000
+    b, repeats = Builder(), 200_000
     tasks = 8 * b.threads
     y = b.temp((tasks,), dtype)
-    b.emit("fma_peak", dtype, tasks, tasks * rounds, y=y, rounds=rounds, factor=0.5)
+    b.emit("fma_peak", dtype, tasks, tasks * repeats, y=y, repeats=repeats, factor=0.5)
     program, workspace = b.assemble([y]), native.Workspace()
-    return 2 * tasks * rounds * CHAINS * b.table(dtype).lanes / _best_seconds(lambda: program.run((), workspace))
+    return 2 * tasks * repeats * CHAINS * b.table(dtype).lanes / _best_seconds(lambda: program.run((), workspace))
 
 
 def _copy_rate() -> float:

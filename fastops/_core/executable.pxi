@@ -15,29 +15,38 @@ cdef extern from "fastops/stream.h":
         int32_t size, slot
     ctypedef struct fo_primitive:
         fo_task_fn run
-        fo_argument tasks, scratch_stride
+        fo_argument tasks, scratch_stride, rounds
         int64_t words, ends_wave
         fo_argument arguments[FO_MAX_WORDS]
     ctypedef struct fo_pace:
         pass
     ctypedef struct fo_measure:
         pass
-    void fo_run(const fo_primitive *, int64_t count, const int64_t *slots, const int64_t *sizes, int threads,
-                double cycles, fo_pace *, fo_measure *) nogil
+    ctypedef struct fo_job:
+        const fo_primitive *pipeline
+        int64_t count
+        const int64_t *slots
+        const int64_t *sizes
+        int threads, most_threads
+        double cycles
+        fo_pace *pace
+        fo_measure *measures
+        double *task_seconds
+    void fo_run(const fo_job *) nogil
 
 cdef enum:
     TRANSIENT_SLOT = 1
     SIZES_SLOT = FO_FAULT_SLOT + 1
     THREADS = 0
-    CYCLES, TRANSIENT_BYTES, SAVED_BYTES, FIGURES
+    MOST_THREADS, CYCLES, TRANSIENT_BYTES, SAVED_BYTES, FIGURES
 
 MAX_THREADS = FO_MAX_THREADS
 PRIMITIVE_BYTES = sizeof(fo_primitive)
 
 cdef int64_t runs = 0
 
-cdef set listening = set()
-observers = listening
+cdef set listening = set(), listening_to_tasks = set()
+observers, task_observers = listening, listening_to_tasks
 
 
 cpdef int64_t with_headroom(int64_t nbytes):
@@ -96,10 +105,11 @@ cdef class Code:
     cdef int add(self, tuple primitive) except -1:
         cdef fo_primitive *p = &self.pipeline[self.count]
         cdef fo_argument *argument
-        address, tasks, scratch_stride, fields, floats, arguments, scratch, ends_wave = primitive
+        address, tasks, rounds, scratch_stride, fields, floats, arguments, scratch, ends_wave = primitive
         assert len(fields) < FO_MAX_WORDS
         p.run, p.words, p.ends_wave = <fo_task_fn><size_t>address, len(fields) + 1, ends_wave
         self.encode(&p.tasks, tasks)
+        self.encode(&p.rounds, rounds)
         self.encode(&p.scratch_stride, scratch_stride)
         for name, value in (<dict>arguments).items():
             argument = &p.arguments[<Py_ssize_t>(<dict>fields)[name]]
@@ -124,6 +134,7 @@ cdef class Executable:
     cdef bytes sizes
     cdef readonly bytes words
     cdef readonly int threads
+    cdef int most_threads
     cdef double cycles
     cdef readonly int64_t transient_bytes, saved_bytes
 
@@ -149,6 +160,7 @@ cdef class Executable:
         for at in range(<int>FIGURES):
             figures[at] = self.code.figures[at].word + size[self.code.figures[at].size]
         self.sizes, self.threads, self.cycles = sizes, figures[<int>THREADS], figures[<int>CYCLES]
+        self.most_threads = figures[<int>MOST_THREADS]
         self.transient_bytes, self.saved_bytes = figures[<int>TRANSIENT_BYTES], figures[<int>SAVED_BYTES]
 
     def at(self, bytes words not None):
@@ -173,6 +185,16 @@ cdef class Executable:
     def size_bytes(self):
         return len(self.sizes) + len(self.words)
 
+    @property
+    def outline(self):
+        cdef const int64_t *size = <const int64_t *>PyBytes_AS_STRING(self.sizes)
+        cdef const fo_primitive *p
+        rows = []
+        for index in range(self.code.count):
+            p = self.code.pipeline + <int64_t>index
+            rows.append((p.tasks.word + size[p.tasks.size], p.rounds.word + size[p.rounds.size], bool(p.ends_wave)))
+        return rows
+
     def layout(self, Py_ssize_t index):
         return (<Layout?>self.code.layouts[index]).at(<const int64_t *>PyBytes_AS_STRING(self.sizes))
 
@@ -181,7 +203,7 @@ cdef class Executable:
         cdef Code code = self.code
         cdef Py_ssize_t at = SIZES_SLOT + 1
         cdef int64_t[3] fault = [0, 0, 0]
-        cdef cnp.ndarray block = None, measures = None
+        cdef cnp.ndarray block = None, measures = None, task_seconds = None
         assert len(inputs) == code.input_count and self.sizes is not None
         cdef const int64_t *sizes = <const int64_t *>PyBytes_AS_STRING(self.sizes)
         runs += 1
@@ -195,7 +217,8 @@ cdef class Executable:
             block = workspace.take(self.transient_bytes)
         if is_timed and listening:
             measures = np.zeros((code.count, 2))
-        cdef fo_measure *measured = <fo_measure *>address_of(measures)
+        if is_timed and listening_to_tasks:
+            task_seconds = np.zeros(sum([tasks * rounds for tasks, rounds, _ in self.outline]))
 
         cdef int64_t *slots = <int64_t *>PyMem_Malloc(8 * (at + len(inputs) + len(outputs)) + code.restored_bytes)
         if slots == NULL:
@@ -209,8 +232,10 @@ cdef class Executable:
             slots[at] = address_of(array)
             at += 1
         self.copy_restored(<char *>(slots + at), False)
+        cdef fo_job job = fo_job(code.pipeline, code.count, slots, sizes, self.threads, self.most_threads, self.cycles,
+                                 &code.pace, <fo_measure *>address_of(measures), <double *>address_of(task_seconds))
         with nogil:
-            fo_run(code.pipeline, code.count, slots, sizes, self.threads, self.cycles, &code.pace, measured)
+            fo_run(&job)
         if fault[0]:
             self.copy_restored(<char *>(slots + at), True)
         PyMem_Free(slots)
@@ -222,6 +247,9 @@ cdef class Executable:
         if measures is not None:
             for report in listening.copy():
                 report(self, measures)
+        if task_seconds is not None:
+            for report in listening_to_tasks.copy():
+                report(self, task_seconds)
         return outputs
 
     cdef void copy_restored(self, char *backup, bint back):

@@ -49,6 +49,7 @@ def with_headroom(nbytes: int) -> int:
 
 # Each is called with the executable and the seconds of each of its primitives, after every run.
 observers: set[Callable[[Any, np.ndarray], None]]
+task_observers: set[Callable[[Any, np.ndarray], None]]  # the same with the seconds of each task, in running order
 
 class Layout:
     """A dense array to be made; strides count elements. If symbolic, each number is a place among a tape's outputs."""
@@ -90,10 +91,11 @@ class _TapeWriter(Protocol):
 class Executable:
     """Primitives as include/fastops/stream.h describes them.
 
-    Each is (address, tasks, scratch stride, each field's word, the fields that are doubles, arguments, scratch,
+    Each is (address, tasks, rounds, scratch stride, each field's word, the fields that are doubles, arguments, scratch,
     ends wave). An argument is a number, None or a Buffer, and the scratch a Storage or None; all have their places.
     Slots 0 to 3 are zero, the transient arena, the fault and the sizes; then come the inputs, and then the outputs.
-    The `figures` are the threads, the cycles that those share, and the bytes of the transient and the saved arena.
+    The `figures` are the threads that it repays and those that it may have, the cycles that they share, and the bytes
+    of the transient and the saved arena.
     When a check fails, the dense arrays `restored` get their values back, and `run` raises what the subclass's
     `explain(check, position, value)` returns.
     """
@@ -104,11 +106,12 @@ class Executable:
     words: bytes  # of the call that this copy is for; empty for a program of one size
     size_bytes: int  # what a copy holds of its own
     restored: tuple[np.ndarray, ...]
+    outline: list[tuple[int, int, bool]]  # each primitive's tasks and rounds, and whether it ends its wave
     used: int  # larger for an executable that was made or run later
     def __init__(
         self,
-        primitives: list[tuple[int, int, int, dict[str, int], frozenset[str], dict[str, Any], Any, bool]],
-        figures: tuple[int, int, int, int],
+        primitives: list[tuple[int, int, int, int, dict[str, int], frozenset[str], dict[str, Any], Any, bool]],
+        figures: tuple[int, int, int, int, int],
         input_count: int,
         layouts: tuple[Layout | None, ...],
         restored: tuple[np.ndarray, ...],

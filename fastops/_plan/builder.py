@@ -193,11 +193,13 @@ class Builder:
         /,
         **arguments: Any,
     ) -> None:
-        """Appends a primitive. The keywords are the kernel's fields, and three optional ones.
+        """Appends a primitive. The keywords are the kernel's fields, and four optional ones.
 
         `scratch` lists the bytes that a task carves from its thread's scratch. `detail` and `flops` are for readers.
+        With several `rounds`, a kernel's task numbers run on through all of them.
         """
         scratch, detail, flops = arguments.pop("scratch", ()), arguments.pop("detail", ("",)), arguments.pop("flops", 0)
+        rounds = arguments.pop("rounds", 1)
         if type(tasks) is not Size and tasks == 0:
             return
         stride, storage = 0, None
@@ -216,7 +218,7 @@ class Builder:
             text += f" +{arguments['activation'].name.lower()}"
         if "ceiling" in arguments:
             text, detail = text + " up to {:g}", (*detail, arguments["ceiling"])
-        primitive = Planned(kernel, (text, *detail[1:]), tasks, self.layers, flops)
+        primitive = Planned(kernel, (text, *detail[1:]), tasks, self.layers, flops, rounds)
         self.calls.append(Call(primitive, self.table(dtype).kernel(kernel), arguments, storage, stride, cycles))
 
     def end_wave(self) -> None:

@@ -42,13 +42,14 @@ class Planned(NamedTuple):
     tasks: int
     layers: tuple[str, ...]
     flops: float = 0
+    rounds: int = 1  # it runs its tasks so many times, and each round waits for the one before
 
 
 def described(planned: Sequence[Planned], words: bytes = b"") -> list[Primitive]:
     """As they are in the call that the words describe. One without tasks is a form that its sizes do not take."""
     return [
         Primitive(kernel, detail[0].format(*detail[1:]).strip(), tasks, layers, int(flops))
-        for kernel, detail, tasks, layers, flops in map(symbolic.at(words), planned)
+        for kernel, detail, tasks, layers, flops, _ in map(symbolic.at(words), planned)
     ]
 
 

@@ -17,7 +17,7 @@ from fastops._support import symbolic
 from fastops._support.arrays import check_size
 from fastops._support.symbolic import Size, maximum, select
 
-DESCRIPTION_BYTES, SIZE_BYTES = 500, 400  # about what Python keeps for each primitive, and for each symbolic size
+DESCRIPTION_BYTES, SIZE_BYTES = 700, 400  # about what Python keeps for each primitive, and for each symbolic size
 
 
 class Check(NamedTuple):
@@ -71,7 +71,7 @@ class Program(native.Executable):
             if result is not None:
                 result.storage.slot = FIRST_INPUT + input_count + index
         saved_bytes = arena.stack(saved, FIRST_INPUT)
-        waves, threads, cycles = _schedule(calls, threads)
+        waves, team, cycles = _schedule(calls, threads)
 
         lifetimes: dict[Storage, tuple[int, int]] = {}
         self._arrays: list[np.ndarray] = []  # it holds their addresses, so it keeps them alive
@@ -97,12 +97,12 @@ class Program(native.Executable):
         check_size((saved_bytes + transient_bytes,), 1)
 
         encoded = [
-            (c.kernel.address, c.primitive.tasks, c.scratch_stride, c.kernel.fields, c.kernel.floats, c.arguments,
-             c.scratch, a != b)
+            (c.kernel.address, c.primitive.tasks, c.primitive.rounds, c.scratch_stride, c.kernel.fields,
+             c.kernel.floats, c.arguments, c.scratch, a != b)
             for c, a, b in zip(calls, waves, [*waves[1:], -1])
         ]  # fmt: skip
         layouts = tuple(None if result is None else _layout(result, tape) for result in results)
-        figures = threads, cycles, transient_bytes, saved_bytes
+        figures = team, threads, cycles, transient_bytes, saved_bytes
         super().__init__(encoded, figures, input_count, layouts, tuple(self.written[:written_before_check]), tape)
         self.planned, self.checks = [call.primitive for call in calls], checks
         self._described: tuple[bytes, Pipeline] | None = None  # for the words that were last asked about
@@ -141,8 +141,14 @@ def _schedule(calls: list[Call], team: int) -> tuple[list[int], int, int]:
     waves, is_handed_over = _waves(calls), dict[int, Any]()
     for wave, is_shared in zip(waves, shared):
         is_handed_over[wave] = is_shared | is_handed_over.get(wave, False)
-    handovers = maximum(_total(is_handed_over.values()) - 1, 0)
-    threads = select(cycles - Target.HANDOVER * handovers >= Target.SMALLEST_REGION, team, 1)
+    rounds = [
+        select(is_shared, rounds - 1, 0)
+        for call, is_shared in zip(calls, shared)
+        if type(rounds := call.primitive.rounds) is Size or rounds > 1
+    ]
+    handovers = maximum(_total([*is_handed_over.values(), *rounds]) - 1, 0)
+    repaid = maximum(2 * cycles // (Target.SMALLEST_REGION + Target.HANDOVER * handovers), 1)
+    threads = select(repaid >= team, team, 1 << repaid.bit_length() >> 1)  # few sizes, since changing costs time
     return alone if type(threads) is not Size and threads == 1 else (waves, threads, cycles)
 
 

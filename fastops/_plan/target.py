@@ -20,8 +20,8 @@ class Target:
     SPARE_TASK = 24_000  # the least work of each of those further tasks
     PLENTY_OF_TASKS = 8  # a thread; with so many, how they divide no longer matters
     LAGGING_SHARE = 0.15  # of a task: what a thread that fell behind adds at the end
-    SMALLEST_REGION = 14_000  # of shareable work, below which a pipeline stays on the calling thread
-    HANDOVER = 12_000  # that each further shared wave must have: it moves data between the cores' caches
+    SMALLEST_REGION = 14_000  # of shareable work for every two threads of a team; less stays on the calling thread
+    HANDOVER = 12_000  # the same for each further shared wave: it moves data between the cores' caches
 
     # Long sums.
     SMALLEST_SPLIT = 12_000  # a split must also repay the adding of its partial sum

@@ -2,8 +2,8 @@
 #ifndef FASTOPS_STREAM_H
 #define FASTOPS_STREAM_H
 
+#include "fastops/pace.h"
 #include "fastops/table.h"
-#include "fastops/team.h"
 
 #define FO_MAX_WORDS 56
 #define FO_MAX_THREADS 1024
@@ -23,6 +23,7 @@ typedef struct {
 typedef struct {
     fo_task_fn run;
     fo_argument tasks, scratch_stride;
+    fo_argument rounds; // each waits for the one before, and numbers its tasks on from that one's
     int64_t words;
     int64_t ends_wave; // the next primitive must wait until this one, and all before it, are done
     fo_argument arguments[FO_MAX_WORDS];
@@ -33,9 +34,19 @@ typedef struct {
     double skipped; // see fo_skipped
 } fo_measure;
 
-// Runs the primitives in order on at most `threads` threads. `cycles` is the planner's guess at their work.
-// It adds to `measures`, if given, which has one for each. It stops after the wave in which a check fails.
-void fo_run(const fo_primitive *pipeline, int64_t count, const int64_t *slots, const int64_t *sizes,
-            int threads, double cycles, fo_pace *pace, fo_measure *measures);
+// One run of a pipeline.
+typedef struct {
+    const fo_primitive *pipeline;
+    int64_t count;
+    const int64_t *slots, *sizes;
+    int threads, most_threads; // that its work repays; and that the caller allows
+    double cycles;             // the planner's guess at that work
+    fo_pace *pace;
+    fo_measure *measures; // if given, one for each primitive, to add to; each then runs by itself
+    double *task_seconds; // if given, one for each task, in running order
+} fo_job;
+
+// Runs the primitives in order. It stops after the wave in which a check fails.
+void fo_run(const fo_job *job);
 
 #endif

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "fastops/checksum.h"
+#include "fastops/team.h"
 
 #define PIECE_BYTES (256 << 10) // it stays in L2
 #define LEAST_SHARE (512 << 10) // bytes for which a thread is worth waking
@@ -44,7 +45,7 @@ int fo_read(int file, int64_t start, size_t count, void *target, uint32_t *check
     size_t edges[MOST_SHARES + 1];
     for (size_t s = 0; s <= shares; s++) edges[s] = s < shares ? count / shares * s & ~(size_t)63 : count;
 #ifdef _OPENMP
-#pragma omp parallel for num_threads(threads) if (shares > 1)
+#pragma omp parallel for num_threads(shares > 1 ? fo_team_region((int)shares, threads) : 1)
 #endif
     for (size_t s = 0; s < shares; s++) {
         char *own = target ? (char *)target + edges[s] : NULL,

@@ -2,71 +2,23 @@
 #include "fastops/team.h"
 #include "fastops/stream.h"
 
-#include <math.h>
 #include <pthread.h>
 #include <sched.h>
-#include <stdatomic.h>
-#include <time.h>
 
-double fo_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
+// libgomp ends the threads that a smaller region leaves out, and starting one again costs as much as waking
+// it some dozens of times. So a region keeps the size of the last until so many in a row have wanted less.
+#define REGIONS_BEFORE_SHRINKING 32
 
-// The team banks what its regions gain over one thread. When losses empty the account it rests for several
-// times the debt, so that trying again costs little. The factor doubles with each debt that follows another,
-// so a few stalls of the machine cost less than a lasting neighbour. Races between callers only blur this
-// estimate.
-#define MOST_CREDIT 0.005 // seconds
-#define MOST_REST_PER_DEBT 16
-#define LONGEST_REST 0.25
-#define CALM_SPELL 0.5 // a debt after so long without one is a stall of the machine, not a busy neighbour
-
-static _Atomic double credit = MOST_CREDIT, resting_until, calm_since, rest_per_debt;
-
-#define PEEK(x) atomic_load_explicit(&(x), memory_order_relaxed)
-#define POKE(x, value) atomic_store_explicit(&(x), value, memory_order_relaxed)
-
-static void bank(double now, double gain) {
-    double balance = PEEK(credit) + gain;
-    if (balance < -MOST_CREDIT / 8) {
-        const double factor = now - calm_since > CALM_SPELL
-                                  ? 0
-                                  : fmin(fmax(2 * rest_per_debt, 1), MOST_REST_PER_DEBT),
-                     rest = -balance * factor;
-        rest_per_debt = factor;
-        calm_since = resting_until = now + (rest < LONGEST_REST ? rest : LONGEST_REST);
-        balance = 0;
+int fo_team_region(int wanted, int most) {
+    static _Thread_local int size, smaller_regions, most_wanted; // each caller has a pool of its own
+    if (wanted >= size || size > most) {
+        size = wanted, smaller_regions = most_wanted = 0;
+    } else {
+        if (wanted > most_wanted) most_wanted = wanted;
+        if (++smaller_regions == REGIONS_BEFORE_SHRINKING)
+            size = most_wanted, smaller_regions = most_wanted = 0;
     }
-    POKE(credit, balance < MOST_CREDIT ? balance : MOST_CREDIT);
-}
-
-// Waiting for another core's cache lines looks like work, so the estimate misses it. Between chiplets, where
-// a host may move a virtual CPU at any time, it doubles a small step. Only a trial on one thread shows that.
-#define LONGEST_TRIAL 0.005 // seconds; a longer pipeline has work enough for what it hands over
-#define TRIAL_RUNS 2        // the first only gathers the data in one cache
-#define TEAM_PER_TRIAL 200  // in the unit of `since_trial`, so trials take about 1% of the time
-#define MOST_GROWTH 1.25    // of the work, within which a trial's time is scaled to other sizes
-
-int fo_team_pays(const fo_pace *pace, double now) {
-    return now >= PEEK(resting_until) && !PEEK(pace->trial_runs);
-}
-
-void fo_team_report(fo_pace *pace, double cycles, double now, double took, double estimate) {
-    const double growth = (cycles + 1) / (PEEK(pace->cycles) + 1);
-    const double measured = growth < MOST_GROWTH && growth > 1 / MOST_GROWTH ? PEEK(pace->alone) * growth : 0,
-                 alone = measured > 0 && measured < estimate ? measured : estimate;
-    bank(now, alone - took); // a measurement that has become too low brings on a rest, which renews it
-    if (alone <= 0 || alone > LONGEST_TRIAL) return;
-    POKE(pace->since_trial, PEEK(pace->since_trial) + took / alone);
-    if (PEEK(pace->since_trial) > TEAM_PER_TRIAL) POKE(pace->trial_runs, TRIAL_RUNS);
-}
-
-void fo_team_report_alone(fo_pace *pace, double cycles, double took) {
-    const int runs = PEEK(pace->trial_runs);
-    if (runs) POKE(pace->trial_runs, runs - 1);
-    POKE(pace->alone, took), POKE(pace->cycles, cycles), POKE(pace->since_trial, 0);
+    return size;
 }
 
 static _Thread_local int stated_limit = FO_MAX_THREADS;
