@@ -16,7 +16,7 @@ from fastops._plan.builder import Builder
 from fastops._plan.target import Target
 from fastops._support import checks, symbolic
 from fastops._support.arrays import INT64, Shape
-from fastops._support.symbolic import ceil_div
+from fastops._support.symbolic import ceil_div, even_block, minimum
 
 PADDING_MODES = ("edge", "reflect", "symmetric", "wrap")  # in the order of fastops/kernels/tables.c
 
@@ -64,28 +64,47 @@ def in_range(indices: Value, rows: int) -> Value:
     return check_indices(indices, None, rows)
 
 
-def _look_up(b: Builder, kernel: str, x: Buffer, indices: Buffer, y: Buffer, table: Shape, **arguments: Any) -> None:
-    """Tasks own rows of y."""
+def _look_up(b: Builder, x: Buffer, indices: Buffer, y: Buffer, table: Shape) -> tuple[float, dict[str, Any]]:
+    """The cycles and the arguments that both directions have."""
     (tables, rows, columns), written = table, y.shape[0] * y.shape[1]
     vectors = ceil_div(columns, b.table(x.dtype).lanes)
-    cycles = (tables * indices.size * Target.LOOKUP_CYCLES + written) * vectors * Target.PASS_CYCLES
-    block = b.block(written, cycles)
-    b.emit(
-        kernel, x.dtype, ceil_div(written, block) if y.size else 0, cycles,
+    return (tables * indices.size * Target.LOOKUP_CYCLES + written) * vectors * Target.PASS_CYCLES, dict(
         detail=("{} of {}x{}", indices.size, rows, columns), x=moves.dense(b, x), y=y, indices=moves.dense(b, indices),
-        tables=tables, rows=rows, columns=columns, count=indices.size, block=block, **arguments,
+        tables=tables, rows=rows, columns=columns, count=indices.size,
     )  # fmt: skip
 
 
 def emit_take(b: Builder, x: Buffer, indices: Buffer, y: Buffer) -> None:
     """x is (tables, rows, columns), and y is (tables, indices, columns)."""
-    _look_up(b, "take", x, indices, y, x.shape)
+    cycles, arguments = _look_up(b, x, indices, y, x.shape)
+    block = b.block(written := y.shape[0] * y.shape[1], cycles)
+    b.emit("take", x.dtype, ceil_div(written, block) if y.size else 0, cycles, block=block, **arguments)
 
 
 def emit_scatter_add(b: Lowering, x: Buffer, indices: Buffer, y: Buffer, ignored: int = -1) -> None:
-    x, indices = moves.dense(b, x), moves.dense(b, indices)
-    for is_long in b.cases(indices.size > Target.LONGEST_CHAIN):
-        _look_up(b, "scatter_add", x, indices, y, y.shape, lost=b.temp_like(y) if is_long else None, ignored=ignored)
+    """Tasks own rows of y. Where several share a table, the indices are first sorted, so that each reads its own."""
+    if not y.size:
+        return
+    cycles, arguments = _look_up(b, x, indices, y, y.shape)
+    (tables, rows, _), count, table_block = y.shape, indices.size, b.block(y.shape[0], cycles)
+    block = even_block(rows, ceil_div(rows, ceil_div(b.task_goal(cycles), tables)))
+    blocks, sorting = ceil_div(rows, block), count * Target.SORT_CYCLES
+    tasks = ceil_div(tables, table_block) * blocks
+    arguments.update(block=block, table_block=table_block, ignored=ignored)
+    for is_shared in b.cases((blocks > 1) & (count > 0)):
+        listed: dict[str, Any] = dict(stretches=1)
+        if is_shared:
+            stretch = even_block(count, ceil_div(count, minimum(b.task_goal(sorting), b.threads)))
+            stretches = ceil_div(count, stretch)
+            lists = dict(order=b.temp((count,), INT64), starts=b.temp((stretches, blocks + 1), INT64))
+            b.emit(
+                "sort_by_block", x.dtype, stretches, sorting, detail=("{}", count), indices=arguments["indices"],
+                count=count, stretch=stretch, block=block, blocks=blocks, **lists,
+            )  # fmt: skip
+            listed = dict(lists, stretches=stretches)
+        for is_long in b.cases(count > Target.LONGEST_CHAIN):
+            lost = b.temp_like(y) if is_long else None
+            b.emit("scatter_add", x.dtype, tasks, cycles, lost=lost, **listed, **arguments)
 
 
 class Take(Op):

@@ -6,6 +6,7 @@ follow the length. The product with the input, and the weights' gradients, are p
 
 from collections.abc import Sequence
 from functools import partial
+from math import floor
 from typing import Any, NamedTuple
 
 from fastops._graph import schema
@@ -22,7 +23,7 @@ from fastops._plan.buffer import Buffer
 from fastops._plan.target import Target
 from fastops._support import checks, symbolic
 from fastops._support.arrays import Shape
-from fastops._support.symbolic import ceil_div, even_block, minimum, round_up
+from fastops._support.symbolic import ceil_div, clipped, even_block, maximum, minimum, round_up, select
 
 GATES = {"lstm": 4, "gru": 3}  # in the order of fastops/kernels/recurrent.c
 RESULTS = {"lstm": 2, "gru": 1}
@@ -45,16 +46,24 @@ class Walk(NamedTuple):
         return (last, 0) if self.reverse else (0, last)
 
 
-def _emit(b: Lowering, kernel: str, walk: Walk, over_time: Shape, matrix: Buffer, **arguments: Any) -> None:
-    """`matrix` is what each step multiplies by."""
+def _emit(
+    b: Lowering, kernel: str, walk: Walk, over_time: Shape, matrix: Buffer, rounds: int, carried: Sequence[str],
+    **arguments: Any,
+) -> None:  # fmt: skip
+    """`matrix` is what each step multiplies by. Where tasks divide the units, `carried` link the `rounds`."""
     (steps, samples), (depth, columns), table = walk.sizes(over_time), matrix.shape, b.table(matrix.dtype)
     hidden, gates = sorted(matrix.shape)
     pointwise = ceil_div(gates + hidden, table.lanes) * Target.COSTLY_CYCLES
-    cycles = steps * (gemm.tile_cycles(table, samples, columns, depth) + samples * pointwise)
-    # A task reads all weights at every step, so there are few tasks.
+    step_cycles = gemm.tile_cycles(table, samples, columns, depth) + samples * pointwise
+    cycles, panel, chain = steps * step_cycles, table.panel(columns), even_block(depth, Target.CHAIN_STEPS, 4)
+    # A task reads its weights at every step, so there are few tasks.
     tasks = minimum(b.task_goal(cycles), b.threads)
-    block = even_block(samples, minimum(ceil_div(samples, tasks), Target.RECURRENT_SAMPLES))
-    panel, chain = table.panel(columns), even_block(depth, Target.CHAIN_STEPS, 4)
+    parts = select(samples < tasks * Target.LOWEST_TILE, clipped(floor(2 * step_cycles / Target.HANDOVER), 1, tasks), 1)
+    unit_block = even_block(hidden, ceil_div(hidden, parts), panel)
+    parts = ceil_div(hidden, unit_block)
+    block = even_block(samples, minimum(ceil_div(samples, maximum(tasks // parts, 1)), Target.RECURRENT_SAMPLES))
+    if (parts > 1) is not False:
+        arguments.update({name: arguments[name] or b.temp((samples, hidden), matrix.dtype) for name in carried})
     shape = (1, 1, depth, columns)
     packed = gemm.pack_filter(
         b, weights.unchanging(matrix, None), matrix._replace(shape=shape), lambda _: matrix.reshape(*shape), panel
@@ -62,13 +71,13 @@ def _emit(b: Lowering, kernel: str, walk: Walk, over_time: Shape, matrix: Buffer
     step_rows, sample_rows = (1, steps) if walk.time_axis else (samples, 1)
     rooms = [block * (round_up(size, table.lanes) | table.lanes) * table.itemsize for size in (hidden, hidden, gates)]
     b.emit(
-        kernel, matrix.dtype, ceil_div(samples, block), cycles,
+        kernel, matrix.dtype, ceil_div(samples, block) * parts, cycles, rounds=select(parts > 1, rounds, 1),
         detail=(walk.kind + " {}x{}x{}", steps, samples, hidden),
         flops=2 * steps * samples * matrix.size, scratch=[8 * chain, 8 * block, 8 * block, *rooms], weights=packed,
         kind=list(GATES).index(walk.kind), steps=steps, samples=samples, hidden=hidden, block=block, panel=panel,
-        chain=chain, first_row=walk.ends(over_time)[0] * step_rows, sample_rows=sample_rows,
+        unit_block=unit_block, chain=chain, first_row=walk.ends(over_time)[0] * step_rows, sample_rows=sample_rows,
         step_rows=-step_rows if walk.reverse else step_rows,
-        fetch=steps * samples * gates * table.itemsize > b.target.unfetched_bytes,
+        fetch=(parts == 1) & (steps * samples * gates * table.itemsize > b.target.unfetched_bytes),
         **{name: each and moves.dense(b, each) for name, each in arguments.items()},
     )  # fmt: skip
 
@@ -119,7 +128,8 @@ class Recurrence(Op):
         arguments = dict(
             zip(("bias", "first_h", "first_cell", "y", "last_cell", "h_before", "kept"), [*others, *outputs])
         )
-        _emit(b, self.name, Walk(**node.attributes), x.shape, weight.transpose(1, 0), x=x, **arguments)
+        walk, matrix = Walk(**node.attributes), weight.transpose(1, 0)
+        _emit(b, self.name, walk, x.shape, matrix, x.shape[walk.time_axis], ["last_cell"], x=x, **arguments)
         return outputs
 
     def as_stored(self, node: Node) -> Node:
@@ -149,9 +159,9 @@ class RecurrenceGrad(Op):
         d_sums = b.output(node.outputs[1]) if walk.kind == "gru" else None
         outputs = [dx, d_sums, *map(b.output_if_needed, node.outputs[2:])]
         arguments = dict(zip(("dx", "d_sums", "d_first_h", "d_first_cell"), outputs))
-        _emit(
-            b, self.name, walk, dy.shape, weight, dy=dy, d_last_cell=d_cell, h_before=h_before, kept=kept, **arguments
-        )
+        arguments.update(dy=dy, d_last_cell=d_cell, h_before=h_before, kept=kept)
+        rounds = dy.shape[walk.time_axis] + 1
+        _emit(b, self.name, walk, dy.shape, weight, rounds, ["d_first_h", "d_first_cell"], **arguments)
         return outputs
 
 

@@ -51,6 +51,7 @@ class Target:
     FEW_CLASSES, ENOUGH_ROWS = 32, 8  # so few classes, and enough rows, are transposed to give each row a lane
     TRANSPOSED_LOSS_CYCLES = 250  # for transposing a vector of rows both ways, and their logarithms
     LOOKUP_CYCLES = 4  # for finding one row of a table
+    SORT_CYCLES = 8  # for counting an index, and then putting it in its place
     JOIN_CYCLES = 12  # for joining the lanes of one row
     SHORT_ROW_CYCLES = 5  # the same if a square of rows is transposed and joined at once
     ROW_CYCLES = 40  # for a row that is joined and then scaled

@@ -66,34 +66,68 @@ KERNEL(take, { lookup l; }) {
     }
 }
 
-// The gradient of `take`. A task owns a block of the tables' rows and adds to them in the indices' order, so
-// the bits do not follow the threads. With `lost`, which is like y, each sum carries its rounding error
-// along.
+// A task sorts a stretch of the indices by the block of rows that they fall in, and keeps their order within
+// each.
+KERNEL(sort_by_block, {
+    const dim *indices;
+    dim *order;  // positions among the indices
+    dim *starts; // (stretches, blocks + 1): where each block's positions begin in `order`
+    dim count, stretch, block, blocks;
+}) {
+    const span s = block_of(task, p->stretch, p->count);
+    const double per_row = 1 / (double)p->block;
+    dim *starts = p->starts + task * (p->blocks + 1), *next = starts + 1;
+#define BLOCK_OF(i) (dim)(((double)max_dim(p->indices[i], 0) + 0.5) * per_row)
+    for (dim j = 0; j < p->blocks; j++) next[j] = 0;
+    for (dim i = s.start; i < s.end; i++) next[BLOCK_OF(i)]++;
+    for (dim j = 0, sum = starts[0] = s.start; j < p->blocks; j++) sum += next[j], next[j] = sum - next[j];
+    for (dim i = s.start; i < s.end; i++) p->order[next[BLOCK_OF(i)]++] = i;
+#undef BLOCK_OF
+}
+
+// With `lost`, the sum carries its rounding error along.
+INLINE void add_row(real *y, real *lost, const real *x, dim columns) {
+    FOR_VECTORS (j, n, 0, columns) {
+        const vec before = vload_n(y + j, n);
+        vec term = vload_n(x + j, n);
+        if (lost) {
+            term += vload_n(lost + j, n);
+            const vec error = term - ((before + term) - before);
+            vstore_n(lost + j, vselect(vless(vabs(error), vset(INFINITY)), error, vzero()), n);
+        }
+        vstore_n(y + j, before + term, n);
+    }
+}
+
+// The gradient of `take`. A task owns a block of rows of some tables, and adds to them in the indices' order,
+// so the bits do not follow the threads.
 KERNEL(scatter_add, {
     lookup l;
-    real *lost;
-    dim ignored; // an index that is passed over
+    real *lost;                // like y, or absent
+    const dim *order, *starts; // of `sort_by_block`; absent if a block has all rows
+    dim stretches, table_block;
+    dim ignored; // an index that is passed over, like -1
 }) {
     const lookup l = p->l;
-    const span s = block_of(task, l.block, l.tables * l.rows);
-    zero_run(l.y + s.start * l.columns, (s.end - s.start) * l.columns);
-    for (dim table = s.start / l.rows; table * l.rows < s.end; table++) {
-        for (dim i = 0; p->lost && i < l.count; i++) {
-            const dim row = table * l.rows + l.indices[i];
-            if (row >= s.start && row < s.end) zero_run(p->lost + row * l.columns, l.columns);
-        }
-        for (dim i = 0; i < l.count; i++) {
-            const dim row = table * l.rows + l.indices[i], at = row * l.columns;
-            if (row < s.start || row >= s.end || l.indices[i] == p->ignored) continue;
-            FOR_VECTORS (j, n, 0, l.columns) {
-                const vec before = vload_n(l.y + at + j, n);
-                vec term = vload_n(l.x + (table * l.count + i) * l.columns + j, n);
-                if (p->lost) {
-                    term += vload_n(p->lost + at + j, n);
-                    const vec lost = term - ((before + term) - before);
-                    vstore_n(p->lost + at + j, vselect(vless(vabs(lost), vset(INFINITY)), lost, vzero()), n);
+    const dim blocks = ceil_div(l.rows, l.block), block = task % blocks;
+    const span rows = block_of(block, l.block, l.rows),
+               tables = block_of(task / blocks, p->table_block, l.tables);
+    for (dim table = tables.start; table < tables.end; table++) {
+        real *y = l.y + table * l.rows * l.columns, *lost = p->lost ? p->lost + (y - l.y) : NULL;
+        zero_run(y + rows.start * l.columns, length(rows) * l.columns);
+        for (int adds = !lost; adds < 2; adds++) { // first it clears what it needs of `lost`
+            for (dim stretch = 0; stretch < p->stretches; stretch++) {
+                const dim *starts =
+                    p->order ? p->starts + stretch * (blocks + 1) + block : (dim[]){0, l.count};
+                for (dim at = starts[0]; at < starts[1]; at++) {
+                    const dim i = p->order ? p->order[at] : at, row = l.indices[i], place = row * l.columns;
+                    if (row < 0 || row == p->ignored) continue;
+                    if (adds)
+                        add_row(y + place, lost ? lost + place : NULL,
+                                l.x + (table * l.count + i) * l.columns, l.columns);
+                    else
+                        zero_run(lost + place, l.columns);
                 }
-                vstore_n(l.y + at + j, before + term, n);
             }
         }
     }

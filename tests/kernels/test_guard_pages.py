@@ -17,6 +17,7 @@ import fastops as fo
 import fastops.functional as F
 from fastops._core import native
 from fastops._plan import conv_dx, registry, winograd
+from fastops._plan.target import Target
 
 
 @pytest.fixture(params=[True, False], ids=["end", "start"])
@@ -102,7 +103,12 @@ def test_every_kernel_stays_within_its_operands(isa, dtype, rng, kernels_run, mo
     finite(
         fo.Sequential(fo.ReLU(), fo.Tanh(dtype=dtype))(np.ones(37, np.float64 if dtype == np.float32 else np.float32))
     )
-    assert set(registry.table(native.current_isa(), dtype.itemsize).kernel_names()) - kernels_run == {"fma_peak"}
+    monkeypatch.setattr(Target, "HANDOVER", 1)  # so that threads divide the hidden units
+    for layer in fo.LSTM(3, 131, dtype=dtype), fo.GRU(3, 75, dtype=dtype):
+        model = Formula(lambda x, layer=layer: layer(x)[0], dtype, layer=layer)
+        finite(model.backward(model(np.ones((9, 2, 3), dtype))))
+    not_run = set(registry.table(native.current_isa(), dtype.itemsize).kernel_names()) - kernels_run
+    assert not_run == ({"fma_peak"} if fo.get_num_threads() > 1 else {"fma_peak", "sort_by_block"})
 
 
 @pytest.mark.parametrize("density", [0.3, 0.9])  # the second nearly fills the room for the lists
