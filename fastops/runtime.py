@@ -63,7 +63,7 @@ def _available_forms() -> dict[str, forms.Form]:
 
 
 def _thread_source() -> str:
-    cores = len(machine.usable_cpus())
+    cores = native.count_cores(machine.usable_cpus())
     threads, source = _choice or (cores, "the cores that this process may use")
     if not _choice and 0 < _quota < cores:
         threads, source = _quota, "the cgroup's CPU quota"
@@ -136,6 +136,8 @@ def _start() -> tuple[int, str] | None:
             forms.named = [
                 available[checks.choice("FASTOPS_FORMS", name.strip(), tuple(available))] for name in names.split(",")
             ]
+    for number, (core, speed) in machine.read_cpus().items():
+        native.describe_cpu(number, core, speed)
     requested = _requested_threads()
     native.init_team(requested, _quota)
     return (requested, BY_VARIABLE) if requested else None

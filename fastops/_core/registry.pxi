@@ -28,6 +28,10 @@ cdef extern from "fastops/table.h":
     const fo_form *fo_forms
 
 cdef extern from "fastops/team.h":
+    ctypedef struct fo_cpu:
+        int core, speed
+    void fo_describe_cpu(int number, fo_cpu)
+    int fo_count_cores(const int *cpus, int count)
     int fo_openmp_version()
     void fo_team_init(int requested, int quota)
     void fo_team_set_size(int threads)
@@ -82,6 +86,15 @@ def read_table(size_t address):
 
 def openmp_version():
     return fo_openmp_version()
+
+
+def describe_cpu(int number, int core, int speed):
+    fo_describe_cpu(number, fo_cpu(core, speed))
+
+
+def count_cores(cpus):
+    cdef cnp.ndarray numbers = np.array(list(cpus), np.intc)
+    return fo_count_cores(<const int *>cnp.PyArray_DATA(numbers), len(numbers))
 
 
 def init_team(int requested, int quota):

@@ -9,6 +9,9 @@ from functools import cache
 from math import inf
 from pathlib import Path
 
+from fastops._core import native
+from fastops._support import machine
+
 KB, MB = 1 << 10, 1 << 20
 
 
@@ -170,14 +173,19 @@ class Target:
         self.streamed_tiles_bytes = l2_bytes  # the same if it does not, since each block then reads it from afar
 
 
-def read_caches(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> tuple[int, int]:
-    """The bytes of L1 and L2 that fall to one thread. Where Linux does not say, those of the smaller CPUs in use."""
-    sizes = {"1": 32 * KB, "2": 512 * KB}
-    for index in (folder / f"index{number}" for number in range(8)):
+def read_caches(crowded: bool, folder: Path = Path("/sys/devices/system/cpu/cpu0")) -> tuple[int, int]:
+    """The bytes of L1 and L2 that fall to one thread. Where Linux does not say, those of the smaller CPUs in use.
+
+    A thread has a core to itself, unless the team is `crowded` onto the cores' further hardware threads.
+    """
+    sizes, siblings = {"1": 32 * KB, "2": 512 * KB}, 0
+    for index in (folder / f"cache/index{number}" for number in range(8)):
         try:
-            kind, level, size, sharers = ((index / name).read_text().strip() for name in _CACHE_FILES)
+            kind, level, size, mask = ((index / name).read_text().strip() for name in _CACHE_FILES)
+            sharers = int(mask.replace(",", ""), 16).bit_count()
+            siblings = siblings or sharers  # the first is L1, which is one core's
             if kind != "Instruction":
-                sizes[level] = int(size.rstrip("K")) * KB // int(sharers.replace(",", ""), 16).bit_count()
+                sizes[level] = int(size.rstrip("K")) * KB * (1 if crowded else siblings) // sharers
         except (OSError, ValueError, ZeroDivisionError):
             continue
     # Some virtual machines report sizes that no core has.
@@ -200,6 +208,10 @@ def is_early_intel(description: Path = Path("/proc/cpuinfo")) -> bool:
     return b"GenuineIntel" in words and b"gfni" not in words
 
 
-@cache
 def current() -> Target:
-    return Target(*read_caches(), is_early_intel())
+    return _for_threads(native.team_size())
+
+
+@cache
+def _for_threads(threads: int) -> Target:
+    return Target(*read_caches(threads > native.count_cores(machine.usable_cpus())), is_early_intel())

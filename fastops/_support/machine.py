@@ -7,6 +7,8 @@ from pathlib import Path
 
 from fastops._core import native
 
+FULL_SPEED, EFFICIENCY_SPEED = 1024, 410  # as Linux counts capacity; Intel's small cores have vectors half as wide
+
 
 def usable_cpus(pid: int = 0) -> set[int]:
     """A process's affinity mask. When OpenMP binds threads, our own mask shrinks to one of its places."""
@@ -15,11 +17,32 @@ def usable_cpus(pid: int = 0) -> set[int]:
     return os.sched_getaffinity(pid) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
+def read_cpus(devices: Path = Path("/sys/devices")) -> dict[int, tuple[int, int]]:
+    """Each CPU's core, as its lowest CPU, and its speed. It is empty where Linux does not say."""
+    folder, small = devices / "system/cpu", _numbers(devices / "cpu_atom/cpus")
+    cpus: dict[int, tuple[int, int]] = {}
+    has_siblings = _text(folder / "smt/active").strip() == "1"
+    for cpu in _numbers(folder / "online"):
+        if cpu not in cpus:
+            siblings = has_siblings and _numbers(f"{folder}/cpu{cpu}/topology/thread_siblings_list")
+            capacity = [EFFICIENCY_SPEED] if cpu in small else _numbers(f"{folder}/cpu{cpu}/cpu_capacity")
+            cpus.update(dict.fromkeys(siblings or [cpu], (cpu, min([*capacity, FULL_SPEED]))))
+    return cpus
+
+
+def _numbers(path: Path | str) -> list[int]:
+    """Those of a list such as "0-3,8"."""
+    ranges = [part.split("-") for part in _text(path).strip().split(",") if part]
+    return [number for ends in ranges for number in range(int(ends[0]), int(ends[-1]) + 1)]
+
+
 def share(mine: set[int], known: Sequence[set[int]], ranks: int, launcher: set[int], quota: int) -> int:
     """The threads for one of a machine's `ranks`, of which only some masks, its own among them, are `known`."""
-    threads = len(mine) // sum(1 for theirs in known if theirs & mine)  # pinned ranks keep their own cores
+    threads = native.count_cores(mine) // sum(
+        1 for theirs in known if theirs & mine
+    )  # pinned ranks keep their own cores
     if ranks > len(known):  # the others are somewhere on the launcher's cores
-        threads = min(threads, len(launcher.union(*known)) // ranks)
+        threads = min(threads, native.count_cores(launcher.union(*known)) // ranks)
     return max(1, min(threads, quota // ranks) if quota else threads)
 
 
@@ -50,8 +73,8 @@ def _levels(mount: Path, group: str) -> list[Path]:
     return [mount.joinpath(*names[:depth]) for depth in range(len(names) + 1)]
 
 
-def _text(path: Path) -> str:
+def _text(path: Path | str) -> str:
     try:
-        return os.fsdecode(path.read_bytes())
+        return os.fsdecode(Path(path).read_bytes())
     except OSError:
         return ""

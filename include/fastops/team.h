@@ -5,6 +5,17 @@
 // The OpenMP version as yyyymm, or 0 in a build without it.
 int fo_openmp_version(void);
 
+#define FO_MAX_CPUS 1024 // as in an affinity mask
+#define FO_FULL_SPEED 1024
+
+typedef struct {
+    int core;  // the lowest number among the CPUs that share it
+    int speed; // up to FO_FULL_SPEED; 0 if nothing is known of this CPU, which then counts as a core
+} fo_cpu;
+
+void fo_describe_cpu(int number, fo_cpu cpu);
+int fo_count_cores(const int *cpus, int count); // those that are worth a thread
+
 // Call once. `requested` is OMP_NUM_THREADS and `quota` the cgroup's cores; 0 stands for none.
 void fo_team_init(int requested, int quota);
 void fo_team_set_size(int threads);

@@ -11,22 +11,29 @@ from fastops._plan.target import KB, MB
 
 def describe_caches(folder, *caches):
     for index, facts in enumerate(caches):
-        (folder / f"index{index}").mkdir()
+        (folder / f"cache/index{index}").mkdir(parents=True)
         for name, fact in zip(["type", "level", "size", "shared_cpu_map"], facts):
-            (folder / f"index{index}" / name).write_text(f"{fact}\n")
+            (folder / f"cache/index{index}" / name).write_text(f"{fact}\n")
     return folder
 
 
 def test_a_thread_gets_its_share_of_each_data_cache(tmp_path):
     siblings = "00000001,00000001"
     caches = ("Data", 1, "48K", siblings), ("Instruction", 1, "128K", 1), ("Unified", 2, "2048K", siblings)
-    assert target.read_caches(describe_caches(tmp_path, *caches, ("Unified", 3, "99999K", "ff"))) == (24 * KB, MB)
+    describe_caches(tmp_path, *caches, ("Unified", 3, "99999K", "ff"))
+    assert target.read_caches(True, tmp_path) == (24 * KB, MB)
+    assert target.read_caches(False, tmp_path) == (48 * KB, 2 * MB)
+
+
+def test_cores_that_share_a_cache_divide_it(tmp_path):
+    describe_caches(tmp_path, ("Data", 1, "32K", "1"), ("Unified", 2, "2048K", "f"))
+    assert target.read_caches(False, tmp_path) == (32 * KB, 512 * KB)
 
 
 def test_caches_that_are_unknown_or_absurd(tmp_path):
-    assert target.read_caches(tmp_path / "none") == (32 * KB, 512 * KB)
+    assert target.read_caches(False, tmp_path / "none") == (32 * KB, 512 * KB)
     caches = ("Data", 1), ("Unified", 2, "65536K", 1)
-    assert target.read_caches(describe_caches(tmp_path, *caches)) == (32 * KB, 2 * MB)
+    assert target.read_caches(False, describe_caches(tmp_path, *caches)) == (32 * KB, 2 * MB)
 
 
 def test_only_the_older_intel_cores_count_as_early(tmp_path):

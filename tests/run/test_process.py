@@ -177,7 +177,7 @@ def threads_reported(before_import="", after_import="", **env):
 @on_linux
 def test_default_threads_follow_affinity_and_environment():
     pin = "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
-    cores = len(os.sched_getaffinity(0))
+    cores = native.count_cores(os.sched_getaffinity(0))
     assert threads_reported() == min(cores, machine.quota_cores() or cores)
     assert threads_reported(pin) == threads_reported("", f"fo.get_num_threads(); {pin}") == 1
     assert threads_reported(OMP_NUM_THREADS="1") == 1

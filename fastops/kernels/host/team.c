@@ -46,12 +46,19 @@ static void before_fork(void) {
 }
 
 static int usable_cores(void) {
+    int cpus[FO_MAX_CPUS],
+        count = fo_bound_cpus(cpus, FO_MAX_CPUS); // a bound caller's mask is only its place
 #ifdef CPU_COUNT
-    cpu_set_t mask; // with bound threads, the caller's mask is only its own place
-    if (omp_get_proc_bind() == omp_proc_bind_false && sched_getaffinity(0, sizeof mask, &mask) == 0)
-        return CPU_COUNT(&mask);
+    static cpu_set_t counted;
+    cpu_set_t mask;
+    if (!count && sched_getaffinity(0, sizeof mask, &mask) == 0) {
+        if (CPU_EQUAL(&mask, &counted)) return cores;
+        counted = mask;
+        for (int cpu = 0; cpu < FO_MAX_CPUS; cpu++)
+            if (CPU_ISSET(cpu, &mask)) cpus[count++] = cpu;
+    }
 #endif
-    return omp_get_num_procs();
+    return count && count <= FO_MAX_CPUS ? fo_count_cores(cpus, count) : omp_get_num_procs();
 }
 
 int fo_openmp_version(void) { return _OPENMP; }
