@@ -8,7 +8,7 @@ import re
 from contextlib import ExitStack
 from pathlib import Path
 
-EXTRA_SUITES = ["jobs", "threads", "footprint", "text-footprint", "guest", "mpi"]
+EXTRA_SUITES = ["jobs", "threads", "cores", "footprint", "text-footprint", "guest", "mpi"]
 SPEED_SUITES = [
     "fc",
     "products",
@@ -80,6 +80,7 @@ def main() -> None:
     import peaks
     import ranks
     import report
+    import simulator
     from tqdm import tqdm
     from worker import Worker
 
@@ -126,6 +127,7 @@ def main() -> None:
                 arguments.peers, arguments.threads, arguments.rounds, arguments.seed, arguments.match
             ),
             "threads": lambda: guest.scaling_table(arguments.threads),
+            "cores": lambda: simulator.table(arguments.threads),
             "footprint": lambda: footprint.tables(workers, arguments.threads),
             "text-footprint": lambda: footprint.text_table(workers, arguments.threads),
             "guest": guest.table,
