@@ -165,10 +165,11 @@ def row(name: str, case: cases.Case, costs: Costs, real_cores: int) -> list[str]
 
     def simulated(threads: int) -> float:
         fo.set_num_threads(threads)
-        return serial + sum(run_seconds(run, costs) for run in record(step))
+        kernels = sum(run_seconds(run, costs) for run in record(step))
+        return max(kernels + serial_seconds(step), python)  # another thread's Python may hide behind the kernels
 
     one, all_real = np.median([(real(1), real(real_cores)) for _ in range(3)], 0)
-    serial = serial_seconds(step)
+    python = serial_seconds(step)
     cells = [name, duration(one), duration(all_real), duration(simulated(real_cores))]
     return cells + [f"{one / cores / simulated(cores):.0%}" for cores in SIMULATED_CORES]
 

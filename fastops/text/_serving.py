@@ -1,15 +1,19 @@
 """Runs a frozen model on any number of texts, a ragged batch at a time."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
 import numpy as np
 
+from fastops._core import native
 from fastops._support import migrations
 from fastops.inference import Predictor
 from fastops.text._batches import groups, joined
 from fastops.text._model import TextModel
-from fastops.text._tokenizer import is_one
+from fastops.text._tokenizer import Tokens, is_one
+
+# Tokenising takes about a fiftieth of a small model's work, so from here on it repays a thread of its own.
+FEWEST_THREADS_TO_SPARE, FEWEST_TEXTS_AHEAD = 8, 256
 
 
 class TextPredictor:
@@ -46,7 +50,17 @@ class TextPredictor:
         """A row for each text or pair, in their order; or for one string or a classifier's pair, just its row."""
         if is_one(texts, bool(self.labels)):
             return self([texts])[0]
-        tokens, count = self._tokenizer.each(texts), len(texts) if isinstance(texts, Sized) else None
+        count = len(texts) if isinstance(texts, Sized) else None
+        threads, limit = native.team_size(), native.team_limit()
+        if threads < FEWEST_THREADS_TO_SPARE or (count is not None and count < FEWEST_TEXTS_AHEAD):
+            return self._run(self._tokenizer.each(texts), count, progress)
+        try:
+            native.set_team_limit(threads - 1)
+            return self._run(self._tokenizer.each(texts, ahead=True), count, progress)
+        finally:
+            native.set_team_limit(limit)
+
+    def _run(self, tokens: Iterable[Tokens], count: int | None, progress: bool) -> np.ndarray:
         if progress:
             from tqdm.auto import tqdm
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple, TypeVar
 
@@ -27,6 +28,7 @@ Cut = TypeVar("Cut", str, list[int])
 CHARACTERS_PER_TOKEN = 8  # so much of a long text is read at first, which is nearly always enough
 LONGEST_WORD = 128  # in tokens; cutting a text changes only those of its last word
 PAIR_CHARACTERS = 1 << 16  # of two long texts, the longer keeps one token more; up to here they are counted exactly
+CHUNK_CHARACTERS, CHUNKS_AHEAD = 4096, 3  # together somewhat more than a batch
 LONG_RUN = 256  # characters; WordPiece makes one unknown token of a word of more than 100
 
 
@@ -70,10 +72,25 @@ class Tokenizer:
     def __deepcopy__(self, _: object) -> Tokenizer:
         return self
 
-    def each(self, texts: Iterable[Text]) -> Iterator[Tokens]:
+    def each(self, texts: Iterable[Text], ahead: bool = False) -> Iterator[Tokens]:
+        """With `ahead`, another thread works on later texts whenever the caller lets go of the GIL."""
         if isinstance(texts, (bytes, Mapping, Set)) or hasattr(texts, "columns") or not isinstance(texts, Iterable):
             raise TypeError(f"texts must be a list of strings, or of pairs of strings; got {type(texts).__name__}")
-        return (self._tokens(_checked(index, text)) for index, text in enumerate(texts))
+        checked = (_checked(index, text) for index, text in enumerate(texts))
+        return self._each_ahead(checked) if ahead else map(self._tokens, checked)
+
+    def _each_ahead(self, texts: Iterable[Sequence[str]]) -> Iterator[Tokens]:
+        """Only the caller's thread takes from `texts`, which may be a database's cursor."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(1) as helper:
+            waiting: deque[Any] = deque()
+            for chunk in _chunks(texts):
+                waiting.append(helper.submit(list, map(self._tokens, chunk)))
+                if len(waiting) > CHUNKS_AHEAD:
+                    yield from waiting.popleft().result()
+            for future in waiting:
+                yield from future.result()
 
     def _frame(self, count: int, typed: bool) -> tuple[list[Tokens], list[int]]:
         """The special tokens before, between and after so many texts, and each text's type, from an example."""
@@ -141,6 +158,17 @@ class Tokenizer:
             tokens.ids.extend(ids + after.ids)
             tokens.types.extend([kind] * len(ids) + after.types)
         return tokens
+
+
+def _chunks(texts: Iterable[Sequence[str]]) -> Iterator[list[Sequence[str]]]:
+    chunk, characters = list[Sequence[str]](), 0
+    for parts in texts:
+        chunk.append(parts)
+        characters += sum(map(len, parts)) + CHARACTERS_PER_TOKEN  # an empty text has tokens too
+        if characters >= CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    yield chunk
 
 
 def _shortened(text: str, counted: set[str], among: set[str]) -> str:

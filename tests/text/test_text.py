@@ -5,6 +5,8 @@ import json
 import os
 import pickle
 import shutil
+import sqlite3
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +15,7 @@ import numpy as np
 import pytest
 from changing import plans_in
 from checkpoints import MINILM, PAIRS, RERANKER, TEXTS, add_modules, by_transformers, edit, from_hub, write_tiny
-from helpers import assert_close, needs, run_python, unavailable
+from helpers import assert_close, needs, run_python, threaded, unavailable
 
 import fastops as fo
 import fastops.functional as F
@@ -150,6 +152,22 @@ def test_the_other_version_of_tokenizers_gives_the_same_tokens(original, tmp_pat
     """
     expected = [[x.tolist() for x in text.load(folder).tokenize(TEXTS + PAIRS)] for folder in folders]
     assert json.loads(run_python(code, env={"PYTHONPATH": other}).stdout) == expected
+
+
+@threaded
+def test_a_large_team_tokenises_ahead_and_reads_the_texts_on_the_callers_thread(rng):
+    texts = [" ".join(rng.choice(["rain", "falls", "on", "Tokyo"], rng.integers(30))) for _ in range(400)]
+    predict, database = text.freeze(from_hub(MINILM)), sqlite3.connect(":memory:")  # which refuses other threads
+    database.execute("create table texts (text)").executemany("insert into texts values (?)", zip(texts))
+    expected, running = predict(texts), threading.active_count()
+    fo.set_num_threads(8)
+    seen = set()
+    rows = (seen.add(threading.active_count()) or each for (each,) in database.execute("select * from texts"))
+    np.testing.assert_array_equal(predict(rows), expected)
+    with pytest.raises(TypeError, match="text 400 must be"):
+        predict([*texts, None])
+    assert max(seen) == running + 1 and threading.active_count() == running and fo.get_num_threads() == 8
+    database.close()
 
 
 def test_a_result_has_the_same_bits_in_any_batch_and_thread(rng):
