@@ -212,8 +212,8 @@ def convolve(b: Builder, variant: Variant, x: Buffer, packed: Buffer, y: Buffer,
         "conv", x.dtype, blocks.number * ceil_div(panels, panel_block), variant.cycles, scratch=scratch,
         columns=y.shape[1] // g.groups, panel=variant.panel, paired=variant.paired, panel_block=panel_block,
         filter_panel=packed.strides[0], fetch_filter=fetch_filter, together=together,
-        by_pixels=panel_parts == 1, fetch_x=not streams and fetch_x, fetch_y=not streams,
-        **sparse.allowed(table, skips), **chain, **_window(blocks, x, y) | _in_steps(table, x, y, g, 1), **post,
+        by_pixels=panel_parts == 1, fetch_x=not streams and fetch_x, fetch_y=not streams, **chain,
+        **sparse.allowed(b.target, table, skips), **_window(blocks, x, y) | _in_steps(table, x, y, g, 1), **post,
     )  # fmt: skip
 
 
@@ -278,7 +278,7 @@ def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry) -> N
             scratch.append(sparse.room(table, step_block, blocks.pixels))
         b.emit(
             "conv_filter_grad", x.dtype, splits * ceil_div(panels, panel_block) * ceil_div(steps, step_block), cycles,
-            scratch=scratch, **sparse.allowed(table, skips),
+            scratch=scratch, **sparse.allowed(b.target, table, skips),
             columns=columns, panel=panel, paired=paired, panel_block=panel_block, step_block=step_block, pack_dy=packs,
             by_taps=by_taps, **_window(blocks, x, dy) | _in_steps(table, x, dy, g, 0), **arguments,
         )  # fmt: skip

@@ -314,5 +314,5 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
     blocks = dict(m_block=m_block, n_block=n_block, k_block=k_block, b_block=b_block, strip_block=strip_block)
     busy = (tile_cycles(table, m_block, b_block, k_block) > Target.BUSY_BLOCK) & has_rows
     fetch = dict(fetch_a=busy & (left.nbytes > b.target.unfetched_bytes), fetch_b=overlaps | (busy & from_afar))
-    form.update(sparse.allowed(table, skips), panel=panel, pack_a=pack_a, a_bytes=a_bytes)
+    form.update(sparse.allowed(b.target, table, skips), panel=panel, pack_a=pack_a, a_bytes=a_bytes)
     return dict(form, **fetch, **blocks, scratch=scratch)

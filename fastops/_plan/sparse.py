@@ -8,10 +8,10 @@ from fastops._plan.arena import LINE
 from fastops._plan.buffer import Buffer
 from fastops._plan.builder import Unchanging
 from fastops._plan.registry import Table
-from fastops._plan.target import Target
-from fastops._support.symbolic import minimum, select
+from fastops._plan.target import KB, Target
+from fastops._support.symbolic import clipped, minimum, select
 
-SHORTEST_STRETCH, STRETCH_BYTES = 16, 2048  # as in fastops/kernels/nonzeros.h
+SHORTEST_STRETCH, STRETCH_BYTES = 16, 3072  # as in fastops/kernels/nonzeros.h
 SPARSE_VECTORS, SPARSE_ROWS = 12, 256  # as in fastops/kernels/sparse.h
 
 
@@ -31,9 +31,11 @@ def room(table: Table, rows: int, depth: int) -> int:
     return rows * depth * (table.itemsize + 1) + stretches + tiles
 
 
-def allowed(table: Table, condition: bool) -> dict[str, Any]:
-    """The kernel's field that permits it."""
-    return dict(handicap=select(condition, Target.SPARSE_HANDICAPS[table.lanes * table.itemsize], 0.0))
+def allowed(target: Target, table: Table, condition: bool) -> dict[str, Any]:
+    """The kernel's fields that permit it."""
+    vector = table.lanes * table.itemsize
+    steps = clipped(target.stretch_bytes // SPARSE_VECTORS, 2 * KB, STRETCH_BYTES) // KB * KB // vector
+    return dict(handicap=select(condition, Target.SPARSE_HANDICAPS[vector], 0.0), stretch_steps=steps)
 
 
 def is_finite(table: Table, source: Unchanging | None, packed: Buffer, columns: int) -> bool:

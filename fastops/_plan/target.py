@@ -111,7 +111,7 @@ class Target:
     SPARSE_PANELS = 16  # of a task of a filter's gradient, to repay its lists
     SPARSE_BLOCK = 10_000  # against which looking for zeros is nothing
     # By the bytes of a vector: a factor on the costs in kernels/sparse.h. It is cautious where they are not measured.
-    SPARSE_HANDICAPS = {16: 1.5, 32: 1.0, 64: 1.25}
+    SPARSE_HANDICAPS = {16: 1.5, 32: 1.0, 64: 1.05}
 
     # Lower precision. The smallest weights that repay rounding the other operand, as (either side, elements).
     SMALLEST_FOURFOLD = 16, 1 << 13  # where int8 multiplies four times as fast
@@ -164,6 +164,7 @@ class Target:
         self.l1_bytes, self.l2_bytes = l1_bytes, l2_bytes
         self.strip_lines = l1_bytes // 128  # the half of L1's lines that a strip of A can count on
         self.all_chunks_bytes = l1_bytes * 3 // 4  # of all places of a map together
+        self.stretch_bytes = l1_bytes * 3 // 4  # of B, which the rows of a sparse product pass by
         self.resident_bytes = l2_bytes * 3 // 4  # an operand up to this size waits in L2; a larger one is fetched ahead
         self.unfetched_bytes = inf if early_intel else self.resident_bytes  # the same for a matrix product
         self.unpacked_panels = 1 if early_intel else 2  # of B, too few to repay packing an A that misses the TLB

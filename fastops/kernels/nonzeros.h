@@ -4,8 +4,8 @@
 
 #include "tile.h"
 
-// fastops/_plan/sparse.py sizes the room from these. So many steps of B's widest tile fill 24 KB.
-#define STRETCH_STEPS (2048 / VECTOR_BYTES)
+// fastops/_plan/sparse.py sizes the room from these.
+#define LONGEST_STRETCH (3072 / VECTOR_BYTES)
 #define SHORTEST_STRETCH 16 // on average
 #define LINE_ELEMENTS (LINE_BYTES / (dim)sizeof(real))
 
@@ -45,13 +45,13 @@ static double sample_density(const product *p) {
 
 // Cuts each run into stretches. With `along_steps`, a stretch's elements are neighbours in A. Fails if the
 // stretches are so short that the room would not hold them.
-static int cut_stretches(nonzeros *z, const product *p, int along_steps, void *room) {
+static int cut_stretches(nonzeros *z, const product *p, dim longest, int along_steps, void *room) {
     const dim most = p->depth * (p->more_runs + 1) / SHORTEST_STRETCH + 1;
     z->stretches = carve(&room, most, sizeof(stretch_list)), z->count = 0;
     for (dim run = 0; run <= p->more_runs; run++) {
         for (dim k = run * (p->depth + p->run_gap), end = k + p->depth; k < end;) {
             const dim steps = along_steps ? neighbours(p->a_steps + k, end - k) : end - k, stop = k + steps,
-                      each = round_up(ceil_div(steps, ceil_div(steps, STRETCH_STEPS)), LANES);
+                      each = round_up(ceil_div(steps, ceil_div(steps, longest)), LANES);
             for (; k < stop; k = min_dim(k + each, stop)) {
                 if (z->count == most) return 0;
                 stretch_list *s = z->stretches + z->count++;
@@ -77,7 +77,7 @@ INLINE void list_row(const stretch_list *s, dim row, const real *from) {
 
 // Transposes up to a cache line of rows that are neighbours in A, and lists those.
 static void list_transposed(const stretch_list *s, const product *p, dim row, dim rows) {
-    real copy[LINE_ELEMENTS][STRETCH_STEPS] __attribute__((aligned(LINE_BYTES)));
+    real copy[LINE_ELEMENTS][LONGEST_STRETCH] __attribute__((aligned(LINE_BYTES)));
     const real *from = p->a + p->a_rows[row];
     const dim *steps = p->a_steps + s->first;
     FOR_VECTORS (k, n, 0, s->count) {
@@ -100,10 +100,10 @@ static void list_transposed(const stretch_list *s, const product *p, dim row, di
 INLINE int lies_along_steps(const product *p) { return p->depth < 2 || neighbours(p->a_steps, 2) == 2; }
 
 // Reads A in the order in which it lies. Returns whether it could be listed.
-static int list_nonzeros(nonzeros *z, const product *p, void *room) {
+static int list_nonzeros(nonzeros *z, const product *p, dim longest, void *room) {
     const int along_steps = lies_along_steps(p);
     if (!along_steps && neighbours(p->a_rows, min_dim(p->rows, 2)) < min_dim(p->rows, 2)) return 0;
-    if (!cut_stretches(z, p, along_steps, room)) return 0;
+    if (!cut_stretches(z, p, longest, along_steps, room)) return 0;
     const stretch_list *end = z->stretches + z->count;
     const dim rows_ahead = ceil_div(8, z->count); // A is often in another core's cache
     for (dim row = 0; along_steps && row < p->rows; row++) {

@@ -18,8 +18,9 @@
 #define SPARSE_ROWS 256                         // whose sums wait in L2 from one stretch to the next
 
 RECORD(skipping, {
-    double handicap; // a factor on the cost below; 0 where the planner has left no room for lists
-    dim b_is_finite; // that is known, since B never changes
+    double handicap;   // a factor on the cost below; 0 where the planner has left no room for lists
+    dim stretch_steps; // at most
+    dim b_is_finite;   // that is known, since B never changes
 });
 
 // Whether it is faster. Costs count the time of a dense row, and were measured with AVX2.
@@ -220,8 +221,8 @@ static void multiply_rows(product *p, sparse_product *s, span rows, span columns
 static int multiply_sparse(product *p, sparse_product *s, void *room) {
     s->left_over = carve(&room, SPARSE_ROWS, sizeof(dim));
     s->sums = carve(&room, min_dim(p->rows, SPARSE_ROWS) * SPARSE_VECTORS, VECTOR_BYTES);
-    s->stretch_of_b = carve(&room, STRETCH_STEPS * SPARSE_VECTORS, VECTOR_BYTES);
-    if (!p->depth || !p->rows || !list_nonzeros(&s->a, p, room)) return 0;
+    s->stretch_of_b = carve(&room, LONGEST_STRETCH * SPARSE_VECTORS, VECTOR_BYTES);
+    if (!p->depth || !p->rows || !list_nonzeros(&s->a, p, s->rules->stretch_steps, room)) return 0;
     const dim column = p->column, columns = p->columns, panels = ceil_div(columns, p->panel),
               tiles = ceil_div(panels, SPARSE_VECTORS / SPARSE_PANEL),
               blocks = ceil_div(p->rows, SPARSE_ROWS);

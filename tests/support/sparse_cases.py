@@ -9,13 +9,13 @@ from fastops._plan import winograd
 from fastops._plan.target import Target
 
 # Rows, inputs and outputs: partial vectors and stretches, several blocks of each kind, and a B that is streamed.
-PRODUCTS = [(13, 33, 129), (70, 97, 100), (130, 600, 301), (300, 65, 203), (1100, 40, 128), (40, 1100, 530)]
+PRODUCTS = [(13, 33, 161), (70, 97, 230), (130, 600, 301), (300, 65, 203), (1100, 40, 128), (40, 1100, 530)]
 # Images, channels, side and outputs, and then the kernel, stride, padding and dilation.
 CONVOLUTIONS = [
-    (2, 40, 9, 131, 1, 1, 0, 1),
+    (2, 40, 9, 163, 1, 1, 0, 1),
     (1, 600, 7, 128, 1, 2, 0, 1),
     (9, 33, 6, 200, 3, 1, 1, 1),
-    (3, 130, 11, 113, 3, 2, 1, 1),
+    (3, 130, 11, 123, 3, 2, 1, 1),
     (1, 64, 30, 128, 3, 1, 2, 2),
     (2, 48, 3, 128, 2, 1, 3, 1),
 ]
