@@ -33,12 +33,14 @@ INSTRUCTION_SETS = {
 FORMS = {
     "avx512_vnni": ("avx512", ["-mavx512vnni"]),
     "avx512_int8": ("avx512", []),
+    "avx512_int16": ("avx512", []),
     "avx512_bf16": ("avx512", ["-mavx512bf16"]),
     "avx_vnni": ("avx2", ["-mavxvnni"]),
     "avx2_int8": ("avx2", []),
+    "avx2_int16": ("avx2", []),
     "neon_dot": ("neon", ["-march=armv8.2-a+dotprod"]),
 }
-NARROW_SOURCES = ("narrow_table.c", "quantise.c", "round.c")  # only the narrow forms have these
+NARROW_SOURCES = ("narrow_table.c", "quantise.c", "round.c", "winograd_int16.c")  # only the narrow forms have these
 # The assembler may be older than the compiler, so this has the instruction, and not just its flag.
 FORM_PROBE = """#include "fastops/form.h"
 vec probe(const vec *a, const vec *b, vec sum) { return vproducts(a, b, sum); }

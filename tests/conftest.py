@@ -44,14 +44,16 @@ def rng():
 
 @pytest.fixture
 def use_form(monkeypatch, tmp_path_factory):
-    """A function that makes the narrow form of this name the only one."""
+    """A function that makes the narrow form of this name, and any others, the only ones."""
     base = tmp_path_factory.getbasetemp()
 
-    def use(name):
-        form = narrow_forms.find(name, base.parent if "PYTEST_XDIST_WORKER" in os.environ else base)
-        monkeypatch.setattr(forms, "named", [form])
-        fo.set_isa(form.isa)
-        return form
+    def use(*names):
+        found = [
+            narrow_forms.find(name, base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) for name in names
+        ]
+        monkeypatch.setattr(forms, "named", found)
+        fo.set_isa(found[0].isa)
+        return found[0]
 
     return use
 
@@ -61,12 +63,18 @@ def form(request, use_form):
     return use_form(request.param)
 
 
+@pytest.fixture(params=narrow_forms.INT16)
+def int16_form(request, use_form):
+    return use_form(request.param, narrow_forms.INT16[request.param])
+
+
 @pytest.fixture
 def any_size(monkeypatch):
     """Products of any size take the lower precision."""
     for name in "SMALLEST_FOURFOLD", "SMALLEST_TWOFOLD", "SMALLEST_REQUANTISED":
         monkeypatch.setattr(Target, name, (1, 1))
-    monkeypatch.setattr(Target, "FEWEST_QUANTISED_CHANNELS", 1)
+    for name in "FEWEST_QUANTISED_CHANNELS", "FEWEST_INT16_CHANNELS":
+        monkeypatch.setattr(Target, name, 1)
 
 
 @pytest.fixture

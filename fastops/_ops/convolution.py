@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from fastops._graph import schema
 from fastops._graph.graph import Gradients, Node, Op, current
 from fastops._graph.schema import FLOAT, INTERNAL, optional
@@ -14,7 +16,8 @@ from fastops._ops.shapes import arrange, pad, resized
 from fastops._plan import conv, conv_dx, conv_patches, int8_filter, moves, quantisation, winograd
 from fastops._plan.buffer import CHANNELS_LAST, Buffer
 from fastops._plan.builder import Builder
-from fastops._plan.forms import INT8_WORD
+from fastops._plan.forms import INT8_WORD, INT16_WORD
+from fastops._plan.stored import View
 from fastops._plan.window import Geometry, Pair
 from fastops._support import checks, symbolic
 from fastops._support.arrays import Shape
@@ -45,6 +48,21 @@ def _convolve_int8(
     x, packed, scaling = int8_filter.operands(b, x, conv.as_filter(weight, 1), factor, variant.panel)
     if y.size:
         conv.convolve(b, variant, x, packed, y, g, **scaling, **post)
+
+
+def _convolve_int16(
+    b: Builder, x: Buffer, weight: Buffer, factor: Buffer | None, y: Buffer, g: Geometry, side: int, post: Any
+) -> None:
+    source, w = weights.unchanging(weight, factor), conv.as_filter(weight, 1)
+    assert source is not None
+    if (key := (source.key, "balance")) not in source.prepared:
+        balance = int8_filter.balance_of(View(w.offset, w.shape[1:], w.strides[1:]).of(w.storage.contents()))
+        source.prepared[key] = np.ones(x.shape[1], x.dtype) if balance is None else balance
+
+    def make_filter(b: Builder) -> Buffer:
+        return conv.as_filter(weights.scaled(b, weight, factor, 0), 1)
+
+    winograd.forward(b, x, y, g, side, source, make_filter, balance=source.prepared[key], **post)
 
 
 def _geometry(weight: Value, stride: Pair, before: Pair, after: Pair, dilation: Pair, groups: int) -> Geometry:
@@ -117,6 +135,11 @@ class Convolution(Op):
         if bias is not None:
             post["bias"] = moves.dense(b, bias)
         word = weights.word_for(b, node, source is not None)
+        if word == INT16_WORD:  # only Winograd's form has it
+            if side := winograd.best_side(b.table(word), x.shape, y.shape, g, True):
+                _convolve_int16(b, x, weight, factor, y, g, side, post)
+                return y
+            word = None
 
         def make_filter(b: Builder) -> Buffer:
             scaled = weights.scaled(b, weight, factor, 0)

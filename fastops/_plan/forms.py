@@ -9,7 +9,8 @@ from fastops._core import native
 
 # A word holds neighbouring steps of a sum; see include/fastops/form.h.
 INT8_WORD, BFLOAT16_WORD = np.dtype([("int8", np.int8, 4)]), np.dtype([("bfloat16", np.uint16, 2)])
-WORDS = {"int8": INT8_WORD, "bfloat16": BFLOAT16_WORD}
+INT16_WORD = np.dtype([("int16", np.int16, 2)])  # for Winograd's form, where int8 is allowed
+WORDS = {"int8": INT8_WORD, "int16": INT16_WORD, "bfloat16": BFLOAT16_WORD}
 
 
 class Form(NamedTuple):

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from fastops._core import native
-from fastops._plan import gemm, maps, quantisation
-from fastops._plan.buffer import INT32, Buffer, channels_last
+from fastops._plan import gemm, quantisation
+from fastops._plan.buffer import INT32, Buffer
 from fastops._plan.builder import Builder
 from fastops._plan.forms import INT8_WORD
 from fastops._plan.stored import Quantised, View
@@ -39,12 +39,12 @@ def operands(
         scales = scales.copy()
         with np.errstate(all="ignore"):
             scales[:columns] *= factor.storage.contents()
-    x, sample_scales = quantisation.quantised(b, x if piece.balance is None else _balanced(b, x, piece.balance))
+    x, sample_scales = quantisation.quantised(b, x, piece.balance)
     scaling = dict(sample_scales=sample_scales, column_scales=b.fixed(scales), column_sums=b.fixed(piece.sums))
     return x, b.fixed(piece.panels), scaling
 
 
-def _balance(weights: np.ndarray) -> np.ndarray | None:
+def balance_of(weights: np.ndarray) -> np.ndarray | None:
     """A power of two for each channel of (taps, channels, columns), if their weights differ much in size.
 
     A trained weight is small where its input is large. A row's inputs share one scale, so they are made alike first.
@@ -59,13 +59,6 @@ def _balance(weights: np.ndarray) -> np.ndarray | None:
     return np.exp2(np.rint(steps).clip(-60, 60))
 
 
-def _balanced(b: Builder, x: Buffer, balance: np.ndarray) -> Buffer:
-    y, rank = b.temp(x.shape, x.dtype, channels_last(len(x.shape))), len(x.shape)
-    factors = b.fixed(balance.reshape(-1, *[1] * (rank - 2)))
-    maps.emit(b, x.dtype, [maps.Instruction("multiply", (0, 1), Target.CHEAP_CYCLES)], [x, factors], [], {2: y})
-    return y
-
-
 def _room(taps: int, words: int, columns: int, panel: int) -> Quantised:
     lanes = round_up(columns, panel)
     panels = aligned_empty((lanes // panel, words, panel), INT8_WORD)
@@ -74,7 +67,7 @@ def _room(taps: int, words: int, columns: int, panel: int) -> Quantised:
 
 
 def _quantise(weights: np.ndarray, panel: int) -> Quantised:
-    (taps, channels, columns), workspace, balance = weights.shape, native.Workspace(), _balance(weights)
+    (taps, channels, columns), workspace, balance = weights.shape, native.Workspace(), balance_of(weights)
     piece = _room(taps, taps * quantisation.int8_words(channels), columns, panel)._replace(balance=balance)
     # So many columns' floats stay in the cache.
     at_once = max(Target.QUANTISED_BYTES // (weights.nbytes // columns * panel), 1) * panel

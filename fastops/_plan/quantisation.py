@@ -9,7 +9,7 @@ from fastops._plan import moves
 from fastops._plan.arena import LINE
 from fastops._plan.buffer import SAMPLE_SCALE, Buffer
 from fastops._plan.builder import Builder
-from fastops._plan.forms import BFLOAT16_WORD, INT8_WORD, WORDS
+from fastops._plan.forms import BFLOAT16_WORD, INT8_WORD, INT16_WORD, WORDS
 from fastops._plan.pipeline import dimensions
 from fastops._plan.target import Target
 from fastops._support import symbolic
@@ -36,7 +36,8 @@ class Quantisation(NamedTuple):
             return None
         fourfold = word == INT8_WORD and b.table(word).group_words == 1
         if self.has_winograd and not fourfold:
-            return None
+            repays = min(self.channels, self.columns) >= Target.FEWEST_INT16_CHANNELS
+            return INT16_WORD if word == INT8_WORD and INT16_WORD in b.forms and unchanging and repays else None
         if word == INT8_WORD and not (
             unchanging and self.taps * round_up(self.channels, GROUP_STEPS) <= DEEPEST_INT8_SUM
         ):
@@ -58,9 +59,16 @@ def _spaced(words: int) -> int:
     return words + LINE // 4 * (4 * words % (Target.WAY_BYTES // 4) == 0)
 
 
-def quantised(b: Builder, x: Buffer) -> tuple[Buffer, Buffer]:
-    """The words of (rows, channels), or of (images, channels, height, width), and each row's or image's scale."""
-    if ((key := symbolic.key(x)), INT8_WORD) in b.quantised:
+def in_vectors(b: Builder, factors: np.ndarray) -> Buffer:
+    return b.fixed(np.pad(factors, (0, -len(factors) % (LINE // factors.itemsize))))
+
+
+def quantised(b: Builder, x: Buffer, balance: np.ndarray | None = None) -> tuple[Buffer, Buffer]:
+    """The words of (rows, channels), or of (images, channels, height, width), and each row's or image's scale.
+
+    The channels are first multiplied by the `balance`.
+    """
+    if ((key := (symbolic.key(x), id(balance))), INT8_WORD) in b.quantised:
         return b.quantised[key, INT8_WORD], b.quantised[key, SAMPLE_SCALE]
     (count, channels, *sides), order = x.shape, (0, *range(2, len(x.shape)), 1)
     pixels, words = prod(sides), int8_words(channels)
@@ -74,7 +82,7 @@ def quantised(b: Builder, x: Buffer) -> tuple[Buffer, Buffer]:
     block = select(parts > 1, 1, b.block(count, cycles))
     samples = dict(
         x=x, count=count, x_sample=x.strides[0], pixels=pixels, channels=channels, sample_block=block, parts=parts,
-        detail=dimensions(*x.shape),
+        detail=dimensions(*x.shape), balance=None if balance is None else in_vectors(b, balance),
     )  # fmt: skip
     tasks = ceil_div(count, block) * parts
     for has_parts in b.cases(parts > 1):

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from fastops._plan import conv, window
+import numpy as np
+
+from fastops._plan import conv, quantisation, window
 from fastops._plan.arena import LINE
-from fastops._plan.buffer import Buffer
+from fastops._plan.buffer import SAMPLE_SCALE, Buffer
 from fastops._plan.builder import Builder, Unchanging
+from fastops._plan.forms import INT16_WORD
 from fastops._plan.pipeline import dimensions
 from fastops._plan.registry import Table
 from fastops._plan.target import Target
@@ -23,7 +26,8 @@ def _tiles(y: Shape, side: int) -> int:
 
 def _cycles(table: Table, x: Shape, y: Shape, side: int) -> float:
     vectors_in, vectors_out = ceil_div(x[1], table.lanes), ceil_div(y[1], table.lanes)
-    each = x[1] * vectors_out * Target.STEP_CYCLES + (vectors_in + vectors_out) * Target.TRANSFORM_CYCLES
+    each = x[1] * vectors_out * Target.STEP_CYCLES / table.word_steps
+    each += (vectors_in * table.word_steps + vectors_out) * Target.TRANSFORM_CYCLES  # rounding costs as much again
     return (side + 2) ** 2 * maximum(_tiles(y, side), 2) * each
 
 
@@ -45,9 +49,9 @@ def best_side(table: Table, x: Shape, y: Shape, g: Geometry, prepared: bool) -> 
         return 0
 
     def cycles(side: int) -> float:
-        filter_bytes = ((side + 2) ** 2 if side else 9) * x[1] * y[1] * table.itemsize
+        filter_bytes = ((side + 2) ** 2 / table.word_steps if side else 9) * x[1] * y[1] * table.itemsize
         fetch = filter_bytes / (Target.MEMORY_RATE if filter_bytes > Target.CACHED_FILTER_BYTES else Target.CACHE_RATE)
-        compute = _cycles(table, x, y, side) if side else conv.best_variant(table, x, y, g).cycles
+        compute = _cycles(table, x, y, side) if side else conv.best_variant(table.base or table, x, y, g).cycles
         return maximum(compute, fetch) + Target.UNHIDDEN_SHARE * minimum(compute, fetch) + (0 if prepared else fetch)
 
     return settled(best([(0,), (2,), (4,)], lambda choice: cycles(*choice))[0])
@@ -89,6 +93,27 @@ def _of_group(make_filter: Callable[[Builder], Buffer], group: int) -> Callable[
     return lambda b: make_filter(b).slice(0, group, 1)
 
 
+def _rounded(
+    b: Builder, source: Unchanging | None, floats: Buffer, fill: Callable[[Builder, Buffer], None], balance: np.ndarray,
+    columns: int,
+) -> Buffer:  # fmt: skip
+    """The transformed filter as words, of which each point has a row of scales at its end."""
+    (panels, points, filter_point), table, channels = floats.shape, b.table(INT16_WORD), len(balance)
+    panel = table.panel(columns)
+    words_point = _point(table, (round_up(channels, 2 * table.lanes) // 2 + 1) * panel)
+
+    def fill_words(b: Builder, words: Buffer) -> None:
+        fill(b, transformed := b.temp(floats.shape, floats.dtype))
+        b.emit(
+            "round_points", INT16_WORD, panels * points, transformed.size / table.lanes * Target.COSTLY_CYCLES,
+            filter=transformed, balance=b.fixed(balance), words=words, channels=channels, columns=columns, panel=panel,
+            points=points, filter_point=filter_point, words_point=words_point,
+        )  # fmt: skip
+
+    like = floats._replace(shape=(panels, points, words_point), dtype=INT16_WORD)
+    return b.prepared(source, "winograd", like, fill_words)
+
+
 def forward(
     b: Builder,
     x: Buffer,
@@ -98,10 +123,15 @@ def forward(
     source: Unchanging | None,
     make_filter: Callable[[Builder], Buffer],
     flipped: bool = False,
+    balance: np.ndarray | None = None,
     **post: Any,
 ) -> None:
-    """The images' pixels may have gaps between them. Each group is a convolution of its own."""
-    table, channels, outputs = b.table(x.dtype), x.shape[1] // g.groups, y.shape[1] // g.groups
+    """The images' pixels may have gaps between them. Each group is a convolution of its own.
+
+    With a `balance`, as `int8_filter.balance_of` gives it, the products are of int16.
+    """
+    table = b.table(x.dtype if balance is None else INT16_WORD)
+    channels, outputs = x.shape[1] // g.groups, y.shape[1] // g.groups
     if g.groups > 1:
         for group in range(g.groups):
             own: Any = {name: _channels(x, group, outputs) if isinstance(x, Buffer) else x for name, x in post.items()}
@@ -122,7 +152,12 @@ def forward(
             filter_point=filter_point, channel_block=block,
         )  # fmt: skip
 
-    transformed = b.prepared(source, "winograd", x._replace(shape=(panels, points, filter_point)), fill)
+    floats = x._replace(shape=(panels, points, filter_point))
+    if balance is None:
+        transformed = b.prepared(source, "winograd", floats, fill)
+    else:
+        post["balance"] = quantisation.in_vectors(b, balance)
+        transformed = _rounded(b, source, floats, fill, balance, outputs)
     tiles, cycles = _tiles(y.shape, side), _cycles(table, x.shape, y.shape, side)
     in_tile = round_up(channels, table.lanes)
     goal, strip = b.task_goal(cycles), table.tile_rows[panel // table.lanes - 1]
@@ -134,11 +169,12 @@ def forward(
     panel_parts = select(transformed.size > 2 * x.size, minimum(panels, b.threads), 1)
     blocks = round_up(ceil_div(tiles, most_tiles), ceil_div(minimum(goal, b.threads), panel_parts))
     tile_block, panel_block = ceil_div(tiles, blocks), even_block(panels, ceil_div(panels, panel_parts))
-    tables = [CORNER_BYTES * tile_block, 8 * tile_block, 8 * tile_block, 8 * channels]
+    tables = [CORNER_BYTES * tile_block, 8 * tile_block, 8 * tile_block, 8 * in_tile]
+    scales = [] if balance is None else [SAMPLE_SCALE.itemsize * points * tile_block]
     b.emit(
-        "winograd", x.dtype, ceil_div(tiles, tile_block) * ceil_div(panels, panel_block), cycles,
-        scratch=tables + _scratch(table, side, tile_block * in_tile, tile_block * panel),
-        filter=transformed, filter_point=filter_point, fetch_filter=streamed, y=y,
+        "winograd", table.word, ceil_div(tiles, tile_block) * ceil_div(panels, panel_block), cycles,
+        scratch=tables + _scratch(table, side, tile_block * in_tile, tile_block * panel) + scales,
+        filter=transformed, filter_point=transformed.shape[2], fetch_filter=streamed, y=y,
         panel=panel, panel_block=panel_block, tile_block=tile_block, **_tiling(b, x, y, g, side), **post,
     )  # fmt: skip
 

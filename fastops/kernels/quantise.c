@@ -2,15 +2,14 @@
 #include "long_sum.h"
 #include "tile.h"
 
-// Adding this rounds a small number to an integer, whose low bits are then the sum's own.
-#define ROUNDER 0x1.8p23f
 #define GROUP_STEPS 8  // each pixel's channels are padded to a multiple, on every CPU
 #define WEIGHT_SUM 126 // see `quantise_filter`
 
 // A sample is a row of a matrix or an image. A task takes a block of samples, or one part of one's pixels.
 RECORD(samples, {
     const real *x;
-    real *ranges; // if a sample has several parts: (samples, parts, 2)
+    const real *balance; // absent, or a factor for each channel, padded to whole vectors
+    real *ranges;        // if a sample has several parts: (samples, parts, 2)
     dim count, x_sample, pixels, channels;
     dim sample_block, parts;
 });
@@ -28,25 +27,36 @@ INLINE vrange widened(vrange r, vec x) {
     return (vrange){vmin(x, r.low), vmax(x, r.high), vfma(x, vzero(), r.poison)};
 }
 
-static range range_of(const real *x, dim count) {
+INLINE vec balanced(vec x, const real *balance, dim channel) {
+    return balance ? x * vload(balance + channel) : x;
+}
+
+INLINE range range_of_runs(const real *x, dim runs, dim count, const real *balance) {
     const int N = 4;
     vrange each[4];
     EACH(each[v] = ((vrange){vzero(), vzero(), vzero()}));
-    dim start = 0;
-    for (; start + N * LANES <= count; start += N * LANES)
-        EACH(each[v] = widened(each[v], vload(x + start + v * LANES)));
+    for (; runs--; x += count) {
+        dim at = 0;
+        for (; at + N * LANES <= count; at += N * LANES)
+            EACH(each[v] = widened(each[v], balanced(vload(x + at + v * LANES), balance, at + v * LANES)));
+        FOR_VECTORS (i, n, at, count) each[0] = widened(each[0], balanced(vload_n(x + i, n), balance, i));
+    }
     vrange all = each[0];
-    FOR_VECTORS (i, n, start, count) all = widened(all, vload_n(x + i, n));
     EACH(all = ((vrange){vmin(each[v].low, all.low), vmax(each[v].high, all.high),
                          each[v].poison + all.poison}));
     return (range){-vlargest(-all.low), vlargest(all.high) + vsum(all.poison)};
 }
 
+static range range_of(const samples *s, const real *x, dim pixels) {
+    return s->balance ? range_of_runs(x, pixels, s->channels, s->balance)
+                      : range_of_runs(x, 1, pixels * s->channels, NULL);
+}
+
 KERNEL(sample_ranges, { samples s; }) {
     const samples *s = &p->s;
     const span pixels = part_of(task % s->parts, s->parts, s->pixels);
-    const range r = range_of(s->x + task / s->parts * s->x_sample + pixels.start * s->channels,
-                             (pixels.end - pixels.start) * s->channels);
+    const range r =
+        range_of(s, s->x + task / s->parts * s->x_sample + pixels.start * s->channels, length(pixels));
     s->ranges[2 * task] = r.low, s->ranges[2 * task + 1] = r.high;
 }
 
@@ -60,14 +70,18 @@ static range joined_range(const real *ranges, dim parts) {
 }
 
 // Writes `count` bytes, and then stands for zero up to a multiple of GROUP_STEPS.
-INLINE void quantise_run(uint8_t *to, const real *from, dim count, real inverse, real zero) {
+INLINE void quantise_run(uint8_t *to, const real *from, dim count, const real *balance, real inverse,
+                         real zero) {
     const vec factor = vset(inverse), shift = vset(ROUNDER + zero), top = vset(ROUNDER + LOWEST_BYTE + 255);
     dim i = 0;
-    for (; i + LANES <= count; i += LANES) vstore_bytes(to + i, vmin(top, vload(from + i) * factor + shift));
+    for (; i + LANES <= count; i += LANES)
+        vstore_bytes(to + i, vmin(top, balanced(vload(from + i), balance, i) * factor + shift));
     for (const dim end = round_up(count, GROUP_STEPS); i < end; i += LANES) {
         uint8_t last[LANES];
-        vstore_bytes(last,
-                     vmin(top, (i < count ? vload_part(from + i, count - i) : vzero()) * factor + shift));
+        vstore_bytes(
+            last,
+            vmin(top, (i < count ? balanced(vload_part(from + i, count - i), balance, i) : vzero()) * factor +
+                          shift));
         memcpy(to + i, last, min_dim(end - i, LANES));
     }
 }
@@ -85,17 +99,18 @@ KERNEL(quantise, {
                pixels = part_of(part, s->parts, s->pixels);
     for (dim i = block.start; i < block.end; i++) {
         const real *x = s->x + i * s->x_sample;
-        const range r = s->parts > 1 ? joined_range(s->ranges + 2 * i * s->parts, s->parts)
-                                     : range_of(x, s->pixels * s->channels);
+        const range r =
+            s->parts > 1 ? joined_range(s->ranges + 2 * i * s->parts, s->parts) : range_of(s, x, s->pixels);
         const real step = r.high * (1.0f / 255) - r.low * (1.0f / 255),
                    scale = step < FLT_MIN ? FLT_MIN : step;
         const real inverse = isnan(scale) ? 0 : 1 / scale,
                    zero = (ROUNDER - r.low * inverse) - ROUNDER + LOWEST_BYTE;
         if (part == 0) p->scales[i] = (sample_scale){scale, isnan(zero) ? 0 : (int32_t)zero};
         uint8_t *y = (uint8_t *)(p->y + i * p->y_sample);
-        const dim together = pitch == s->channels ? pixels.end - pixels.start : 1;
+        const dim together = pitch == s->channels && !s->balance ? pixels.end - pixels.start : 1;
         for (dim at = pixels.start; at < pixels.end; at += together)
-            quantise_run(y + at * pitch, x + at * s->channels, together * s->channels, inverse, zero);
+            quantise_run(y + at * pitch, x + at * s->channels, together * s->channels, s->balance, inverse,
+                         zero);
     }
 }
 

@@ -20,7 +20,8 @@ typedef struct {
     int32_t zero;
 } sample_scale;
 
-// Only QUANTISED products have it. The arrays for B's columns are padded to whole vectors.
+// Only products of integers have it; int16 has no zero. The arrays for B's columns are padded to whole
+// vectors.
 RECORD(scaling, {
     const sample_scale *sample_scales;
     const real *column_scales;
@@ -100,15 +101,15 @@ INLINE void store_tile(const int ROWS, const int VECTORS, vec sum[][TILE_VECTORS
     }
 }
 
-// Turns the exact sums of bytes into those of the numbers that they stand for.
+// Turns the exact sums of integers into those of the numbers that they stand for.
 INLINE void scale_tile(const int ROWS, const int VECTORS, vec sum[][TILE_VECTORS], const scaling *s, dim row,
                        dim column) {
-#if QUANTISED
+#if QUANTISED || IS_INT16
     typedef int32_t vints __attribute__((vector_size(VECTOR_BYTES)));
     const sample_scale *rows = s->sample_scales + row;
     FOR_UNROLLED (j, VECTORS) {
-        vints bytes;
-        memcpy(&bytes, s->column_sums + column + j * LANES, sizeof bytes);
+        vints bytes = {0};
+        if (QUANTISED) memcpy(&bytes, s->column_sums + column + j * LANES, sizeof bytes);
         const vec scales = vload(s->column_scales + column + j * LANES);
         FOR_UNROLLED (i, ROWS)
             sum[i][j] = __builtin_convertvector((vints)sum[i][j] - bytes * rows[i].zero, vec) * scales *

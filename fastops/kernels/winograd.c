@@ -3,6 +3,9 @@
 #include "pack.h"
 #include "tile.h"
 #include "winograd.h"
+#if IS_INT16
+#include "winograd_int16.c"
+#endif
 
 RECORD(tiling, {
     const real *x;
@@ -193,7 +196,8 @@ KERNEL(winograd_filter, {
 // A task transforms a block of tiles, and then makes a range of panels of output channels from them.
 KERNEL(winograd, {
     tiling g;
-    const real *filter;
+    const word *filter;
+    const real *balance; // for int16: a factor for each channel, by which the filter was divided
     real *y;
     dim filter_point, fetch_filter;
     epilogue post;
@@ -204,19 +208,16 @@ KERNEL(winograd, {
     const dim count = tiles.end - tiles.start, points = (g->side + 2) * (g->side + 2);
     tile_corner *corners = carve(&scratch, count, sizeof(tile_corner));
     dim *a_rows = carve(&scratch, count, sizeof(dim)), *c_rows = carve(&scratch, count, sizeof(dim));
-    dim *a_steps = carve(&scratch, g->channels, sizeof(dim));
+    const dim depth = IS_INT16 ? round_up(g->channels, 2 * LANES) / 2 : g->channels;
+    dim *a_steps = carve(&scratch, depth, sizeof(dim));
     const transformed inputs = carve_points(&scratch, g->side, count, round_up(g->channels, LANES)),
                       outputs = carve_points(&scratch, g->side, count, g->panel);
     fill_offsets(a_rows, count, 0, inputs.tile), fill_offsets(c_rows, count, 0, outputs.tile);
-    fill_offsets(a_steps, g->channels, 0, 1);
+    fill_offsets(a_steps, depth, 0, 1);
     find_corners(g, tiles, corners);
     transform_inputs(g, corners, count, (span){0, g->channels}, inputs);
-    product block = {.a_rows = a_rows,
-                     .a_steps = a_steps,
-                     .c_rows = c_rows,
-                     .rows = count,
-                     .depth = g->channels,
-                     .scale = 1};
+    product block = {
+        .a_rows = a_rows, .a_steps = a_steps, .c_rows = c_rows, .rows = count, .depth = depth, .scale = 1};
     block.b_step = block.panel = g->panel, block.in_fours = block.c_is_near = 1;
     for (dim panel = panels.start; panel < panels.end; panel++) {
         const span columns = block_of(panel, g->panel, g->columns);
@@ -227,16 +228,23 @@ KERNEL(winograd, {
             look_at_tiles(&block.ahead, g, tiles, NULL, p->y);
             look_at_tiles(&block.ahead, g, tiles, NULL, p->post.addend);
             look_at_tiles(&block.ahead, g, tiles, NULL, p->post.gate);
-            pace_lookahead(&block.ahead, points * tile_steps(count, round_up(g->channels, LOOKAHEAD_STEPS),
-                                                             g->panel, g->panel));
+            pace_lookahead(&block.ahead,
+                           points * tile_steps(count, round_up(depth, LOOKAHEAD_STEPS), g->panel, g->panel));
         }
         for (dim point = 0; point < points; point++) {
             block.a = inputs.at + point * inputs.point, block.c = outputs.at + point * outputs.point;
             block.b = p->filter + (panel * points + point) * p->filter_point;
+#if IS_INT16
+            sample_scale *scales = (sample_scale *)scratch + point * count;
+            if (panel == panels.start)
+                round_rows(inputs.at + point * inputs.point, count, inputs.tile, g->channels, p->balance,
+                           scales);
+            block.scales = (scaling){scales, block.b + depth * g->panel, NULL};
+#endif
             if (p->fetch_filter) {
                 block.ahead = (lookahead){.count = 0};
-                look_at(&block.ahead, block.b, p->filter_point, g->channels, g->panel, g->panel, 1);
-                pace_lookahead(&block.ahead, tile_steps(count, g->channels, g->panel, g->panel));
+                look_at(&block.ahead, block.b, p->filter_point, depth + IS_INT16, g->panel, g->panel, 1);
+                pace_lookahead(&block.ahead, tile_steps(count, depth, g->panel, g->panel));
             }
             multiply(&block);
         }

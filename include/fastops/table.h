@@ -39,7 +39,7 @@ typedef struct {
 extern const fo_isa fo_isas[];
 extern const int fo_isa_count;
 
-// Products of int8 or bfloat16, for use beside one instruction set's float32 kernels.
+// Products of int8, int16 or bfloat16, for use beside one instruction set's float32 kernels.
 typedef struct {
     const char *name, *isa, *precision;
     int (*supported)(void);

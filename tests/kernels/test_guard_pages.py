@@ -138,3 +138,17 @@ def test_every_narrow_kernel_stays_within_its_operands(form, any_size, rng, kern
         if form.precision == "bfloat16":
             narrow_cases.check_convolution_training(rng, *case)
     assert set(registry.narrow_table(native.current_isa(), form).kernel_names()) <= kernels_run
+
+
+@pytest.mark.parametrize("side", [2, 4])
+def test_winograds_form_in_int16_stays_within_its_operands(int16_form, any_size, rng, kernels_run, monkeypatch, side):
+    for images, channels, height, width, outputs in narrow_cases.WINOGRAD:
+        layer, x = fo.Conv2d(channels, outputs, 3, 1, 1, bias=False), rng.normal(size=(images, channels, height, width))
+        narrow_cases.check_int16(monkeypatch, side, layer, x)
+    assert set(registry.narrow_table(native.current_isa(), int16_form).kernel_names()) <= kernels_run
+
+
+def test_balancing_channels_stays_within_its_operands(form, any_size, rng, kernels_run):
+    for layer, shape in (fo.FC(21, 20), (3, 21)), (fo.Conv2d(75, 20, 1), (1, 75, 30, 31)):
+        layer.weight.data[:, 2] *= 100
+        finite(fo.freeze(layer, precision=form.precision)(rng.normal(size=shape)))

@@ -244,7 +244,7 @@ def test_other_precisions_are_refused(precision):
 
 def test_kernels_check_their_operands_types(form):
     b, word = Builder(), forms.WORDS[form.precision]
-    (other,) = set(forms.WORDS.values()) - {word}
+    (other,) = {forms.INT8_WORD, forms.BFLOAT16_WORD} - {word}
     for table, wrong in (word, FLOAT32), (word, other), (FLOAT32, word), (FLOAT32, FLOAT64), (FLOAT64, INT64):
         with pytest.raises(TypeError, match="kernel gemm takes .* as a, but was given"):
             b.emit("gemm", table, a=b.temp((4, 4), wrong))

@@ -6,6 +6,7 @@ from helpers import assert_close
 import fastops as fo
 import fastops.functional as F
 from fastops import reference
+from fastops._plan import winograd
 from fastops.reference import as_bfloat16
 
 ROUNDERS = {"int8": (reference.as_int8_samples, reference.as_int8_weights), "bfloat16": (as_bfloat16, as_bfloat16)}
@@ -21,6 +22,8 @@ CONVOLUTIONS = [
     ((1, 300, 3, 4), 18, 3, 1, 1, 1),  # more steps than one chain of floats has
     ((4, 3, 9, 9), 7, 5, 3, 2, 1),
 ]
+# Images, channels, height, width and outputs.
+WINOGRAD = [(2, 5, 7, 9, 19), (1, 32, 13, 6, 70), (3, 49, 1, 5, 16), (1, 300, 5, 5, 33), (2, 64, 30, 17, 7)]
 
 
 def normal(rng, *shape):
@@ -55,6 +58,23 @@ def check_convolution(form, rng, shape, outputs, *geometry):
     x = x * rng.uniform(0.2, 2, (len(x), 1, 1, 1)).astype(np.float32) + 0.3
     expected = reference.conv2d(samples(x), weights(layer.weight.data), layer.bias.data, *geometry[1:])
     assert_close(served(form, layer, x), expected)
+
+
+def in_int16(monkeypatch, side, layer, x):
+    monkeypatch.setattr(winograd, "best_side", lambda *_: side)
+    y = (predict := fo.freeze(layer, precision="int8"))(x)
+    assert_all_rounded(predict.pipeline, f"tiles of {side} int16")
+    return y
+
+
+def check_int16(monkeypatch, side, layer, x):
+    """Each image's error, as a share of its result, is a tenth of int8's or less."""
+    y, expected = (
+        in_int16(monkeypatch, side, layer, x),
+        reference.conv2d(x.astype(float), layer.weight.data, None, 1, 1),
+    )
+    for found, exact in zip(y, expected, strict=True):
+        assert np.linalg.norm(found - exact) <= 1.2e-3 * np.linalg.norm(exact)
 
 
 def three_products(layer, x, dy):

@@ -16,8 +16,10 @@ from helpers import ROOT, unavailable
 from fastops._plan import forms
 
 EMULATED_BYTES = {"avx512_vnni": 64, "avx512_int8": 64, "avx512_bf16": 64, "avx_vnni": 32, "avx2_int8": 32}
+INT16 = {"avx512_int16": "avx512_int8", "avx2_int16": "avx2_int8"}  # each with the form that it works beside
+EMULATED_BYTES |= {name: EMULATED_BYTES[beside] for name, beside in INT16.items()}
 NATIVE = {form.name: form for form in forms.built() if form.supported}
-NAMES = list({**EMULATED_BYTES, **NATIVE})
+NAMES = [name for name in {**EMULATED_BYTES, **NATIVE} if name not in INT16]
 BFLOAT16 = [name for name in NAMES if name.endswith("bf16")]
 INT8 = [name for name in NAMES if name not in BFLOAT16]
 
@@ -41,4 +43,5 @@ def find(name, folder):
             flags += [f"-D{key}={value}" for key, value in defines.items()]
             subprocess.run(["gcc", *flags, "fastops/kernels/narrow_table.c", "-o", library], cwd=ROOT, check=True)
     address = ctypes.addressof(ctypes.c_int.in_dll(ctypes.CDLL(library), "table"))
-    return forms.Form(name, "generic", "bfloat16" if name in BFLOAT16 else "int8", True, True, address)
+    precision = "bfloat16" if name in BFLOAT16 else "int16" if name in INT16 else "int8"
+    return forms.Form(name, "generic", precision, True, True, address)

@@ -49,7 +49,11 @@ OPTIONAL int is_amd(void) {
     return __get_cpuid_max(0, &vendor) && vendor == signature_AMD_ebx;
 }
 
-extern const fo_table fo_avx512_vnni, fo_avx512_int8, fo_avx512_bf16, fo_avx_vnni, fo_avx2_int8;
+// Before Zen 3, which brought VAES, AMD's cores run vpmaddwd at half the rate of their multiply-adds.
+OPTIONAL int multiplies_int16_fast(void) { return !is_amd() || has_bit(0, ECX, 9); }
+
+extern const fo_table fo_avx512_vnni, fo_avx512_int8, fo_avx512_int16, fo_avx512_bf16, fo_avx_vnni,
+    fo_avx2_int8, fo_avx2_int16;
 #elif defined(__aarch64__)
 extern const fo_table fo_neon_32, fo_neon_64, fo_neon_dot;
 
@@ -82,6 +86,9 @@ const fo_form fo_forms[] = {
 #ifdef FO_HAS_AVX512_INT8
     {"avx512_int8", "avx512", "int8", has_avx512, always, &fo_avx512_int8},
 #endif
+#ifdef FO_HAS_AVX512_INT16
+    {"avx512_int16", "avx512", "int16", has_avx512, always, &fo_avx512_int16},
+#endif
 #ifdef FO_HAS_AVX512_BF16
     {"avx512_bf16", "avx512", "bfloat16", has_avx512_bf16, is_amd, &fo_avx512_bf16},
 #endif
@@ -90,6 +97,9 @@ const fo_form fo_forms[] = {
 #endif
 #ifdef FO_HAS_AVX2_INT8
     {"avx2_int8", "avx2", "int8", has_avx2, always, &fo_avx2_int8},
+#endif
+#ifdef FO_HAS_AVX2_INT16
+    {"avx2_int16", "avx2", "int16", has_avx2, multiplies_int16_fast, &fo_avx2_int16},
 #endif
 #ifdef FO_HAS_NEON_DOT
     {"neon_dot", "neon", "int8", has_neon_dot, always, &fo_neon_dot},

@@ -17,5 +17,5 @@
 INLINE vec vproducts(const vec *a, const vec *b, vec sum) {
     const __m256i halves = _mm256_add_epi16(_mm256_maddubs_epi16((__m256i)a[0], (__m256i)b[0]),
                                             _mm256_maddubs_epi16((__m256i)a[1], (__m256i)b[1]));
-    return in_vector((vec)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16(halves, _mm256_set1_epi16(1))));
+    return vadd_to(sum, (vec)_mm256_madd_epi16(halves, _mm256_set1_epi16(1)));
 }

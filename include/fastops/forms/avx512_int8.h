@@ -11,5 +11,5 @@
 INLINE vec vproducts(const vec *a, const vec *b, vec sum) {
     const __m512i halves = _mm512_add_epi16(_mm512_maddubs_epi16((__m512i)a[0], (__m512i)b[0]),
                                             _mm512_maddubs_epi16((__m512i)a[1], (__m512i)b[1]));
-    return in_vector((vec)_mm512_add_epi32((__m512i)sum, _mm512_madd_epi16(halves, _mm512_set1_epi16(1))));
+    return vadd_to(sum, (vec)_mm512_madd_epi16(halves, _mm512_set1_epi16(1)));
 }
