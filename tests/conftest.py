@@ -75,6 +75,7 @@ def any_size(monkeypatch):
         monkeypatch.setattr(Target, name, (1, 1))
     for name in "FEWEST_QUANTISED_CHANNELS", "FEWEST_INT16_CHANNELS":
         monkeypatch.setattr(Target, name, 1)
+    monkeypatch.setattr(Target, "FEWEST_USES", 0)
 
 
 @pytest.fixture

@@ -78,7 +78,7 @@ def _attributes(weight: Value, g: Geometry) -> dict[str, Any]:
     """The attributes of a convolution with these weights, and of its gradients."""
     (outputs, channels), allows_winograd = weight.shape[:2], current().winograd
     has_winograd = allows_winograd and winograd.applies(channels, g)
-    allowed = weights.allowed_quantisation(weight, channels, outputs, prod(g.taps), has_winograd)
+    allowed = weights.allowed_quantisation(weight, channels, outputs, prod(g.taps), has_winograd, prod(g.stride))
     return dict(geometry=g, winograd=allows_winograd, **(allowed if g.groups == 1 else {}))
 
 

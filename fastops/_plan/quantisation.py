@@ -28,11 +28,14 @@ class Quantisation(NamedTuple):
     columns: int
     taps: int = 1
     has_winograd: bool = False  # in float32 it could take Winograd's form
+    inputs_per_output: int = 1  # pixels, by the stride
 
     def word(self, b: Builder, unchanging: bool) -> np.dtype | None:
         """What the operands are best rounded to, if anything. Weights that change are rounded in every run."""
         word, depth = WORDS[self.precision], self.taps * self.channels
         if word not in b.forms or self.channels < Target.FEWEST_QUANTISED_CHANNELS:
+            return None
+        if self.taps * self.columns < Target.FEWEST_USES * self.inputs_per_output:
             return None
         fourfold = word == INT8_WORD and b.table(word).group_words == 1
         if self.has_winograd and not fourfold:

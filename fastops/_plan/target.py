@@ -119,6 +119,7 @@ class Target:
     SMALLEST_REQUANTISED = 128, 1 << 17  # in training, where the weights are rounded in every step too
     COUNTED_TAPS = 4  # a filter counts up to so many times, since each rounded input then meets several of its taps
     FEWEST_QUANTISED_CHANNELS = 16  # a first convolution has fewer: it would lose the most, and gain the least
+    FEWEST_USES = 32  # of each input, to repay the passes that round it
     FEWEST_INT16_CHANNELS = 64  # in and out, from which Winograd's form repays rounding its tiles
     QUANTISE_CYCLES = 5  # for finding a vector's range, and then its bytes
     QUANTISED_BYTES = 2 * MB  # of float weights that are quantised at once

@@ -58,6 +58,13 @@ def test_the_choice_follows_the_weights_and_not_the_batch_or_the_threads(form, r
         assert taken(convolutional, np.ones((rows, 3, 10, 11))) == [None, precision, beats_winograd, None]
 
 
+def test_an_input_that_meets_few_weights_is_not_rounded(form):
+    x = np.ones((1, 512, 4, 4))
+    for outputs, stride, is_rounded in (64, 1, True), (24, 1, False), (64, 2, False), (128, 2, True):
+        predict = fo.freeze(fo.Conv2d(512, outputs, 1, stride), precision=form.precision)
+        assert taken(predict, x) == [form.precision if is_rounded else None]
+
+
 @pytest.mark.parametrize("precision", ["int8", "bfloat16"])
 def test_without_a_form_or_in_float64_nothing_is_rounded(rng, precision):
     model, x = mlp(), rng.normal(size=(5, 512))
