@@ -86,7 +86,7 @@ class Tokenizer:
         with ThreadPoolExecutor(1) as helper:
             waiting: deque[Any] = deque()
             for chunk in _chunks(texts):
-                waiting.append(helper.submit(list[Tokens], map(self._tokens, chunk)))
+                waiting.append(helper.submit(lambda texts: [*map(self._tokens, texts)], chunk))
                 if len(waiting) > CHUNKS_AHEAD:
                     yield from waiting.popleft().result()
             for future in waiting:
