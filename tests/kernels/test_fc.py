@@ -74,6 +74,18 @@ def test_any_strides_and_spatial_operands(isa, dtype, rng, weight_format):
             assert np.array_equal(actual, expected)
 
 
+@pytest.mark.parametrize("size", [1.0, 1e-25])  # the second's products underflow to -0
+def test_the_bits_do_not_follow_the_addresses(isa, dtype, rng, size):
+    def moved(array, offset):
+        room = np.full(array.size + offset + 16, np.nan, dtype)
+        room[offset:][: array.size] = array.ravel()
+        return room[offset:][: array.size].reshape(array.shape)
+
+    for m, k, n in (8, 784, 30), (1, 2112, 9), (70, 208, 3):
+        x, w = size * rng.random((m, k)), -size * rng.random((n, k))
+        assert len({fo.fc(moved(x, at % 5), moved(w, at)).tobytes() for at in range(16)}) == 1
+
+
 def test_broadcast_operands(isa, dtype):
     x, w = np.broadcast_to(np.arange(40, dtype=dtype), (30, 40)), np.broadcast_to(dtype.type(2), (20, 40))
     assert np.array_equal(fo.fc(x, w), np.full((30, 20), 1560))

@@ -54,6 +54,11 @@ INLINE dim vlist_nonzeros(real *values, uint8_t *numbers, vec x, dim first) {
     return __builtin_popcount(set);
 }
 
+INLINE vec vload_last(const real *p, dim n) {
+    return OP(maskz_loadu)((vmask)(~0u << (LANES - n)),
+                           (const void *)((uintptr_t)p - (LANES - n) * sizeof(real)));
+}
+
 INLINE vec vload_pair(const real *p) {
     return (vec)BY_DTYPE(_mm512_broadcastq_epi64(_mm_loadl_epi64((const __m128i *)p)),
                          _mm512_broadcast_f64x2(_mm_loadu_pd(p)));

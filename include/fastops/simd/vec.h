@@ -15,7 +15,7 @@
 //   vtranspose                              LANES vectors, in place
 //
 // One with LISTS_NONZEROS has its own vlist_nonzeros.
-// A target with WIDE_LANES has partial accesses that cost no more than whole ones, and three more operations.
+// A target with WIDE_LANES has partial accesses that cost no more than whole ones, and four more operations.
 // One with UNROLLS_TILES has steps so short that a loop's own instructions count, and its own vaccumulate.
 #ifndef FASTOPS_VEC_H
 #define FASTOPS_VEC_H
@@ -54,7 +54,13 @@ typedef real_bits vbits __attribute__((vector_size(VECTOR_BYTES)));
 
 #ifndef WIDE_LANES
 #define WIDE_LANES 0
-// These say what the three do. Only a target with WIDE_LANES is planned to use them.
+// These say what the four do. Only a target with WIDE_LANES is planned to use them.
+INLINE vec vload_last(const real *p, dim n) { // into the last n lanes, after zeros
+    vec x = {0};
+    for (dim i = 0; i < n; i++) x[LANES - n + i] = p[i];
+    return x;
+}
+
 INLINE vec vload_pair(const real *p) {
     vec x = vset(0);
     for (int i = 0; i < LANES; i++) x[i] = p[i % 2];
