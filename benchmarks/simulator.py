@@ -10,7 +10,7 @@ import subprocess
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from itertools import count
+from itertools import count, product
 from math import gcd
 from time import perf_counter, sleep
 from typing import Any, NamedTuple
@@ -19,7 +19,6 @@ import cases
 import numpy as np
 from libraries import use_fastops
 from report import duration, markdown
-from worker import seconds_per_call
 
 import fastops as fo
 from fastops._core import native
@@ -27,7 +26,7 @@ from fastops._plan.builder import Builder
 
 GROUPS, QUICK_VISITS = 8, 4  # as in stream.c
 PAUSE = 1.5e-6  # between its other visits: 32 of the slowest pause instructions
-SIMULATED_CORES = 8, 32
+SIMULATED_CORES, SECONDS = (8, 32), 30
 JOBS = {
     "ResNet-20 step, batch 128": cases.cnn_step("ResNet-20", cases.resnet(3), 128),
     "ResNet-50 on photos, batch 1": cases.SUITES["trained"][0],
@@ -129,47 +128,47 @@ def run_seconds(run: Run, costs: Costs) -> float:
     return start + sum(wave_seconds(wave, run.threads, costs.transfer) for wave in run.waves())
 
 
-def record(step: Callable[[], Any]) -> list[Run]:
-    """The runs of one step, with each task's median time."""
-    steps: list[list[Run]] = []
+def runs_of(step: Callable[[], Any]) -> list[Run]:
+    runs = []
 
     def observe(program: Any, seconds: np.ndarray) -> None:
-        steps[-1].append(Run(program.threads, program.outline, seconds))
+        runs.append(Run(program.threads, program.outline, seconds))
 
-    step()
     native.task_observers.add(observe)
-    end = perf_counter() + 1
-    while perf_counter() < end or len(steps) < 3:
-        steps.append([])
-        step()
+    step()
     native.task_observers.discard(observe)
-    return [same[0]._replace(seconds=np.median([run.seconds for run in same], 0)) for same in zip(*steps)]
+    return runs
 
 
 def serial_seconds(step: Callable[[], Any]) -> float:
     """What a step spends outside the kernels."""
-    samples = []
-    for _ in range(3):
-        with fo.profile() as report:
-            took = _timed(step)
-        samples.append(took - sum(timing.seconds for timing in report.timings))
-    return float(np.median(samples))
+    with fo.profile() as report:
+        took = _timed(step)
+    return took - sum(timing.seconds for timing in report.timings)
 
 
 def row(name: str, case: cases.Case, costs: Costs, real_cores: int) -> list[str]:
-    step = next(getattr(use_fastops, case.kind)(case))[1]
-
-    def real(threads: int) -> float:
-        fo.set_num_threads(threads)
-        return seconds_per_call(step, 0.5)
+    step, teams = next(getattr(use_fastops, case.kind)(case))[1], (real_cores, *SIMULATED_CORES)
+    wanted = [(_timed, 1), (_timed, real_cores), *product((runs_of, serial_seconds), teams)]
+    samples: dict[tuple[Any, int], list[Any]] = {each: [] for each in wanted}
+    for threads in 1, *teams:
+        fo.set_num_threads(threads), step()
+    end = perf_counter() + SECONDS
+    while perf_counter() < end:  # in turns, since the machine's speed drifts
+        for measure, threads in samples:
+            fo.set_num_threads(threads)
+            if samples[_timed, 1] and samples[_timed, 1][0] < 0.5:
+                step()  # to fill the caches
+            samples[measure, threads].append(measure(step))
+    one, all_real = (float(np.median(samples[_timed, threads])) for threads in (1, real_cores))
 
     def simulated(threads: int) -> float:
-        fo.set_num_threads(threads)
-        kernels = sum(run_seconds(run, costs) for run in record(step))
-        return max(kernels + serial_seconds(step), python)  # another thread's Python may hide behind the kernels
+        seconds = np.median(samples[serial_seconds, threads])
+        for same in zip(*samples[runs_of, threads]):
+            seconds += run_seconds(same[0]._replace(seconds=np.median([run.seconds for run in same], 0)), costs)
+        # Python's work may move to another thread, but it is still done one piece at a time.
+        return float(max(seconds, np.median(samples[serial_seconds, real_cores])))
 
-    one, all_real = np.median([(real(1), real(real_cores)) for _ in range(3)], 0)
-    python = serial_seconds(step)
     cells = [name, duration(one), duration(all_real), duration(simulated(real_cores))]
     return cells + [f"{one / cores / simulated(cores):.0%}" for cores in SIMULATED_CORES]
 
