@@ -82,7 +82,7 @@ def emit_take(b: Builder, x: Buffer, indices: Buffer, y: Buffer) -> None:
 
 
 def emit_scatter_add(b: Lowering, x: Buffer, indices: Buffer, y: Buffer, ignored: int = -1) -> None:
-    """Tasks own rows of y. Where several share a table, the indices are first sorted, so that each reads its own."""
+    """Tasks own rows of y. Where many share a table, the indices are first sorted, so that each reads its own."""
     if not y.size:
         return
     cycles, arguments = _look_up(b, x, indices, y, y.shape)
@@ -91,7 +91,7 @@ def emit_scatter_add(b: Lowering, x: Buffer, indices: Buffer, y: Buffer, ignored
     blocks, sorting = ceil_div(rows, block), count * Target.SORT_CYCLES
     tasks = ceil_div(tables, table_block) * blocks
     arguments.update(block=block, table_block=table_block, ignored=ignored)
-    for is_shared in b.cases((blocks > 1) & (count > 0)):
+    for is_shared in b.cases((blocks > 2) & (count > 0)):
         listed: dict[str, Any] = dict(stretches=1)
         if is_shared:
             stretch = even_block(count, ceil_div(count, minimum(b.task_goal(sorting), b.threads)))

@@ -284,8 +284,8 @@ def _tile_form(b: Builder, table: Table, left: Buffer, right: Any, outer: int, k
         packing = select(in_place, 0, _pack_cycles(table, columns, k, transposed))
         if waits_for_a is not False:  # a task too narrow to pack A pays as much in waiting for it
             packing += waits_for_a * _pack_cycles(table, rows, k, left.strides[2] != 1)
-        reading = (rows * (1 + skips * Target.LIST_CYCLES) + columns) * k / table.lanes
-        return tile_cycles(table, rows, columns, k) + packing + reading
+        reading = rows + columns + skips * (rows * Target.LIST_CYCLES + columns * Target.DRAW_CYCLES)
+        return tile_cycles(table, rows, columns, k) + packing + reading * k / table.lanes
 
     # A wide block of B saves passes over A, which are cheap while A is the smaller of the two.
     most = b.target.packed_b_bytes // (k_block * size)

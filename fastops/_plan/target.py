@@ -86,6 +86,7 @@ class Target:
     STRIP_BLOCK = 48  # rows of A; a multiple of most tile heights and of every vector length
     KEPT_ROWS, KEPT_BLOCKS = 1024, 4  # so many rows of A are packed or listed once for so many blocks of B
     LIST_CYCLES = 4  # for listing a vector of A
+    DRAW_CYCLES = 8  # weighed against that: for drawing a vector of B from L3, or from the core that wrote it
     EDGE_CYCLES = 30  # for each row that two tasks write parts of: they share a cache line, and break the stream
     FEW_ROWS = 12  # up to here each element of B is used too seldom to repay packing
     MANY_ROWS = 128  # from here on even a small B repays it, if tiles are narrow: its loads no longer straddle lines

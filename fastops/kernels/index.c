@@ -104,7 +104,7 @@ INLINE void add_row(real *y, real *lost, const real *x, dim columns) {
 KERNEL(scatter_add, {
     lookup l;
     real *lost;                // like y, or absent
-    const dim *order, *starts; // of `sort_by_block`; absent if a block has all rows
+    const dim *order, *starts; // of `sort_by_block`; without them it scans all indices
     dim stretches, table_block;
     dim ignored; // an index that is passed over, like -1
 }) {
@@ -121,7 +121,7 @@ KERNEL(scatter_add, {
                     p->order ? p->starts + stretch * (blocks + 1) + block : (dim[]){0, l.count};
                 for (dim at = starts[0]; at < starts[1]; at++) {
                     const dim i = p->order ? p->order[at] : at, row = l.indices[i], place = row * l.columns;
-                    if (row < 0 || row == p->ignored) continue;
+                    if (row < rows.start || row >= rows.end || row == p->ignored) continue;
                     if (adds)
                         add_row(y + place, lost ? lost + place : NULL,
                                 l.x + (table * l.count + i) * l.columns, l.columns);
