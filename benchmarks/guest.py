@@ -71,6 +71,11 @@ def _beside_a_busy_process(step: Callable[[], Any]) -> str:
             busy.kill()
 
 
+def _oversubscribed(step: Callable[[], Any]) -> str:
+    times = [(_on_threads(64, partial(_mean_seconds, step, 2)), _mean_seconds(step, 2)) for _ in range(3)]
+    return f"{np.median([crowded / usual for crowded, usual in times]):.2f}×"
+
+
 def _alternating_with_numpy(step: Callable[[], Any]) -> str:
     matrix = np.ones((384, 384), np.float32)
     apart = _mean_seconds(step) + _mean_seconds(lambda: matrix @ matrix)
@@ -139,6 +144,8 @@ def table() -> str:
     step = _step(mlp)
     rows = [
         ["MLP step beside one busy process, against its one-thread time", _beside_a_busy_process(step)],
+        ["MLP step on 64 threads, against one for each core", _oversubscribed(step)],
+        ["ResNet-8 step, the same", _oversubscribed(_step(cases.SUITES["cnn"][1]))],
         ["MLP step and a 384³ NumPy matmul in turn, against the two alone", _alternating_with_numpy(step)],
         ["CPU time in the idle second after a step", _idle(step)],
         ["Memory over the last 2,000 of 3,000 random input shapes", _many_shapes()],

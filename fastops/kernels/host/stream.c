@@ -245,9 +245,12 @@ void fo_run(const fo_job *job) {
 #ifdef _OPENMP
     if (job->threads > 1) {
         const double start = fo_now();
-        const int halvings = fo_pace_halvings(start), threads = job->threads >> halvings;
+        int halvings = fo_pace_halvings(start), most = job->most_threads;
+        if (halvings && most > 2 && most > omp_get_num_procs()) // the surplus goes first, and all at once
+            most = omp_get_num_procs(), halvings--;
+        const int threads = (job->threads < most ? job->threads : most) >> halvings;
         if (threads > 1 && !fo_pace_is_on_trial(job->pace)) {
-            const int region = fo_team_region(threads, job->most_threads >> halvings);
+            const int region = fo_team_region(threads, most >> halvings);
             const double estimate = work_in_team(job, threads, region), end = fo_now();
             fo_pace_report(job->pace, job->cycles, end, end - start, estimate);
         } else {
