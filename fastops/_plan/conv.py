@@ -192,7 +192,7 @@ def convolve(b: Builder, variant: Variant, x: Buffer, packed: Buffer, y: Buffer,
     skips = _skips(table, variant, x, y, g)
     fetch_filter, pixel_bytes = packed.nbytes > resident // 2, x.shape[1] * table.itemsize
     if skips and fetch_filter:  # sparse tiles are soon through a filter, and then wait for the next, or for their lists
-        goal, pixel_bytes = minimum(goal, Target.SPARSE_TASKS * b.threads), min(pixel_bytes, Target.SPARSE_PIXEL_BYTES)
+        goal, pixel_bytes = minimum(goal, b.threads), min(pixel_bytes, Target.SPARSE_PIXEL_BYTES)
     # Threads split the larger of the images and the filter, so that each touches only its part of that one.
     panel_parts = select(packed.size > x.size + y.size, minimum(panels, goal), 1)
     most_pixels = clipped(ceil_div(pixels * panel_parts, goal), Target.FEWEST_PIXELS, Target.BLOCK_PIXELS)

@@ -107,7 +107,7 @@ class Target:
 
     # Skipping zeros, which changes no bit.
     SPARSE_DEPTH, SPARSE_VECTORS = 32, 5  # of B: with fewer steps or columns, a list costs more than it saves
-    SPARSE_TASKS, SPARSE_PIXEL_BYTES = 2, 768  # with a large filter: tasks a thread, and the most that a pixel counts
+    SPARSE_PIXEL_BYTES = 768  # with a large filter, the most that a pixel counts towards the size of its block
     SPARSE_PROMISE = 0.93  # the dot form cannot skip, so it must be this much faster than the dense tiles
     SPARSE_PANELS = 16  # of a task of a filter's gradient, to repay its lists
     SPARSE_BLOCK = 10_000  # against which looking for zeros is nothing
