@@ -185,6 +185,10 @@ def filter_grad(b: Builder, x: Buffer, dy: Buffer, dw: Buffer, g: Geometry, side
     tile_block = even_block(tiles, Target.GRAD_BLOCK_TILES)
     splits = b.split_count(ceil_div(tiles, tile_block), cycles, dw.nbytes)
     panel_block = even_block(ceil_div(outputs, panel), Target.GRAD_CHANNELS // panel)
+    most_tasks = splits * ceil_div(outputs, panel_block * panel) * ceil_div(channels, table.lanes)
+    is_short = most_tasks < minimum(b.task_goal(cycles), b.threads)  # then tasks take half as many columns
+    panel = select(is_short & (panel_block == 1), round_up(panel // 2, table.lanes), panel)
+    panel_block = select(is_short, ceil_div(panel_block, 2), panel_block)
     others = splits * ceil_div(outputs, panel_block * panel)
     for_threads = ceil_div(channels, ceil_div(minimum(b.task_goal(cycles), b.threads), others))
     channel_block = even_block(channels, minimum(Target.GRAD_CHANNELS, for_threads), table.lanes)

@@ -100,5 +100,5 @@ def test_an_older_compiler_builds_without_the_forms_that_it_lacks(build):
     result, commands = build("found", "-arch x86_64", UNKNOWN="-mavxvnni -mavx512bf16")
     assert result.returncode == 0, result.stderr
     listed = {word for word in command_for(commands, "cpu.c") if word.startswith("-DFO_HAS_")}
-    assert listed == {"-DFO_HAS_AVX512_VNNI", "-DFO_HAS_AVX512_INT8", "-DFO_HAS_AVX2_INT8"}
-    assert sum(word.endswith("narrow_table.o") for word in command_for(commands, "-bundle")) == 3
+    assert listed == {f"-DFO_HAS_AVX{name}" for name in ["512_VNNI", "512_INT8", "512_INT16", "2_INT8", "2_INT16"]}
+    assert sum(word.endswith("narrow_table.o") for word in command_for(commands, "-bundle")) == 5

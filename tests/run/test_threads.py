@@ -20,6 +20,9 @@ def eager_teams(monkeypatch):
     """The smallest work is cut for all threads, and they all come."""
     for name in "SMALLEST_TASK", "SMALLEST_REGION", "HANDOVER":
         monkeypatch.setattr(Target, name, 1)
+    native.task_observers.add(observer := lambda *_: None)  # a team whose tasks are timed is never halved
+    yield
+    native.task_observers.discard(observer)
 
 
 def on_each_team(compute, teams=TEAMS):
@@ -96,7 +99,7 @@ def test_each_task_of_a_scatter_reads_only_its_own_indices(isa, dtype, eager_tea
         model(x, indices)
         return {"dx": model.backward(dy)[0]}
 
-    assert "sort_by_block" in on_each_team(compute)
+    assert ("sort_by_block" in on_each_team(compute)) == (tables < 32)  # two tasks to a table just scan
     np.add.at(x, (slice(None), indices), dy)
     np.testing.assert_allclose(compute()["dx"], x, atol=100 * np.finfo(dtype).eps)
 

@@ -243,6 +243,10 @@ static double work_in_team(const fo_job *job, int threads, int region) {
 void fo_run(const fo_job *job) {
     const worker alone = {.job = job, .threads = 1};
 #ifdef _OPENMP
+    if (job->threads > 1 && job->task_seconds) { // tasks are timed to learn about this very team
+        work_in_team(job, job->threads, fo_team_region(job->threads, job->most_threads));
+        return;
+    }
     if (job->threads > 1) {
         const double start = fo_now();
         int halvings = fo_pace_halvings(start), most = job->most_threads;
