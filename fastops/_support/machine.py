@@ -1,7 +1,8 @@
 """How much of the machine this process may use."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from math import ceil
 from pathlib import Path
 
@@ -15,6 +16,17 @@ def usable_cpus(pid: int = 0) -> set[int]:
     if pid == 0 and (bound := native.bound_cpus()):
         return bound
     return os.sched_getaffinity(pid) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+@contextmanager
+def limited_to(threads: int) -> Iterator[None]:
+    """Lowers the thread count for this thread's calls."""
+    before = native.team_limit()
+    try:
+        native.set_team_limit(threads)
+        yield
+    finally:
+        native.set_team_limit(before)
 
 
 def read_cpus(devices: Path = Path("/sys/devices")) -> dict[int, tuple[int, int]]:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fastops._core import native
-from fastops._support import migrations
+from fastops._support import machine, migrations
 from fastops.inference import Predictor
+from fastops.runtime import get_num_threads
 from fastops.text._batches import groups, joined
 from fastops.text._model import TextModel
 from fastops.text._tokenizer import Tokens, is_one
@@ -51,14 +51,11 @@ class TextPredictor:
         if is_one(texts, bool(self.labels)):
             return self([texts])[0]
         count = len(texts) if isinstance(texts, Sized) else None
-        threads, limit = native.team_size(), native.team_limit()
+        threads = get_num_threads()
         if threads < FEWEST_THREADS_TO_SPARE or (count is not None and count < FEWEST_TEXTS_AHEAD):
             return self._run(self._tokenizer.each(texts), count, progress)
-        try:
-            native.set_team_limit(threads - 1)
+        with machine.limited_to(threads - 1):
             return self._run(self._tokenizer.each(texts, ahead=True), count, progress)
-        finally:
-            native.set_team_limit(limit)
 
     def _run(self, tokens: Iterable[Tokens], count: int | None, progress: bool) -> np.ndarray:
         if progress:
