@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+import fastops as fo
 from fastops._support import machine, migrations
 from fastops.inference import Predictor
-from fastops.runtime import get_num_threads
 from fastops.text._batches import groups, joined
 from fastops.text._model import TextModel
 from fastops.text._tokenizer import Tokens, is_one
@@ -51,7 +51,7 @@ class TextPredictor:
         if is_one(texts, bool(self.labels)):
             return self([texts])[0]
         count = len(texts) if isinstance(texts, Sized) else None
-        threads = get_num_threads()
+        threads = fo.get_num_threads()
         if threads < FEWEST_THREADS_TO_SPARE or (count is not None and count < FEWEST_TEXTS_AHEAD):
             return self._run(self._tokenizer.each(texts), count, progress)
         with machine.limited_to(threads - 1):
