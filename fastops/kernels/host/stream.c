@@ -203,7 +203,9 @@ static double work(const worker *w) {
         }
         if (measure && w->thread == 0) measure->seconds += fo_now();
         if (measure && fo_skipped) {
+#ifdef _OPENMP
 #pragma omp atomic
+#endif
             measure->skipped += (double)fo_skipped;
         }
         if (__atomic_load_n(fault, __ATOMIC_RELAXED)) break;
