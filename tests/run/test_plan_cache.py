@@ -7,6 +7,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from guard_pages import forget_plans
 from helpers import Formula, assert_close
 
 import fastops as fo
@@ -46,6 +47,7 @@ def test_256_batch_sizes_stay_planned(assembled):
 @pytest.mark.filterwarnings("ignore::fastops.PerformanceWarning")
 def test_the_least_recently_used_go_first_and_memory_is_bounded(assembled, monkeypatch):
     monkeypatch.setattr(cache, "BUDGET_BYTES", 2 << 20)
+    forget_plans()  # or other tests' plans would shift the evictions
     layers, often = mlp(), np.ones((1, 8))
     model = Formula(lambda x, label="": layers(x), layers=layers)  # each label has plans of its own
     model.backward(model(np.ones((900, 8))))
