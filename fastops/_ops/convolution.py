@@ -15,7 +15,7 @@ from fastops._ops.lowering import Lowering
 from fastops._ops.shapes import arrange, pad, resized
 from fastops._plan import conv, conv_dx, conv_patches, int8_filter, moves, quantisation, winograd
 from fastops._plan.buffer import CHANNELS_LAST, Buffer
-from fastops._plan.builder import Builder
+from fastops._plan.builder import Builder, Unchanging
 from fastops._plan.forms import INT8_WORD, INT16_WORD
 from fastops._plan.stored import View
 from fastops._plan.window import Geometry, Pair
@@ -50,19 +50,12 @@ def _convolve_int8(
         conv.convolve(b, variant, x, packed, y, g, **scaling, **post)
 
 
-def _convolve_int16(
-    b: Builder, x: Buffer, weight: Buffer, factor: Buffer | None, y: Buffer, g: Geometry, side: int, post: Any
-) -> None:
-    source, w = weights.unchanging(weight, factor), conv.as_filter(weight, 1)
-    assert source is not None
+def _int16_balance(source: Unchanging, w: Buffer) -> np.ndarray:
+    """A factor for each channel of a (1, taps, channels, columns) filter, found once."""
     if (key := (source.key, "balance")) not in source.prepared:
         balance = int8_filter.balance_of(View(w.offset, w.shape[1:], w.strides[1:]).of(w.storage.contents()))
-        source.prepared[key] = np.ones(x.shape[1], x.dtype) if balance is None else balance
-
-    def make_filter(b: Builder) -> Buffer:
-        return conv.as_filter(weights.scaled(b, weight, factor, 0), 1)
-
-    winograd.forward(b, x, y, g, side, source, make_filter, balance=source.prepared[key], **post)
+        source.prepared[key] = np.ones(w.shape[2], w.dtype) if balance is None else balance
+    return source.prepared[key]
 
 
 def _geometry(weight: Value, stride: Pair, before: Pair, after: Pair, dilation: Pair, groups: int) -> Geometry:
@@ -135,11 +128,9 @@ class Convolution(Op):
         if bias is not None:
             post["bias"] = moves.dense(b, bias)
         word = weights.word_for(b, node, source is not None)
-        if word == INT16_WORD:  # only Winograd's form has it
-            if side := winograd.best_side(b.table(word), x.shape, y.shape, g, True):
-                _convolve_int16(b, x, weight, factor, y, g, side, post)
-                return y
-            word = None
+        int16_side = 0
+        if word == INT16_WORD:  # only Winograd's form has it, and that rounds a filter of floats
+            int16_side, word = winograd.best_side(b.table(word), x.shape, y.shape, g, True), None
 
         def make_filter(b: Builder) -> Buffer:
             scaled = weights.scaled(b, weight, factor, 0)
@@ -149,6 +140,9 @@ class Convolution(Op):
 
         if word == INT8_WORD:
             _convolve_int8(b, x, weight, factor, y, g, post)
+        elif source and int16_side:
+            balance = _int16_balance(source, conv.as_filter(weight, 1))
+            winograd.forward(b, x, y, g, int16_side, source, make_filter, balance=balance, **post)
         elif word is None and (side := _winograd_side(b, node, x, y, g, prepared=source is not None)):
             winograd.forward(b, x, y, g, side, source, make_filter, **post)
         elif source is None and conv_patches.suits(y.shape, g):

@@ -32,14 +32,17 @@ def scaled(b: Builder, weights: Buffer, factor: Buffer | None, axis: int) -> Buf
         return b.fixed(np.multiply(view, factors.reshape(-1, *[1] * (view.ndim - axis - 1)), result))
 
 
-def allowed_quantisation(weights: Value, *sizes: Any) -> dict[str, Any]:
+def allowed_quantisation(
+    weights: Value, channels: int, columns: int, taps: int = 1, winograd: bool = False, inputs_per_output: int = 1
+) -> dict[str, Any]:
     """The attribute of a new product, if it may round. Only weights count, since their shape is not the batch's."""
     graph = current()
     if graph.precision is None or graph.for_file or weights.dtype != FLOAT32:
         return {}
     while (node := graph.producers.get(weights)) and len(node.operands) == 1:
         (weights,) = node.operands
-    return {"quantisation": Quantisation(graph.precision, *sizes)} if weights in graph.held else {}
+    quantisation = Quantisation(graph.precision, channels, columns, taps, winograd, inputs_per_output)
+    return {"quantisation": quantisation} if weights in graph.held else {}
 
 
 def for_gradients(node: Node) -> dict[str, Any]:

@@ -54,7 +54,8 @@ class Builder:
     def __init__(self, symbols: Symbols | None = None) -> None:
         self.symbols, self._tape = symbols, Tape(symbols)
         self.runs_if: Any = True  # the condition of the case that is being emitted
-        self.isa, self.threads, self.target = native.current_isa(), native.team_size(), target.current()
+        self.isa, self.threads = native.current_isa(), native.team_size()
+        self.target = target.current(self.threads)
         self.layers: tuple[str, ...] = ()  # credited with the primitives that follow
         self.input_count = 0
         self.cuts: dict[Hashable, tuple[int, int]] = {}  # of matrix products into tasks: a network repeats its layers

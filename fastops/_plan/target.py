@@ -212,10 +212,6 @@ def is_early_intel(description: Path = Path("/proc/cpuinfo")) -> bool:
     return b"GenuineIntel" in words and b"gfni" not in words
 
 
-def current() -> Target:
-    return _for_threads(native.team_size())
-
-
 @cache
-def _for_threads(threads: int) -> Target:
+def current(threads: int) -> Target:
     return Target(*read_caches(threads > native.count_cores(machine.usable_cpus())), is_early_intel())

@@ -72,7 +72,7 @@ def test_the_bits_follow_neither_the_caches_nor_the_threads(isa, monkeypatch):
     runs = []
     machines = (2, 16 * KB, 256 * KB), (2, 64 * KB, 2 * MB), (7, 32 * KB, 512 * KB, True), (1, 48 * KB, MB)
     for threads, *caches in machines:
-        monkeypatch.setattr(target, "current", lambda caches=caches: target.Target(*caches))
+        monkeypatch.setattr(target, "current", lambda _, caches=caches: target.Target(*caches))
         fo.set_num_threads(threads)
         fo.seed(0)
         runs.append(results_and_tasks(np.random.default_rng(0)))
