@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from fastops.parameter import Parameter
     from fastops.profiling import profile
     from fastops.training import train_step
+    from fastops.transforms import custom_op, grad, jit, value_and_grad
 
 
 __all__ = [
@@ -54,10 +55,10 @@ __all__ = [
     "GlobalAvgPool2d", "GroupNorm", "Hardsigmoid", "Hardswish", "Identity", "Layer", "LayerNorm", "LeakyReLU",
     "MaxPool1d", "MaxPool2d", "Module", "MultiheadAttention", "Parameter", "PerformanceWarning", "RMSNorm", "ReLU",
     "ReLU6", "Sequential", "SiLU", "Sigmoid", "Softmax", "Softplus", "Tanh", "TransformerEncoderLayer", "Upsample",
-    "__version__", "available_isas", "bce_with_logits", "clip_grad_norm", "cross_entropy", "eager", "export", "fc",
-    "fc_grad", "freeze", "fsp", "fsp_grad", "fsp_loss", "functional", "get_isa", "get_num_threads", "kd_loss", "load",
-    "load_model", "mse_loss", "profile", "reference", "save", "seed", "seeded", "set_isa", "set_num_threads",
-    "show_config", "softplus", "softplus_grad", "train_step",
+    "__version__", "available_isas", "bce_with_logits", "clip_grad_norm", "cross_entropy", "custom_op", "eager",
+    "export", "fc", "fc_grad", "freeze", "fsp", "fsp_grad", "fsp_loss", "functional", "get_isa", "get_num_threads",
+    "grad", "jit", "kd_loss", "load", "load_model", "mse_loss", "profile", "reference", "save", "seed", "seeded",
+    "set_isa", "set_num_threads", "show_config", "softplus", "softplus_grad", "train_step", "value_and_grad",
 ]  # fmt: skip
 
 # A module is imported when one of its names is first used, so a process that serves a file never reads the rest.
@@ -87,6 +88,7 @@ _HOMES = {
     "parameter": ["Parameter"],
     "profiling": ["profile"],
     "training": ["train_step"],
+    "transforms": ["custom_op", "grad", "jit", "value_and_grad"],
 }  # fmt: skip
 _SUBMODULES = ("distributed", "functional", "reference", "sklearn", "text")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fastops._compile import gradient
+from fastops._compile.gradient import gradients_of_sum
 from fastops._graph import schema
 from fastops._graph.schema import FLOAT, INTERNAL, optional
 from fastops._graph.value import Value
@@ -20,18 +20,19 @@ from fastops._run.attention import attend, dropout_rate
 from fastops._run.eager import noise_state
 from fastops._run.function import Function
 from fastops._support import checks, symbolic
-from fastops._trace import traced
+from fastops._trace import control, traced
 from fastops._trace.traced import Traced
 from fastops._trace.tracer import ACTIVE
 from fastops.functions import fsp, softplus
 from fastops.losses import _DEFINITIONS, _four_maps
 from fastops.parameter import Parameter
+from fastops.transforms import jit
 
 __all__ = [
-    "attention", "bce_with_logits", "conv2d", "cross_entropy", "detach", "elu", "fsp", "fsp_loss", "gelu", "grad",
-    "hardsigmoid", "hardswish", "huber_loss", "kd_loss", "l1_loss", "leaky_relu", "linear", "log_softmax", "logsumexp",
-    "mse_loss", "normalize", "rand_like", "randn_like", "relu", "sequence_pool", "sequence_positions", "sigmoid",
-    "silu", "softmax", "softplus",
+    "attention", "bce_with_logits", "cond", "conv2d", "cross_entropy", "detach", "elu", "fsp", "fsp_loss", "gelu",
+    "grad", "hardsigmoid", "hardswish", "huber_loss", "kd_loss", "l1_loss", "leaky_relu", "linear", "log_softmax",
+    "logsumexp", "mse_loss", "normalize", "rand_like", "randn_like", "relu", "scan", "sequence_pool",
+    "sequence_positions", "sigmoid", "silu", "softmax", "softplus",
 ]  # fmt: skip
 
 Array = Any  # a traced value, a Parameter, or anything that np.asarray takes
@@ -223,21 +224,43 @@ def randn_like(x: Array) -> Array:
 
 
 def grad(y: Array, x: Array) -> Array:
-    """In a trace: the gradient of `y.sum()` for x. It can be trained through, and differentiated again."""
+    """In a trace: the gradient of `y.sum()` for x, or for each of a list. It can be trained through."""
     if (tracer := ACTIVE.get()) is None:
         raise TypeError("grad: it needs a trace, so call it in a Module's forward or a step's loss, outside fo.eager()")
+    xs, graph = list(x) if isinstance(x, (list, tuple)) else [x], tracer.graph
     with checks.blaming("grad"):
-        for name, given in ("y", y), ("x", x):
+        for name, given in ("y", y), *(("x", each) for each in xs):
             if not isinstance(given, (Traced, Parameter)) or given.dtype.kind != "f":
                 kind = given.dtype if isinstance(given, Traced) else type(given).__name__
                 raise TypeError(f"{name} must be a traced float value or a Parameter, got {kind}")
-        y, source = traced.lift(y).value, tracer.parameter(x) if isinstance(x, Parameter) else traced.lift(x).value
-        graph = tracer.graph
-        if y is not source and source in graph.producers and not any(source in node.inputs for node in graph.nodes):
+        y, read = traced.lift(y).value, {each for node in sum(graph.enclosing, graph.nodes) for each in node.inputs}
+        sources = [tracer.parameter(each) if isinstance(each, Parameter) else traced.lift(each).value for each in xs]
+        if any(source is not y and source in graph.producers and source not in read for source in sources):
             raise ValueError(
                 "nothing was computed from x. A slice is a new value: take it first, and compute y from it"
             )
-    return Traced(ew.cast(gradient.grad(y, source), traced.lift(x).dtype))
+    found = [Traced(ew.cast(dx, traced.lift(each).dtype)) for each, dx in zip(xs, gradients_of_sum(y, sources))]
+    return type(x)(found) if type(x) in (list, tuple) else found[0]
+
+
+def scan(
+    body: Callable[[Any, Any], Any], carry: Any, xs: Any = None, length: int | None = None, reverse: bool = False
+) -> tuple[Any, Any]:
+    """Runs `carry, y = body(carry, x)` for each row x of `xs`, and returns the last carry and the stacked ys.
+
+    All three may be tuples, lists and dicts of arrays, or None. `body` is traced once, whatever the length.
+    """
+    if ACTIVE.get() is not None:
+        return control.scan(body, carry, xs, length, checks.flag("scan: reverse", reverse))
+    empty = lambda carry, xs: control.scan(body, carry, xs, 0, False)  # noqa: E731 - only a trace knows y's shapes
+    return control.scan_arrays(body, carry, xs, length, reverse) or jit(empty)(carry, xs)
+
+
+def cond(flag: Array, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
+    """`if_true(*operands) if flag else if_false(*operands)`. Both are traced, but only one runs."""
+    if ACTIVE.get() is not None and isinstance(flag, traced.Operand):
+        return control.cond(flag, if_true, if_false, operands)
+    return (if_true if flag else if_false)(*operands)
 
 
 def _scalar(result: Array) -> Array:

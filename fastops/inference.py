@@ -1,6 +1,5 @@
 """Frozen models for serving."""
 
-import copy
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ from fastops._core import native
 from fastops._plan.pipeline import Pipeline
 from fastops._plan.stored import StandIn, StoredWeights
 from fastops._run.arguments import Arrays, StaticArguments
-from fastops._run.calls import CALLS, Cut, TracedCalls, tap_keys
+from fastops._run.calls import CALLS, TracedCalls, tap_keys
 from fastops._run.stage import Stage, Stages
 from fastops._support import checks, symbolic
 from fastops._support.arrays import FLOAT32, Prepared
@@ -19,10 +18,7 @@ from fastops._support.symbolic import even_block
 from fastops._trace.tracer import Frozen
 from fastops.layers.base import Layer
 from fastops.layers.embedding import Embedding
-from fastops.layers.relay import Relay, checked
-from fastops.layers.runner import KeptNothing, Lean
 from fastops.layers.snapshot import evaluate_unregistered, held, snapshot
-from fastops.layers.tuples import forward_on_own
 from fastops.parameter import Parameter
 
 PRECISIONS = None, "bfloat16", "int8"
@@ -63,15 +59,12 @@ class Predictor:
         )
         self._stages = Stages(model.name, False, self._frozen, LARGEST_VALUE)
         self._workspace = native.Workspace(16 * LARGEST_VALUE)
-        # A NumPy layer keeps state on itself, so each running call borrows a copy.
-        self._idle_copies: dict[str, list[Layer]] = {}
-        self._runs_backward: set[str] = set()  # the NumPy layers whose forward calls a child's backward
-        self._last_stages: Sequence[Stage] = ()
+        self._last_stage: Stage | None = None
 
     @property
     def pipeline(self) -> Pipeline:
         """The primitives of the last call; where that ran in parts, as they would be for the whole batch."""
-        return Pipeline(primitive for stage in self._last_stages for primitive in stage.program.primitives)
+        return self._last_stage.program.primitives if self._last_stage else Pipeline()
 
     def __call__(self, /, *args: Any, taps: Sequence[str] | None = None, **kwargs: Any) -> Any:
         """The output or, with `taps`, the output and a dict of those children's outputs."""
@@ -79,45 +72,27 @@ class Predictor:
         if (kwargs or len(args) != 1) and not model._is_module:
             args, kwargs = _one_input(*args, **kwargs), {}
         if isinstance(calls := CALLS.get(), TracedCalls):
-            if model._is_custom:
-                calls.admit(model, model.name)
             with calls.tracer.serving(self._frozen):
+                if model._is_custom:
+                    return model._enter_as_child(calls, *args)
                 return model._dispatch_call(args, kwargs, taps)
         keys = () if taps is None else tap_keys(taps)
-        stage, arrays = model._plan_first_stage(self._stages, keys, args, kwargs)
-        if stage.cut is None:
-            self._last_stages = (stage,)
-            if not stage.runs_in_parts:  # a small model notices every call on this path
-                return stage.results.pack(stage.forward(arrays, None, self._workspace), taps is not None)
-            return stage.results.pack(self._run_stage(keys, stage, arrays, 0), taps is not None)
-        relay, next_stage = Relay(), partial(model._plan_stage, self._stages, keys, None)
-        outputs = relay.run(stage, arrays, keys, next_stage, partial(self._run_stage, keys), self._run_layer)
-        self._last_stages = relay.stages
-        return relay.results.pack(outputs, taps is not None)
+        stage, arrays = model._plan_call(self._stages, keys, args, kwargs)
+        if stage.is_probe:
+            run = partial(Stage.forward, saved=None, workspace=self._workspace)
+            stage, outputs, _ = model._run_probing(stage, self._stages, keys, arrays, run)
+        elif stage.runs_in_parts:
+            outputs = self._run_in_parts(keys, stage, arrays)
+        else:
+            outputs = stage.forward(arrays, None, self._workspace)
+        self._last_stage = stage
+        return stage.results.pack(outputs, taps is not None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Predictor, (self._model, self._frozen.winograd, self._frozen.precision)
 
-    def _run_layer(self, cut: Cut, x: np.ndarray) -> np.ndarray:
-        idle = self._idle_copies.setdefault(cut.path, [])
-        try:
-            layer: Any = idle.pop()
-        except IndexError:
-            layer = copy.deepcopy(cut.layer())
-        lean, forward = cut.path not in self._runs_backward, partial(forward_on_own, layer, x)
-        try:
-            result = Lean(self._workspace).in_charge_of(forward) if lean else forward()
-        except KeptNothing:
-            if not lean:
-                raise
-            self._runs_backward.add(cut.path)
-            return self._run_layer(cut, x)
-        y = checked(cut, "forward", result).copy(order="K")  # the next call may reuse its array
-        idle.append(layer)
-        return y
-
-    def _run_stage(self, taps: tuple[str, ...], stage: Stage, arrays: Arrays, number: int) -> Arrays:
-        if not stage.runs_in_parts or (stage.guards and not stage.guards.is_steady()):
+    def _run_in_parts(self, taps: tuple[str, ...], stage: Stage, arrays: Arrays) -> Arrays:
+        if stage.guards and not stage.guards.is_steady():
             return stage.forward(arrays, None, self._workspace)
         batched = [value is not None and value.ndim > 0 for value in stage.graph.inputs]
         samples = len(arrays[batched.index(True)])
@@ -126,8 +101,10 @@ class Predictor:
         parts = []
         for start in range(0, samples, size):
             part = tuple(x[start : start + size] if rows else x for x, rows in zip(arrays, batched))
-            parts.append((start, self._plan_part(stage.static, taps, part, number), part))
-        if len(parts) == 1 or any(plan is None or plan.outline != stage.outline for _, plan, _ in parts):
+            parts.append((start, self._plan_part(stage.static, taps, part), part))
+        if len(parts) == 1 or any(
+            plan is None or plan.is_probe or plan.outline != stage.outline for _, plan, _ in parts
+        ):
             return stage.forward(arrays, None, self._workspace)  # a forward may look at the batch's size
         outputs: list[Any] = [None] * len(stage.outputs)
         for start, plan, part in parts:
@@ -139,11 +116,9 @@ class Predictor:
                     outputs[index][start : start + size] = y
         return tuple(outputs)
 
-    def _plan_part(
-        self, static: StaticArguments | None, taps: tuple[str, ...], arrays: Arrays, number: int
-    ) -> Stage | None:
+    def _plan_part(self, static: StaticArguments | None, taps: tuple[str, ...], arrays: Arrays) -> Stage | None:
         try:
-            return self._model._plan_stage(self._stages, taps, static, arrays, number)
+            return self._model._plan_stage(self._stages, taps, arrays, static)
         except Exception:  # the forward was written for the whole batch's size
             return None
 

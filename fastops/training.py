@@ -17,7 +17,7 @@ from fastops._ops.updates import Gradient
 from fastops._plan.pipeline import Pipeline
 from fastops._plan.program import Program
 from fastops._run import arguments
-from fastops._run.arguments import Arrays
+from fastops._run.arguments import Arrays, StaticArguments
 from fastops._run.cache import Cache
 from fastops._run.calls import CALLS, tracing
 from fastops._run.last_run import LastRun, Report
@@ -84,7 +84,7 @@ class _StepPlan(Plan):
         graph, self._scalars = trace.graph, [not y.shape for y in trace.results]
         states = [(each, dict(each._state)) for each in step._optimizers]
         with graph.building():
-            self._results = [shapes.private(y) for y in trace.outputs]  # as they are before the update
+            self._outputs = [shapes.private(y) for y in trace.outputs]  # as they are before the update
             gradients = _gradients(trace, [p for p in step._parameters if p.requires_grad])
             if step._group is None:
                 step._add_updates(
@@ -97,22 +97,25 @@ class _StepPlan(Plan):
         super().__init__(trace, arrays)
 
     def _compile(self, trace: Trace, arrays: Arrays) -> Program:
-        compilation, results = Compilation(trace.graph), self._results
+        compilation, results = Compilation(trace.graph), self._outputs
         compilation.take_inputs(trace.graph.inputs, arrays)
         compilation.lower(trace.graph.nodes, results, [(grad, p._grad_storage()) for p, grad in self.written.items()])
         program, forward = compilation.assemble(results), compilation.b.ends[results[-1]]
         shapes = trace.calls.input_shapes, trace.calls.output_shapes
-        self.reports = (Report(*shapes, program.planned[:forward], program.planned[forward:]),)
+        self.report = Report(*shapes, program.planned[:forward], program.planned[forward:])
         return program
 
     def _take_sizes(self) -> None:
-        self.reports = (self.reports[0].at(self.program.words),)
+        self.report = self.report.at(self.program.words)
 
     def pack(self, outputs: Arrays) -> Any:
         if self.structure is structure.LEAF:
             return outputs[0].item()
         outputs = self.convert_outputs(outputs) if self.output_dtypes else outputs
         return structure.build(self.structure, (float(y) if scalar else y for y, scalar in zip(outputs, self._scalars)))
+
+
+Run = Callable[[_StepPlan, Arrays], Arrays]
 
 
 def _gradients(trace: Trace, parameters: list[Parameter]) -> dict[Parameter, Gradient]:
@@ -167,23 +170,27 @@ class Step:
         with self._last_run.gate:
             if self._group is not None:
                 return self._step_in_group(self._group, args, kwargs)
-            plan, arrays = self._plan_for(args, kwargs)
             with self._optimizers[0]._gate:
-                outputs = self._run(plan, arrays)
+                plan, outputs = self._plan_and_run(args, kwargs, self._run)
         return plan.pack(outputs)
 
-    def _plan_for(self, args: Arrays, kwargs: dict[str, Any]) -> tuple[_StepPlan, Arrays]:
+    def _plan_and_run(self, args: Arrays, kwargs: dict[str, Any], run: Run) -> tuple[_StepPlan, Arrays]:
         trained = [p.requires_grad for p in self._parameters]
-        plan = None if kwargs else self._cache.find((native.signature(args), None, *trained))
-        if plan is not None:
-            return plan, args
-        try:
-            arrays, static = arguments.split(args, kwargs)
-        except (TypeError, ValueError):
-            with checks.blaming("train_step"):
-                raise
+        plan: Any = None if kwargs else self._cache.find((native.signature(args), None, *trained))
+        if plan is None:
+            try:
+                args, static = arguments.split(args, kwargs)
+            except (TypeError, ValueError):
+                with checks.blaming("train_step"):
+                    raise
+            plan = self._plan_for(args, trained, static)
+        if plan.is_probe:
+            return plan.run_call(args, self._cache.find, partial(self._plan_for, args, trained), run)[:2]
+        return plan, run(plan, args)
+
+    def _plan_for(self, arrays: Arrays, trained: list[bool], static: StaticArguments | None) -> _StepPlan:
         key = native.signature(arrays), static, *trained
-        return self._cache.plan(key, arrays, self._trace, partial(_StepPlan, self)), arrays
+        return self._cache.plan(key, arrays, self._trace, partial(_StepPlan, self))
 
     def _run(self, plan: _StepPlan, arrays: Arrays) -> Arrays:
         last_run = self._last_run
@@ -193,21 +200,21 @@ class Step:
             outputs = plan.program.run(
                 arrays if plan.input_dtypes is None else plan.convert_inputs(arrays), self._workspace
             )
-        except (ValueError, IndexError):
+        except Exception:
             for optimizer, state in plan.states_before:  # a rejected first step takes back the moments made for it
                 optimizer._state = state
                 optimizer._end_plans()
             raise
         finally:
             plan.states_before.clear()  # its copies for other sizes share the list
-        last_run.reports, last_run.changes, self._last_program = plan.reports, last_run.changes + 1, plan.program
+        last_run.report, last_run.changes, self._last_program = plan.report, last_run.changes + 1, plan.program
         return outputs
 
     def _trace(self, call: Call) -> Trace:
         dtype = min(p.dtype for p in self._parameters)
         inputs = [arguments.input_for(x, dtype) for x in call.arrays]
         made = trace(self._traced_loss, inputs, dtype, call.static, symbols=call.symbols, is_watched=call.is_watched)
-        if made.tracer.parameters.keys().isdisjoint(self._parameters):
+        if not made.is_partial and made.tracer.parameters.keys().isdisjoint(self._parameters):
             raise ValueError("train_step: loss uses none of the optimizer's parameters, so it would train nothing")
         casts.hoist(made.graph, made.outputs, floats_too=False)
         return made
@@ -238,16 +245,20 @@ class Step:
 
     def _step_in_group(self, group: Group, args: Arrays, kwargs: dict[str, Any]) -> Any:
         """Every rank raises if one must, and then none has changed."""
-        running_state, rows, problem = [], 0, None
-        try:
-            plan, arrays = self._plan_for(args, kwargs)
-            rows = _rows(next(iter([*args, *kwargs.values()]), None))
+        running_state, rows, problem = list[tuple[np.ndarray, np.ndarray]](), 0, None
+
+        def run(plan: _StepPlan, arrays: Arrays) -> Arrays:
             gradients = {id(p._storage) for p in plan.written}
-            running_state = [(array, array.copy()) for array in plan.program.written if id(array) not in gradients]
+            running_state[:] = [(array, array.copy()) for array in plan.program.written if id(array) not in gradients]
             outputs = self._run(plan, arrays)
             for parameter in self._parameters:
                 parameter._grad = parameter._storage_view if id(parameter._storage) in gradients else None
-        except (TypeError, ValueError, IndexError) as error:
+            return outputs
+
+        try:
+            rows = _rows(next(iter([*args, *kwargs.values()]), None))
+            plan, outputs = self._plan_and_run(args, kwargs, run)
+        except Exception as error:
             problem = error
         try:
             group._average_or_raise("train_step", self._parameters, rows, problem)

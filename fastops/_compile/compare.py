@@ -2,10 +2,12 @@
 
 from collections.abc import Hashable, Sequence
 from functools import reduce
+from itertools import starmap
+from typing import Any
 
 from fastops._compile.liveness import prune
 from fastops._core import native
-from fastops._graph.graph import Graph
+from fastops._graph.graph import Body, Graph, Node
 from fastops._graph.value import Value
 from fastops._support import symbolic
 
@@ -23,11 +25,20 @@ def outline(graph: Graph, results: Sequence[Value | None], words: bytes = b"") -
     names.update((value, (repr(plain(number)), value.dtype)) for value, number in graph.numbers.items())
     names.update((value, index) for index, value in enumerate(graph.inputs))
     lines: list[Hashable] = []
-    for node in prune(graph.nodes, filter(None, results)):
-        settings = [plain(x[1:]) if name == "shape" else repr(plain(x)) for name, x in node.attributes.items()]
-        lines.append((node.op, *map(names.get, node.inputs), *settings))
-        names.update((value, (len(lines), index)) for index, value in enumerate(node.outputs))
-    return [*lines, *map(names.get, results)]
+
+    def setting(name: str, x: Any) -> Hashable:
+        if isinstance(x, Body):
+            names.update((value, (len(lines), "parameter", index)) for index, value in enumerate(x.parameters))
+            return add_lines(x.nodes, x.results)
+        return plain(x[1:]) if name == "shape" else repr(plain(x))
+
+    def add_lines(nodes: Sequence[Node], results: Sequence[Value | None]) -> Hashable:
+        for node in prune(nodes, filter(None, results)):
+            lines.append((node.op, *map(names.get, node.inputs), *starmap(setting, node.attributes.items())))
+            names.update((value, (len(lines), index)) for index, value in enumerate(node.outputs))
+        return tuple(map(names.get, results))
+
+    return [add_lines(graph.nodes, results), *lines]
 
 
 def largest_batched_bytes(graph: Graph, results: Sequence[Value]) -> int:
@@ -43,7 +54,7 @@ def largest_batched_bytes(graph: Graph, results: Sequence[Value]) -> int:
     read = {value for node in nodes for value in node.inputs}
     for node in nodes:
         flags = [value in batched for value in node.inputs]
-        if node.op.writes(node):
+        if node.op.has_effects(node):
             return 0
         if any(flags):
             y, *others = node.outputs

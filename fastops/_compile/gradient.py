@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
-from fastops._graph.graph import Gradients, Graph, Node, NoSecondDerivative, Op, current, no_second_derivative
+from fastops._graph.graph import Gradients, Graph, Node, NoDerivative, Op, current, no_second_derivative
 from fastops._graph.schema import ANY
 from fastops._graph.value import Value
 from fastops._ops import shapes, sums
@@ -13,16 +13,19 @@ from fastops._ops.elementwise import add
 Seed = tuple[Value, Value | None]  # a value and its gradient; None stands for ones
 
 
-def gradient(graph: Graph, seeds: Iterable[Seed], sources: Sequence[Value], partly: bool = False) -> list[Value | None]:
+def gradient(
+    graph: Graph, seeds: Iterable[Seed], sources: Sequence[Value], partly: bool = False, earlier: Sequence[Node] = ()
+) -> list[Value | None]:
     """The gradient of each source, or None where no seed reaches it.
 
     `partly` leaves out the terms that have no derivative. The rest reads all that any backward which can run does.
+    In a body, the sources may reach the seeds through the `earlier` nodes too.
     """
     before = graph.simplifying, graph.layers
     try:
         graph.simplifying = True
         with graph.building():
-            return _Backward(graph, sources, partly).derive(seeds)
+            return _Backward(graph, [*earlier, *graph.nodes], sources, partly).derive(seeds)
     finally:
         graph.simplifying, graph.layers = before
 
@@ -40,18 +43,30 @@ class Grad(Op):
         return Value(x.shape, x.dtype)
 
     def decompose(self, y: Value, x: Value) -> Value:
-        (found,) = gradient(current(), [(y, None)], [x])
-        return found or sums.filled(x.shape, 0, x.dtype)
+        return gradients_of_sum(y, [x])[0]
 
 
 grad = Grad()
 
 
+def gradients_of_sum(y: Value, sources: Sequence[Value], is_last: bool = False) -> list[Value]:
+    """Users may differentiate them again, unless they are the `last`. So fused gradients give way to formulas."""
+    graph = current()
+    if graph.file_ops is not None and grad.name in graph.file_ops:
+        return [grad(y, x) for x in sources]
+    before, graph.prefers_formulas = graph.prefers_formulas, not is_last
+    try:
+        found = gradient(graph, [(y, None)], sources, earlier=sum(graph.enclosing, []))
+    finally:
+        graph.prefers_formulas = before
+    return [dx or sums.filled(x.shape, 0, x.dtype) for x, dx in zip(sources, found)]
+
+
 class _Backward:
-    def __init__(self, graph: Graph, sources: Sequence[Value], partly: bool) -> None:
+    def __init__(self, graph: Graph, nodes: Sequence[Node], sources: Sequence[Value], partly: bool) -> None:
         self.graph, self.sources, self.wanted, self.partly = graph, sources, set(sources), partly
         self.path: list[Node] = []  # the nodes that a source reaches
-        for node in graph.nodes:
+        for node in nodes:
             if node.op.is_differentiable and not self.wanted.isdisjoint(node.operands):
                 self.wanted.update(value for value in node.outputs if value.dtype.kind == "f")
                 self.path.append(node)
@@ -76,11 +91,25 @@ class _Backward:
             raise no_second_derivative(node.op.name)
         try:
             wanted = [value in self.wanted for value in node.inputs]
-            return node.op.vjp(node, wanted, *gradients[:count]) if any(gradients[:count]) else ()
-        except NoSecondDerivative:
+            if not any(gradients[:count]):
+                return ()
+            if self.graph.prefers_formulas and type(node.op).formula_of is not Op.formula_of:
+                return self.terms_by_formula(node, wanted, gradients[0])
+            return node.op.vjp(node, wanted, *gradients[:count])
+        except NoDerivative:
             if not self.partly:
                 raise
             return ()
+
+    def terms_by_formula(self, node: Node, wanted: Sequence[bool], dy: Value | None) -> Gradients:
+        graph = self.graph
+        with graph.apart() as nodes:
+            inputs = [x and shapes.distinct(x) for x in node.inputs]
+            y = node.op.formula_of(node._replace(inputs=tuple(inputs)))
+            sources = [x for x, want in zip(inputs, wanted) if want]
+            found = dict(zip(sources, gradient(graph, [(y, dy)], sources)))
+        graph.nodes += nodes
+        return [found.get(x) for x in inputs]
 
     def give(self, value: Value, term: Value) -> None:
         if value not in self.wanted:

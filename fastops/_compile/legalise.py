@@ -20,6 +20,10 @@ def legalise(graph: Graph, width: np.dtype = FLOAT32) -> None:
         if x and x.dtype not in KERNEL_DTYPES:
             graph.twins[x] = _twin(x, width)
     graph.inputs = [x and graph.legal(x) for x in graph.inputs]
+    legalise_nodes(graph, width)
+
+
+def legalise_nodes(graph: Graph, width: np.dtype = FLOAT32) -> None:
     pending, layers = graph.nodes[graph.legalised :], graph.layers
     del graph.nodes[graph.legalised :]
     illegal = {*graph.twins, *(x for x in graph.held if x.dtype == BOOL)}

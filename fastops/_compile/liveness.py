@@ -14,7 +14,7 @@ def prune(nodes: Sequence[Node], wanted: Iterable[Value]) -> list[Node]:
     """The nodes that a wanted value or a write depends on."""
     live, kept = set(wanted), []
     for node in reversed(nodes):
-        if not live.isdisjoint(node.outputs) or node.op.writes(node):
+        if not live.isdisjoint(node.outputs) or node.op.has_effects(node):
             live.update(node.inputs)
             kept.append(node)
     return kept[::-1]

@@ -28,9 +28,17 @@ PASSES: list[Callable[[Graph, Sequence[Node], Sequence[Value]], Sequence[Node]]]
 class Compilation:
     """One program in the making. `buffers` says where each value lies that the nodes do not make themselves."""
 
-    def __init__(self, graph: Graph, buffers: dict[Value, Buffer] | None = None, earlier_inputs: int = 0) -> None:
-        self.graph, self.buffers, self.b = graph, dict(buffers or {}), Lowering(graph.symbols)
-        self.b.input_count = earlier_inputs
+    def __init__(
+        self,
+        graph: Graph,
+        buffers: dict[Value, Buffer] | None = None,
+        earlier_inputs: int = 0,
+        b: Lowering | None = None,
+    ) -> None:
+        """With `b` it is a part of that one's program."""
+        self.graph, self.buffers, self.b = graph, dict(buffers or {}), b or Lowering(graph)
+        self.b.input_count += earlier_inputs
+        self._given = {x.storage for x in self.buffers.values()}  # others may read these
 
     def take_inputs(self, values: Sequence[Value | None], arrays: Sequence[np.ndarray | ArraySpec | None]) -> None:
         """The program will be run on arrays with the signature of these."""
@@ -52,14 +60,22 @@ class Compilation:
             targets.setdefault(value, []).append(b.fixed(array))
             b.targets[value] = targets[value][0]
         b.joined = concatenations.places(b, nodes, kept)
-        for node in nodes:
+        last_reads = {value: place for place, node in enumerate(nodes) for value in node.inputs}
+        last_reads.update(dict.fromkeys(kept, len(nodes)))
+        needed_until = dict.fromkeys(self._given, len(nodes))
+        b.is_spent = lambda x: needed_until.get(x.storage, len(nodes)) <= place
+        for place, node in enumerate(nodes):  # noqa: B007
             self._lower_node(node)
             for value in node.outputs:
                 if value in targets:
                     self._store(value, targets.pop(value))
                 b.ends[value] = len(b.calls)
+                if value in last_reads:
+                    storage = self.buffers[value].storage
+                    needed_until[storage] = max(needed_until.get(storage, 0), last_reads[value])
         for value, remaining in targets.items():
             self._store(value, remaining)
+        b.is_spent = lambda _: False  # the first would make a cycle
 
     def keep(self, values: Sequence[Value], editable: Collection[Value]) -> None:
         """Saves values for backward. What lies in the memory of an `editable` value is copied there."""

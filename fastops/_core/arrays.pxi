@@ -72,6 +72,12 @@ cdef class Layout:
             if aligned:
                 PyDataMem_SetHandler(previous)
 
+    cdef cnp.ndarray view(self, int64_t address):
+        """Of memory that it does not keep alive."""
+        Py_INCREF(self.dtype)
+        return PyArray_NewFromDescr(&PyArray_Type, self.dtype, self.ndim, self.shape, self.strides, <void *>address,
+                                    cnp.NPY_ARRAY_WRITEABLE, NULL)
+
     cdef bint describes(self, cnp.ndarray array):
         if cnp.PyArray_NDIM(array) != self.ndim or cnp.PyArray_TYPE(array) != self.dtype.type_num:
             return False

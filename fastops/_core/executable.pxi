@@ -14,6 +14,7 @@ cdef extern from "fastops/stream.h":
         int64_t word
         int32_t size, slot
     ctypedef struct fo_primitive:
+        int64_t kind
         fo_task_fn run
         fo_argument tasks, scratch_stride, rounds
         int64_t words, ends_wave
@@ -30,9 +31,13 @@ cdef extern from "fastops/stream.h":
         int threads, most_threads
         double cycles
         fo_pace *pace
+        int64_t *cursors
+        int (*host)(void *, int64_t) noexcept nogil
+        void *context
         fo_measure *measures
         double *task_seconds
     void fo_run(const fo_job *) nogil
+    void fo_run_controlled(const fo_job *) nogil
 
 cdef enum:
     TRANSIENT_SLOT = 1
@@ -80,7 +85,10 @@ cdef class Code:
 
     cdef fo_primitive *pipeline
     cdef int64_t count, used
-    cdef fo_pace pace
+    cdef fo_pace *paces
+    cdef bint is_controlled
+    cdef Py_ssize_t cursor_count
+    cdef tuple hosts
     cdef fo_argument figures[FIGURES]
     cdef Tape tape
     cdef Py_ssize_t input_count
@@ -90,6 +98,7 @@ cdef class Code:
 
     def __dealloc__(self):
         PyMem_Free(self.pipeline)
+        PyMem_Free(self.paces)
 
     cdef int encode(self, fo_argument *argument, object value, bint is_float=False) except -1:
         cdef double number
@@ -105,9 +114,11 @@ cdef class Code:
     cdef int add(self, tuple primitive) except -1:
         cdef fo_primitive *p = &self.pipeline[self.count]
         cdef fo_argument *argument
-        address, tasks, rounds, scratch_stride, fields, floats, arguments, scratch, ends_wave = primitive
+        kind, address, tasks, rounds, scratch_stride, fields, floats, arguments, scratch, ends_wave = primitive
         assert len(fields) < FO_MAX_WORDS
         p.run, p.words, p.ends_wave = <fo_task_fn><size_t>address, len(fields) + 1, ends_wave
+        p.kind = kind
+        self.is_controlled |= p.kind != 0
         self.encode(&p.tasks, tasks)
         self.encode(&p.rounds, rounds)
         self.encode(&p.scratch_stride, scratch_stride)
@@ -126,6 +137,29 @@ cdef class Code:
         return 0
 
 
+@cython.final
+cdef class HostCalls:
+    """Those of one run."""
+
+    cdef tuple hosts
+    cdef const int64_t *cursors
+    cdef const int64_t *sizes
+    cdef object error
+
+
+cdef int call_host(void *context, int64_t number) noexcept with gil:
+    cdef HostCalls calls = <HostCalls>context
+    cdef list arrays = []
+    try:
+        function, places = calls.hosts[number]
+        for cursor, layout in places:
+            arrays.append((<Layout>layout).at(calls.sizes).view(calls.cursors[<Py_ssize_t>cursor]))
+        function(*arrays)
+    except BaseException as error:
+        calls.error = error
+    return calls.error is not None
+
+
 cdef bytes NO_SIZES = bytes(8)
 
 
@@ -138,7 +172,8 @@ cdef class Executable:
     cdef double cycles
     cdef readonly int64_t transient_bytes, saved_bytes
 
-    def __init__(self, list primitives, tuple figures, Py_ssize_t input_count, tuple layouts, tuple restored, tape):
+    def __init__(self, list primitives, tuple figures, Py_ssize_t input_count, tuple layouts, tuple restored, tape,
+                 Py_ssize_t cursor_count, tuple hosts):
         cdef Code code = Code()
         code.pipeline = <fo_primitive *>PyMem_Calloc(len(primitives) + 1, sizeof(fo_primitive))
         if code.pipeline == NULL:
@@ -146,6 +181,10 @@ cdef class Executable:
         code.index_of = tape.index_of
         for primitive in primitives:
             code.add(primitive)
+        code.paces = <fo_pace *>PyMem_Calloc(code.count if code.is_controlled else 1, sizeof(fo_pace))
+        if code.paces == NULL:
+            raise MemoryError
+        code.cursor_count, code.hosts = cursor_count, hosts
         for at in range(FIGURES):
             code.encode(&code.figures[<int>at], figures[at])
         code.input_count, code.layouts, code.used = input_count, layouts, runs
@@ -217,10 +256,11 @@ cdef class Executable:
             block = workspace.take(self.transient_bytes)
         if is_timed and listening:
             measures = np.zeros((code.count, 2))
-        if is_timed and listening_to_tasks:
+        if is_timed and listening_to_tasks and not code.is_controlled:
             task_seconds = np.zeros(sum([tasks * rounds for tasks, rounds, _ in self.outline]))
 
-        cdef int64_t *slots = <int64_t *>PyMem_Malloc(8 * (at + len(inputs) + len(outputs)) + code.restored_bytes)
+        cdef Py_ssize_t slot_count = at + len(inputs) + len(outputs) + code.cursor_count
+        cdef int64_t *slots = <int64_t *>PyMem_Malloc(8 * slot_count + code.restored_bytes)
         if slots == NULL:
             raise MemoryError
         slots[0], slots[<int>TRANSIENT_SLOT] = 0, address_of(block)
@@ -231,17 +271,28 @@ cdef class Executable:
         for array in outputs:
             slots[at] = address_of(array)
             at += 1
-        self.copy_restored(<char *>(slots + at), False)
+        self.copy_restored(<char *>(slots + slot_count), False)
+        cdef HostCalls calls = None
+        if code.hosts:
+            calls = HostCalls.__new__(HostCalls)
+            calls.hosts, calls.cursors, calls.sizes = code.hosts, slots + at, sizes
         cdef fo_job job = fo_job(code.pipeline, code.count, slots, sizes, self.threads, self.most_threads, self.cycles,
-                                 &code.pace, <fo_measure *>address_of(measures), <double *>address_of(task_seconds))
+                                 code.paces, slots + at, call_host, <void *>calls,
+                                 <fo_measure *>address_of(measures), <double *>address_of(task_seconds))
         with nogil:
-            fo_run(&job)
+            if code.is_controlled:
+                fo_run_controlled(&job)
+            else:
+                fo_run(&job)
         if fault[0]:
-            self.copy_restored(<char *>(slots + at), True)
+            self.copy_restored(<char *>(slots + slot_count), True)
         PyMem_Free(slots)
 
         if block is not None:
             workspace.give(block)
+        if fault[0] < 0:
+            error, calls.error = calls.error, None
+            raise error
         if fault[0]:
             raise self.explain(fault[0], fault[1], fault[2])
         if measures is not None:

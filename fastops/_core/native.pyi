@@ -93,13 +93,14 @@ class _TapeWriter(Protocol):
 class Executable:
     """Primitives as include/fastops/stream.h describes them.
 
-    Each is (address, tasks, rounds, scratch stride, each field's word, the fields that are doubles, arguments, scratch,
-    ends wave). An argument is a number, None or a Buffer, and the scratch a Storage or None; all have their places.
-    Slots 0 to 3 are zero, the transient arena, the fault and the sizes; then come the inputs, and then the outputs.
+    Each is (kind, address, tasks, rounds, scratch stride, each field's word, the fields that are doubles, arguments,
+    scratch, ends wave). An argument is a number, None or a Buffer, and the scratch a Storage or None; all have their
+    places. Slots 0 to 3 are zero, the transient arena, the fault and the sizes; then come the inputs, the outputs and
+    the cursors. Each of `hosts` is a function, and the cursor and the layout of each array that it is called with.
     The `figures` are the threads that it repays and those that it may have, the cycles that they share, and the bytes
     of the transient and the saved arena.
     When a check fails, the dense arrays `restored` get their values back, and `run` raises what the subclass's
-    `explain(check, position, value)` returns.
+    `explain(check, position, value)` returns. They do so too when a host's function raises.
     """
 
     threads: int
@@ -112,12 +113,14 @@ class Executable:
     used: int  # larger for an executable that was made or run later
     def __init__(
         self,
-        primitives: list[tuple[int, int, int, int, dict[str, int], frozenset[str], dict[str, Any], Any, bool]],
+        primitives: list[tuple[int, int, int, int, int, dict[str, int], frozenset[str], dict[str, Any], Any, bool]],
         figures: tuple[int, int, int, int, int],
         input_count: int,
         layouts: tuple[Layout | None, ...],
         restored: tuple[np.ndarray, ...],
         tape: _TapeWriter,
+        cursor_count: int,
+        hosts: tuple[tuple[Callable[..., object], tuple[tuple[int, Layout], ...]], ...],
     ) -> None: ...
     def at(self, words: bytes) -> Self | None:
         """A copy for the call that these describe. None if a guard fails, or the arithmetic overflows."""

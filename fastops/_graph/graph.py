@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy
@@ -25,7 +25,7 @@ class Node(NamedTuple):
 
     op: Op
     inputs: tuple[Any, ...]  # Values, and None for an absent one
-    attributes: dict[str, Any]  # numbers, text, dtypes, None and tuples of those
+    attributes: dict[str, Any]  # numbers, text, dtypes, None and tuples of those; a Body or a Callee
     outputs: tuple[Value, ...]
     layers: tuple[str, ...]  # the keys of the layers that have a part in it
 
@@ -44,6 +44,21 @@ class Node(NamedTuple):
 
     def with_attributes(self, **new: Any) -> Node:
         return self._replace(attributes={**self.attributes, **new})
+
+
+class Body:
+    """What a loop repeats. Its `parameters` stand for the loop's inputs; it reads only those and numbers."""
+
+    def __init__(self, parameters: Sequence[Value], nodes: Sequence[Node], results: Sequence[Value]) -> None:
+        self.parameters, self.nodes, self.results = tuple(parameters), tuple(nodes), tuple(results)
+
+
+def with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, each after those in its body."""
+    for node in nodes:
+        if "body" in node.attributes:
+            yield from with_bodies(node.attributes["body"].nodes)
+        yield node
 
 
 def layers_of(*nodes: Node) -> tuple[str, ...]:
@@ -108,6 +123,10 @@ class Op:
         """Adds the nodes that take the outputs' gradients to the inputs'. Those that nothing reads are dropped."""
         raise no_second_derivative(self.name)
 
+    def formula_of(self, node: Node) -> Value:
+        """Output 0 in plain operations, if what `vjp` adds has no gradient. Second derivatives then go through this."""
+        raise NotImplementedError
+
     def lower(self, *arguments: Any, **keywords: Any) -> Any:
         """Takes a Lowering, the node and its inputs' buffers. Emits primitives, and returns the outputs' buffers."""
         raise NotImplementedError
@@ -125,8 +144,12 @@ class Op:
         return node._replace(inputs=inputs, attributes=attributes, outputs=node.outputs[:1])
 
     def writes(self, node: Node) -> Sequence[Value]:
-        """The inputs that it changes. Such a node is never dropped or merged."""
+        """The inputs that it changes."""
         return ()
+
+    def has_effects(self, node: Node) -> bool:
+        """Whether it must run even if nothing reads its outputs."""
+        return bool(self.writes(node))
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
         """Whether row i of output 0 depends on no other row than i of the inputs that are `batched`."""
@@ -136,14 +159,14 @@ class Op:
 OPS: dict[str, Op] = {}  # those that can be stored, by name; `_ops.find` imports the families that fill it
 
 
-class NoSecondDerivative(TypeError):
-    """A gradient has reached the kernel of another gradient, which has none of its own."""
+class NoDerivative(TypeError):
+    """A gradient has reached an operation that has none, such as the kernel of another gradient."""
 
 
 def no_second_derivative(name: str) -> TypeError:
-    return NoSecondDerivative(
-        f"F.grad: the gradient through {name.removesuffix('_grad')} cannot be differentiated again; only products, "
-        "elementwise operations, activations, reductions and shapes can. F.detach makes the gradient a constant"
+    return NoDerivative(
+        f"F.grad: the gradient through {name.removesuffix('_grad')} cannot be differentiated again. "
+        "F.detach makes the gradient a constant"
     )
 
 
@@ -155,16 +178,19 @@ class Graph:
         self.held: dict[Value, Held] = {}
         self.numbers: dict[Value, Any] = {}  # the values that are single constants, or symbolic sizes
         self.nodes: list[Node] = []
+        self.enclosing: list[list[Node]] = []  # the nodes around those, while a body is built `apart`
         self.producers: dict[Value, Node] = {}
         self.layers: tuple[str, ...] = ("",)  # credited with the nodes that follow
         # While gradients are derived, a node that is there already is used again, and identities are left out.
         # Users' values stay distinct, since F.grad tells them apart.
         self.simplifying = False
+        self.prefers_formulas = False  # whether the gradient that is being derived may be differentiated again
         self.is_serving = False  # whether the nodes that follow are a predictor's, whose layers never change
         self.precision: str | None = None  # to which the products that follow may quantise their operands
         self.winograd = False  # whether the convolutions that follow may take Winograd's form
         self.file_ops: Container[str] | None = None  # only if it is for a file, and never runs: the names that has
         self.symbols: symbolic.Symbols | None = None  # only if it is for a plan that serves many sizes
+        self.counted: Callable[[Value, int], int] | None = None  # an export's maker of such sizes; see `new_size`
         self.twins: dict[Value, Value] = {}  # what holds a value in the kernels' dtypes; see _compile/legalise.py
         self.legalised = 0  # nodes
         self._known: dict[Hashable, tuple[Value, ...]] = {}
@@ -213,6 +239,10 @@ class Graph:
                 self._known[key] = (self.hold(np.array(number, dtype), self._prepared),)
             self.numbers[self._known[key][0]] = number
         return self._known[key][0]
+
+    def new_size(self, count: Value, example: int) -> int:
+        """In a graph for a file: the size that this int64 will have when it runs."""
+        return self.counted(count, example) if self.counted else example
 
     def add(self, op: Op, inputs: tuple[Any, ...], attributes: dict[str, Any]) -> tuple[Value, ...]:
         if self.simplifying and (known := self._equal_node(op, inputs, attributes)) is not None:
@@ -274,6 +304,24 @@ class Graph:
             (name, copy(part)) for name, part in vars(self).items() if name not in ("_prepared", "symbols")
         )
         return twin
+
+    @contextmanager
+    def apart(self) -> Iterator[list[Node]]:
+        """The nodes that are added in the block go to this list instead. They may read all values that there are."""
+        before = self.nodes, self._similar, self._indexed, self.legalised
+        self.enclosing.append(self.nodes)
+        self.nodes, self._similar, self._indexed, self.legalised = [], {}, 0, 0
+        try:
+            yield self.nodes
+        finally:
+            self.nodes, self._similar, self._indexed, self.legalised = before
+            self.enclosing.pop()
+
+    def copy_nodes(self, nodes: Iterable[Node], twins: dict[Value, Value]) -> None:
+        """Appends the nodes again, on the `twins` of their inputs. An output that has no twin yet gets one."""
+        for node in nodes:
+            outputs = [twins.get(y) or twins.setdefault(y, Value(y.shape, y.dtype)) for y in node.outputs]
+            self.append(node._replace(inputs=tuple([twins.get(x, x) for x in node.inputs]), outputs=tuple(outputs)))
 
     @contextmanager
     def building(self) -> Iterator[Graph]:

@@ -236,6 +236,13 @@ reshape, transpose, view = Reshape(), Transpose(), Slice()
 place, concatenate, pad = Place(), Concatenate(), Pad()
 
 
+def distinct(x: Value) -> Value:
+    """An alias that is a new value even while equal nodes are shared, so that it has a gradient of its own."""
+    graph, y = current(), Value(x.shape, x.dtype)
+    graph.append(Node(alias, (x,), {}, (y,), graph.layers))
+    return y
+
+
 def as_matrix(x: Value) -> Value:
     """All axes but the last become the rows."""
     return reshape(x, (prod(x.shape[:-1]), x.shape[-1]))

@@ -17,6 +17,7 @@ CHANNELS_LAST = (0, 2, 3, 1)
 
 # Slots as native.Executable numbers them. In a model's programs the first input is the saved arena.
 FIXED, TRANSIENT, FAULT, SIZES, FIRST_INPUT = range(5)
+CURSOR = -1  # stands for a slot that a control primitive moves, until the program numbers those
 
 
 def channels_last(rank: int) -> Shape:

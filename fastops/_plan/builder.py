@@ -12,7 +12,7 @@ from fastops._core import native
 from fastops._plan import arena, forms, registry, target
 from fastops._plan.buffer import FAULT, FIRST_INPUT, FIXED, SIZES, Buffer, Storage
 from fastops._plan.pipeline import Planned
-from fastops._plan.program import Call, Check, Program
+from fastops._plan.program import Call, Check, HostCall, Program
 from fastops._plan.stored import StandIn, StoredWeights
 from fastops._plan.tape import Tape
 from fastops._plan.target import Target
@@ -66,6 +66,8 @@ class Builder:
         self.repeats: dict[Hashable, tuple[list[Storage], list[Call]]] = {}  # see repeats.py
         self._saved: list[Storage] = []
         self._checks: list[Check] = []
+        self.cursors: list[Storage] = []  # see control.py
+        self.hosts: list[HostCall] = []
 
     def table(self, dtype: np.dtype) -> registry.Table:
         if dtype.names:
@@ -245,4 +247,7 @@ class Builder:
     def assemble(self, outputs: Sequence[Buffer | None]) -> Program:
         for weights in self._stored:
             weights.drop_unread_floats()
-        return Program(self.calls, self._saved, self.input_count, outputs, self.threads, self._checks, self._tape)
+        return Program(
+            self.calls, self._saved, self.input_count, outputs, self.threads, self._checks, self._tape, self.cursors,
+            self.hosts,
+        )  # fmt: skip

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from itertools import pairwise
 from math import floor
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from fastops._core import native
 from fastops._plan import arena, registry
 from fastops._plan.buffer import FAULT, FIRST_INPUT, FIXED, SIZES, TRANSIENT, Buffer, Storage
 from fastops._plan.pipeline import Pipeline, Planned, pipeline
+from fastops._plan.registry import Kind
 from fastops._plan.tape import Tape
 from fastops._plan.target import Target
 from fastops._support import symbolic
@@ -23,6 +25,11 @@ DESCRIPTION_BYTES, SIZE_BYTES = 700, 400  # about what Python keeps for each pri
 class Check(NamedTuple):
     explain: Callable[..., Exception]  # makes the error, from the sizes, a position and a value
     sizes: tuple[int, ...]
+
+
+class HostCall(NamedTuple):
+    function: Callable[..., object]  # takes an array for each of the buffers, which lie under cursors
+    buffers: Sequence[Buffer]
 
 
 class Call:
@@ -66,17 +73,22 @@ class Program(native.Executable):
         threads: int,
         checks: list[Check],
         tape: Tape,
+        cursors: list[Storage],
+        hosts: list[HostCall],
     ) -> None:
         for index, result in enumerate(results):
             if result is not None:
                 result.storage.slot = FIRST_INPUT + input_count + index
+        first_cursor = FIRST_INPUT + input_count + len(results)
+        for index, cursor in enumerate(cursors):
+            cursor.slot = first_cursor + index
         saved_bytes = arena.stack(saved, FIRST_INPUT)
-        waves, team, cycles = _schedule(calls, threads)
+        waves, team, cycles = _schedule_stretches(calls, threads)
 
         lifetimes: dict[Storage, tuple[int, int]] = {}
         self._arrays: list[np.ndarray] = []  # it holds their addresses, so it keeps them alive
         self.written: list[np.ndarray] = []  # those of them that it changes
-        written_before_check = 0
+        written_before_check, loops, is_checking = 0, list[int](), False  # the waves at which open loops began
         for wave, call in zip(waves, calls):
             for storage, writes in call.uses:
                 if storage.slot is None:
@@ -88,22 +100,32 @@ class Program(native.Executable):
                     if writes:
                         self.written.append(storage.array)
                 elif storage.slot == FAULT:
-                    written_before_check = len(self.written)
+                    written_before_check, is_checking = len(self.written), bool(loops)
                 else:
                     assert storage.slot != TRANSIENT, f"{call.primitive} reads what forward did not save"
             if call.scratch:
                 lifetimes[call.scratch] = wave, wave
+            if call.kernel.kind is Kind.LOOP:
+                loops.append(wave)
+            elif call.kernel.kind is Kind.REPEAT:  # what a loop takes from before, each of its iterations needs
+                begin = loops.pop()
+                lifetimes.update({x: (first, wave) for x, (first, last) in lifetimes.items() if first <= begin <= last})
+                written_before_check = len(self.written) if is_checking else written_before_check
         transient_bytes = arena.place(lifetimes, TRANSIENT, tape.symbols)
         check_size((saved_bytes + transient_bytes,), 1)
 
         encoded = [
-            (c.kernel.address, c.primitive.tasks, c.primitive.rounds, c.scratch_stride, c.kernel.fields,
-             c.kernel.floats, c.arguments, c.scratch, a != b)
+            (c.kernel.kind, c.kernel.address, c.primitive.tasks, c.primitive.rounds, c.scratch_stride,
+             c.kernel.fields, c.kernel.floats, c.arguments, c.scratch, a != b)
             for c, a, b in zip(calls, waves, [*waves[1:], -1])
         ]  # fmt: skip
         layouts = tuple(None if result is None else _layout(result, tape) for result in results)
         figures = team, threads, cycles, transient_bytes, saved_bytes
-        super().__init__(encoded, figures, input_count, layouts, tuple(self.written[:written_before_check]), tape)
+        places = {cursor: index for index, cursor in enumerate(cursors)}
+        called = tuple((call, tuple((places[x.storage], _layout(x, tape)) for x in xs)) for call, xs in hosts)
+        restored = tuple({id(array): array for array in self.written[:written_before_check]}.values())
+        super().__init__(encoded, figures, input_count, layouts, restored, tape, len(cursors), called)
+        self.may_fail = bool(checks or hosts)
         self.planned, self.checks = [call.primitive for call in calls], checks
         self._described: tuple[bytes, Pipeline] | None = None  # for the words that were last asked about
         tables = sum(array.nbytes for array in self._arrays if array.flags.owndata and array.dtype.kind == "i")
@@ -127,6 +149,21 @@ def _layout(result: Buffer, tape: Tape) -> native.Layout:
     rank, first = len(result.shape), tape.append([*result.shape, *result.strides])
     places = tuple(range(first, first + 2 * rank))
     return native.Layout(places[:rank], places[rank:], result.dtype, is_symbolic=True)
+
+
+def _schedule_stretches(calls: list[Call], team: int) -> tuple[list[int], int, int]:
+    """As `_schedule`, for the first stretch. Each control primitive is given the figures of the one that follows."""
+    controls = [place for place, call in enumerate(calls) if call.kernel.kind is not Kind.KERNEL]
+    waves, threads, cycles = _schedule(calls[: controls[0]] if controls else calls, team)
+    for place, end in pairwise([*controls, len(calls)]):
+        # Cursors share the wave of the loop that they follow, or of the host's call that they lead to.
+        kinds = calls[place - 1].kernel.kind, calls[place].kernel.kind
+        joins = kinds[0] in (Kind.LOOP, Kind.CURSOR) and kinds[1] in (Kind.CURSOR, Kind.HOST)
+        wave = waves[-1] + (not joins) if waves else 0
+        own, *figures = _schedule(calls[place + 1 : end], team)
+        calls[place].arguments.update(zip(("threads", "cycles"), figures))
+        waves += wave, *(wave + 1 + each for each in own)
+    return waves, threads, cycles
 
 
 def _schedule(calls: list[Call], team: int) -> tuple[list[int], int, int]:

@@ -1,6 +1,7 @@
 """The kernel tables as the planner sees them."""
 
 import re
+from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
 
@@ -14,12 +15,19 @@ from fastops._support.arrays import FLOAT32, FLOAT64, INT64
 from fastops._support.symbolic import ceil_div, even_block, maximum, minimum
 
 
+class Kind(IntEnum):
+    """Of a primitive, as in include/fastops/stream.h."""
+
+    KERNEL, LOOP, REPEAT, CURSOR, HOST = range(5)
+
+
 class Kernel(NamedTuple):
     address: int
     fields: dict[str, int]  # name -> word
     floats: frozenset[str]
     # Each with whether the kernel writes through it, as it is not const, and the dtypes that it may point at.
     pointers: tuple[tuple[str, bool, tuple[np.dtype, ...]], ...]
+    kind: Kind = Kind.KERNEL
 
 
 class _Field(NamedTuple):

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 from inspect import signature
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastops._core import native
 from fastops._graph.value import Value
+from fastops._ops.host import Kinds
 from fastops._support import checks
-from fastops._support.arrays import BOOL, INT64, ArraySpec, axis_order, check_size, dense_strides
+from fastops._support.arrays import BOOL, INT64, ArraySpec, Shape, axis_order, check_size, dense_strides
 from fastops._support.symbolic import Size
 from fastops._trace import structure
 from fastops._trace.structure import Structure
@@ -24,9 +26,10 @@ FIXED_TYPES = (int, str, type(None), np.integer, np.bool_, Size)
 class StaticArguments(NamedTuple):
     """All of a call but its arrays. A call with only positional arrays and None needs none."""
 
-    structure: Structure  # of (args, kwargs); its leaves are the arrays and the ints
+    structure: Structure | None  # of (args, kwargs), unless they are just the arrays; its leaves are those and the ints
     floats: tuple[bool, ...]  # which of the arrays were single floats
     kinds: tuple[type | None, ...] = ()  # of each leaf: an int's type, or None for an array
+    foreseen: tuple[Kinds, ...] = ()  # the results of its first host nodes, whose sizes end the ints
     ints: tuple[int, ...] = ()  # last, since a plan for many sizes is found without them
 
 
@@ -81,16 +84,33 @@ def split(args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, StaticArguments
             for path, leaf in structure.match(structure.flatten(x, [], is_data), x, name):
                 native_array(path, leaf)
         raise
-    return arrays, StaticArguments(parts, tuple([isinstance(x, (float, np.floating)) for x in leaves]), kinds, ints)
+    return arrays, StaticArguments(parts, tuple([isinstance(x, (float, np.floating)) for x in leaves]), kinds, (), ints)
 
 
 def join(static: StaticArguments | None, leaves: Sequence[Any]) -> tuple[Arrays, dict[str, Any]]:
-    if static is None:
+    if static is None or static.structure is None:
         return tuple(leaves), {}
     arrays, ints = iter(leaves), iter(static.ints)
     return structure.build(
         static.structure, (_as_int(next(ints), kind) if kind else next(arrays) for kind in static.kinds)
     )
+
+
+def foreseeing(
+    static: StaticArguments | None, arrays: Arrays, results: Sequence[tuple[Kinds, Shape]]
+) -> StaticArguments:
+    """Those of a call whose first host nodes give results of these kinds, and with these sizes."""
+    static = static or StaticArguments(None, (False,) * len(arrays))
+    sizes = [size for _, own in results for size in own]
+    return StaticArguments(*static[:3], tuple([kinds for kinds, _ in results]), (*static.ints, *sizes))
+
+
+def foreseen(static: StaticArguments | None) -> list[tuple[Kinds, tuple[Shape, ...]]]:
+    """The kinds and the shapes of those results."""
+    if static is None:
+        return []
+    sizes = iter(static.ints[sum(map(bool, static.kinds)) :])
+    return [(kinds, tuple([tuple(islice(sizes, rank)) for rank in kinds.ranks])) for kinds in static.foreseen]
 
 
 def _as_int(number: Any, kind: type) -> Any:

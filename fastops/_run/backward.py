@@ -8,9 +8,9 @@ from fastops._compile.gradient import gradient
 from fastops._compile.legalise import legalise
 from fastops._compile.lower import Compilation
 from fastops._core import native
-from fastops._graph.graph import Graph, Node, NoSecondDerivative
+from fastops._graph.graph import Graph, Node, NoDerivative
 from fastops._graph.value import Value
-from fastops._ops import sums
+from fastops._ops import host, sums
 from fastops._ops.elementwise import add
 from fastops._plan.buffer import Buffer
 from fastops._plan.program import Program
@@ -25,6 +25,7 @@ from fastops.parameter import Parameter
 class Backward(NamedTuple):
     program: Program  # takes the saved arena and then the seeds; gives the inputs' gradients
     written: list[Parameter]
+    of_hosts: list[Parameter]  # those of them that only a NumPy layer uses, which may give them no gradient
     nbytes: int
     guards: None = None  # it lasts as long as its stage
 
@@ -40,10 +41,10 @@ class Backwards:
 
     def __init__(
         self, graph: Graph, outputs: Sequence[Value | None], takes_gradient: list[bool],
-        learned: dict[Parameter, Value], is_first: bool,
+        learned: dict[Parameter, Value],
     ) -> None:  # fmt: skip
         self._graph, self._outputs, self._takes_gradient = graph, outputs, takes_gradient
-        self._learned, self._is_first = learned, is_first
+        self._learned = learned
         self._fullest: Derivation | None = None  # until the first backward, which can mostly be cut from it
         self._cache: Cache[Backward] = Cache()
         self.buffers: dict[Value, Buffer] = {}  # where the forward has left what they read
@@ -53,7 +54,7 @@ class Backwards:
         inputs = [x for x, is_float in zip(self._graph.inputs, self._takes_gradient) if x and is_float]
         try:
             self._fullest = graph, _, gradients = self._derive(seeded, sources := [*inputs, *self._learned.values()])
-        except NoSecondDerivative:  # it is for a backward to raise, if one comes
+        except NoDerivative:  # it is for a backward to raise, if one comes
             graph, _, gradients = self._derive(seeded, sources, partly=True)
         nodes, made = self._backward_nodes(graph, [*gradients.values()]), self._graph.producers
         read = dict.fromkeys(value for node in nodes for value in node.operands if value in made or value in editable)
@@ -65,7 +66,7 @@ class Backwards:
             return self._cache.find((signature, None, rest))
         for backward in self._cache.entries.get((native.without_sizes(signature), rest), ()):
             if (program := backward.program.at(words + signature)) is not None:
-                return Backward(program, backward.written, 0)
+                return Backward(program, backward.written, backward.of_hosts, 0)
         return None
 
     def plan(self, seeds: Arrays, wanted: tuple[bool, ...], accumulate: bool, rest: Hashable, words: bytes) -> Backward:
@@ -108,9 +109,7 @@ class Backwards:
         seeded, stores = [seed is not None for seed in given], {}
         graph, seeds, gradients = self._derive(seeded, [*filter(None, inputs), *trained.values()])
         with graph.building():
-            results = [x and gradients[x] for x in inputs]
-            if self._is_first:  # callers get zeros, but a NumPy layer that no gradient reaches is left out
-                results = [x and (dx or sums.filled(x.shape, 0, x.dtype)) for x, dx in zip(inputs, results)]
+            results = [x and (gradients[x] or sums.filled(x.shape, 0, x.dtype)) for x in inputs]
             for parameter, value in trained.items():
                 if (total := gradients[value]) is not None:
                     if accumulate and parameter._grad is not None:
@@ -121,4 +120,5 @@ class Backwards:
         compilation.take_inputs(seeds, given)
         nodes = self._backward_nodes(graph, [*results, *stores.values()])
         compilation.lower(nodes, [*filter(None, results)], [(value, p._grad_storage()) for p, value in stores.items()])
-        return Backward(program := compilation.assemble(results), list(stores), program.nbytes)
+        of_hosts = [p for p in stores if graph.made_by(gradients[trained[p]] or trained[p], host.BACKWARD)]
+        return Backward(program := compilation.assemble(results), list(stores), of_hosts, program.nbytes)

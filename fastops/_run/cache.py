@@ -14,6 +14,7 @@ from fastops._core import native
 from fastops._plan.program import Program
 from fastops._run.family import Family, planning
 from fastops._run.guards import Guards
+from fastops._run.learning import Probe
 from fastops._run.retracing import Retracing
 from fastops._run.skeleton import Skeleton
 from fastops._run.timing import timed
@@ -78,8 +79,12 @@ class Cache(Generic[Entry]):
         return None
 
     def plan(self, key: Key, arrays: tuple[Any, ...], record: Record, build: Build) -> Entry:
-        """One that is right for this call. It is kept if it can be right for another."""
-        return self.find(key) or native.without_collecting(self._new_plan, key, arrays, record, build)
+        """One that is right for this call. It is kept if it can be right for another. It may be a `Probe`."""
+
+        def build_or_probe(trace: Trace, arrays: tuple[Any, ...]) -> Any:
+            return Probe(trace, arrays, self.name, key[2:]) if trace.is_partial else build(trace, arrays)
+
+        return self.find(key) or native.without_collecting(self._new_plan, key, arrays, record, build_or_probe)
 
     def _new_plan(self, key: Key, arrays: tuple[Any, ...], record: Record, build: Build) -> Entry:
         call, words, trace, plan = Call(arrays, key[1]), words_of(key[0], key[1]), None, None
@@ -112,7 +117,8 @@ class Cache(Generic[Entry]):
             _make_room()
 
     def _keep(self, key: Hashable, plan: Entry, trace: Trace, most: int, culprit: str = "") -> None:
-        self._retracing.note(trace.guards, trace.static, culprit)
+        if not trace.is_partial:
+            self._retracing.note(trace.guards, trace.static, culprit)
         trace.guards.make_ready()
         if plan.guards is not None:
             self._drop_outdated()

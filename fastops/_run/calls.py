@@ -1,23 +1,17 @@
-"""Notes the calls of layers inside a trace or an eager block. To this a layer is only an identity and a name.
-
-Only running a NumPy layer tells the shape of its result. So a model is traced one stage at a time: from one such
-layer to the next. The containers are walked from end to end for each stage, but outside it they record nothing.
-"""
+"""Notes the calls of layers inside a trace or an eager block. To this a layer is only an identity and a name."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple
-from weakref import ref
 
 from fastops._graph.value import Value
 from fastops._run import arguments
 from fastops._run.guards import Guards
 from fastops._run.last_run import Members
 from fastops._support import checks
-from fastops._support.arrays import FLOAT32, Shape
+from fastops._support.arrays import Shape
 from fastops._support.keys import child_path, label
 from fastops._trace import structure, traced
 from fastops._trace.traced import Traced
@@ -53,19 +47,6 @@ class Calls:
     def label(self, layer: object, name: str) -> str:
         return name
 
-    @contextmanager
-    def keeping(self, *values: list[Any]) -> Iterator[None]:
-        """A container will need what is in these lists after the children that it calls in the block."""
-        yield
-
-    def admit(self, layer: object, name: str) -> None:
-        """Raises if a NumPy layer cannot run here."""
-        if self.depth:
-            raise TypeError(
-                f"{name} is a NumPy layer, which cannot run inside a Module or a train_step. "
-                "Make it a subclass of fo.Module, and delete its backward"
-            )
-
     def tap_results(self, tapped: dict[str, Tap], since: int = 0) -> dict[str, Any]:
         """The results of the tapped layers that have run, from this place in the log on."""
         found: dict[str, Any] = {}
@@ -86,15 +67,6 @@ class Calls:
 CALLS: ContextVar[Calls | None] = ContextVar("what layers report their calls to", default=None)
 
 
-class Cut:
-    """The NumPy layer at which a stage ends."""
-
-    def __init__(self, layer: object, name: str, path: str) -> None:
-        self.layer: ref[Any] = ref(layer)
-        self.name, self.path, self.label = name, path, label(path, name)
-        self.feeds_built_in = False
-
-
 class TracedCalls(Calls):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
@@ -104,12 +76,9 @@ class TracedCalls(Calls):
         self.parameters: dict[Parameter, None] = {}  # theirs, whether the graph reads them or not
         self.input_shapes: dict[str, Shape] = {}
         self.output_shapes: dict[str, Shape] = {}
-        self.entries: list[Traced | None] = []  # what the stage is handed
-        self.cut: Cut | None = None
-        self.handed: list[Traced] = []  # there: the NumPy layer's input, and what the containers around it still need
-        self.cuts_ahead = 0  # NumPy layers before the stage begins; negative once it has ended
-        self._kept: list[list[Any]] = []
-        self._cut_result: Traced | None = None
+        self.entries: list[Traced | None] = []  # the arrays of the call
+        self.numpy_results: dict[Value, tuple[int, int]] = {}  # of NumPy layers: the node's number, and which result
+        self.stacked: dict[Value, str] = {}  # the tuples among those, with the error for a built-in layer that gets one
 
     def new_path(self, name: str) -> str:
         """A name for a layer that is called, but is no part of the model that is traced."""
@@ -121,9 +90,7 @@ class TracedCalls(Calls):
 
     def enter(self, layer: object, args: Any, kwargs: dict[str, Any]) -> tuple[str, ...]:
         graph, path = self.tracer.graph, self.paths[id(layer)]
-        if not self.cuts_ahead:
-            x = args[0] if len(args) == 1 and not kwargs else (args, kwargs)
-            self.input_shapes[path] = arguments.first_shape(x)
+        self.input_shapes[path] = arguments.first_shape(args[0] if len(args) == 1 and not kwargs else (args, kwargs))
         outer, graph.layers = graph.layers, (path,)
         return outer
 
@@ -131,10 +98,8 @@ class TracedCalls(Calls):
         self.tracer.graph.layers = outer
 
     def note(self, layer: object, result: Result) -> Result:
-        if not self.cuts_ahead:
-            self.output_shapes[self.paths[id(layer)]] = arguments.first_shape(result)
-            self.log.append((layer, result))
-        return result
+        self.output_shapes[self.paths[id(layer)]] = arguments.first_shape(result)
+        return super().note(layer, result)
 
     def run_users_code(
         self, function: Callable[[], Any], what: str, callee: Any = None, also_called: Sequence[Any] = ()
@@ -151,48 +116,10 @@ class TracedCalls(Calls):
                 raise TypeError("expected an array, or a tuple, list or dict of arrays, got None; is a return missing?")
             return structure.map_leaves(result, _is_result, traced.lift)
 
-    # Stages.
-
-    def admit(self, layer: object, name: str) -> None:
-        if self.tracer.graph.for_file:
-            raise TypeError(
-                f"export: {self.label(layer, name)} is a NumPy layer, whose code a file cannot hold. "
-                "Make it a subclass of fo.Module, and delete its backward"
-            )
-        super().admit(layer, name)
-
-    @contextmanager
-    def keeping(self, *values: list[Any]) -> Iterator[None]:
-        self._kept += values
-        try:
-            yield
-        finally:
-            del self._kept[-len(values) :]
-
-    def cut_at(self, layer: object, name: str, x: Any) -> Traced:
-        """Stands in for a NumPy layer's forward."""
-        self.admit(layer, name)
-        result, kept = self.stand_in(), list({id(each): each for values in self._kept for each in values}.values())
-        if not self.cuts_ahead:
-            self.cut, self._cut_result = Cut(layer, name, self.paths[id(layer)]), result
-            self.handed = [traced.lift(each) for each in (x, *kept)]
-        self.cuts_ahead -= 1
-        if not self.cuts_ahead:  # the stage begins: what stood in for these values becomes its inputs
-            for stand_in, entry in zip([result, *kept], self.entries, strict=True):
-                assert entry is not None
-                stand_in.value = entry.value
-            self.entries = [result, *kept]
-        return self.note(layer, result)
-
-    def skip(self, inputs: Sequence[Any]) -> Traced:
-        """Stands in for a layer outside the stage."""
-        if self.cut and any(x is self._cut_result for x in inputs):
-            self.cut.feeds_built_in = True
-        return self.stand_in()
-
-    @staticmethod
-    def stand_in() -> Traced:
-        return Traced(Value((), FLOAT32))
+    def check_not_stacked(self, args: Sequence[Any]) -> None:
+        for x in args if self.stacked else ():
+            if isinstance(x, Traced) and x.value in self.stacked:
+                raise TypeError(self.stacked[x.value])
 
 
 def tracing() -> TracedCalls:

@@ -7,7 +7,7 @@ from functools import cached_property
 from weakref import ref
 
 from fastops._core import native
-from fastops._plan.pipeline import Pipeline, Planned, pipeline
+from fastops._plan.pipeline import Pipeline, Planned, Primitive, pipeline
 from fastops._support import clock, symbolic
 from fastops._support.arrays import Shape
 from fastops._support.keys import is_inside
@@ -49,7 +49,7 @@ class LastRun:
 
     def __init__(self, name: str) -> None:
         self.gate = native.Gate(name)  # one call at a time
-        self.reports: Sequence[Report] = ()  # one, unless NumPy layers cut the model into stages
+        self.report: Report | None = None
         self.no_backward: str | None = NO_FORWARD  # why there can be none; None while one is permitted
         self.changes = 0  # counts the runs, and the permissions that were withdrawn
         self.members: Members = {}
@@ -77,24 +77,22 @@ class LastRun:
             self.no_backward, self.changes = reason, self.changes + 1
 
     def shapes(self, path: str) -> tuple[Shape, Shape] | None:
-        """A layer's input and output shapes, if it ran. A container may begin in one stage and end in another."""
-        reports = [(report, symbolic.at(report.words)) for report in self.reports]
-        inputs = [plain(report.input_shapes[path]) for report, plain in reports if path in report.input_shapes]
-        outputs = [plain(report.output_shapes[path]) for report, plain in reports if path in report.output_shapes]
-        return (inputs[-1] if inputs else (), outputs[-1]) if outputs else None
+        """A layer's input and output shapes, if it ran."""
+        if (report := self.report) is None or path not in report.output_shapes:
+            return None
+        return symbolic.at(report.words)((report.input_shapes[path], report.output_shapes[path]))
 
     @property
     def need_reset_bwd(self) -> bool:
-        return not self.reports or any(report.backward is None for report in self.reports)
+        return self.report is None or self.report.backward is None
 
     def pipeline_fwd(self, path: str) -> Pipeline:
-        return _part_of([report.pipeline_fwd for report in self.reports], path)
+        return _part_of(self.report.pipeline_fwd if self.report else (), path)
 
     def pipeline_bwd(self, path: str) -> Pipeline:
-        reports = () if self.need_reset_bwd else reversed(self.reports)
-        return _part_of([pipeline(report.backward or (), report.words) for report in reports], path)
+        return _part_of(pipeline(self.report.backward or (), self.report.words) if self.report else (), path)
 
 
-def _part_of(pipelines: Sequence[Pipeline], path: str) -> Pipeline:
-    """The primitives that a layer, or any layer inside it, has a part in."""
-    return Pipeline(p for each in pipelines for p in each if any(is_inside(key, path) for key in p.layers))
+def _part_of(primitives: Sequence[Primitive], path: str) -> Pipeline:
+    """Those that a layer, or any layer inside it, has a part in."""
+    return Pipeline(p for p in primitives if any(is_inside(key, path) for key in p.layers))

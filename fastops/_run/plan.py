@@ -19,6 +19,8 @@ TRACE_BYTES = 1000  # and for each layer that a trace guards
 class Plan:
     """It keeps nothing of the trace that leads to a layer, so a dropped model goes at once."""
 
+    is_probe = False  # see learning.py
+
     def __init__(self, trace: Trace, arrays: Arrays) -> None:
         """It will run on arrays with the signature of these. If the trace is symbolic, only its copies by `at` run."""
         may_change = trace.guards.are_needed or trace.tracer.ran_users_code or trace.static is not None
@@ -38,12 +40,14 @@ class Plan:
         self.nbytes = self.program.nbytes + trace.graph.constant_bytes()
 
     def _compile(self, trace: Trace, arrays: Arrays) -> Program:
-        """By default the function has returned a list, and the program gives an array or None for each item."""
-        results: Sequence[Value | None] = structure.build(trace.structure, iter(trace.outputs))
         compilation = Compilation(trace.graph)
         compilation.take_inputs(trace.graph.inputs, arrays)
         compilation.lower(trace.graph.nodes, trace.outputs)
-        return compilation.assemble(results)
+        return compilation.assemble(self._results(trace))
+
+    def _results(self, trace: Trace) -> Sequence[Value | None]:
+        """By default the function has returned a list, and the program gives an array or None for each item."""
+        return structure.build(trace.structure, iter(trace.outputs))
 
     def at(self: Self, words: bytes, static: StaticArguments | None) -> Self | None:
         """A light copy for one call's sizes, if they pass its program's guards."""

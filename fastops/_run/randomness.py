@@ -106,6 +106,13 @@ class NoiseStream(MaskStream):
     _purpose = NOISE
 
 
+class LazyNoise(NoiseStream):
+    """It takes its key at its first use, so that a function which draws nothing shifts no other's draws."""
+
+    def __init__(self) -> None:
+        self.state, self._keyed_at = np.zeros(3, np.int64), -1
+
+
 def loose_noise() -> NoiseStream:
     """The stream of noise that is drawn outside any Module or step."""
     owner = _LOCAL.get() or _global

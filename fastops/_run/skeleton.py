@@ -10,6 +10,7 @@ from math import isfinite
 from typing import Any
 
 from fastops._core import native
+from fastops._graph.graph import Body, with_bodies
 from fastops._graph.value import Placed, Value
 from fastops._run.trace import Trace
 from fastops._run.words import Reader
@@ -22,20 +23,22 @@ class Skeleton:
     def __init__(self, trace: Trace) -> None:
         graph, calls, tracer = trace.graph, trace.calls, trace.tracer
         self._trace, self._numbers = trace, list[Any]()
-        self._values = [*filter(None, graph.inputs), *graph.held, *(y for node in graph.nodes for y in node.outputs)]
-        names: dict[Any, int] = {value: place for place, value in enumerate(self._values)}
+        self._nodes = nodes = list(with_bodies(graph.nodes))
+        inner = [x for node in nodes if "body" in node.attributes for x in node.attributes["body"].parameters]
+        made = [y for node in nodes for y in node.outputs]
+        self._values = list(dict.fromkeys([*filter(None, graph.inputs), *graph.held, *inner, *made]))
+        self._names = names = dict[Any, int]({value: place for place, value in enumerate(self._values)})
         for value in self._values:
             self._numbers += value.shape
-        entries = {id(entry): place for place, entry in enumerate(calls.entries)}
         self.key: Hashable = (
             tuple([(value.dtype, value.ndim) for value in self._values]),
-            tuple([(n.op, n.layers, *map(names.get, n.inputs), self._of_named(n.attributes)) for n in graph.nodes]),
+            tuple([(n.op, n.layers, *map(names.get, n.inputs), self._of_named(n.attributes)) for n in nodes]),
             tuple([self._of_held(value) for value in graph.held]),
             self._of_named(calls.input_shapes), self._of_named(calls.output_shapes),
-            tuple([(names[y], each.dtype, entries.get(id(each))) for y, each in zip(trace.outputs, trace.results)]),
+            tuple([(names[y], each.dtype) for y, each in zip(trace.outputs, trace.results)]),
             tuple([(id(parameter), names[value]) for parameter, value in tracer.parameters.items()]),
             tuple([(name, *mark[1:]) for name, mark in trace.guards.marks.items()]),
-            tuple(calls.members), trace.structure, calls.cut and (calls.cut.path, calls.cut.feeds_built_in),
+            tuple(calls.members), trace.structure,
         )  # fmt: skip
         kinds = "".join(["d" if type(number) is float else "q" for number in self._numbers])
         self.words = struct.pack(kinds, *self._numbers)
@@ -47,6 +50,8 @@ class Skeleton:
         """Takes the numbers out."""
         if isinstance(thing, tuple):
             return tuple([self._of(part) for part in thing])
+        if isinstance(thing, Body):
+            return tuple(map(self._names.get, (*thing.parameters, None, *thing.results))), len(thing.nodes)
         if _is_number(thing):
             self._numbers.append(thing)
             return type(thing).__name__
@@ -73,7 +78,7 @@ class Skeleton:
 
         for value in self._values:
             value.shape = tuple([reader.number() for _ in value.shape])
-        for node in graph.nodes:
+        for node in self._nodes:
             node.attributes.update(zip(node.attributes, read((*node.attributes.values(),))))
         changing = set()
         for value, held in list(graph.held.items()):

@@ -1,4 +1,4 @@
-"""A model's plan: all of it, or the stretch between two of its NumPy layers. It is one C call each way."""
+"""A model's plan: one C call each way."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastops._compile import compare, liveness
+from fastops._compile import compare
 from fastops._compile.lower import Compilation
 from fastops._core import native
-from fastops._plan.pipeline import Planned
+from fastops._ops.host import LOG
 from fastops._plan.program import Program
 from fastops._run.arguments import Arrays
 from fastops._run.backward import Backward, Backwards
@@ -52,36 +52,38 @@ class Results(NamedTuple):
 class Stage(Plan):
     """The traced function returns a result and a dict of taps. `program` takes the saved arena, then the arrays."""
 
-    def __init__(self, trace: Trace, arrays: Arrays, stages: Stages, is_first: bool) -> None:
+    def __init__(self, trace: Trace, arrays: Arrays, stages: Stages) -> None:
         calls, entries = trace.calls, trace.calls.entries
-        self.graph, self.cut, self._keeps, self.results = trace.graph, calls.cut, stages.keeps, _results_of(trace)
-        self.passed = _passed_on(trace) if self.cut or not is_first else {}
-        self.outputs = [None if place in self.passed else y for place, y in enumerate(trace.outputs)]
+        self.graph, self._keeps, self.results, self.outputs = (
+            trace.graph,
+            stages.keeps,
+            _results_of(trace),
+            trace.outputs,
+        )
         self.learned = trace.tracer.parameters
         self.parameters = list({**self.learned, **calls.parameters})  # a backward leaves no older gradient on these
         self.takes_gradient = [x is not None and x.dtype.kind == "f" for x in entries]
         floats = trace.static.floats if trace.static else [False] * len(entries)
         self.is_argument = tuple(x is not None and not is_float for x, is_float in zip(entries, floats))
-        self._backwards = Backwards(self.graph, self.outputs, self.takes_gradient, self.learned, is_first)
+        self._backwards = Backwards(self.graph, self.outputs, self.takes_gradient, self.learned)
         self._last_backward: tuple[Hashable, Backward] | None = None
         # The size of the largest value that has a row for each sample, if that calls for running the batch in parts.
         self.batched_bytes = 0
         if stages.largest_value:
-            largest = compare.largest_batched_bytes(self.graph, [*filter(None, self.outputs)])
+            largest = compare.largest_batched_bytes(self.graph, self.outputs)
             samples = next((x.shape[0] for x in self.graph.inputs if x and x.ndim), 0)
             self.batched_bytes = largest if (samples > 1) & (largest > stages.largest_value) else 0
         self.runs_in_parts = bool(self.batched_bytes)
         super().__init__(trace, arrays)
         self.nbytes += NODE_BYTES * (len(self.graph.nodes) + 4)
-        self.report = Report(calls.input_shapes, calls.output_shapes, [*self.program.planned, *self.at_cut])
-        self.reports = (self.report,)
+        self.report = Report(calls.input_shapes, calls.output_shapes, self.program.planned)
 
     def _compile(self, trace: Trace, arrays: Arrays) -> Program:
         compilation, inputs = Compilation(self.graph, earlier_inputs=1), [*filter(None, self.graph.inputs)]
         compilation.take_inputs(self.graph.inputs, arrays)
         editable, seeded = {*inputs, *trace.tracer.editable}, [dtype is not None for _, dtype in self.results.kinds]
         read, laid_out = self._backwards.read_values(seeded, editable) if self._keeps else ([], [])
-        compilation.lower(self.graph.nodes, [*filter(None, self.outputs), *read, *laid_out])
+        compilation.lower(self.graph.nodes, [*self.outputs, *read, *laid_out])
         compilation.keep(read, editable)
         program = compilation.assemble(self.outputs)
         if self._keeps:
@@ -91,12 +93,6 @@ class Stage(Plan):
 
     def _take_sizes(self) -> None:
         self.report = self.report.at(self.program.words)
-        self.reports = (self.report,)
-
-    @property
-    def at_cut(self) -> list[Planned]:
-        """How pipelines show the NumPy layer at its end, if there is one."""
-        return [Planned("numpy", ("{}", self.cut.name), 1, (self.cut.path,))] if self.cut else []
 
     def forward(self, arrays: Arrays, saved: np.ndarray | None, workspace: native.Workspace) -> Arrays:
         """All that backward needs goes into `saved`."""
@@ -123,13 +119,17 @@ class Stage(Plan):
         return backward, seeds, accumulate
 
     def backward(self, prepared: Any, saved: np.ndarray | None, workspace: native.Workspace) -> Arrays:
-        (program, written, _, _), seeds, accumulate = prepared
+        (program, written, of_hosts, *_), seeds, accumulate = prepared
+        earlier_gradients = [(p, p._grad if accumulate else None) for p in of_hosts]
         gradients = program.run((saved,) + seeds, workspace)
         if not accumulate and len(written) < len(self.parameters):
             for parameter in self.parameters:
                 parameter._grad = None
         for parameter in written:
             parameter._grad = parameter._storage_view
+        for parameter, earlier in earlier_gradients:
+            if parameter in LOG.get().unreached:
+                parameter._grad = earlier
         self.report.backward, self.report.words = program.planned, program.words
         return gradients
 
@@ -154,16 +154,3 @@ def _results_of(trace: Trace) -> Results:
     keys: Any = taps.keys
     kinds = [(y.shape, y.dtype if y.dtype.kind == "f" else None) for y in trace.results]
     return Results(result, dict(zip(keys, taps.parts or ())), kinds)
-
-
-def _passed_on(trace: Trace) -> dict[int, int]:
-    """The results that are entries, untouched, each with its place among those. The program leaves them out.
-
-    An entry that nothing else reads ceases to be an input of the graph.
-    """
-    places = {id(entry): place for place, entry in enumerate(trace.calls.entries)}
-    passed = {place: places[id(y)] for place, y in enumerate(trace.results) if id(y) in places}
-    made = [y for place, y in enumerate(trace.outputs) if place not in passed]
-    readers = liveness.count_readers(trace.graph.nodes, made)
-    trace.graph.inputs = [x if x and readers[x] else None for x in trace.graph.inputs]
-    return passed

@@ -1,6 +1,7 @@
 """The one way from Python to a graph. Layers, steps, predictors, functions, optimizers and export all take it."""
 
 from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from fastops._run.calls import TracedCalls
 from fastops._run.guards import Guards
 from fastops._support.symbolic import Symbols
 from fastops._trace import structure
+from fastops._trace.hosts import EndOfTrace
 from fastops._trace.structure import Structure
 from fastops._trace.traced import Traced, is_traced
 from fastops._trace.tracer import ACTIVE, Tracer
@@ -29,6 +31,7 @@ class Trace(NamedTuple):
     outputs: list[Value]  # what holds each of them in the graph
     tracer: Tracer
     calls: TracedCalls
+    is_partial: bool  # it has ended at a host node whose shapes are not known yet, and has no results
 
 
 def trace(
@@ -49,12 +52,16 @@ def trace(
     graph, guards, tracer.recorder.is_on = tracer.graph, calls.guards, is_watched
     graph.inputs, graph.file_ops, graph.symbols = list(inputs), file_ops, symbols
 
+    tracer.foreseen = arguments.foreseen(static)
+
     def record() -> Any:
         ACTIVE.set(tracer)
         with graph.building():
             calls.entries = [None if x is None else Traced(x) for x in inputs]
             args, kwargs = arguments.join(static, calls.entries)
-            return function(*args, **kwargs)
+            with suppress(EndOfTrace):
+                return function(*args, **kwargs)
+            return []
 
     try:
         result = calls.in_charge_of(record)
@@ -67,7 +74,9 @@ def trace(
     form = structure.flatten(result, results, is_traced)
     legalise(graph, dtype)
     outputs = [legal_result(graph, y.value, dtype) for y in results]
-    return Trace(graph, guards, static, form, results, outputs, tracer, calls)
+    return Trace(
+        graph, guards, static, form, results, outputs, tracer, calls, tracer.learned_count > len(tracer.foreseen)
+    )
 
 
 def check_repeatable(name: str, first: Trace, second: Trace) -> None:

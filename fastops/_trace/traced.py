@@ -181,11 +181,11 @@ _add_methods()
 class Traced(Operand):
     """Stands for an array in a trace."""
 
-    __slots__ = ("memory", "token", "value")
+    __slots__ = ("memory", "scope", "value")
 
     def __init__(self, value: Value, owner: str = "") -> None:
         """`owner` names what it is, if NumPy would write into state that outlives the call."""
-        self.value, self.token = value, active().token
+        self.value, self.scope = value, active().scope
         self.memory = Memory(value, owner) if owner else None  # otherwise made when it is first shared or written
 
     @property
@@ -215,12 +215,15 @@ class Traced(Operand):
         return result
 
     def _in_trace(self, tracer: Tracer) -> Traced:
-        if tracer.token is not self.token:
+        if self.scope not in tracer.open_scopes:
             self._outside_trace()
         return self
 
     def _outside_trace(self) -> NoReturn:
-        raise TypeError("a traced value was used after its trace had ended. Return it from the traced function instead")
+        raise TypeError(
+            "a traced value was used after its trace had ended, or outside the F.scan or F.cond that made it. "
+            "Return it from the traced function instead"
+        )
 
     def __iter__(self) -> Iterator[Traced]:
         return (self[index] for index in range(len(self)))
@@ -234,7 +237,7 @@ class Traced(Operand):
     def __bool__(self) -> NoReturn:
         raise TypeError(
             "a traced value has no contents yet, so `if`, `while`, `and` and `or` cannot follow it. "
-            "Write np.where(condition, a, b), or pass the choice in as a bool or an int"
+            "Write np.where(condition, a, b) or F.cond, or pass the choice in as a bool or an int"
         )
 
     def __float__(self) -> NoReturn:

@@ -16,8 +16,9 @@ from fastops._graph.graph import Graph
 from fastops._graph.value import Value
 from fastops._guards.recorder import Recorder
 from fastops._ops.elementwise import cast
+from fastops._ops.host import Kinds
 from fastops._support import checks
-from fastops._support.arrays import FLOAT32, FLOAT64, INT64, Prepared, aligned_copy
+from fastops._support.arrays import FLOAT32, FLOAT64, INT64, Prepared, Shape, aligned_copy
 
 Result = TypeVar("Result")
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -48,7 +49,8 @@ class Tracer:
     def __init__(self, dtype: np.dtype) -> None:
         self.graph, self.recorder = Graph(), Recorder()
         self.dtype = dtype  # of parameters, and of floats that come from integers; each Module sets its own
-        self.token = object()  # its values hold this, and not the tracer, which holds them
+        self.scope = object()  # of new values: the trace's, or a body's. Holding the tracer would make a cycle
+        self.open_scopes = {self.scope}
         self.stream: Stream | None = None  # that noise is drawn from; each Module has its own
         self.in_users_code = self.ran_users_code = False
 
@@ -61,6 +63,13 @@ class Tracer:
         self.overwritten: list[tuple[ref[np.ndarray], str, FrameType]] = []  # by `array += x`, with that line
         self.known: dict[tuple[object, int], Any] = {}  # see `once_a_trace`
         self.made_here: dict[int, Any] = {}  # the layers that the traced code has constructed, by id
+        self.foreseen: Sequence[tuple[Kinds, tuple[Shape, ...]]] = ()  # of each host node whose results are learned
+        self.learned_count = 0  # of those nodes, so far
+
+    @property
+    def bodies(self) -> int:
+        """Of loops and branches, that are open."""
+        return len(self.open_scopes) - 1
 
     def parameter(self, parameter: Learned) -> Value:
         value = self.graph.hold(parameter._data, self.frozen.get(id(parameter._data)))

@@ -45,7 +45,7 @@ def capture(
     frozen = Frozen(dict.fromkeys(map(id, model._live_state().values()), {}), winograd=False)
 
     def run(*args: Any) -> tuple[Any, dict[str, Traced]]:
-        result, _ = model._traced_function((), 0, frozen, *args)
+        result, _ = model._traced_function((), frozen, *args)
         return result, _taps(tracing())
 
     def record(symbols: FreeSizes | None = None) -> Trace:

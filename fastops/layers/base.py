@@ -15,6 +15,7 @@ from fastops._compile import casts
 from fastops._core import native
 from fastops._graph.value import Value
 from fastops._guards import kinds
+from fastops._ops.host import Log
 from fastops._plan.pipeline import Pipeline
 from fastops._run import arguments, randomness
 from fastops._run.arguments import Arrays, StaticArguments
@@ -32,7 +33,7 @@ from fastops._support.keys import check_key, child_path, is_inside
 from fastops._trace import structure, traced
 from fastops._trace.traced import Traced, active, is_traced
 from fastops._trace.tracer import ACTIVE, Frozen, once_a_trace
-from fastops.layers import numpy_layers, state_dicts, tuples
+from fastops.layers import hosting, numpy_layers, state_dicts, tuples
 from fastops.layers.kept import without_kept
 from fastops.layers.runner import Lean, Runner
 from fastops.layers.sizes import debug_logger, size_info, sizes
@@ -80,7 +81,7 @@ class Layer:
     _separated_at = -1  # the clock when the dropout layers in a NumPy layer were last told apart
     _traced_reads: Collection[str] = ()  # the attributes that users' traced code has read
     _never_copied: ClassVar[tuple[str, ...]] = (
-        "_runner", "_run_membership", "_numpy_run", "_separated_at", "_traced_reads", "_live_arrays"
+        "_runner", "_run_membership", "_numpy_run", "_separated_at", "_traced_reads", "_live_arrays", "_copies"
     )  # fmt: skip
     _bookkeeping: ClassVar[tuple[str, ...]] = (*_never_copied, "_version")  # no part of the model, so never guarded
 
@@ -572,11 +573,18 @@ class Layer:
         runner, keys = self._runner or self._new_runner(), () if taps is None else tap_keys(taps)
         stages = runner.stages if lean is None else runner.lean_stages
         with runner.last_run.gate:
-            stage, arrays = self._plan_first_stage(stages, keys, args, kwargs)
-            if stage.cut is None:
-                return stage.results.pack(runner.forward(stage, arrays, lean), taps is not None)
-            relay, outputs = runner.relay(stage, arrays, keys, partial(self._plan_stage, stages, keys, None), lean)
-            return relay.results.pack(outputs, taps is not None)
+            stage, arrays = self._plan_call(stages, keys, args, kwargs)
+            if stage.is_probe:
+                runner.last_run.claim(runner.plan.members if runner.plan else stage.members)
+                run = partial(runner.forward, lean=lean)
+                stage, outputs, runner.log = self._run_probing(stage, stages, keys, arrays, run)
+                return stage.results.pack(outputs, taps is not None)
+            return stage.results.pack(runner.forward(stage, arrays, lean), taps is not None)
+
+    def _run_probing(
+        self, probe: Any, stages: Stages, taps: tuple[str, ...], arrays: Arrays, run: Callable[..., Arrays]
+    ) -> tuple[Stage, Arrays, Log]:
+        return probe.run_call(arrays, stages.find, partial(self._plan_stage, stages, taps, arrays), run)
 
     def _backward_as_model(self, dy: Any, wanted: bool | tuple[bool, ...], accumulate: bool, taps: Any) -> Arrays:
         runner = self._runner or self._new_runner()
@@ -589,15 +597,15 @@ class Layer:
             raise NotImplementedError(f"{self.name}: a layer of your own must define both forward and backward")
         return vars(self).get("_runner") or vars(self).setdefault("_runner", Runner(self.name))
 
-    def _plan_first_stage(
+    def _plan_call(
         self, stages: Stages, taps: tuple[str, ...], args: Arrays, kwargs: dict[str, Any]
     ) -> tuple[Stage, Arrays]:
         """Checks the arguments and plans for them. Nothing else changes."""
-        stage = None if kwargs else stages.find((native.signature(args), None, taps, 0))
+        stage = None if kwargs else stages.find((native.signature(args), None, taps))
         if stage is not None:
             return stage, args
         arrays, static = self._clean_arguments(args, kwargs)
-        return self._plan_stage(stages, taps, static, arrays, 0), arrays
+        return self._plan_stage(stages, taps, arrays, static), arrays
 
     def _clean_arguments(self, args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, StaticArguments | None]:
         """The arrays of a call, and all else about it that a plan depends on."""
@@ -606,12 +614,10 @@ class Layer:
             return (arguments.native_array("x", args[0]),), None
 
     def _plan_stage(
-        self, stages: Stages, taps: tuple[str, ...], static: StaticArguments | None, arrays: Arrays, number: int
+        self, stages: Stages, taps: tuple[str, ...], arrays: Arrays, static: StaticArguments | None
     ) -> Stage:
-        """The one after `number` NumPy layers."""
-
         def record(call: Call) -> Trace:
-            function = partial(self._traced_function, taps, number, stages.frozen)
+            function = partial(self._traced_function, taps, stages.frozen)
             inputs = self._inputs_for(call.arrays)
             made = trace(function, inputs, self.dtype, call.static, symbols=call.symbols, is_watched=call.is_watched)
             casts.hoist(made.graph, made.outputs, floats_too=not self._is_module)
@@ -619,9 +625,9 @@ class Layer:
 
         def build(made: Trace, arrays: Arrays) -> Stage:
             _log_sizes(made.calls)
-            return Stage(made, arrays, stages, is_first=not number)
+            return Stage(made, arrays, stages)
 
-        return stages.plan((native.signature(arrays), static, taps, number), arrays, record, build)
+        return stages.plan((native.signature(arrays), static, taps), arrays, record, build)
 
     def _inputs_for(self, arrays: Arrays) -> list[Value | None]:
         """Only a Module has a use for integers and bools. Other layers follow the function rule."""
@@ -637,22 +643,18 @@ class Layer:
         return any(layer._is_module for _, layer in self._walk())
 
     def _traced_function(
-        self, taps: tuple[str, ...], stage: int, frozen: Frozen | None, /, *args: Any, **kwargs: Any
+        self, taps: tuple[str, ...], frozen: Frozen | None, /, *args: Any, **kwargs: Any
     ) -> tuple[Any, dict[str, Any]]:
-        """What `trace` records of this model: its result and its taps, or what the stage hands on."""
+        """What `trace` records of this model: its result and its taps."""
         calls = tracing()
         if not self._is_module:
             calls.tracer.dtype = FLOAT64  # the function rule, for integers
         is_opaque = frozen is not None and self._is_custom  # a predictor runs its forward; a runner is run by that
         with calls.tracer.serving(frozen):
             self._add_guards(calls, "")
-            tapped, calls.cuts_ahead = chosen_taps({}, taps) if is_opaque else self._find_taps(taps), stage
-            args = (calls.stand_in(),) if stage else args
+            tapped = chosen_taps({}, taps) if is_opaque else self._find_taps(taps)
             result = self._enter_as_child(calls, *args) if is_opaque else self._enter_within(calls, args, kwargs)
-            found = calls.tap_results(tapped)
-        if calls.cut:
-            return calls.handed, found
-        return result, found if stage else every_tap(found, taps)
+            return result, every_tap(calls.tap_results(tapped), taps)
 
     # 9. Running inside a trace, or inside an eager block.
 
@@ -702,13 +704,30 @@ class Layer:
     def _enter_as_child(self, calls: Calls, x: Any) -> Any:
         """A container's call of this layer."""
         if self._is_custom and isinstance(calls, TracedCalls):
-            return calls.cut_at(self, self.name, x)
+            return self._enter_as_host(calls, (x,), {}, as_one_array=True)
         if self._is_custom:
             return calls.note(self, self.forward(np.asarray(x)))
         if self._input_count != 1:
             name = calls.label(self, self.name)
             raise TypeError(f"{name} takes {self._input_count} inputs, so it cannot be in a container")
         return self._enter_within(calls, (x,), {})
+
+    def _enter_as_host(self, calls: TracedCalls, args: Arrays, kwargs: dict[str, Any], as_one_array: bool) -> Any:
+        """A NumPy layer's call in a trace."""
+        tracer = calls.tracer
+        was_in_users_code, tracer.in_users_code = tracer.in_users_code, False
+        try:
+            self._add_guards(calls)
+            outer = calls.enter(self, args, kwargs)
+            try:
+                result = hosting.add_node(calls, self, args, kwargs)
+                if as_one_array:
+                    result = hosting.as_one_array(calls, calls.label(self, self.name), result)
+                return calls.note(self, result)
+            finally:
+                calls.leave(outer)
+        finally:
+            tracer.in_users_code = was_in_users_code
 
     def _enter_within(self, calls: Calls, args: Arrays, kwargs: dict[str, Any]) -> Any:
         if isinstance(calls, TracedCalls) and calls.paths.get(id(self)) not in calls.members:
@@ -724,8 +743,7 @@ class Layer:
         """Its own work. A container calls its children here, and a Module its forward."""
         if not isinstance(calls, TracedCalls):
             return self._on_arrays(args)
-        if calls.cuts_ahead:
-            return calls.skip(args)
+        calls.check_not_stacked(args)
         try:
             return Traced(self._describe_checked(args))
         except (TypeError, ValueError):
@@ -803,9 +821,9 @@ class Layer:
         if self._separated_at != (now := clock.now):
             randomness.separate(self._mask_streams())
             vars(self)["_separated_at"] = now
-        earlier = last_run.reports
+        earlier = last_run.report
         result = numpy_layers.run_forward(last_run, self.name, forward, args, kwargs)
-        if last_run.reports is not earlier and (logger := debug_logger()):
+        if last_run.report is not earlier and (logger := debug_logger()):
             logger.debug("%s", self.size_info())
         return result
 
@@ -825,8 +843,10 @@ def _tracked(method: numpy_layers.Method, name: str, around: numpy_layers.Method
     def wrapper(layer: Layer, *args: Any, **kwargs: Any) -> Any:
         if getattr(type(layer), name) is not wrapper:
             return method(layer, *args, **kwargs)
-        if (calls := CALLS.get()) is not None:
-            calls.admit(layer, layer.name)
+        if isinstance(calls := CALLS.get(), TracedCalls):
+            if name == "backward":
+                raise TypeError(f"{layer.name}: traced code cannot call a backward; use F.grad")
+            return calls.tracer.recorder.unwatched(layer._enter_as_host, calls, args, kwargs, False)
         last_run = layer._numpy_run or vars(layer).setdefault("_numpy_run", LastRun(layer.name))
         with last_run.gate:
             return around(layer, last_run, partial(method, layer), args, kwargs)

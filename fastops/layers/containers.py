@@ -125,10 +125,7 @@ class _Branches(Container):
         super()._adopt(items)
 
     def _apply_within(self, calls: Calls, args: Arrays, kwargs: dict[str, Any]) -> Any:
-        inputs, outputs = [*args] * len(self), list[Any]()
-        with calls.keeping(inputs, outputs):
-            for child in self:
-                outputs.append(child._enter_as_child(calls, inputs.pop()))
+        outputs = [child._enter_as_child(calls, *args) for child in self]
         return super()._apply_within(calls, tuple(outputs), kwargs)
 
     def _describe(self, *outputs: Value) -> Value:

@@ -104,8 +104,7 @@ class Module(Layer, built_in=True):
         return calls.run_users_code(partial(self._users_forward, *args, **kwargs), dtype, self._noise_stream())
 
     def _trace_forward(self, calls: TracedCalls, args: Arrays, kwargs: dict[str, Any]) -> Any:
-        if calls.cuts_ahead:
-            return calls.skip(args)
+        calls.check_not_stacked(args)
         tracer, name, functions = calls.tracer, self.name, self._users_functions()
         with checks.blaming(name):
             leaves: list[Any] = []

@@ -25,8 +25,8 @@ def run_forward(last_run: LastRun, name: str, forward: Method, args: Any, kwargs
     finally:
         tuples.RUNNING.reset(running)
     shapes = {"": tuples.first_shape(x)}, {"": tuples.first_shape(result)}
-    if not any(shapes == (report.input_shapes, report.output_shapes) for report in last_run.reports):
-        last_run.reports = [Report(*shapes, [Planned("numpy", ("{}", name), 1, ("",))])]
+    if not last_run.report or shapes != (last_run.report.input_shapes, last_run.report.output_shapes):
+        last_run.report = Report(*shapes, [Planned("numpy", ("{}", name), 1, ("",))])
     last_run.no_backward, last_run.changes = None, last_run.changes + 1
     return _with_copies(result) if is_outermost else result
 
@@ -52,9 +52,9 @@ def run_backward(
     zero_grad: Callable[[], None],
 ) -> Any:
     """Users' code need not know about parameters that are frozen, or that it does not reach."""
-    if last_run.no_backward:
+    if last_run.no_backward or last_run.report is None:
         raise RuntimeError(f"{name}: cannot run backward: {last_run.no_backward}")
-    (report,), accumulate = last_run.reports, kwargs.get("accumulate")
+    report, accumulate = last_run.report, kwargs.get("accumulate")
     if args and isinstance(args[0], np.ndarray):
         checks.same_shape(f"{name}.backward: dy", args[0].shape, report.output_shapes[""])
     before = {p: p._grad for p in parameters}

@@ -1,22 +1,21 @@
-"""Runs one model's stages: keeps their arenas, and holds callers to one backward for each forward."""
+"""Runs one model's plans: keeps their arenas, and holds callers to one backward for each forward."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from fastops._core import native
+from fastops._ops.host import LOG, Log
 from fastops._run.arguments import Arrays
 from fastops._run.calls import Calls
-from fastops._run.guards import Guards
 from fastops._run.last_run import NO_FORWARD, LastRun
 from fastops._run.stage import Results, Stage, Stages
 from fastops._support import checks, clock
 from fastops._support.arrays import aligned_empty
 from fastops._trace.structure import LEAF, match
-from fastops.layers.relay import NextStage, Relay
 
 KEPT_NOTHING = "its last forward ran inside a predictor, which keeps nothing for it"
 
@@ -37,52 +36,29 @@ class Runner:
     def __init__(self, name: str) -> None:
         self.last_run = LastRun(name)
         self.stages, self.lean_stages = Stages(name, keeps=True), Stages(name, keeps=False)
-        self.plan: Stage | Relay | None = None  # of the last forward
-        self._guards: Guards | None = None
+        self.plan: Stage | None = None  # of the last forward
+        self.log: Log | None = None  # of its host nodes, if it has any
         self._workspace = native.Workspace()
-        self._arenas: dict[int, np.ndarray] = {}  # what each stage saves for backward; each grows to the largest need
-        self._first_arena = 0  # or -1, the spare one
+        self._arenas: dict[int, np.ndarray] = {}  # what forward saves for backward; each grows to the largest need
+        self._current = 0  # or 1, the spare one
 
     def forward(self, stage: Stage, arrays: Arrays, lean: Lean | None) -> Arrays:
-        """Runs a model that is one stage. Call it inside the gate."""
+        """Call it inside the gate."""
         last_run = self.last_run
         if stage.members is not last_run.members or last_run.claimed_at != clock.now:
             last_run.claim(stage.members)
-        if lean is None and stage.program.checks and last_run.no_backward is None:
-            # A check may fail, and must then leave the earlier forward its backward.
-            outputs = stage.forward(arrays, self._arena(~self._first_arena, stage), self._workspace)
-            self._first_arena = ~self._first_arena
+        if lean is not None:
+            last_run.no_backward = KEPT_NOTHING
+            outputs = stage.forward(arrays, None, lean.workspace)
+        elif stage.program.may_fail and last_run.no_backward is None:  # it must then leave the earlier one its backward
+            outputs = stage.forward(arrays, self._arena(1 - self._current, stage), self._workspace)
+            self._current = 1 - self._current
         else:
             last_run.no_backward = NO_FORWARD
-            outputs = self._run_stage(stage, arrays, self._first_arena, lean)
-        self._finish(stage, stage.guards, lean)
-        return outputs
-
-    def relay(
-        self, first: Stage, arrays: Arrays, taps: Sequence[str], next_stage: NextStage, lean: Lean | None
-    ) -> tuple[Relay, Arrays]:
-        """As `forward`, for a model with NumPy layers."""
-        before: list[tuple[np.ndarray, np.ndarray]] = []  # a late stage may reject its input after an early one has run
-
-        def run_stage(stage: Stage, arrays: Arrays, number: int) -> Arrays:
-            before.extend((array, array.copy()) for array in stage.program.written)
-            return self._run_stage(stage, arrays, number, lean)
-
-        self.last_run.claim(first.members)
-        self.last_run.no_backward, relay = NO_FORWARD, Relay()
-        try:
-            outputs = relay.run(first, arrays, taps, next_stage, run_stage)
-        except BaseException:
-            for array, copy in reversed(before):
-                array[...] = copy
-            raise
-        self._finish(relay, first.guards, lean)
-        return relay, outputs
-
-    def _finish(self, plan: Stage | Relay, guards: Guards | None, lean: Lean | None) -> None:
-        last_run, self.plan, self._guards = self.last_run, plan, guards
-        last_run.reports, last_run.changes = plan.reports, last_run.changes + 1
+            outputs = stage.forward(arrays, self._arena(self._current, stage), self._workspace)
+        self.plan, self.log, last_run.report, last_run.changes = stage, None, stage.report, last_run.changes + 1
         last_run.no_backward = None if lean is None else KEPT_NOTHING
+        return outputs
 
     def _arena(self, number: int, stage: Stage) -> np.ndarray:
         nbytes = stage.program.saved_bytes
@@ -92,24 +68,20 @@ class Runner:
             self._arenas[number] = aligned_empty((nbytes,), np.dtype(np.uint8))
         return self._arenas[number]
 
-    def _run_stage(self, stage: Stage, arrays: Arrays, arena: int, lean: Lean | None) -> Arrays:
-        if lean is not None:
-            return stage.forward(arrays, None, lean.workspace)
-        return stage.forward(arrays, self._arena(arena, stage), self._workspace)
-
     def backward(
         self, name: str, dy_name: str, dy: Any, wanted: bool | tuple[bool, ...], accumulate: bool, taps: Any
     ) -> Arrays:
         """A gradient or None for each of the forward's arrays."""
         last_run = self.last_run
         with last_run.gate:
-            plan, guards = self.plan, self._guards
+            plan, log = self.plan, self.log
+            guards = plan and plan.guards
             if guards and guards.checked_at != clock.now and not guards.has_its_arrays():
                 last_run.dismiss("one of its parameters has changed dtype since the forward")
             if plan is None or last_run.no_backward:
                 error = KeptNothing if last_run.no_backward is KEPT_NOTHING else RuntimeError
                 raise error(f"{name}: cannot run backward: {last_run.no_backward}")
-            if isinstance(plan, Relay) and not plan.is_current():
+            if log and not all(each.is_current() for each in log.handovers.values()):
                 raise RuntimeError(
                     f"{name}: cannot run backward: since the forward, a custom layer has run or changed mode"
                 )
@@ -124,9 +96,13 @@ class Runner:
                 with checks.blaming(f"{name}.backward"):
                     raise
             last_run.no_backward = NO_FORWARD
-            if isinstance(plan, Relay):
-                return plan.backward(prepared, self._arenas, self._workspace)
-            return plan.backward(prepared, self._arenas[self._first_arena], self._workspace)
+            if log is None:
+                return plan.backward(prepared, self._arenas[self._current], self._workspace)
+            log.accumulates, self.log, token = accumulate, None, LOG.set(log)
+            try:
+                return plan.backward(prepared, self._arenas[self._current], self._workspace)
+            finally:
+                LOG.reset(token)
 
 
 def _seeds(results: Results, dy_name: str, dy: Any, taps: Any) -> tuple[Arrays, Arrays]:

@@ -1,5 +1,6 @@
 """Tuples that NumPy layers make. They hold several results, which `np.asarray` would silently stack into one batch."""
 
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,11 +13,11 @@ RUNNING: ContextVar[tuple[str, object] | None] = ContextVar("running NumPy layer
 ADVICE = "join them into one array, as with np.concatenate"
 
 
-def forward_on_own(layer: Any, x: np.ndarray) -> Any:
-    """A NumPy layer's forward on an input that nobody else can change, which so needs no copy."""
-    running = RUNNING.set((layer.name, x))
+def forward_on_own(layer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A NumPy layer's forward on arguments that nobody else can change, which so need no copy."""
+    running = RUNNING.set((layer.name, args[0] if args else kwargs.get("x")))
     try:
-        return layer.forward(x)
+        return layer.forward(*args, **kwargs)
     finally:
         RUNNING.reset(running)
 
@@ -39,14 +40,6 @@ def holds_arrays(value: object) -> bool:
 
 def describe(value: tuple[object, ...]) -> str:
     return f"a tuple of {len(value)} items, of shapes {', '.join(str(first_shape(item)) for item in value)}"
-
-
-def check_result(value: Any, for_built_in: bool) -> None:
-    """Equal arrays may be stacked only for a reader that can unpack them again."""
-    if holds_arrays(value) and for_built_in:
-        raise TypeError(f"it returned {describe(value)}, but a built-in layer comes next and takes one array; {ADVICE}")
-    if holds_arrays(value) and len({first_shape(item) for item in value}) > 1:
-        raise ValueError(f"it returned {describe(value)}, but in a container or a predictor it must {ADVICE}")
 
 
 def check_argument(value: Any) -> None:

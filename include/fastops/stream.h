@@ -18,9 +18,14 @@ typedef struct {
     int32_t slot; // an address also adds `slots[slot]`, which is bound at each call; slots[0] is zero
 } fo_argument;
 
+// Control primitives cut a pipeline into stretches of kernels. The caller's thread runs them, between
+// regions.
+typedef enum { FO_KERNEL, FO_LOOP, FO_REPEAT, FO_CURSOR, FO_HOST } fo_kind;
+
 // A kernel with its arguments. The last is the scratch of thread 0, and each further thread's lies
 // `scratch_stride` bytes on.
 typedef struct {
+    int64_t kind;
     fo_task_fn run;
     fo_argument tasks, scratch_stride;
     fo_argument rounds; // each waits for the one before, and numbers its tasks on from that one's
@@ -42,11 +47,22 @@ typedef struct {
     int threads, most_threads; // that its work repays; and that the caller allows
     double cycles;             // the planner's guess at that work
     fo_pace *pace;
+    // For control primitives: the slots that cursors move, and a function that returns 0 unless it fails.
+    int64_t *cursors;
+    int (*host)(void *context, int64_t number);
+    void *context;
     fo_measure *measures; // if given, one for each primitive, to add to; each then runs by itself
     double *task_seconds; // if given, one for each task, in running order
 } fo_job;
 
 // Runs the primitives in order. It stops after the wave in which a check fails.
 void fo_run(const fo_job *job);
+
+// The same for a pipeline that has control primitives. `pace` then has an entry for each primitive.
+void fo_run_controlled(const fo_job *job);
+
+static inline int64_t fo_value(const fo_job *job, fo_argument x) {
+    return x.word + job->sizes[x.size] + job->slots[x.slot];
+}
 
 #endif

@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from helpers import Formula, Scale, assert_close, assert_same_state, batches, interruptions, kernels_of, small_cnn
+from helpers import Formula, assert_close, assert_same_state, batches, interruptions, kernels_of, small_cnn
 
 import fastops as fo
 import fastops.functional as F
@@ -71,7 +71,7 @@ def test_the_bits_stay_through_trials_on_one_thread():
         model = fo.Sequential(fo.FC(128, 128), fo.Tanh(), fo.FC(128, 3))
         step = step_of(model, fo.Adam(model.parameters()))
         results.append([step(x, labels) for _ in range(1000)])  # a team of two has a trial every 400 runs or so
-    assert step._plan_for((x, labels), {})[0].program.threads == fo.get_num_threads()
+    assert step._last_program.threads == fo.get_num_threads()
     assert results[0] == results[1]
 
 
@@ -244,7 +244,6 @@ def test_mistakes():
         (model, ValueError, r"float scalar.*\(3, 2\)"),
         (lambda x: model(x).argmax(), ValueError, "float scalar"),
         (lambda x: x.sum(), ValueError, "none of the optimizer's parameters"),
-        (lambda x: Scale(2)(model(x)).sum(), TypeError, "NumPy layer"),
         (lambda x: model(x + np.random.normal()).sum(), TypeError, "F.randn_like"),
         (lambda x: Formula(lambda y: y[9])(model(x)), IndexError, "index 9"),
     ]:

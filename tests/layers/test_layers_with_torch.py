@@ -228,7 +228,7 @@ def test_other_options(dtype, rng):
 
 
 @pytest.mark.parametrize(
-    "name", sorted({*fo.__all__} & {*dir(nn)} - {"Module", "Parameter", "Sequential", "functional"})
+    "name", sorted({*fo.__all__} & {*dir(nn)} - {"Module", "Parameter", "Sequential", "functional", "grad"})
 )
 def test_defaults_are_pytorchs(name):
     ours = inspect.signature(getattr(fo, name)).parameters

@@ -110,7 +110,7 @@ def test_the_team_grows_with_the_work():
     for rows in 1, 16, 64, 4096:
         predict = fo.freeze(fo.FC(128, 128))
         predict(np.ones((rows, 128), np.float32))
-        teams.append(predict._last_stages[0].program.threads)
+        teams.append(predict._last_stage.program.threads)
     assert teams == sorted(teams) and teams[0] == 1 < teams[2] < teams[3] == 48
 
 

@@ -62,8 +62,6 @@ FORWARDS = [
     (lambda x: x[:, [0, -5]], IndexError, "index -5 is out of range for axis 1"),
     (lambda x: x[0, 0, 0], IndexError, "at most 2 indices"),
     (lambda x: NORM(x.T), ValueError, r"LayerNorm.*end in \(4,\)"),
-    (lambda x: CUSTOM(x), TypeError, "Scale is a NumPy layer.*fo.Module"),
-    (lambda x: SERVED(x), TypeError, "Scale is a NumPy layer"),
     (lambda x: fo.mse_loss(x, x), TypeError, "F.mse_loss"),
     (lambda x: fo.softplus(x, out=X), TypeError, "out="),
     (lambda x: setattr(NORM, "eps", 1), TypeError, "eps cannot be assigned"),

@@ -44,20 +44,16 @@ typedef struct {
     int64_t before, goal; // the tasks of all earlier waves, and those with this one's
 } wave;
 
-static int64_t value_of(const fo_job *job, fo_argument x) {
-    return x.word + job->sizes[x.size] + job->slots[x.slot];
-}
-
 static int64_t tasks_of(const fo_job *job, const fo_primitive *p, int64_t round) {
-    return round == 0 || round < value_of(job, p->rounds) ? value_of(job, p->tasks) : 0;
+    return round == 0 || round < fo_value(job, p->rounds) ? fo_value(job, p->tasks) : 0;
 }
 
 // Fills in the arguments and returns this thread's scratch.
 static void *bind(const worker *w, const fo_primitive *p, int64_t *arguments) {
     const int64_t last = p->words - 1;
-    for (int64_t i = 0; i < last; i++) arguments[i] = value_of(w->job, p->arguments[i]);
-    return (void *)(intptr_t)(value_of(w->job, p->arguments[last]) +
-                              w->thread * value_of(w->job, p->scratch_stride));
+    for (int64_t i = 0; i < last; i++) arguments[i] = fo_value(w->job, p->arguments[i]);
+    return (void *)(intptr_t)(fo_value(w->job, p->arguments[last]) +
+                              w->thread * fo_value(w->job, p->scratch_stride));
 }
 
 // `number` counts the tasks of the whole run.
