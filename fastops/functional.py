@@ -20,7 +20,7 @@ from fastops._run.attention import attend, dropout_rate
 from fastops._run.eager import noise_state
 from fastops._run.function import Function
 from fastops._support import checks, symbolic
-from fastops._trace import control, traced
+from fastops._trace import control, sparse, traced
 from fastops._trace.traced import Traced
 from fastops._trace.tracer import ACTIVE
 from fastops.functions import fsp, softplus
@@ -100,7 +100,9 @@ def normalize(x: Array, axis: int | tuple[int, ...] | None = -1, *, eps: float =
 
 
 def linear(x: Array, w: Array, bias: Array | None = None) -> Array:
-    """x @ w.T + bias, for x of shape (..., in) and w of shape (out, in)."""
+    """x @ w.T + bias, for x of shape (..., in) and w of shape (out, in). x may be a sparse matrix."""
+    if sparse.is_sparse(x):
+        return _sparse_linear(x, w, bias)
     return _LINEAR.run((), (x, w, bias))[0]
 
 
@@ -300,6 +302,13 @@ def _linear(x: Value, w: Value, bias: Value | None) -> Value:
     schema.check_shape("bias", bias, w.shape[:1])
     rows = x if x.ndim > 1 else shapes.reshape(x, (1, x.size))
     return shapes.reshape(products.product(rows, shapes.swap_last_two(w), bias), (*x.shape[:-1], w.shape[0]))
+
+
+@jit
+def _sparse_linear(x: Any, w: Array, bias: Array | None) -> Array:
+    with checks.blaming("linear"):
+        weight, *biases = traced.floats([w] if bias is None else [w, bias])
+        return Traced(sparse.linear(x, weight, *(biases or [None])))
 
 
 def _conv2d(x: Value, w: Value, bias: Value | None, stride: Any, padding: Any, dilation: Any, groups: Any) -> Value:

@@ -11,6 +11,7 @@ from fastops._compile.gradient import gradients_of_sum
 from fastops._core import native
 from fastops._graph.graph import Gradients, Node, NoDerivative
 from fastops._graph.value import Value
+from fastops._guards import kinds
 from fastops._ops import elementwise as ew
 from fastops._ops import host, shapes, sums
 from fastops._ops.host import Results
@@ -88,6 +89,11 @@ class Jitted:
         self._noise = randomness.LazyNoise()
 
     @property
+    def _runs_eagerly(self) -> bool:
+        """A gradient needs a trace, and so may a function of ours."""
+        return type(self) is Jitted and not kinds.is_ours(self._function)
+
+    @property
     def pipeline(self) -> Pipeline:
         """The primitives of the last call."""
         return self._last_program.primitives if self._last_program else Pipeline()
@@ -105,7 +111,7 @@ class Jitted:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if ACTIVE.get() is not None:
             return self._call_in_trace(args, kwargs)
-        if isinstance(calls := CALLS.get(), EagerCalls) and type(self) is Jitted:
+        if isinstance(calls := CALLS.get(), EagerCalls) and self._runs_eagerly:
             dtype = _compute_dtype(*arguments.split(args, kwargs))
             args, kwargs = arguments.map_data((args, kwargs), partial(eager_argument, dtype=dtype))
             return calls.run_users_code(partial(self._function, *args, **kwargs), dtype, None)
@@ -134,7 +140,7 @@ class Jitted:
         def run(*args: Any, **kwargs: Any) -> Any:
             tracer = traced.active()
             with reporting_reads(), tracer.users_code(dtype, self._noise):
-                return self._record(args, kwargs, is_outermost=True)
+                return self._record(args, kwargs)
 
         inputs = [arguments.input_for(x, dtype) for x in call.arrays]
         made = trace(run, inputs, dtype, call.static, symbols=call.symbols, is_watched=call.is_watched)
@@ -144,9 +150,9 @@ class Jitted:
     def _call_in_trace(self, args: Arrays, kwargs: dict[str, Any]) -> Any:
         """Its arguments are its own, as a layer's are."""
         args, kwargs = structure.map_leaves((args, kwargs), traced.is_traced, lambda x: Traced(traced.lift(x).value))
-        return self._record(args, kwargs, is_outermost=False)
+        return self._record(args, kwargs)
 
-    def _record(self, args: Arrays, kwargs: dict[str, Any], is_outermost: bool) -> Any:
+    def _record(self, args: Arrays, kwargs: dict[str, Any]) -> Any:
         call = partial(self._function, *args, **kwargs)
         return tracing().run_users_code(call, f"{self._name}: its result", self._function)
 
@@ -174,7 +180,7 @@ class _Differentiated(Jitted):
     def _around(self, f: Callable[..., Any]) -> Jitted:
         return _Differentiated(f, *self._settings)
 
-    def _record(self, args: Arrays, kwargs: dict[str, Any], is_outermost: bool) -> Any:
+    def _record(self, args: Arrays, kwargs: dict[str, Any]) -> Any:
         (argnums, has_aux, with_value), own = self._settings, list(args)
         with checks.blaming(self._name):
             if not all(-len(args) <= number < len(args) for number in self._numbers):
@@ -182,14 +188,14 @@ class _Differentiated(Jitted):
             chosen = {number % len(args): _Sources(args[number]) for number in self._numbers}
         for number, sources in chosen.items():
             own[number] = sources.nested(sources.values)
-        result = super()._record(tuple(own), kwargs, is_outermost)
+        result = super()._record(tuple(own), kwargs)
         if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
             raise TypeError(f"{self._name}: with has_aux the function must return a pair, got {result}")
         y = result[0] if has_aux else result
         if not isinstance(y, Traced) or y.shape or y.dtype.kind != "f":
             raise TypeError(f"{self._name}: the function must return a float scalar, such as a sum; got {y}")
         values = [x for sources in chosen.values() for x in sources.values]
-        found = dict(zip(values, gradients_of_sum(y.value, values, is_last=is_outermost)))
+        found = dict(zip(values, gradients_of_sum(y.value, values)))
         each = [
             (sources := chosen[number % len(args)]).nested([*map(found.get, sources.values)])
             for number in self._numbers

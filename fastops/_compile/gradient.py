@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from fastops._graph.graph import Gradients, Graph, Node, NoDerivative, Op, current, no_second_derivative
 from fastops._graph.schema import ANY
@@ -49,17 +49,41 @@ class Grad(Op):
 grad = Grad()
 
 
-def gradients_of_sum(y: Value, sources: Sequence[Value], is_last: bool = False) -> list[Value]:
-    """Users may differentiate them again, unless they are the `last`. So fused gradients give way to formulas."""
+def gradients_of_sum(y: Value, sources: Sequence[Value]) -> list[Value]:
+    """For users, who may differentiate them again."""
     graph = current()
     if graph.file_ops is not None and grad.name in graph.file_ops:
         return [grad(y, x) for x in sources]
-    before, graph.prefers_formulas = graph.prefers_formulas, not is_last
+    before, graph.differentiates_again = graph.differentiates_again, True
     try:
         found = gradient(graph, [(y, None)], sources, earlier=sum(graph.enclosing, []))
     finally:
-        graph.prefers_formulas = before
+        graph.differentiates_again = before
     return [dx or sums.filled(x.shape, 0, x.dtype) for x, dx in zip(sources, found)]
+
+
+class FusedTerm(Op):
+    """Marks a gradient that a fused kernel has made: that of `op` for its input at `place`. It also takes dy, and
+    those inputs. A gradient that reaches it goes through the operation's `unfused` formula, and not that kernel."""
+
+    def vjp(self, node: Node, wanted: Sequence[bool], g: Value) -> Gradients:
+        graph, attributes = current(), dict(node.attributes)
+        op, place = attributes.pop("op"), attributes.pop("place")
+        with graph.apart() as nodes:
+            dy, *inputs = own = [x and shapes.distinct(x) for x in node.inputs[1:]]
+            (term,) = gradient(graph, [(op.unfused(*inputs, **attributes), dy)], [inputs[place]])
+            sources = [x for x, want in zip(own, wanted[1:]) if want]
+            found = dict(zip(sources, gradient(graph, [(term, g)] if term else [], sources)))
+        graph.nodes += nodes
+        return [None, *map(found.get, own)]
+
+
+FUSED_TERM = FusedTerm()
+
+
+def unmark(graph: Graph, nodes: Sequence[Node], kept: Sequence[Value]) -> Sequence[Node]:
+    """A pass that leaves of each `FusedTerm` only the term."""
+    return [Node(shapes.alias, n.inputs[:1], {}, n.outputs, n.layers) if n.op is FUSED_TERM else n for n in nodes]
 
 
 class _Backward:
@@ -93,23 +117,18 @@ class _Backward:
             wanted = [value in self.wanted for value in node.inputs]
             if not any(gradients[:count]):
                 return ()
-            if self.graph.prefers_formulas and type(node.op).formula_of is not Op.formula_of:
-                return self.terms_by_formula(node, wanted, gradients[0])
-            return node.op.vjp(node, wanted, *gradients[:count])
+            terms = node.op.vjp(node, wanted, *gradients[:count])
+            if not self.graph.differentiates_again or type(node.op).unfused is Op.unfused:
+                return terms
+            mark = partial(FUSED_TERM, op=node.op, **node.attributes)
+            return [
+                mark(term, gradients[0], *node.inputs, place=place) if term and want else None
+                for place, (term, want) in enumerate(zip(terms, wanted))
+            ]
         except NoDerivative:
             if not self.partly:
                 raise
             return ()
-
-    def terms_by_formula(self, node: Node, wanted: Sequence[bool], dy: Value | None) -> Gradients:
-        graph = self.graph
-        with graph.apart() as nodes:
-            inputs = [x and shapes.distinct(x) for x in node.inputs]
-            y = node.op.formula_of(node._replace(inputs=tuple(inputs)))
-            sources = [x for x, want in zip(inputs, wanted) if want]
-            found = dict(zip(sources, gradient(graph, [(y, dy)], sources)))
-        graph.nodes += nodes
-        return [found.get(x) for x in inputs]
 
     def give(self, value: Value, term: Value) -> None:
         if value not in self.wanted:

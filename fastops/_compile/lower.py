@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 
 import numpy as np
 
-from fastops._compile import casts, chains, concatenations, epilogues, liveness, norms
+from fastops._compile import casts, chains, concatenations, epilogues, gradient, liveness, norms
 from fastops._graph.graph import Graph, Node
 from fastops._graph.value import Value
 from fastops._ops.lowering import Lowering
@@ -16,6 +16,7 @@ from fastops._support.symbolic import key
 
 # Each takes the graph, the nodes in running order and the values that must be made, and gives other nodes.
 PASSES: list[Callable[[Graph, Sequence[Node], Sequence[Value]], Sequence[Node]]] = [
+    gradient.unmark,
     casts.postpone,
     lambda graph, nodes, kept: liveness.prune(nodes, kept),
     norms.fuse_pooling,
@@ -88,7 +89,13 @@ class Compilation:
             b.save(self.buffers[value])
 
     def assemble(self, results: Sequence[Value | None]) -> Program:
-        return self.b.assemble(moves.deliver(self.b, [self.buffer(value) if value else None for value in results]))
+        b = self.b
+        delivered = moves.deliver(b, [self.buffer(value) if value else None for value in results])
+        if b.stores:
+            b.end_wave()  # an argument that is still being read may be a view of a buffer
+        for x, buffer in b.stores:
+            moves.copy(b, x, buffer)
+        return b.assemble(delivered)
 
     def buffer(self, value: Value) -> Buffer:
         if value not in self.buffers:

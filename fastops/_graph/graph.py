@@ -123,7 +123,7 @@ class Op:
         """Adds the nodes that take the outputs' gradients to the inputs'. Those that nothing reads are dropped."""
         raise no_second_derivative(self.name)
 
-    def formula_of(self, node: Node) -> Value:
+    def unfused(self, *inputs: Any, **attributes: Any) -> Value:
         """Output 0 in plain operations, if what `vjp` adds has no gradient. Second derivatives then go through this."""
         raise NotImplementedError
 
@@ -184,7 +184,7 @@ class Graph:
         # While gradients are derived, a node that is there already is used again, and identities are left out.
         # Users' values stay distinct, since F.grad tells them apart.
         self.simplifying = False
-        self.prefers_formulas = False  # whether the gradient that is being derived may be differentiated again
+        self.differentiates_again = False  # whether that may be done to the gradient that is being derived
         self.is_serving = False  # whether the nodes that follow are a predictor's, whose layers never change
         self.precision: str | None = None  # to which the products that follow may quantise their operands
         self.winograd = False  # whether the convolutions that follow may take Winograd's form

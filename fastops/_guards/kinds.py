@@ -61,6 +61,10 @@ def is_fixed(thing: Any) -> bool:
     return not is_python or package_of(thing) in ("fastops", "numpy")
 
 
+def is_ours(function: Any) -> bool:
+    return package_of(function) == "fastops" and not is_layer(function)
+
+
 def is_layer(thing: Any) -> bool:
     return hasattr(type(thing), "_is_module")
 

@@ -96,8 +96,13 @@ class Recorder(native.Watcher):
         """The arrays with these ids never change."""
         self._state.unchanging |= arrays
 
-    def is_outside(self, array: np.ndarray) -> bool:
-        return self._state.is_outside(array)
+    def is_outside(self, thing: Any) -> bool:
+        return self._state.is_outside(thing)
+
+    def read_whole(self, thing: Any) -> None:
+        """Guards all attributes of an object, which our own code reads."""
+        if self._is_running and self._state.is_outside(thing):
+            self._state.escape_whole(thing)
 
     def may_hold(self, array: np.ndarray) -> bool:
         """Whether the graph may read an array in place, which the running line is handing to the trace."""

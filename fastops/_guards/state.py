@@ -230,6 +230,10 @@ class State:
             self._escaped[id(thing)] = self.know(thing), self.origin
             pending += self._inside(thing)
 
+    def escape_whole(self, thing: Any) -> None:
+        """With all its own attributes."""
+        self.escape(*[self.attribute(thing, name, False) for name in vars(thing)])
+
     def compare(self, array: np.ndarray) -> None:
         """Guards an array's contents."""
         if id(array) in self.unchanging:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastops._graph import schema
-from fastops._graph.graph import Gradients, Node, Op, current
+from fastops._graph.graph import Gradients, Node, Op, current, no_second_derivative
 from fastops._graph.schema import FLOAT, INTEGER, INTERNAL, optional
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
@@ -64,6 +64,17 @@ class Attention(Op):
         settings = {name: each for name, each in node.attributes.items() if name != "is_served"}
         *gradients, d_mask = ATTENTION_GRAD(*node.inputs, dy, *node.outputs, **settings)
         return [*gradients, sums.sum_to(d_mask, node.input("mask").shape) if wanted[3] else None]
+
+    def unfused(
+        self, q: Value, k: Value, v: Value, mask: Value | None, offsets: Value | None, *dropping: Any, scale: float,
+        causal: bool, **_: Any,
+    ) -> Value:  # fmt: skip
+        if offsets is not None:
+            if dropping[0] is not None:
+                raise no_second_derivative("attention with both offsets and dropout")
+            _, owners = sequences.sequence_positions.node(offsets, rows=q.shape[2])
+            mask = as_terms(ew.cast(ew.equal(shapes.reshape(owners, (owners.size, 1)), owners), q.dtype))
+        return products.matmul(weights(q, k, mask, dropping, causal, scale), v)
 
     def lower(self, b: Lowering, node: Node, *inputs: Any) -> list[Buffer | None]:
         x, (result, *statistics) = plan.Operands(*inputs), node.outputs
@@ -152,9 +163,9 @@ def attention(
     return shapes.reshape(y, leading + y.shape[2:])
 
 
-def weights(q: Value, k: Value, mask: Value | None, dropping: Dropping, causal: bool) -> Value:
+def weights(q: Value, k: Value, mask: Value | None, dropping: Any, causal: bool, scale: float | None = None) -> Value:
     """The (N, heads, queries, keys) that `attention` multiplies v by, for those who ask to see them."""
-    scores = products.matmul(ew.multiply(q, _default_scale(q)), shapes.swap_last_two(k))
+    scores = products.matmul(ew.multiply(q, _default_scale(q) if scale is None else scale), shapes.swap_last_two(k))
     if symbolic.same(k.shape[2], 0):
         return scores
     scores = ew.add(scores, mask) if mask else scores

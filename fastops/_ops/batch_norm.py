@@ -8,7 +8,9 @@ from fastops._graph import schema
 from fastops._graph.graph import Gradients, Node, Op
 from fastops._graph.schema import FLOAT, INTERNAL, optional
 from fastops._graph.value import Value
+from fastops._ops import elementwise as ew
 from fastops._ops.lowering import Lowering
+from fastops._ops.reductions import for_channels, standardised
 from fastops._ops.shapes import Arrange, arrange, cut
 from fastops._plan import moves, reduce
 from fastops._plan.buffer import Buffer, channels_last
@@ -106,6 +108,14 @@ class BatchNorm(Op):
         sums, channels = GRAD_SUMS(x, dy, moments), x.shape[1]
         d_bias, d_weight = cut(sums, 0, range(channels)), cut(sums, 0, range(channels, 2 * channels))
         return [INPUT_GRAD(x, dy, moments, sums if node.attributes["by_batch"] else None), d_weight, d_bias]
+
+    def unfused(self, x: Value, *state: Any, eps: float, momentum: float | None, by_batch: bool) -> Value:
+        weight, bias, mean, variance = (each and for_channels(each, x) for each in state[:4])
+        if by_batch or mean is None:
+            y = standardised(x, (0, *range(2, x.ndim)), eps)
+        else:
+            y = ew.divide(ew.subtract(x, mean), ew.sqrt(ew.add(variance, eps)))
+        return ew.add(ew.multiply(y, weight), bias)
 
     def lower(
         self, b: Lowering, node: Node, x: Buffer, weight: Buffer, bias: Buffer, *statistics: Buffer | None

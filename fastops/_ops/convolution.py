@@ -161,6 +161,11 @@ class Convolution(Op):
         return not any(batched[1:])
 
 
+def _form(node: Node) -> dict[str, Any]:
+    """The attributes of the convolution that a gradient's node belongs to."""
+    return {name: each for name, each in weights.for_gradients(node).items() if name != "shape"}
+
+
 class _Gradient(Op):
     name = "conv2d_grad"
 
@@ -170,6 +175,10 @@ class _Gradient(Op):
 
 class InputGrad(_Gradient):
     has_epilogue = True
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
+        (x, weight), dy, form = node.inputs, arrange(dy, CHANNELS_LAST), _form(node)
+        return [conv2d.node(dy, weight, None, None, **form), FILTER_GRAD(dy, x, shape=weight.shape, **form)]
 
     def lower(self, b: Lowering, node: Node, dy: Buffer, weight: Buffer) -> Buffer:
         dx, g = b.output(node.outputs[0], CHANNELS_LAST), node.attributes["geometry"]
@@ -190,6 +199,10 @@ class InputGrad(_Gradient):
 
 
 class FilterGrad(_Gradient):
+    def vjp(self, node: Node, wanted: Sequence[bool], g: Value) -> Gradients:
+        (x, dy), weight, form = node.inputs, arrange(g), _form(node)
+        return [INPUT_GRAD(dy, weight, shape=x.shape, **form), conv2d.node(x, weight, None, None, **form)]
+
     def lower(self, b: Lowering, node: Node, x: Buffer, dy: Buffer) -> Buffer:
         dw, g = b.output(node.outputs[0]), node.attributes["geometry"]
         quantises = weights.word_for(b, node) is not None
@@ -225,11 +238,6 @@ class Transposed(InputGrad):
             x = pad(x, axis, 0, extra // stride)
         shape = (x.shape[0], weight.shape[1] * g.groups, *sizes)
         return self.node(arrange(x, CHANNELS_LAST), arrange(weight), shape=shape, **_attributes(weight, g))
-
-    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
-        (x, weight), dy = node.inputs, arrange(dy, CHANNELS_LAST)
-        form = {name: each for name, each in weights.for_gradients(node).items() if name != "shape"}
-        return [conv2d.node(dy, weight, None, None, **form), FILTER_GRAD(dy, x, shape=weight.shape, **form)]
 
     def as_stored(self, node: Node) -> Node:
         g, x, y = node.attributes["geometry"], node.inputs[0].shape, node.outputs[0].shape

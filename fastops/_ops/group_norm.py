@@ -9,8 +9,10 @@ from fastops._graph.graph import Gradients, Node, Op
 from fastops._graph.schema import FLOAT
 from fastops._graph.value import Value
 from fastops._ops import sums
+from fastops._ops.elementwise import add, multiply
 from fastops._ops.lowering import Lowering
-from fastops._ops.shapes import arrange, cut
+from fastops._ops.reductions import for_channels, standardised
+from fastops._ops.shapes import arrange, cut, reshape
 from fastops._plan.arena import LINE
 from fastops._plan.buffer import Buffer, channels_last
 from fastops._plan.pipeline import dimensions
@@ -68,6 +70,10 @@ class GroupNorm(Op):
         dx, partials = GROUP_NORM_GRAD(x, dy, weight, moments, groups=node.attributes["groups"])
         total, channels = sums.sum_over(partials, (0,)), weight.size
         return [dx, cut(total, 0, range(channels, 2 * channels)), cut(total, 0, range(channels))]
+
+    def unfused(self, x: Value, weight: Value, bias: Value, *, groups: int, eps: float) -> Value:
+        y = reshape(standardised(reshape(x, (x.shape[0], groups, prod(x.shape[1:]) // groups)), (2,), eps), x.shape)
+        return add(multiply(y, for_channels(weight, x)), for_channels(bias, x))
 
     def lower(self, b: Lowering, node: Node, x: Buffer, weight: Buffer, bias: Buffer) -> list[Buffer | None]:
         y, moments = b.output(node.outputs[0], channels_last(len(x.shape))), b.output(node.outputs[1])

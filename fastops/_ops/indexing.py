@@ -19,9 +19,12 @@ from fastops._support.arrays import INT64, Shape
 from fastops._support.symbolic import ceil_div, even_block, minimum
 
 PADDING_MODES = ("edge", "reflect", "symmetric", "wrap")  # in the order of fastops/kernels/tables.c
+ANY_COUNT = 2**62  # as the size of a table, it asks only that the indices are not negative
 
 
 def out_of_range(index: object, axis: int | None, size: int) -> str:
+    if size == ANY_COUNT:
+        return f"it must hold no negative number, got {index}"
     place = f"a table of {size} rows" if axis is None else f"axis {axis}, of size {size}"
     return f"index {index} is out of range for {place}"
 
@@ -43,7 +46,8 @@ class CheckIndices(Op):
     def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
         axis, size, culprit = (node.attributes[name] for name in ("axis", "size", "culprit"))
         y, least = b.temp(x.shape, x.dtype), 0 if axis is None else -size
-        guard = b.guard(lambda size, _, index: IndexError(f"{culprit}: {out_of_range(index, axis, size)}"), size)
+        error = ValueError if symbolic.example(size) == ANY_COUNT else IndexError
+        guard = b.guard(lambda size, _, index: error(f"{culprit}: {out_of_range(index, axis, size)}"), size)
         arguments = dict(x=moves.dense(b, x), y=y, size=x.size, least=least, limit=size)
         b.emit("check_indices", x.dtype, detail=("{}", x.size), **arguments, **guard)
         return y
@@ -64,7 +68,7 @@ def in_range(indices: Value, rows: int) -> Value:
     return check_indices(indices, None, rows)
 
 
-def _look_up(b: Builder, x: Buffer, indices: Buffer, y: Buffer, table: Shape) -> tuple[float, dict[str, Any]]:
+def look_up_arguments(b: Builder, x: Buffer, indices: Buffer, y: Buffer, table: Shape) -> tuple[float, dict[str, Any]]:
     """The cycles and the arguments that both directions have."""
     (tables, rows, columns), written = table, y.shape[0] * y.shape[1]
     vectors = ceil_div(columns, b.table(x.dtype).lanes)
@@ -76,7 +80,7 @@ def _look_up(b: Builder, x: Buffer, indices: Buffer, y: Buffer, table: Shape) ->
 
 def emit_take(b: Builder, x: Buffer, indices: Buffer, y: Buffer) -> None:
     """x is (tables, rows, columns), and y is (tables, indices, columns)."""
-    cycles, arguments = _look_up(b, x, indices, y, x.shape)
+    cycles, arguments = look_up_arguments(b, x, indices, y, x.shape)
     block = b.block(written := y.shape[0] * y.shape[1], cycles)
     b.emit("take", x.dtype, ceil_div(written, block) if y.size else 0, cycles, block=block, **arguments)
 
@@ -85,7 +89,7 @@ def emit_scatter_add(b: Lowering, x: Buffer, indices: Buffer, y: Buffer, ignored
     """Tasks own rows of y. Where many share a table, the indices are first sorted, so that each reads its own."""
     if not y.size:
         return
-    cycles, arguments = _look_up(b, x, indices, y, y.shape)
+    cycles, arguments = look_up_arguments(b, x, indices, y, y.shape)
     (tables, rows, _), count, table_block = y.shape, indices.size, b.block(y.shape[0], cycles)
     block = even_block(rows, ceil_div(rows, ceil_div(b.task_goal(cycles), tables)))
     blocks, sorting = ceil_div(rows, block), count * Target.SORT_CYCLES

@@ -10,7 +10,7 @@ from fastops._graph import schema
 from fastops._graph.graph import Gradients, Node, Op
 from fastops._graph.schema import FLOAT, INTEGER, optional
 from fastops._graph.value import Value
-from fastops._ops import activations, pooling, products, rowwise, sums
+from fastops._ops import activations, indexing, pooling, products, rowwise, sums
 from fastops._ops import elementwise as ew
 from fastops._ops.lowering import Lowering
 from fastops._ops.reductions import total
@@ -147,6 +147,20 @@ class CrossEntropy(RowLoss):
         schema.check_shape("weight", weight, logits.shape[1:])
         return outputs
 
+    def unfused(
+        self, logits: Value, labels: Value, weight: Value | None, *, ignore_index: int, smoothing: float, reduction: str
+    ) -> Value:
+        labels = reshape(labels, (labels.size, 1))
+        counts = ew.cast(ew.logical_not(ew.equal(labels, ignore_index)), logits.dtype)
+        targets = ew.multiply(ew.cast(ew.equal(labels, indexing.places(logits.shape[1])), logits.dtype), counts)
+        losses = ew.weighted(
+            reshape(counts, logits.shape[:1]), _against_probabilities(logits, targets, weight, smoothing)
+        )
+        if reduction != "mean":
+            return reduced(losses, reduction)
+        weights = total(targets if weight is None else ew.multiply(targets, weight), scale=1.0)
+        return ew.divide(total(losses, scale=1.0), ew.where(ew.equal(weights, 0), 1, weights))
+
     def lower(
         self, b: Lowering, node: Node, logits: Buffer, labels: Buffer, weight: Buffer | None
     ) -> list[Buffer | None]:
@@ -185,6 +199,11 @@ class Distillation(RowLoss):
         gap = ew.where(ew.less(0, ew.exp(teacher)), ew.subtract(teacher, student), 0)
         pull = rowwise.SOFTMAX_GRAD(ew.exp(teacher), gap, axis=1)
         return ew.multiply(pull, ew.multiply(scale, temperature * self.share(node)))
+
+    def unfused(self, student: Value, teacher: Value, *, temperature: float, reduction: str) -> Value:
+        student, teacher = (rowwise.log_softmax(ew.divide(x, temperature), axis=1) for x in (student, teacher))
+        gap = ew.where(ew.less(0, ew.exp(teacher)), ew.subtract(teacher, student), 0)
+        return reduced(ew.multiply(sums.sum_over(ew.multiply(ew.exp(teacher), gap), (1,)), temperature**2), reduction)
 
     def lower(self, b: Lowering, node: Node, student: Buffer, teacher: Buffer) -> list[Buffer | None]:
         operands = dict(student=moves.dense(b, student), teacher=moves.dense(b, teacher))

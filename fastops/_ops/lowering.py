@@ -24,6 +24,7 @@ class Lowering(Builder):
         self.taken: set[Storage] = set()  # the temporaries that a `private` node has given away
         self.ends: dict[Value, int] = {}  # how many primitives there were once a value was made
         self.fused: dict[str, Any] = {}  # the node's addend, gate, and activation with its numbers, where it has them
+        self.stores: list[tuple[Buffer, Buffer]] = []  # values, and the buffers that get them at the very end
         self.is_spent: Callable[[Buffer], bool] = lambda _: False  # whether no later node reads a buffer's storage
 
     @contextmanager

@@ -61,6 +61,10 @@ class PoolGrad(Op):
     def infer(self, dy: Value, places: Value | None, *, shape: Shape, windows: Windows) -> Value:
         return Value(shape, dy.dtype)
 
+    def vjp(self, node: Node, wanted: Sequence[bool], g: Value) -> Gradients:
+        places, windows = node.inputs[1], node.attributes["windows"]
+        return [TAKE_MAXIMA(g, ew.detach.node(places), windows=windows) if places else AVERAGE_POOL(g, windows=windows)]
+
     def lower(
         self, b: Lowering, node: Node, dy: Buffer, places: Buffer | None, x: Buffer | None = None,
         moments: Buffer | None = None, sums: Buffer | None = None,
@@ -69,6 +73,22 @@ class PoolGrad(Op):
         arguments = dict(b.epilogue(dx), dy=dy, places=places, dx=dx, x=x, moments=moments, sums=sums)
         node.attributes["windows"].emit(b, "pool_grad", dx, dx, **arguments)
         return dx
+
+
+class TakeMaxima(Op):
+    """x at the places where a max pool has found the maxima of another."""
+
+    def infer(self, x: Value, places: Value, *, windows: Windows) -> Value:
+        return Value(places.shape, x.dtype)
+
+    def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
+        x, places = node.inputs
+        return [POOL_GRAD(arrange(dy, CHANNELS_LAST), places, shape=x.shape, **node.attributes)]
+
+    def lower(self, b: Lowering, node: Node, x: Buffer, places: Buffer) -> Buffer:
+        x, y = moves.dense(b, x, CHANNELS_LAST), b.output(node.outputs[0], CHANNELS_LAST)
+        node.attributes["windows"].emit(b, "take_maxima", x, y, x=x, places=places, y=y)
+        return y
 
 
 class Pool(Op):
@@ -140,7 +160,7 @@ class AdaptivePool(Op):
 
 pool2d, adaptive_pool = Pool(), AdaptivePool()
 AVERAGE_POOL, MAX_POOL = WindowPool("average_pool", "y"), WindowPool("max_pool", "y", "places")
-NORM_POOL, POOL_GRAD = WindowPool("max_pool", "y", "places", "chosen"), PoolGrad()
+NORM_POOL, POOL_GRAD, TAKE_MAXIMA = WindowPool("max_pool", "y", "places", "chosen"), PoolGrad(), TakeMaxima()
 
 
 def axes_in(attributes: dict[str, Any]) -> list[Sliding]:

@@ -90,6 +90,16 @@ def variance(x: Value, axes: Shape, keepdims: bool, ddof: float) -> Value:
     return mean(ew.square(ew.subtract(x, mean(x, axes, True))), axes, keepdims, ddof)
 
 
+def standardised(x: Value, axes: Shape, eps: float, centred: bool = True) -> Value:
+    x = ew.subtract(x, mean(x, axes, True)) if centred else x
+    return ew.divide(x, ew.sqrt(ew.add(mean(ew.square(x), axes, True), eps)))
+
+
+def for_channels(vector: Value, x: Value) -> Value:
+    """Shaped to broadcast along axis 1 of x."""
+    return shapes.reshape(vector, (vector.size, *[1] * (x.ndim - 2)))
+
+
 def norm(x: Value, axes: Shape, keepdims: bool) -> Value:
     return ew.root(sums.sum_over(ew.square(x), axes, keepdims))
 

@@ -1,5 +1,6 @@
 """Normalisations along one axis: softmax, layer norm and local response norm."""
 
+import functools
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -10,7 +11,8 @@ from fastops._graph.schema import FLOAT, INTERNAL
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
 from fastops._ops.lowering import Lowering
-from fastops._ops.shapes import arrange
+from fastops._ops.reductions import standardised
+from fastops._ops.shapes import arrange, pad, view
 from fastops._ops.sums import sum_over
 from fastops._plan import moves, reduce
 from fastops._plan.buffer import Buffer, channels_last
@@ -161,6 +163,11 @@ class LayerNorm(Op):
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
         return LAYER_NORM_GRAD(node.inputs[0], dy, node.inputs[1], node.outputs[1], centred=node.attributes["centred"])
 
+    def unfused(self, x: Value, weight: Value, bias: Value, *, eps: float, centred: bool) -> Value:
+        return ew.add(
+            ew.multiply(standardised(x, tuple(range(x.ndim - weight.ndim, x.ndim)), eps, centred), weight), bias
+        )
+
     def lower(self, b: Lowering, node: Node, x: Buffer, weight: Buffer, bias: Buffer) -> list[Buffer | None]:
         (y, moments), sums = map(b.output, node.outputs[:2]), node.outputs[2:]  # see _compile/norms.py
         total = y if b.needed.isdisjoint(sums) else b.temp_like(y)
@@ -226,6 +233,11 @@ class ResponseNorm(Op):
         if node.inputs[1] is not None:
             raise no_second_derivative(self.name)
         return [self.node(node.inputs[0], dy, **node.attributes)]
+
+    def unfused(self, x: Value, dy: None, *, before: int, after: int, gain: float, beta: float, k: float) -> Value:
+        squares = pad(ew.square(x), 1, before, after)
+        total = functools.reduce(ew.add, [view(squares, 1, start, x.shape[1]) for start in range(before + after + 1)])
+        return ew.multiply(x, ew.power(ew.add(ew.multiply(total, gain), k), -beta))
 
     def lower(self, b: Lowering, node: Node, x: Buffer, dy: Buffer | None) -> Buffer:
         y, size = b.temp_like(x), node.attributes["before"] + node.attributes["after"] + 1

@@ -1,4 +1,4 @@
-"""Lowers sums, maxima and minima over any axes."""
+"""Lowers sums, maxima, minima and products over any axes."""
 
 from collections.abc import Sequence
 from math import prod
@@ -13,7 +13,7 @@ from fastops._plan.target import Target
 from fastops._support.arrays import FLOAT64, INT64, Shape
 from fastops._support.symbolic import ceil_div, clipped, even_block, maximum, select
 
-KINDS = ("sum", "max", "min")  # as in fastops/kernels/reduce.c
+KINDS = ("sum", "max", "min", "prod")  # as in fastops/kernels/reduce.c
 DOUBLE_LANES = 32  # of sum_in_double, there
 
 

@@ -11,7 +11,7 @@ from fastops._core import native
 from fastops._plan.buffer import INT32, SAMPLE_SCALE
 from fastops._plan.forms import WORDS, Form
 from fastops._plan.target import Target
-from fastops._support.arrays import FLOAT32, FLOAT64, INT64
+from fastops._support.arrays import BOOL, FLOAT32, FLOAT64, INT64
 from fastops._support.symbolic import ceil_div, even_block, maximum, minimum
 
 
@@ -83,7 +83,13 @@ class Table:
         if kind == "item":
             return (real, *WORDS.values()) if self.itemsize == 4 else (real, INT64)
         own = dict(
-            real=real, other_real=other, word=self.word, double=FLOAT64, int32_t=INT32, sample_scale=SAMPLE_SCALE
+            real=real,
+            other_real=other,
+            word=self.word,
+            double=FLOAT64,
+            int32_t=INT32,
+            sample_scale=SAMPLE_SCALE,
+            uint8_t=BOOL,
         )
         return (own.get(kind, INT64),)  # any other is `dim`, or a struct of those
 

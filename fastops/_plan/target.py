@@ -55,6 +55,10 @@ class Target:
     TRANSPOSED_LOSS_CYCLES = 250  # for transposing a vector of rows both ways, and their logarithms
     LOOKUP_CYCLES = 4  # for finding one row of a table
     SORT_CYCLES = 8  # for counting an index, and then putting it in its place
+    SCAN_CYCLES = 3  # for a step of a running sum, which waits for the one before
+    MERGE_CYCLES, SHORTEST_MERGE = 8, 4096  # for each level of a sort; and the least part of a row that a task sorts
+    CSR_CYCLES = 3  # for each element of a sparse matrix, and each vector of the other operand's row
+    CSR_SHARE = 2  # such elements for each row of a partial result, at least
     JOIN_CYCLES = 12  # for joining the lanes of one row
     SHORT_ROW_CYCLES = 5  # the same if a square of rows is transposed and joined at once
     ROW_CYCLES = 40  # for a row that is joined and then scaled

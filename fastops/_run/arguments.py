@@ -15,6 +15,7 @@ from fastops._support import checks
 from fastops._support.arrays import BOOL, INT64, ArraySpec, Shape, axis_order, check_size, dense_strides
 from fastops._support.symbolic import Size
 from fastops._trace import structure
+from fastops._trace.sparse import Sparse
 from fastops._trace.structure import Structure
 from fastops._trace.traced import Operand
 
@@ -27,7 +28,7 @@ class StaticArguments(NamedTuple):
     """All of a call but its arrays. A call with only positional arrays and None needs none."""
 
     structure: Structure | None  # of (args, kwargs), unless they are just the arrays; its leaves are those and the ints
-    floats: tuple[bool, ...]  # which of the arrays were single floats
+    floats: tuple[bool, ...]  # which of the arrays have no gradient to return: single floats, and a sparse matrix's
     kinds: tuple[type | None, ...] = ()  # of each leaf: an int's type, or None for an array
     foreseen: tuple[Kinds, ...] = ()  # the results of its first host nodes, whose sizes end the ints
     ints: tuple[int, ...] = ()  # last, since a plan for many sizes is found without them
@@ -68,11 +69,22 @@ def native_array(name: str, x: Any) -> np.ndarray:
     return checks.plain(array, array.dtype.newbyteorder("="))
 
 
+class _Part(np.ndarray):
+    """The values or the indices of a sparse matrix. Its starts stand for it, and as integers get None."""
+
+
+def _in_parts(matrix: Any) -> Sparse:
+    values, indices, *others = Sparse.of(matrix).parts()
+    return Sparse(values.view(_Part), indices.view(_Part), *others)
+
+
 def split(args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, StaticArguments | None]:
     if not kwargs and native.signature(args) is not None and all(x is None or x.dtype.kind in "fiub" for x in args):
         return args, None
     leaves: list[Any] = []
     parts = structure.flatten((args, kwargs), leaves, _is_passed)
+    if any([checks.is_sparse(x) for x in leaves]):
+        return split(*structure.map_leaves((args, kwargs), checks.is_sparse, _in_parts))
     kinds = tuple([type(x) if type(x) in INTS else None for x in leaves])
     ints = tuple([int(x) for x, kind in zip(leaves, kinds) if kind])
     leaves = [x for x, kind in zip(leaves, kinds) if not kind] if ints else leaves
@@ -84,7 +96,9 @@ def split(args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, StaticArguments
             for path, leaf in structure.match(structure.flatten(x, [], is_data), x, name):
                 native_array(path, leaf)
         raise
-    return arrays, StaticArguments(parts, tuple([isinstance(x, (float, np.floating)) for x in leaves]), kinds, (), ints)
+    return arrays, StaticArguments(
+        parts, tuple([isinstance(x, (float, np.floating, _Part)) for x in leaves]), kinds, (), ints
+    )
 
 
 def join(static: StaticArguments | None, leaves: Sequence[Any]) -> tuple[Arrays, dict[str, Any]]:
@@ -129,7 +143,7 @@ def map_data(thing: Any, convert: Callable[[Any], Any]) -> Any:
 
 def first_shape(thing: Any) -> tuple[int, ...]:
     leaves: list[Any] = []
-    if not isinstance(thing, Operand):
+    if not isinstance(thing, (Operand, Sparse)):
         structure.flatten(thing, leaves, is_data)
         thing = next((x for x in leaves if getattr(x, "ndim", 0)), None)
     return () if thing is None else thing.shape

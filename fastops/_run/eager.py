@@ -67,6 +67,8 @@ def eager_argument(x: Any, dtype: np.dtype | None) -> Any:
     """A copy of x in the dtype that a trace would give it."""
     if isinstance(x, float):
         return x
+    if checks.is_sparse(x):
+        return x.astype(dtype or x.dtype)
     array = checks.real_array("an argument", x)
     return own_copy(array, {"f": dtype or array.dtype, "b": array.dtype}.get(array.dtype.kind, INT64))
 

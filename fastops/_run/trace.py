@@ -17,6 +17,7 @@ from fastops._run.guards import Guards
 from fastops._support.symbolic import Symbols
 from fastops._trace import structure
 from fastops._trace.hosts import EndOfTrace
+from fastops._trace.selecting import store_buffers
 from fastops._trace.structure import Structure
 from fastops._trace.traced import Traced, is_traced
 from fastops._trace.tracer import ACTIVE, Tracer
@@ -60,7 +61,9 @@ def trace(
             calls.entries = [None if x is None else Traced(x) for x in inputs]
             args, kwargs = arguments.join(static, calls.entries)
             with suppress(EndOfTrace):
-                return function(*args, **kwargs)
+                result = function(*args, **kwargs)
+                store_buffers()
+                return result
             return []
 
     try:

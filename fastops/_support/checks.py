@@ -76,7 +76,14 @@ def _is_masked(value: Any, depth: int = 2) -> bool:
     return isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value)
 
 
+def is_sparse(value: Any) -> bool:
+    """Whether it is one of SciPy's sparse matrices."""
+    return hasattr(type(value), "tocsr")
+
+
 def real_array(name: str, value: Any) -> np.ndarray:
+    if type(value) is not np.ndarray and is_sparse(value):
+        raise TypeError(f"{name} must be a dense array; a sparse matrix can only be multiplied, as in FC and F.linear")
     if type(value) is not np.ndarray and "numpy.ma" in sys.modules and _is_masked(value):  # importing it is slow
         raise TypeError(
             f"{name} has masked values, which would count like any others. Leave those rows out; "

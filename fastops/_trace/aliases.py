@@ -1,4 +1,4 @@
-"""In-place operators. `x += y` makes a new value, so NumPy would differ wherever the old one is read again."""
+"""In-place operators and writes make new values, so NumPy would differ wherever an old one is read again."""
 
 from __future__ import annotations
 
@@ -17,27 +17,31 @@ class Memory:
 
     def __init__(self, whole: Value, owner: str = "") -> None:
         self.whole, self.owner = whole, owner  # the second names memory that outlives the call, as a Parameter's does
-        self.lines: list[str] = []  # of the writes
+        self.writes: list[tuple[Value, str]] = []  # each view that has been overwritten, and the line that did it
+        self.successors: dict[Value, Value] = {}  # for what writes have made of a value: that value
+        self.pending: tuple[Value, Value, object] | None = None  # after `x[key] += y`: the sum, x and the key
         self._elements: np.ndarray | None = None  # numbered
-        self._writer: np.ndarray | None = None  # for each, its place in `lines` or -1; None if the last wrote all
 
-    def overwrite(self, view: Value, line: str) -> None:
-        self.lines.append(line)
-        if view is self.whole:
-            self._writer = None
-            return
-        if self._writer is None:
-            self._writer = np.full(prod(_example(self.whole)), -1, np.int32)
-        self._writer[self._elements_of(view)] = len(self.lines) - 1
+    def last_write(self, view: Value, since: int) -> str | None:
+        """The line that has overwritten any of a view's elements, from this place in `writes` on."""
+        is_read = None
+        for written, line in reversed(self.writes[since:]):
+            if self._original(written) is self.whole:
+                return line
+            if is_read is None:
+                is_read = np.zeros(prod(_example(self.whole)), bool)
+                is_read[self._elements_of(view)] = True
+            if is_read[self._elements_of(written)].any():
+                return line
+        return None
 
-    def last_write(self, view: Value) -> str | None:
-        """The line that has overwritten any of a view's elements."""
-        writer = len(self.lines) - 1 if self._writer is None else self._writer[self._elements_of(view)].max(initial=-1)
-        return None if writer < 0 else self.lines[writer]
+    def _original(self, value: Value) -> Value:
+        return self.successors.get(value, value)
 
     def _elements_of(self, view: Value) -> np.ndarray:
         if self._elements is None:
             self._elements = np.arange(prod(shape := _example(self.whole))).reshape(shape)
+        view = self._original(view)
         node = None if view is self.whole else current().producers.get(view)
         if node is None or node.op not in (shapes.reshape, shapes.view, shapes.transpose, sums.broadcast):
             return self._elements

@@ -30,7 +30,7 @@ Formula = Callable[..., Value]
 LARGEST_MULTIPLIED_POWER = 8  # beyond, exp(b log a) is as fast
 
 
-def _rounding_last(rule: Callable[..., Traced], *things: Any) -> Traced:
+def rounding_last(rule: Callable[..., Traced], *things: Any) -> Traced:
     """Traced integers enter the rule as float64. In float32 a timestamp would lose its seconds before it is used."""
     operands = [operand(x) for x in things]
     integers = [isinstance(x, Traced) and x.dtype.kind == "i" for x in operands]
@@ -40,7 +40,7 @@ def _rounding_last(rule: Callable[..., Traced], *things: Any) -> Traced:
     return y if y.dtype == BOOL else Traced(ew.cast(y.value, float_dtype(operands)))
 
 
-def _of_floats(formula: Formula, *operands: Any) -> Traced:
+def of_floats(formula: Formula, *operands: Any) -> Traced:
     return Traced(formula(*floats(operands)))
 
 
@@ -63,10 +63,16 @@ def _logical(formula: Formula, *operands: Any) -> Traced:
     return Traced(formula(*map(condition, operands)))
 
 
-def _bitwise(formula: Formula, *operands: Any) -> Traced:
-    if any(operand(x).dtype.kind != "b" for x in operands):
-        raise TypeError("only bools can be traced through & | ^ and ~; compare first, as in (x > 0) & (n != 0)")
-    return _logical(formula, *operands)
+def _bitwise(function: np.ufunc, for_bools: Formula | None, *operands: Any) -> Traced:
+    kinds = {operand(x).dtype.kind for x in operands}
+    if "f" in kinds:
+        raise TypeError("it takes bools or integers; compare floats first, as in (x > 0) & (y != 0)")
+    if for_bools and kinds == {"b"}:
+        return _logical(for_bools, *operands)
+    from fastops._ops.special import BITWISE  # most models never need it
+
+    values = [x.value for x in alike(operands, bools=False)]
+    return Traced(ew.subtract(-1, *values) if function is np.invert else BITWISE[function](*values))
 
 
 def _differ(a: Value, b: Value) -> Value:
@@ -115,22 +121,23 @@ LOGIC: list[tuple[np.ufunc, np.ufunc, Formula]] = [
     (np.logical_xor, np.bitwise_xor, _differ), (np.logical_not, np.invert, ew.logical_not),
 ]
 # fmt: on
-FUNCTIONS.update({function: partial(_of_floats, formula) for function, formula in ew.FLOAT_UFUNCS.items()})
+FUNCTIONS.update({function: partial(of_floats, formula) for function, formula in ew.FLOAT_UFUNCS.items()})
 FUNCTIONS.update({function: partial(_of_numbers, *formulas) for function, formulas in OF_NUMBERS.items()})
 FUNCTIONS.update({function: partial(_of_anything, *formulas) for function, formulas in OF_ANYTHING.items()})
 FUNCTIONS.update({function: partial(_comparing, formula) for function, formula in COMPARISONS.items()})
 FUNCTIONS.update({function: partial(_logical, formula) for function, _, formula in LOGIC})
-FUNCTIONS.update({function: partial(_bitwise, formula) for _, function, formula in LOGIC})
+FUNCTIONS.update({function: partial(_bitwise, function, formula) for _, function, formula in LOGIC})
+FUNCTIONS.update({function: partial(_bitwise, function, None) for function in (np.left_shift, np.right_shift)})
 # These can magnify an operand's rounding error without bound.
 for _function in np.add, np.subtract, np.floor_divide, np.remainder, np.sin, np.cos, *COMPARISONS:
-    FUNCTIONS[_function] = partial(_rounding_last, FUNCTIONS[_function])
+    FUNCTIONS[_function] = partial(rounding_last, FUNCTIONS[_function])
 
 
 @implements(np.reciprocal)
 def reciprocal(x: Any) -> Traced:
     if operand(x).dtype.kind != "f":
         raise TypeError("NumPy's reciprocal of an integer is an integer, and mostly 0; write 1 / x")
-    return _of_floats(partial(ew.divide, 1), x)
+    return of_floats(partial(ew.divide, 1), x)
 
 
 @implements(np.power)
@@ -156,8 +163,12 @@ def _multiplied(x: Value, exponent: int) -> Value:
 
 
 @implements(np.where)
-def where(chosen: Any, yes: Any, no: Any) -> Traced:
-    first, second = alike([yes, no])
+def where(chosen: Any, *branches: Any) -> Any:
+    if len(branches) != 2:
+        if branches:
+            raise ValueError("it takes both x and y, or neither")
+        return np.nonzero(lift(chosen))
+    first, second = alike(branches)
     return Traced(ew.where(condition(chosen), first.value, second.value))
 
 

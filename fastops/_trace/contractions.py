@@ -1,7 +1,9 @@
 """NumPy's products in a trace."""
 
 from collections.abc import Callable, Sequence
+from itertools import combinations
 from math import prod
+from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 import numpy as np
@@ -11,13 +13,14 @@ from fastops._ops import elementwise as ew
 from fastops._ops import products, shapes, sums
 from fastops._support import symbolic
 from fastops._support.arrays import BOOL, FLOAT64, INT64
-from fastops._trace import selecting
+from fastops._trace import selecting, sparse
 from fastops._trace.traced import Operand, Traced, alike, condition, implements, lift
 
+LETTERS = ascii_uppercase + ascii_lowercase
 Term = tuple[Value, list[str]]  # an operand of einsum, with a letter for each axis
 
 
-def _in_floats(formula: Callable[..., Value], operands: Sequence[Any]) -> Traced:
+def in_floats(formula: Callable[..., Value], operands: Sequence[Any]) -> Traced:
     """Integers and bools are multiplied as float64, which is exact up to 2**53."""
     found = alike(operands)
     if found[0].dtype.kind == "f":
@@ -28,7 +31,9 @@ def _in_floats(formula: Callable[..., Value], operands: Sequence[Any]) -> Traced
 
 @implements(np.matmul)
 def matmul(a: Any, b: Any) -> Traced:
-    return _in_floats(products.matmul, [a, b])
+    if sparse.is_sparse(a) or sparse.is_sparse(b):
+        return sparse.matmul(a, b)
+    return in_floats(products.matmul, [a, b])
 
 
 @implements(np.dot)
@@ -42,14 +47,20 @@ def dot(a: Any, b: Any) -> Traced:
         flat = products.matmul(a, shapes.reshape(b, (b.shape[0], prod(b.shape[1:]))))
         return shapes.reshape(flat, (*a.shape[:-1], *b.shape[1:]))
 
-    return _in_floats(formula, [a, b])
+    return in_floats(formula, [a, b])
 
 
 @implements(np.einsum)
 def einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Traced:
-    if not isinstance(subscripts, str) or len(operands) not in (1, 2):
-        raise TypeError("only a string with one or two operands can be traced; chain several calls")
-    y = _in_floats(lambda *values: _contract(subscripts.replace(" ", ""), values), operands)
+    if not isinstance(subscripts, str):  # operands and lists of their axes' numbers take turns
+        given = [subscripts, *operands]
+        texts = [
+            "".join("..." if n is ... else LETTERS[n] for n in axes)
+            for axes in (*given[1::2], *given[len(given) // 2 * 2 :])
+        ]
+        operands, count = tuple(given[: len(given) // 2 * 2 : 2]), len(given) // 2
+        subscripts = "->".join([",".join(texts[:count]), *texts[count:]])
+    y = in_floats(lambda *values: _contract(subscripts.replace(" ", ""), values), operands)
     if len(operands) == 1 and isinstance(operands[0], Operand):
         ((_, letters),), result = _parse(subscripts.replace(" ", ""), [(x := lift(operands[0])).value])
         return x.view(y.value) if set(letters) == set(result) and x.dtype == y.dtype else y
@@ -68,7 +79,20 @@ def _contract(subscripts: str, operands: Sequence[Value]) -> Value:
     terms = [_diagonals(sums.broadcast(x, tuple(sizes[each] for each in letters)), letters) for x, letters in terms]
     if len(terms) == 1:
         return _shaped(_summed(terms[0], result), result)
-    first, second = _summed(terms[0], result + terms[1][1]), _summed(terms[1], result + terms[0][1])
+
+    def kept(pair: tuple[int, ...]) -> list[str]:
+        needed = {*result, *(letter for place, term in enumerate(terms) if place not in pair for letter in term[1])}
+        return list(dict.fromkeys(letter for place in pair for letter in terms[place][1] if letter in needed))
+
+    while len(terms) > 2:  # by the number of axes, since an order that followed the sizes would need a plan for each
+        first, second = pair = min(combinations(range(len(terms)), 2), key=lambda pair: len(kept(pair)))
+        letters = kept(pair)
+        terms[first] = _of_two(terms[first], terms.pop(second), letters, sizes), letters
+    return _of_two(terms[0], terms[1], result, sizes)
+
+
+def _of_two(left: Term, right: Term, result: list[str], sizes: dict[str, int]) -> Value:
+    first, second = _summed(left, result + right[1]), _summed(right, result + left[1])
     shared = [letter for letter in first[1] if letter in second[1]]
     batch, inner = [letter for letter in shared if letter in result], [x for x in shared if x not in result]
     rows, columns = ([letter for letter in term[1] if letter not in shared] for term in (first, second))

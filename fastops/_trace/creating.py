@@ -51,7 +51,7 @@ def arange(start: Any = 0, stop: Any = None, step: Any = None, dtype: Any = None
     return places if is_whole and dtype is None else arithmetic.astype(places, _dtype(dtype))
 
 
-def _offsets(rows: Any, columns: Any) -> Any:
+def offsets(rows: Any, columns: Any) -> Any:
     """How far right of the diagonal each element lies."""
     down, across = (arange(checks.size("a size", size)) for size in (rows, rows if columns is None else columns))
     return np.subtract(across, down[:, None])
@@ -59,7 +59,7 @@ def _offsets(rows: Any, columns: Any) -> Any:
 
 @implements(np.eye)
 def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = None, order: str = "C", *, device: Any = None) -> Traced:
-    return arithmetic.astype(_offsets(N, M) == k, _dtype(dtype))
+    return arithmetic.astype(offsets(N, M) == k, _dtype(dtype))
 
 
 @implements(np.identity)
@@ -69,7 +69,7 @@ def identity(n: Any, dtype: Any = None) -> Traced:
 
 @implements(np.tri)
 def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> Traced:
-    return arithmetic.astype(_offsets(N, M) <= k, _dtype(dtype))
+    return arithmetic.astype(offsets(N, M) <= k, _dtype(dtype))
 
 
 @implements(np.array, np.asarray)

@@ -17,7 +17,7 @@ FUNCTIONS.update({np.shape: lambda x: x.shape, np.ndim: lambda x: x.ndim})
 FUNCTIONS[np.size] = lambda x, axis=None: x.size if axis is None else x.shape[axis]
 
 
-def _shape(given: Any, least: int = 0) -> Shape:
+def as_shape(given: Any, least: int = 0) -> Shape:
     sizes = given if isinstance(given, (tuple, list, np.ndarray)) else [given]
     return tuple(checks.size("a size", size, least) for size in sizes)
 
@@ -29,8 +29,8 @@ def _reshaped(x: Traced, shape: Shape) -> Traced:
 @implements(np.reshape)
 def reshape(x: Any, shape: Any, order: str = "C") -> Traced:
     if checks.choice("order", order, ("C", "F")) == "F":
-        return transpose(reshape(transpose(x), _shape(shape, -1)[::-1]))
-    x, shape = unread(x), _shape(shape, -1)
+        return transpose(reshape(transpose(x), as_shape(shape, -1)[::-1]))
+    x, shape = unread(x), as_shape(shape, -1)
     if open_axes := [axis for axis, size in enumerate(shape) if symbolic.same(size, -1)]:
         known = -prod(shape)
         if open_axes[1:] or symbolic.holds(known == 0) or not symbolic.holds(x.size % known == 0):
@@ -94,7 +94,7 @@ def expand_dims(x: Any, axis: Any) -> Traced:
 @implements(np.broadcast_to)
 def broadcast_to(x: Any, shape: Any) -> Traced:
     x = unread(x)
-    return x.view(sums.broadcast(x.value, _shape(shape)))
+    return x.view(sums.broadcast(x.value, as_shape(shape)))
 
 
 def _parts(arrays: Any) -> list[Traced]:

@@ -15,8 +15,19 @@ class Structure(NamedTuple):
 LEAF = Structure(None)
 
 
+class Composite:
+    """One thing that is made of several arrays and settings, which are the arguments of its class."""
+
+    shape: tuple[int, ...]
+
+    def parts(self) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+
 def flatten(thing: Any, leaves: list[Any], is_leaf: Callable[[Any], bool]) -> Structure:
     """Appends the leaves in order."""
+    if isinstance(thing, Composite):
+        return Structure(type(thing), None, tuple([flatten(part, leaves, is_leaf) for part in thing.parts()]))
     if is_leaf(thing):
         leaves.append(thing)
         return LEAF
@@ -36,7 +47,7 @@ def build(form: Structure, leaves: Iterator[Any]) -> Any:
     built = [build(part, leaves) for part in parts]
     if isinstance(keys, tuple):
         return dict(zip(keys, built))
-    return kind(*built) if hasattr(kind, "_fields") else kind(built)
+    return kind(*built) if hasattr(kind, "_fields") or issubclass(kind, Composite) else kind(built)
 
 
 def map_leaves(thing: Any, is_leaf: Callable[[Any], bool], convert: Callable[[Any], Any]) -> Any:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from functools import partialmethod
+from functools import partialmethod, reduce
+from importlib import import_module
 from math import prod
 from opcode import opname
+from operator import is_
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 from weakref import ref
 
@@ -20,42 +22,51 @@ from fastops._ops import shapes
 from fastops._support import checks, symbolic
 from fastops._support.arrays import BOOL, FLOAT64, INT64, Shape
 from fastops._trace.aliases import Memory
+from fastops._trace.structure import Composite
 from fastops._trace.tracer import ACTIVE, Tracer, users_frame
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # what each of NumPy's functions does in a trace
 OPERATORS = dict(
     add=np.add, sub=np.subtract, mul=np.multiply, truediv=np.divide, floordiv=np.floor_divide, mod=np.remainder,
-    pow=np.power, matmul=np.matmul, xor=np.bitwise_xor, **{"and": np.bitwise_and, "or": np.bitwise_or},
+    pow=np.power, matmul=np.matmul, xor=np.bitwise_xor, lshift=np.left_shift, rshift=np.right_shift,
+    **{"and": np.bitwise_and, "or": np.bitwise_or},
 )  # fmt: skip
 ONE_WAY_OPERATORS = dict(
     lt=np.less, le=np.less_equal, gt=np.greater, ge=np.greater_equal,
     neg=np.negative, pos=np.positive, abs=np.absolute, invert=np.invert,
 )  # fmt: skip
-METHODS = [
-    "sum",
-    "mean",
-    "var",
-    "std",
-    "max",
-    "min",
-    "argmax",
-    "argmin",
-    "dot",
-    "squeeze",
-    "swapaxes",
-    "take",
-    "ravel",
-    "copy",
-]
+METHODS = (
+    "all any argmax argmin argpartition argsort conj copy cumprod cumsum diagonal dot max mean min nonzero prod ravel "
+    "repeat round searchsorted squeeze std sum swapaxes take trace var"
+)
+# The modules with the rules that most models never use. They are imported when a function is first not found.
+FURTHER_RULES = ("special", "joining", "summaries", "ordering", "linalg")
+SPARSE_PRODUCTS = ("_matmul_dispatch", "_mul_dispatch")  # SciPy's methods, since and before 1.13
+SCIPY_UFUNCS: dict[str, Callable[..., Any]] = {}  # by their names in scipy.special
 
 
 def implements(*functions: Any) -> Callable[[Rule], Rule]:
+    """A name such as "np.linalg.vecdot" stands for a function that an older NumPy may lack."""
+
     def register(rule: Rule) -> Rule:
-        FUNCTIONS.update(dict.fromkeys(functions, rule))
+        for each in functions:
+            is_name = isinstance(each, str) and each.startswith("np.")
+            FUNCTIONS[
+                reduce(lambda at, name: getattr(at, name, each), each.split(".")[1:], np) if is_name else each
+            ] = rule
         return rule
 
     return register
+
+
+def rule_for(function: Any) -> Callable[..., Any] | None:
+    if function not in FUNCTIONS:
+        for name in FURTHER_RULES:
+            import_module(f"fastops._trace.{name}")
+        if getattr(sys.modules.get("scipy.special"), name := function.__name__, None) is function:
+            return SCIPY_UFUNCS.get(name)
+    return FUNCTIONS.get(function)
 
 
 class Operand:
@@ -82,6 +93,21 @@ class Operand:
     @property
     def T(self) -> Any:
         return self.transpose()
+
+    @property
+    def mT(self) -> Any:
+        return self.swapaxes(-1, -2)
+
+    @property
+    def real(self) -> Any:
+        return _call(np.real, self)
+
+    @property
+    def imag(self) -> Any:
+        return _call(np.imag, self)
+
+    def __array_namespace__(self, api_version: str | None = None) -> Any:
+        return np
 
     def __len__(self) -> int:
         if not self.shape:
@@ -114,6 +140,10 @@ class Operand:
         return _call(function, *args, **kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if ACTIVE.get() is not None and method == "at" and not isinstance(inputs[0], Operand):
+            raise TypeError(
+                f"{_name_of(ufunc.at)}: it can only write to a traced value, such as np.zeros(shape, like=x)"
+            )
         if ACTIVE.get() is not None and "out" in kwargs:
             caller = sys._getframe(1)
             # `array += x` rebinds the name, so its result may be a new value. A call with `out=` would lose it.
@@ -124,9 +154,13 @@ class Operand:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if ACTIVE.get() is None:
             return np.array(self._outside_trace(), dtype) if copy else np.asarray(self._outside_trace(), dtype)
+        if sys._getframe(1).f_code.co_name in SPARSE_PRODUCTS:  # SciPy then leaves `matrix @ x` to __rmatmul__
+            return np.empty((), object)
         raise TypeError(
             "a traced value has no contents yet, so it cannot become an array. Use it as it is, and join several with "
-            "np.stack. To index a plain array by it, write F.detach(table)[index]. To look at values, use fo.eager()"
+            "np.stack. To index a plain array by it, write F.detach(table)[index], and to write it into one, make that "
+            "with np.zeros(shape, like=x). For code that needs real arrays there is fo.custom_op, and to look at "
+            "values, fo.eager()"
         )
 
     if TYPE_CHECKING:  # the methods and operators that are added below
@@ -137,23 +171,36 @@ class Operand:
 def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if ACTIVE.get() is None:
         return function(*_plain(args), **{name: _plain(value) for name, value in kwargs.items()})
-    owner = getattr(function, "__self__", None)
-    name = f"np.{owner.__name__}.{function.__name__}" if isinstance(owner, np.ufunc) else f"np.{function.__name__}"
-    name = name.replace("np.", "np.linalg.") if "linalg" in str(getattr(function, "__module__", "")) else name
-    if function not in FUNCTIONS:
-        raise TypeError(
-            f"{name} cannot be traced. Write it with the operations that docs/tracing.md lists, "
-            "or compute it outside and pass the result in"
-        )
+    name = _name_of(function)
+    if (rule := rule_for(function)) is None:
+        raise _untraceable(function)
     if kwargs.pop("out", None) is not None:
         raise TypeError(f"{name}: out= cannot be traced; use the result instead, as in y = {name}(...)")
     with checks.blaming(name):
         try:
-            return FUNCTIONS[function](*args, **kwargs)
+            return rule(*args, **kwargs)
         except TypeError as error:
             if error.__traceback__ and error.__traceback__.tb_next is None:  # the rule has no such argument
                 raise TypeError(f"cannot be traced with these arguments; it {str(error).partition('() ')[2]}") from None
             raise
+
+
+def _name_of(function: Any) -> str:
+    owner, module = getattr(function, "__self__", None), str(getattr(function, "__module__", ""))
+    if isinstance(owner, np.ufunc):
+        return f"{_name_of(owner)}.{function.__name__}"
+    if isinstance(function, np.ufunc) and getattr(np, function.__name__, None) is not function:
+        return function.__name__  # SciPy's
+    return next((f"np.{part}." for part in ("linalg", "fft") if part in module), "np.") + function.__name__
+
+
+def _untraceable(function: Any) -> TypeError:
+    name = _name_of(function)
+    is_complex = name.startswith("np.fft.") or name in ("np.linalg.eig", "np.linalg.eigvals")
+    return TypeError(
+        f"{name} cannot be traced{', since complex numbers cannot' if is_complex else ''}. Wrap the NumPy code that "
+        "needs it in fo.custom_op, or write it with other functions; docs/tracing.md lists what is not taken"
+    )
 
 
 def _plain(value: Any) -> Any:
@@ -171,7 +218,7 @@ def _add_methods() -> None:
         setattr(Operand, f"__r{name}__", lambda self, other, function=function: _call(function, other, self))
     for name, function in ONE_WAY_OPERATORS.items():
         setattr(Operand, f"__{name}__", method(function))
-    for name in METHODS:
+    for name in METHODS.split():
         setattr(Operand, name, method(getattr(np, name)))
 
 
@@ -181,12 +228,14 @@ _add_methods()
 class Traced(Operand):
     """Stands for an array in a trace."""
 
-    __slots__ = ("memory", "scope", "value")
+    __slots__ = ("memory", "origin", "scope", "seen", "value")
 
     def __init__(self, value: Value, owner: str = "") -> None:
         """`owner` names what it is, if NumPy would write into state that outlives the call."""
         self.value, self.scope = value, active().scope
         self.memory = Memory(value, owner) if owner else None  # otherwise made when it is first shared or written
+        self.seen = 0  # of that memory's writes, which are known not to have made it stale
+        self.origin: tuple[Value, Any] | None = None  # what it is an item of, and under which key
 
     @property
     def shape(self) -> Shape:  # type: ignore[override]
@@ -200,7 +249,7 @@ class Traced(Operand):
         """Another value that in NumPy would share this one's memory. One of shape () is a scalar there, and a copy."""
         self.memory = self.memory or Memory(self.value)
         other = Traced(value)
-        other.memory = self.memory
+        other.memory, other.seen = self.memory, self.seen
         return other if value.shape else Traced(lift(other).value)
 
     def _overwrite(self, other: Any, *, ufunc: np.ufunc) -> Traced:
@@ -208,11 +257,36 @@ class Traced(Operand):
         if not self.shape:  # NumPy's scalars never change
             return result
         self.memory = self.memory or Memory(self.value)
-        if self.memory.owner:
+        if self.memory.owner and not (self.origin and active().is_buffer(self.origin[0])):
             raise _writes_outside(self.memory.owner)
         result = _fitted(result, self)
-        self.memory.overwrite(self.value, _users_line())
+        self.memory.writes.append((self.value, _users_line()))
+        self.memory.pending = self.origin and (result.value, *self.origin)
         return result
+
+    def assign(self, new: Value, written: Value | None = None) -> None:
+        """Gives it a new value, which differs from the old one in the view `written`, or anywhere."""
+        tracer = active()
+        if self.scope is not tracer.scope:
+            raise TypeError("the body of F.scan or F.cond cannot write to what was made outside it; return or carry it")
+        if self.memory is not None:
+            if self.memory.owner and not tracer.is_buffer(self.value):
+                raise _writes_outside(self.memory.owner)
+            if self.memory.owner and tracer.graph.is_serving:
+                raise TypeError(
+                    f"{_users_line()}: a predictor or a file cannot change a buffer; write only if self.training"
+                )
+            new = shapes.distinct(new)
+            self.memory.successors[new] = self.memory.successors.get(self.value, self.value)
+            self.memory.writes.append((written or self.value, _users_line()))
+            self.seen, self.memory.pending = len(self.memory.writes), None
+        self.value, self.origin = new, None
+
+    def take_back(self, key: Any, item: Any) -> None:
+        """`x[key] += y` marks the item as overwritten, and then assigns it, which makes x whole again."""
+        pending = self.memory and isinstance(item, Traced) and self.memory.pending
+        if self.memory and pending and all(map(is_, pending, (item.value, self.value, key))):
+            self.memory.writes.pop()
 
     def _in_trace(self, tracer: Tracer) -> Traced:
         if self.scope not in tracer.open_scopes:
@@ -248,15 +322,24 @@ class Traced(Operand):
 
     __int__ = __index__ = __complex__ = __round__ = item = tolist = __float__
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise TypeError(
-            "a traced value cannot be changed in place. Make a new one, with np.where, np.concatenate or np.pad"
-        )
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if ACTIVE.get() is None:
+            self._outside_trace()
+        self.take_back(key, value)
+        FUNCTIONS["write"](self, key, value)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, axis: int = -1, kind: str | None = None) -> None:
+        self[...] = _call(np.sort, self, axis, kind)
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"a traced value has no attribute {name!r}")
-        raise UntraceableAttribute(f"ndarray.{name} cannot be traced. Use the operations that docs/tracing.md lists")
+        raise UntraceableAttribute(
+            f"ndarray.{name} cannot be traced. Wrap the NumPy code that needs it in fo.custom_op"
+        )
 
     def __deepcopy__(self, _: object = None) -> Traced:
         return self if ACTIVE.get() is None else Traced(lift(self).value)
@@ -292,7 +375,7 @@ def _fitted(result: Traced, target: Traced | np.ndarray) -> Traced:
 def _writes_outside(owner: str) -> TypeError:
     return TypeError(
         f"{_users_line()}: an in-place operator would change {owner}, which traced code cannot do. "
-        "For a new value write x = x + y; to keep it, return it and assign it outside"
+        "For a new value write x = x + y. To keep it, return it; or for a buffer write self.name[...] = x"
     )
 
 
@@ -316,7 +399,8 @@ def check_overwritten(tracer: Tracer) -> None:
 def _stale(write: str, how: str) -> TypeError:
     return TypeError(
         f"{write} changes an array in place, and {how} {_users_line()}. NumPy would show the change there, and a "
-        "trace cannot. Write y = x + 1 for x += 1, and go on with y wherever you mean the new value"
+        "trace cannot. Write y = x + 1 for x += 1, or write to y = x.copy(), and go on with y wherever you mean the "
+        "new value"
     )
 
 
@@ -356,8 +440,10 @@ def operand(x: Any, name: str = "an operand") -> Traced | np.ndarray:
         check_overwritten(tracer)
     if isinstance(x, Operand):
         x = x._in_trace(tracer)
-        if x.memory and x.memory.lines and (write := x.memory.last_write(x.value)):
-            raise _stale(write, "its old value is read through another name, a list or a view at")
+        if x.memory and x.seen < len(x.memory.writes):
+            if write := x.memory.last_write(x.value, x.seen):
+                raise _stale(write, "its old value is read through another name, a list or a view at")
+            x.seen = len(x.memory.writes)
         return x
     if isinstance(x, symbolic.Size):
         return np.array(bool(x)) if isinstance(x, bool) else cast(np.ndarray, Number(x))
@@ -367,6 +453,8 @@ def operand(x: Any, name: str = "an operand") -> Traced | np.ndarray:
         parts = alike(x)
         stacked = shapes.concatenate(*(shapes.reshape(part.value, (1, *part.shape)) for part in parts), axis=0)
         return Traced(stacked)
+    if isinstance(x, Composite) or checks.is_sparse(x):
+        raise TypeError("a sparse matrix can only be multiplied, as in A @ x, x @ A, FC and F.linear")
     return checks.real_array(name, x)
 
 

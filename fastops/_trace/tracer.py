@@ -57,6 +57,7 @@ class Tracer:
         self.frozen: dict[int, Prepared] = {}  # by the ids of predictors' arrays
         self.parameters: dict[Any, Value] = {}  # by Parameter, of those that are not frozen
         self.buffers: dict[int, Value] = {}  # by the id of the array
+        self.writable: dict[int, tuple[Any, Value]] = {}  # by the same: users' traced value of one, and its first value
         self.streams: dict[Any, None] = {}  # in the order in which they take new keys
         self.refreshes: list[Callable[[], object]] = []  # to be called before each run
         self.editable: set[Value] = set()  # the held arrays of users', which may change between forward and backward
@@ -82,6 +83,10 @@ class Tracer:
         if id(array) not in self.buffers:
             self.buffers[id(array)] = self._held_buffer(array)
         return self.buffers[id(array)]
+
+    def is_buffer(self, value: Value) -> bool:
+        """Whether it is the present value of a buffer that may be written."""
+        return any(x.value is value for x, _ in self.writable.values())
 
     def _held_buffer(self, array: np.ndarray) -> Value:
         """Kernels read one of an odd dtype from a copy."""

@@ -8,14 +8,37 @@ KERNEL(check_indices, {
     dim size, least, limit;
     guard check;
 }) {
-    for (dim i = 0; i < p->size; i++) {
-        const dim index = p->x[i];
-        if (index < p->least || index >= p->limit) {
-            fail(&p->check, i, index);
-            return;
-        }
-        p->y[i] = index < 0 ? index + p->limit : index;
+    const dim *x = p->x, size = p->size, least = p->least, limit = p->limit;
+    dim *y = p->y, any_outside = 0;
+    for (dim i = 0; i < size; i++) {
+        const dim index = x[i];
+        any_outside |= (index < least) | (index >= limit);
+        y[i] = index < 0 ? (dim)((uint64_t)index + (uint64_t)limit) : index;
     }
+    for (dim i = 0; any_outside && i < size; i++) {
+        if (x[i] < least || x[i] >= limit) fail(&p->check, i, x[i]), any_outside = 0;
+    }
+}
+
+// The places of the first `count` elements that are not zero. If there are fewer, zeros follow.
+KERNEL(nonzero, {
+    const real *x;
+    dim *y;
+    dim size, count;
+}) {
+    dim found = 0;
+    FOR_VECTORS (i, n, 0, p->size) {
+        real values[LANES];
+        uint8_t lanes[LANES] = {0};
+        const dim more = min_dim(vlist_nonzeros(values, lanes, vload_n(p->x + i, n), 0), p->count - found);
+        dim *restrict y = p->y + found;
+        if (found + LANES <= p->count)
+            for (int j = 0; j < LANES; j++) y[j] = i + lanes[j];
+        else
+            for (dim j = 0; j < more; j++) y[j] = i + lanes[j];
+        found += more;
+    }
+    while (found < p->count) p->y[found++] = 0;
 }
 
 // Lists the distinct indices other than -1 in `rows`, and then -1s. `places` has each index's place in
@@ -87,6 +110,12 @@ KERNEL(sort_by_block, {
 
 // With `lost`, the sum carries its rounding error along.
 INLINE void add_row(real *y, real *lost, const real *x, dim columns) {
+    if (columns == 1) { // a partial vector could not be forwarded to the next load
+        const real before = *y, term = lost ? *x + *lost : *x, error = term - ((before + term) - before);
+        if (lost) *lost = isfinite(error) ? error : 0;
+        *y = before + term;
+        return;
+    }
     FOR_VECTORS (j, n, 0, columns) {
         const vec before = vload_n(y + j, n);
         vec term = vload_n(x + j, n);
@@ -98,6 +127,15 @@ INLINE void add_row(real *y, real *lost, const real *x, dim columns) {
         vstore_n(y + j, before + term, n);
     }
 }
+
+// In `scatter_add`: each position i among the indices whose row the task owns.
+#define FOR_OWN_INDICES(i, row)                                                                              \
+    for (dim stretch = 0; stretch < p->stretches; stretch++)                                                 \
+        for (dim first = stretch * (blocks + 1) + block, at = p->order ? p->starts[first] : 0,               \
+                 end = p->order ? p->starts[first + 1] : l.count, i, row;                                    \
+             at < end; at++)                                                                                 \
+            if (i = p->order ? p->order[at] : at, row = l.indices[i],                                        \
+                row >= rows.start && row < rows.end && row != p->ignored)
 
 // The gradient of `take`. A task owns a block of rows of some tables, and adds to them in the indices' order,
 // so the bits do not follow the threads.
@@ -112,23 +150,67 @@ KERNEL(scatter_add, {
     const dim blocks = ceil_div(l.rows, l.block), block = task % blocks;
     const span rows = block_of(block, l.block, l.rows),
                tables = block_of(task / blocks, p->table_block, l.tables);
+    const int clears_all =
+        length(rows) * blocks <= l.count; // of `lost`; else only the rows that are added to
     for (dim table = tables.start; table < tables.end; table++) {
+        const real *x = l.x + table * l.count * l.columns;
         real *y = l.y + table * l.rows * l.columns, *lost = p->lost ? p->lost + (y - l.y) : NULL;
         zero_run(y + rows.start * l.columns, length(rows) * l.columns);
-        for (int adds = !lost; adds < 2; adds++) { // first it clears what it needs of `lost`
-            for (dim stretch = 0; stretch < p->stretches; stretch++) {
-                const dim *starts =
-                    p->order ? p->starts + stretch * (blocks + 1) + block : (dim[]){0, l.count};
-                for (dim at = starts[0]; at < starts[1]; at++) {
-                    const dim i = p->order ? p->order[at] : at, row = l.indices[i], place = row * l.columns;
-                    if (row < rows.start || row >= rows.end || row == p->ignored) continue;
-                    if (adds)
-                        add_row(y + place, lost ? lost + place : NULL,
-                                l.x + (table * l.count + i) * l.columns, l.columns);
-                    else
-                        zero_run(lost + place, l.columns);
-                }
-            }
+        if (lost && clears_all) zero_run(lost + rows.start * l.columns, length(rows) * l.columns);
+        if (lost && !clears_all) {
+            FOR_OWN_INDICES (i, row) zero_run(lost + row * l.columns, l.columns);
+        }
+        FOR_OWN_INDICES (i, row)
+            add_row(y + row * l.columns, lost ? lost + row * l.columns : NULL, x + i * l.columns, l.columns);
+    }
+}
+
+enum { SCATTER_SET, SCATTER_ADD, SCATTER_MAX, SCATTER_MIN }; // as in fastops/_ops/writes.py
+typedef dim __attribute__((may_alias)) integer_item;
+
+INLINE void combine_row(const int KIND, const int INTEGERS, item *restrict y, const item *restrict x,
+                        dim columns) {
+    for (dim j = 0; j < columns; j++) {
+        if (INTEGERS) {
+            const dim a = ((integer_item *)y)[j], b = ((const integer_item *)x)[j];
+            ((integer_item *)y)[j] = KIND == SCATTER_ADD   ? (dim)((uint64_t)a + (uint64_t)b)
+                                     : KIND == SCATTER_MAX ? max_dim(a, b)
+                                                           : min_dim(a, b);
+        } else {
+            const real a = y[j], b = x[j], extreme = KIND == SCATTER_MAX ? (b > a ? b : a) : (b < a ? b : a);
+            y[j] = KIND == SCATTER_SET || b != b ? b : extreme;
         }
     }
+}
+
+INLINE void scatter_block(const int KIND, const int INTEGERS, const lookup l, span tables, span rows) {
+    for (dim table = tables.start; table < tables.end; table++) {
+        const item *x = l.x + table * l.count * l.columns;
+        item *y = l.y + table * l.rows * l.columns;
+        for (dim i = 0; i < l.count; i++) {
+            const dim row = l.indices[i];
+            if (row < rows.start || row >= rows.end) continue;
+            if (l.columns == 1)
+                combine_row(KIND, INTEGERS, y + row, x + i, 1);
+            else
+                combine_row(KIND, INTEGERS, y + row * l.columns, x + i * l.columns, l.columns);
+        }
+    }
+}
+
+// Combines the rows of x into y at the indices, in their order. Floats are added by `scatter_add` instead.
+KERNEL(scatter, {
+    lookup l;
+    dim table_block, kind, is_integer;
+}) {
+    const span rows = next_block(&task, p->l.block, p->l.rows),
+               tables = block_of(task, p->table_block, p->l.tables);
+    if (p->kind == SCATTER_SET)
+        scatter_block(SCATTER_SET, 0, p->l, tables, rows);
+    else if (FO_REAL_BITS == 64 && p->is_integer)
+        scatter_block((int)p->kind, 1, p->l, tables, rows);
+    else if (p->kind == SCATTER_MAX)
+        scatter_block(SCATTER_MAX, 0, p->l, tables, rows);
+    else
+        scatter_block(SCATTER_MIN, 0, p->l, tables, rows);
 }

@@ -55,7 +55,7 @@ NOINLINE void run_step(const map_step *step, const map_place *places, dim count,
     vec x[BUNCH], decay[BUNCH];
     switch (step->operation) {
         REAL_OPERATIONS(MAP_CASE)
-        INTEGER_OPERATIONS(MAP_CASE)
+        WIDE_OPERATIONS(MAP_CASE)
         BUNCHED_CASE(softplus, vsoftplus_each(N, x))
         BUNCHED_CASE(gelu, vgelu_each(N, 0, x))
         BUNCHED_CASE(gelu_slope, vgelu_each(N, 1, x))
@@ -164,4 +164,16 @@ KERNEL(combine, {
     span s = block_of(task, q.block, q.size);
     FOR_VECTORS (i, n, s.start, s.end)
         vstore_n(q.y + i, finish(&q.post, q.x ? vload_n(q.x + i, n) : vzero(), i, 0, n), n);
+}
+
+// Conditions as NumPy's bools.
+KERNEL(to_bools, {
+    const real *x;
+    uint8_t *y;
+    dim size, block;
+}) {
+    const span s = block_of(task, p->block, p->size);
+    const real *restrict x = p->x;
+    uint8_t *restrict y = p->y;
+    for (dim i = s.start; i < s.end; i++) y[i] = x[i] != 0;
 }

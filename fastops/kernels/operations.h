@@ -3,6 +3,7 @@
 #define FASTOPS_OPERATIONS_H
 
 #include "epilogue.h"
+#include "fastops/simd/special.h"
 
 // The settings of an activation.
 typedef struct {
@@ -64,7 +65,7 @@ INLINE vec binary_cross_entropy_slope(vec x, vec on, vec off) {
 INLINE vec condition(vmask m) { return vselect(m, vset(1), vzero()); }
 
 // Each entry is (name, vectors to a turn of its loop, its value from the operands a, b, c and the settings
-// s). fastops/_ops/elementwise.py and activations.py have their gradients, under the same names.
+// s). fastops/_ops/elementwise.py, activations.py and special.py have their gradients, under the same names.
 // clang-format off
 #define REAL_OPERATIONS(X) \
     X(copy, 4, a) \
@@ -98,6 +99,21 @@ INLINE vec condition(vmask m) { return vselect(m, vset(1), vzero()); }
     X(power, 1, vpow(a, b)) \
     X(sin, 1, vsine(a, 0)) \
     X(cos, 1, vsine(a, 1)) \
+    X(floor, 2, vfloor(a)) \
+    X(rint, 2, vrint(a)) \
+    X(copysign, 2, vcopysign(a, b)) \
+    X(nextafter, 1, vnextafter(a, b)) \
+    X(scaled_log, 1, vscaled_log(a, s.alpha)) \
+    X(exp2, 1, vexp2(a)) \
+    X(hypot, 1, vhypot(a, b)) \
+    X(arctan2, 1, varctan2(a, b)) \
+    X(arcsin, 1, varctan2(a, vcomplement(a))) \
+    X(arccos, 1, varctan2(vcomplement(a), a)) \
+    X(sinh, 1, vsinh(a)) \
+    X(cosh, 1, vcosh(a)) \
+    X(arcsinh, 1, varcsinh(a)) \
+    X(arccosh, 1, varccosh(a)) \
+    X(erfc, 1, verfc(a)) \
     X(relu, 4, relu(a)) \
     X(relu_grad, 4, relu_grad(b, a)) \
     X(softplus_gate, 1, vchained(b, b * -vexpm1(-a))) \
@@ -122,8 +138,15 @@ INLINE vec condition(vmask m) { return vselect(m, vset(1), vzero()); }
 #define BUNCHED_OPERATIONS(X) X(softplus, , ) X(softplus_grad, , ) X(gelu, , ) X(gelu_slope, , )
 
 #if FO_REAL_BITS == 64
-// int64 values travel as the bits of doubles, and wrap around as NumPy's do.
-#define INTEGER_OPERATIONS(X) \
+// These are only in float64. int64 values travel as the bits of doubles, and wrap around as NumPy's do.
+#define WIDE_OPERATIONS(X) \
+    X(gammaln, 1, vgammaln(a)) \
+    X(polygamma, 1, vpolygamma(a, (int)s.alpha[0])) \
+    X(integer_bitwise_and, 2, (vec)((vbits)a & (vbits)b)) \
+    X(integer_bitwise_or, 2, (vec)((vbits)a | (vbits)b)) \
+    X(integer_bitwise_xor, 2, (vec)((vbits)a ^ (vbits)b)) \
+    X(integer_left_shift, 1, (vec)((vbits)a << ((vbits)b & 63) & (vbits)((vbits)b < 64))) \
+    X(integer_right_shift, 1, (vec)((vintegers)a >> (((vintegers)b | ((vbits)b > 63)) & 63))) \
     X(integer_add, 1, (vec)((vbits)a + (vbits)b)) \
     X(integer_subtract, 1, (vec)((vbits)a - (vbits)b)) \
     X(integer_multiply, 1, (vec)((vbits)a * (vbits)b)) \
@@ -148,10 +171,10 @@ NOINLINE vec divide_integers(vec dividends, vec divisors, int wants_remainder) {
     return (vec)a;
 }
 #else
-#define INTEGER_OPERATIONS(X)
+#define WIDE_OPERATIONS(X)
 #endif
 
-#define OPERATIONS(X) REAL_OPERATIONS(X) BUNCHED_OPERATIONS(X) INTEGER_OPERATIONS(X)
+#define OPERATIONS(X) REAL_OPERATIONS(X) BUNCHED_OPERATIONS(X) WIDE_OPERATIONS(X)
 #define OPERATION_NUMBER(name, turn, value) OPERATION_##name,
 #define OPERATION_NAME(name, turn, value) #name " "
 

@@ -109,6 +109,32 @@ KERNEL(adam, {
     }
 }
 
+// RATE_BETA1 is the momentum, and RATE_BETA2 is alpha.
+KERNEL(rmsprop, {
+    real *w, *square, *velocity; // no velocity: no momentum
+    const real *grad;
+    const double *rates;
+    updating u;
+}) {
+    const rmsprop_args q = *p;
+    const double decay = q.rates[RATE_DECAY], momentum = q.rates[RATE_BETA1], alpha = q.rates[RATE_BETA2];
+    const vec minus_lr = vset((real)-q.rates[RATE_LR]), eps = vset((real)q.rates[RATE_EPS]);
+    FOR_UPDATES (i, n, shift, q.u, q.w, q.square, q.velocity) {
+        const dim at = i + shift;
+        vec w = vload_n(q.w + at, n), g = vload_n(q.grad + i, n);
+        if (decay != 0) g = vfma(vset((real)decay), w, g);
+        const vec square =
+            vfma(vset((real)(1 - alpha)) * g, g, vset((real)alpha) * vload_n(q.square + at, n));
+        vstore_n(q.square + at, square, n);
+        g /= vsqrt(square) + eps;
+        if (q.velocity && momentum != 0) {
+            g = vfma(vset((real)momentum), vload_n(q.velocity + at, n), g);
+            vstore_n(q.velocity + at, g, n);
+        }
+        vstore_n(q.w + at, vfma(minus_lr, g, w), n);
+    }
+}
+
 // Scales a gradient by max_norm / (norm + 1e-6), where that is below 1.
 KERNEL(clip, {
     real *grad;

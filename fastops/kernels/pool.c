@@ -80,6 +80,26 @@ KERNEL(max_pool, { maxima m; }) {
         max_rows(ONLY_MAXIMA, p->m, rows);
 }
 
+// y = x at the `places` of max_pool, for a second derivative.
+KERNEL(take_maxima, {
+    pooling g;
+    const real *x, *places;
+    real *y;
+}) {
+    const pooling g = p->g;
+    const span rows = block_of(task, g.row_block, g.images * g.out_height);
+    for (dim row = rows.start; row < rows.end; row++) {
+        const dim top = row / g.out_height * g.height + g.down[row % g.out_height].start;
+        for (dim column = 0; column < g.out_width; column++) {
+            const real *corner = p->x + (top * g.width + g.across[column].start) * g.channels;
+            for (dim c = 0, at = (row * g.out_width + column) * g.channels; c < g.channels; c++, at++) {
+                const int32_t place = (int32_t)p->places[at], widest = (int32_t)g.widest;
+                p->y[at] = corner[(place / widest * g.width + place % widest) * g.channels + c];
+            }
+        }
+    }
+}
+
 KERNEL(average_pool, {
     pooling g;
     const real *x;

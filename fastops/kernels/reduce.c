@@ -2,16 +2,25 @@
 #include "epilogue.h"
 #include "long_sum.h"
 
-enum { REDUCE_SUM, REDUCE_MAX, REDUCE_MIN }; // as in fastops/_plan/reduce.py
+enum { REDUCE_SUM, REDUCE_MAX, REDUCE_MIN, REDUCE_PRODUCT }; // as in fastops/_plan/reduce.py
 
-// Each lane's sum, or in `run` its extreme and in `total` any NaN that it has met.
+// Each lane's sum, or in `run` its product; or there its extreme, and in `total` any NaN that it has met.
 INLINE long_sum start_reducing(const int KIND) {
-    return (long_sum){vzero(), vset(KIND == REDUCE_SUM ? 0 : KIND == REDUCE_MAX ? -INFINITY : INFINITY), 0};
+    return (long_sum){vzero(),
+                      vset(KIND == REDUCE_SUM       ? 0
+                           : KIND == REDUCE_PRODUCT ? 1
+                           : KIND == REDUCE_MAX     ? -INFINITY
+                                                    : INFINITY),
+                      0};
 }
 
 INLINE void reduce_term(const int KIND, long_sum *s, vec term) {
     if (KIND == REDUCE_SUM) {
         add_term(s, term);
+        return;
+    }
+    if (KIND == REDUCE_PRODUCT) {
+        s->run *= term;
         return;
     }
     s->run = KIND == REDUCE_MAX ? vmax(term, s->run) : vmin(term, s->run),
@@ -23,7 +32,9 @@ INLINE vec reduced_lanes(const int KIND, long_sum s) {
 }
 
 INLINE vec reduce_pair(const int KIND, vec a, vec b) {
-    return KIND == REDUCE_SUM ? a + b : vif_nan(a, a, KIND == REDUCE_MAX ? vmax(a, b) : vmin(a, b));
+    return KIND == REDUCE_SUM       ? a + b
+           : KIND == REDUCE_PRODUCT ? a * b
+                                    : vif_nan(a, a, KIND == REDUCE_MAX ? vmax(a, b) : vmin(a, b));
 }
 
 // Reduces VECTORS vectors of each row. No prefetcher follows so many rows, so it draws in those further
@@ -134,6 +145,10 @@ INLINE real reduce_row(const int KIND, const real *x, dim length) {
     }
     FOR_VECTORS (j, n, start, length) reduce_term(KIND, &sum, vfirst(vload_n(x + j, n), n, idle));
     if (KIND == REDUCE_SUM) return whole_sum(sum);
+    if (KIND == REDUCE_PRODUCT) {
+        for (int i = 1; i < LANES; i++) sum.run[0] *= sum.run[i];
+        return sum.run[0];
+    }
     return (KIND == REDUCE_MAX ? vlargest(sum.run) : -vlargest(-sum.run)) + vsum(sum.total);
 }
 
@@ -194,8 +209,23 @@ KERNEL(reduce, {
         reduce_block(REDUCE_SUM, p->r, p->x, p->y, task);
     else if (p->r.kind == REDUCE_MAX)
         reduce_block(REDUCE_MAX, p->r, p->x, p->y, task);
-    else
+    else if (p->r.kind == REDUCE_MIN)
         reduce_block(REDUCE_MIN, p->r, p->x, p->y, task);
+    else
+        reduce_block(REDUCE_PRODUCT, p->r, p->x, p->y, task);
+}
+
+// Sums and products wrap around, as NumPy's do.
+INLINE dim reduce_integer_run(const int KIND, const dim *x, dim step, dim count) {
+    dim result = KIND == REDUCE_MAX ? INT64_MIN : KIND == REDUCE_MIN ? INT64_MAX : KIND == REDUCE_PRODUCT;
+    for (dim i = 0; i < count; i++) {
+        const dim value = x[i * step];
+        if (KIND == REDUCE_SUM) result = (dim)((uint64_t)result + (uint64_t)value);
+        if (KIND == REDUCE_PRODUCT) result = (dim)((uint64_t)result * (uint64_t)value);
+        if (KIND == REDUCE_MAX) result = max_dim(result, value);
+        if (KIND == REDUCE_MIN) result = min_dim(result, value);
+    }
+    return result;
 }
 
 KERNEL(reduce_integers, {
@@ -203,18 +233,17 @@ KERNEL(reduce_integers, {
     dim *y;
     reduction r;
 }) {
+    if (FO_REAL_BITS == 32) return;
     const reduction r = p->r;
     const reduction_task t = open_reduction(&r, task);
     for (dim i = t.outer.start; i < t.outer.end; i++) {
         for (dim j = t.inner.start; j < t.inner.end; j++) {
-            dim result = r.kind == REDUCE_SUM ? 0 : r.kind == REDUCE_MAX ? INT64_MIN : INT64_MAX;
-            for (dim step = t.steps.start; step < t.steps.end; step++) {
-                const dim value = p->x[i * r.x_outer + step * r.x_step + j];
-                result = r.kind == REDUCE_SUM   ? (dim)((uint64_t)result + (uint64_t)value)
-                         : r.kind == REDUCE_MAX ? max_dim(result, value)
-                                                : min_dim(result, value);
-            }
-            p->y[(i * t.splits + t.split) * r.inner + j] = result;
+            const dim *x = p->x + i * r.x_outer + t.steps.start * r.x_step + j, count = length(t.steps);
+            p->y[(i * t.splits + t.split) * r.inner + j] =
+                r.kind == REDUCE_SUM   ? reduce_integer_run(REDUCE_SUM, x, r.x_step, count)
+                : r.kind == REDUCE_MAX ? reduce_integer_run(REDUCE_MAX, x, r.x_step, count)
+                : r.kind == REDUCE_MIN ? reduce_integer_run(REDUCE_MIN, x, r.x_step, count)
+                                       : reduce_integer_run(REDUCE_PRODUCT, x, r.x_step, count);
         }
     }
 }

@@ -610,6 +610,8 @@ class Layer:
     def _clean_arguments(self, args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, StaticArguments | None]:
         """The arrays of a call, and all else about it that a plan depends on."""
         with checks.blaming(self.name):
+            if checks.is_sparse(args[0]):
+                return arguments.split(args, {})
             tuples.check_argument(args[0])
             return (arguments.native_array("x", args[0]),), None
 
@@ -630,10 +632,14 @@ class Layer:
         return stages.plan((native.signature(arrays), static, taps), arrays, record, build)
 
     def _inputs_for(self, arrays: Arrays) -> list[Value | None]:
-        """Only a Module has a use for integers and bools. Other layers follow the function rule."""
+        """Integers and bools are for a Module or a sparse matrix. Other layers follow the function rule."""
         dtype, inputs = self.dtype, list[Value | None]()
         for x in arrays:
-            if x is None or self._is_module or (x.dtype.kind != "f" and self._holds_modules()):
+            if (
+                x is None
+                or self._is_module
+                or (x.dtype.kind != "f" and (len(arrays) > self._input_count or self._holds_modules()))
+            ):
                 inputs.append(arguments.input_for(x, dtype))
             else:
                 inputs.append(Value(x.shape, checks.compute_dtype([np.empty(0, x.dtype)])))

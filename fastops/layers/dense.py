@@ -11,6 +11,7 @@ from fastops._ops import products, shapes
 from fastops._run.arguments import Arrays
 from fastops._support import checks, symbolic
 from fastops._support.arrays import Shape
+from fastops._trace import sparse
 from fastops.layers import tuples
 from fastops.layers.base import Layer
 from fastops.layers.sizes import sizes
@@ -54,8 +55,18 @@ class FC(Layer):
     def _describe(self, x: Value) -> Value:
         (rows, features), (weight, bias) = products.split_rows(x.shape, self.in_num_col_dims), self._state_values()
         if not symbolic.agree(features, self.in_features):
-            raise ValueError(f"x must have {self.in_features} values in a row, got {features} (shape {x.shape})")
+            fits_last = x.ndim > 2 and symbolic.holds(x.shape[-1] == self.in_features)
+            advice = "; to apply it to the last axis, make it with in_num_col_dims=-1" if fits_last else ""
+            raise ValueError(
+                f"x must have {self.in_features} values in a row, got {features} (shape {x.shape}){advice}"
+            )
         return products.product(shapes.reshape(x, (*rows, features)), shapes.swap_last_two(weight), bias)
+
+    def _describe_checked(self, args: Arrays) -> Value:
+        if not sparse.is_sparse(args[0]):
+            return super()._describe_checked(args)
+        self._check_state(self.dtype)
+        return sparse.linear(args[0], *self._state_values())
 
     def _sizes_for(self, x: Shape, y: Shape) -> dict[str, int]:
         rows = prod(y[:-1])

@@ -109,7 +109,9 @@ class Module(Layer, built_in=True):
         with checks.blaming(name):
             leaves: list[Any] = []
             form = structure.flatten((args, kwargs), leaves, arguments.is_data)
-            found = [x if isinstance(x, float) else traced.operand(x, "an argument") for x in leaves]
+            found = [
+                x if isinstance(x, float) or checks.is_sparse(x) else traced.operand(x, "an argument") for x in leaves
+            ]
             # One without parameters or a dtype of its own follows its arguments, as a built-in layer does.
             widths = [x.dtype for x in found if isinstance(x, Traced) and x.dtype.kind == "f"]
             dtype = (
@@ -195,7 +197,7 @@ class BuiltInModule(Module):
 
 
 def _as_argument(x: Traced | np.ndarray | float, dtype: np.dtype) -> Any:
-    if isinstance(x, float):
+    if isinstance(x, float) or checks.is_sparse(x):
         return x
     if x.dtype.kind != "f":
         return Traced(traced.lift(x).value)

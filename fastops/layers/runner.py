@@ -85,7 +85,7 @@ class Runner:
                 raise RuntimeError(
                     f"{name}: cannot run backward: since the forward, a custom layer has run or changed mode"
                 )
-            if not isinstance(wanted, tuple):
+            if not isinstance(wanted, tuple) or len(wanted) < len(plan.is_argument):  # as a sparse matrix has parts
                 wanted = plan.is_argument if wanted else (False,) * len(plan.is_argument)
             try:
                 if taps is None and dy is not None and plan.results.structure is LEAF and not plan.results.taps:

@@ -14,7 +14,7 @@ from weakref import WeakSet
 from fastops._core import native
 from fastops._ops.elementwise import cast
 from fastops._run.calls import tracing
-from fastops._support.arrays import BOOL, INT64
+from fastops._support.arrays import BOOL, FLOAT32, FLOAT64, INT64
 from fastops._trace.traced import Traced
 from fastops._trace.tracer import ACTIVE, Tracer
 from fastops.layers.base import Layer
@@ -45,7 +45,16 @@ def _report(tracer: Tracer, layer: Any, name: str) -> Any:
         return object.__getattribute__(layer, name)
     array = attributes[name]
     tracer.editable.add(value := tracer.buffer(array))
-    return Traced(cast(value, {"f": tracer.dtype, "b": BOOL}.get(array.dtype.kind, INT64)), owner="a buffer")
+    dtype = {"f": tracer.dtype, "b": BOOL}.get(array.dtype.kind, INT64)
+    x, first = tracer.writable.get(id(array), (None, None))
+    if x is not None and (x.value is not first or x.dtype == dtype):
+        return x  # one object, so that a write shows under every name
+    if name in attributes.get("_built_in_state", ()) or array.dtype not in (FLOAT32, FLOAT64, INT64):
+        return Traced(cast(value, dtype), owner="a buffer that is a built-in layer's, or not float32, float64 or int64")
+    x = Traced(cast(value, dtype), owner="a buffer")
+    if not tracer.bodies:
+        tracer.writable.setdefault(id(array), (x, x.value))
+    return x
 
 
 _hook = native.attribute_hook(ACTIVE, _report)

@@ -7,7 +7,9 @@ does the same to traced values, with `fastops.functional`, and to float64 arrays
 from math import prod
 from types import SimpleNamespace
 
+import further_formulas
 import numpy as np
+from formula_parts import a_slice, an_axis, filled, positive, reducing, some, some_axes, untied, whole_numbers
 
 import fastops.functional as F
 from fastops import reference
@@ -15,47 +17,7 @@ from fastops import reference
 REFERENCE = SimpleNamespace(**{name: getattr(reference, name) for name in F.__all__ if hasattr(reference, name)})
 for name in "mse_loss", "l1_loss", "huber_loss", "bce_with_logits":
     setattr(REFERENCE, name, lambda *args, name=name, **options: getattr(reference, name)(*args, **options)[0])
-
-
-def positive(x):
-    return np.square(np.tanh(x)) + 0.3
-
-
-def some(rng, options):
-    return options[rng.integers(len(options))]
-
-
-def an_axis(rng, x):
-    return int(rng.integers(-x.ndim, x.ndim))
-
-
-def some_axes(rng, x):
-    return some(rng, [None, an_axis(rng, x), tuple(int(a) for a in rng.permutation(x.ndim)[: rng.integers(4)])])
-
-
-def reducing(function):
-    return lambda F, rng, x, y: function(x, axis=some_axes(rng, x), keepdims=some(rng, [False, True]))
-
-
-def filled(x):
-    """Without an empty axis, for the steps that refuse one."""
-    return x if x.size else np.pad(x, [(0, int(size == 0)) for size in x.shape], constant_values=0.5)
-
-
-def untied(rng, x):
-    """So that rounding cannot decide which element is the largest."""
-    return filled(x) + rng.normal(size=filled(x).shape)
-
-
-def whole_numbers(rng, x, limit):
-    """Known only at run time, from -limit to limit - 1."""
-    return np.argmax(untied(rng, np.stack([np.zeros_like(x)] * 3, -1)), -1) * 7 % (2 * limit) - limit
-
-
-def a_slice(rng, size):
-    return slice(
-        *(some(rng, [None, int(rng.integers(-size - 1, size + 2))]) for _ in "ab"), some(rng, [1, 1, 2, -1, -3])
-    )
+REFERENCE.scan, REFERENCE.cond = F.scan, F.cond  # on arrays they are Python's loop and branch
 
 
 def basic_index(F, rng, x, y):
@@ -194,6 +156,7 @@ STEPS = {
     "gelu": applying("gelu", ["none", "tanh"]),
     "softplus": applying("softplus", [1.0, 2.5]),
     **{name: along_an_axis(name) for name in ("softmax", "log_softmax", "logsumexp", "normalize")},
+    **further_formulas.STEPS,
 }  # fmt: skip
 
 

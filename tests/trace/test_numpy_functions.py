@@ -1,0 +1,216 @@
+"""NumPy's functions on the values and options that random formulas avoid: NaN, ties, integers, bools and empties."""
+
+import inspect
+
+import array_api_strict
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy import special
+
+import fastops as fo
+from fastops._trace import traced
+
+ODD = np.array([0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, -2.5, 2, 8, 1000, 1e-30, -1e30, 1e30, np.inf, -np.inf, np.nan])
+TIED = np.array([[3, 1, np.nan, 1, -np.inf, 3], [0, np.inf, 2, np.nan, np.nan, 2], [5, 4, 3, 2, 1, 0]])
+WHOLE = np.array([[3, -1, 2**62, 3, -(2**63), 0], [7, 2**62 + 1, 2**62, 5, 5, -2], [1, 2, 3, 4, 5, 6]])
+SMALL, MASK = WHOLE % 5, WHOLE % 2 == 0
+PLAIN = np.random.default_rng(0).normal(size=(3, 6))
+SQUARE = PLAIN @ PLAIN.T
+
+
+def assert_like_numpy(function, *arrays, tolerance=1e-13):
+    with np.errstate(all="ignore"):
+        expected = function(*(x.copy() for x in arrays))
+    found = fo.jit(function)(*arrays)
+    pairs = zip(found, expected, strict=True) if isinstance(expected, (tuple, list)) else [(found, expected)]
+    for y, wanted in pairs:
+        assert (y.shape, y.dtype.kind) == (np.shape(wanted), np.asarray(wanted).dtype.kind)
+        if y.dtype.kind == "f":
+            np.testing.assert_allclose(y, wanted, rtol=tolerance, atol=tolerance / 1e3)
+        else:
+            np.testing.assert_array_equal(y, wanted)
+
+
+UNARY = (
+    "arccos arccosh arcsin arcsinh arctan cbrt ceil conj cosh deg2rad exp2 fabs fix floor imag isfinite isinf isnan "
+    "isneginf isposinf log10 log2 nan_to_num rad2deg real rint round signbit sinh trunc"
+)
+SCIPY = "erf erfc expit gammaln log_expit logit ndtr"
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("function", [*map(vars(np).get, UNARY.split()), *map(vars(special).get, SCIPY.split())])
+def test_unary_functions_at_their_edges(isa, dtype, function):
+    x = ODD[-np.inf != ODD] if function is special.gammaln else ODD  # where SciPy's versions differ
+    assert_like_numpy(function, x.astype(dtype), tolerance=200 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("function", [np.arctan2, np.copysign, np.fmax, np.fmin, np.heaviside, np.hypot, np.isclose])
+def test_binary_functions_at_their_edges(isa, dtype, function):
+    assert_like_numpy(function, ODD.astype(dtype)[:, None], ODD.astype(dtype), tolerance=8 * np.finfo(dtype).eps)
+
+
+def test_exact_results(isa, dtype):
+    x = ODD.astype(dtype)
+    np.testing.assert_array_equal(fo.jit(np.nextafter)(x[:, None], x), np.nextafter(x[:, None], x))
+    powers = np.arange(-10, 11).astype(dtype)
+    assert np.array_equal(fo.jit(np.log2)(2**powers), powers)
+    assert np.array_equal(fo.jit(np.log10)(10 ** powers[10:]), powers[10:])
+
+
+def written(x, key, value):
+    x = x.copy()
+    x[key] = value
+    return x
+
+
+def combined(ufunc, x, key, value):
+    ufunc.at(x := x.copy(), key, value)
+    return x
+
+
+def in_place(function, x, *arguments):
+    function(x := x.copy(), *arguments)
+    return x
+
+
+CASES = [
+    *((lambda x, axis=axis: np.sort(x, axis), x) for x in (TIED, WHOLE, MASK, TIED[:0]) for axis in (0, -1, None)),
+    *((lambda x, a=a: np.argsort(x, a, kind="stable"), x) for x in (TIED, WHOLE, MASK, TIED[:0]) for a in (0, 1, None)),
+    *((lambda x: np.unique(x, True, True, True), x) for x in (TIED, WHOLE, MASK, TIED[:0])),
+    *((lambda x, f=f: (f(x), f(x, 0), f(x, 1)), x) for f in (np.cumsum, np.cumprod, np.prod)
+        for x in (TIED, SMALL, MASK)),
+    *((lambda x, f=f: (f(x), f(x, 0), f(x[:0], 0)), x) for f in (np.any, np.all, np.count_nonzero)
+        for x in (TIED, SMALL)),
+    *((lambda x, f=f: (f(x), f(x, 1)), TIED[:, 1:4]) for f in (np.nansum, np.nanmean, np.nanmax, np.nanmin, np.median)),
+    *((lambda x, s=s: np.searchsorted(np.sort(x[1]), x, s), x) for s in ("left", "right") for x in (TIED, WHOLE)),
+    *((lambda x: np.nonzero(x), x) for x in (TIED, MASK, MASK[0], MASK[:, None] & MASK, MASK & False)),
+    *((lambda x, f=f: combined(f, x, ([0, 2, 0], [1, 1, 1]), x[1, 1:4]), x) for f in (np.add, np.maximum, np.minimum)
+      for x in (TIED, SMALL, MASK)),
+    (lambda x: (np.unique_values(x).sum(), *np.unique_all(x), *np.unique_counts(x)[:1], *np.unique_inverse(x)), SMALL),
+    (lambda x: (np.nanvar(x, 1), np.nanstd(x, ddof=1), np.ptp(x[2]), np.var(x[2], correction=1)),
+     TIED[:, [0, 2, 3, 5]]),
+    (lambda x: (np.isin(x, x[2]), np.isin(x, [], invert=True), np.isin(x, [[np.nan, 1]]), np.isin(2, x)), TIED),
+    (lambda x: (np.digitize(x, [0, 2, 4]), np.digitize(x, [4, 2, 0], True), np.argwhere(x), *np.where(x > 1)), SMALL),
+    (lambda x: (np.bincount(x[0]), np.bincount(x[0], x[1] / 2, 9), np.bincount(x[0, :0], minlength=2)), SMALL),
+    (lambda x: (np.repeat(x, x[0], 1), np.repeat(x, x[0, 0]), np.roll(x, x[0, 0], 1), np.roll(x, (1, 2), (0, 1))),
+     SMALL),
+    (lambda x: (x & x[0], x | 6, x ^ x[1], ~x, x << x[2], x >> x[2], x << 70, x >> 70, np.round(x % 1000, -1)), WHOLE),
+    (lambda x: (np.take_along_axis(x, np.argpartition(x, 2), 1)[:, 2], np.partition(x, -1, 0)[-1]), PLAIN),
+    (lambda x: (np.percentile(x, [10, 50], 1, keepdims=True), np.median(x, (0, 1)), np.median(x[:, :5], 1)), PLAIN),
+    (lambda x: (np.average(x, 1, x[0] ** 2), *np.average(x, returned=True), np.cov(x), np.corrcoef(x[0], x[1])), PLAIN),
+    (lambda x: (*np.gradient(x), *np.gradient(x, 2, [1, 2, 4, 5, 8, 9], edge_order=2), np.trapezoid(x, x[0])), PLAIN),
+    (lambda x: (np.interp(x, [0, 1, 1, 3], [1, 2, 5, 0]), np.interp(x[2], [2], [7], 1, 9)), TIED),
+    (lambda x: np.interp(x * 4, [0.5, 3, 1], [1, 2, 5], period=4), PLAIN),
+    (lambda x: (np.convolve(x[0], x[1, :4], "same"), np.correlate(x[0, :2], x[1, :5], "same"), np.diff(x > 1)), SMALL),
+    (lambda x: (np.cumulative_sum(x, axis=1, include_initial=True), np.cumulative_prod(x[0], include_initial=True)),
+     PLAIN),
+    (lambda x: (np.add.reduce(x), np.maximum.reduce(x, 1), np.add.accumulate(x), np.subtract.outer(x, x[0])), PLAIN),
+    (lambda x: (*np.atleast_3d(x, x[0], x[0, 0]), *np.unstack(x), *np.broadcast_arrays(x, x[0]), x.mT,
+     *np.hsplit(x, 2)), PLAIN),
+    (lambda x: (sliding_window_view(x, (2, 3)), np.linspace(x[0], x[1], 4, False, axis=1), np.triu(x[0], 1)), PLAIN),
+    (lambda x: (np.select([x > 1, x < 0], [x, -x], 5), np.polyval([1, -2, 3], x), np.allclose(x, x + 1e-9)), PLAIN),
+    (lambda x: (np.einsum(x, [0, 1], x, [2, 1], [2, 0]), np.einsum("ii,ij,kj->", x[:, :3], x, x), np.tensordot(x, x)),
+     PLAIN),
+    (lambda x: (x[x > 0], x[x[:, 0] > 0, 1:], x[:, x[0] > 0], x[MASK], x[x > 99], x[True], x[x[:, 0] > 0, [1]]), PLAIN),
+    (lambda x: (written(x, 1, 7), written(x, np.s_[::-1, 4:1:-2], x[:, :2]), written(x, ..., x[:1]),
+     written(x, None, 1)), PLAIN),
+    (lambda x: (written(x, [0, 0], x[1:]), written(x, x > 0, 0), written(x, np.s_[:, x[0] > 0], x[:, :1])), PLAIN),
+    (lambda x: (written(x[:, None] * x[..., None], np.s_[[0, 2], :, [1, 3]], x[:2]), written(x > 0, 0, x[1])), PLAIN),
+    (lambda x: (written(x, (0, 1), 2.7), written(x, x > 2, -x[x > 2]), combined(np.add, x, np.s_[1:], 1)), SMALL),
+    (lambda x: (in_place(np.fill_diagonal, x, 3), in_place(np.put_along_axis, x, x.argmax(1)[:, None], 0, 1)), PLAIN),
+    (lambda x: (in_place(np.copyto, x, 2), in_place(lambda y: y.sort(), x), in_place(lambda y: y.fill(3), x)), PLAIN),
+    (lambda a: (np.linalg.solve(a, a[0]), np.linalg.solve(a, np.stack([a, -a])), np.linalg.qr(a, "r")), SQUARE),
+    (lambda a: (np.linalg.matrix_norm(a, ord=-2), np.linalg.vector_norm(a, ord=3), np.linalg.trace(a, offset=1)),
+     SQUARE),
+    (lambda a: (np.linalg.matrix_rank(np.outer(a, a)), np.linalg.diagonal(a), np.linalg.multi_dot([a, a, a])), SQUARE),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("function", "x"), CASES, ids=map(str, range(len(CASES))))
+def test_options_and_dtypes(function, x):
+    assert_like_numpy(function, x, tolerance=1e-11)
+
+
+@pytest.mark.parametrize("shape", [(70_001,), (3, 9000), (300, 17), (40, 65), (1, 1)])
+@pytest.mark.parametrize("kind", ["normal", "few values", "close together"])
+def test_sorting_on_any_number_of_threads(isa, dtype, rng, shape, kind):
+    x = rng.normal(size=shape)
+    x = {"normal": x, "few values": x.round(), "close together": np.where(x > 2, -x, 1 + x * 1e-13)}[kind].astype(dtype)
+    x.flat[::97] = np.nan
+    for threads in 1, 2, 5:
+        fo.set_num_threads(threads)
+        values, order = fo.jit(lambda x: (np.sort(x), np.argsort(x)))(x)
+        np.testing.assert_array_equal(values, np.sort(x))
+        np.testing.assert_array_equal(order, np.argsort(x, kind="stable"))
+
+
+def test_a_running_sum_does_not_drift():
+    x = np.full(3_000_000, 0.1, np.float32)
+    np.testing.assert_allclose(fo.jit(np.cumsum)(x), np.cumsum(x, dtype=float), rtol=1e-7)
+
+
+def test_gradients_at_zeros_and_ties():
+    assert fo.grad(np.prod)(np.array([2.0, 0, 3])).tolist() == [0, 6, 0]
+    assert fo.grad(lambda x: np.cumprod(x).sum())(np.array([2.0, 0, 3])).tolist() == [1, 8, 0]
+    np.testing.assert_allclose(fo.grad(np.linalg.det)(np.array([[1.0, 2], [2, 4]])), [[4, -2], [-2, 1]])
+    np.testing.assert_allclose(fo.grad(lambda a: np.linalg.eigh(a)[0].sum())(np.eye(3)), np.eye(3))
+    assert fo.grad(lambda x: written(x, [0, 0], x[1:]).sum())(np.ones(3)).tolist() == [0, 1, 2]
+    assert fo.grad(lambda x: combined(np.maximum, x[:1], [0, 0], x[1:]).sum())(np.array([1.0, 1, 0])).tolist() == [
+        0.5,
+        0.5,
+        0,
+    ]
+
+
+# The array API standard's functions that no traced value reaches, or that are refused, each with the reason.
+TAKE_NO_ARRAY = {"broadcast_shapes", "finfo", "iinfo", "isdtype"}
+REFUSED = {
+    "from_dlpack": "it shares the memory of a real array",
+    "linalg.eig": "complex",
+    "linalg.eigvals": "complex",
+    **{f"fft.{name}": "complex" for name in array_api_strict.fft.__all__},
+}
+SECOND_ARGUMENTS = dict(
+    astype=[np.float32], broadcast_to=[(2, 3, 3)], can_cast=[float], expand_dims=[0], full_like=[1], moveaxis=[0, 1],
+    repeat=[2], reshape=[(9,)], roll=[1], take=[[0, 1]], take_along_axis=[SMALL[:, :3] % 3, 1], tile=[(2, 1)],
+    clip=[0, 1], matrix_power=[2], permute_dims=[(1, 0)],
+)  # fmt: skip
+CALLS = dict(
+    arange=lambda x: np.arange(3, like=x), asarray=lambda x: np.asarray(x, like=x), eye=lambda x: np.eye(3, like=x),
+    empty=lambda x: np.empty(3, like=x).size, empty_like=lambda x: np.empty_like(x).size,
+    full=lambda x: np.full(3, 2.0, like=x), ones=lambda x: np.ones(3, like=x), zeros=lambda x: np.zeros(3, like=x),
+    concat=lambda x: np.concat([x, x]), stack=lambda x: np.stack([x, x]), where=lambda x: np.where(x > 1, x, 0),
+    linspace=lambda x: np.linspace(x[0, 0], 2, 5), meshgrid=lambda x: np.meshgrid(x[0], x[1]),
+    result_type=lambda x: np.result_type(x, np.float32).itemsize, outer=lambda x: np.linalg.outer(x[0], x[1]),
+    searchsorted=lambda x: np.searchsorted(np.sort(x[0]), x), argsort=lambda x: np.argsort(x, stable=True),
+    cumulative_sum=lambda x: np.cumulative_sum(x, axis=0), cumulative_prod=lambda x: np.cumulative_prod(x, axis=0),
+    unique_values=lambda x: np.sort(np.unique_values(x)),
+)  # fmt: skip
+
+
+def functions_of_the_standard():
+    for prefix, module in ("", array_api_strict), ("linalg.", array_api_strict.linalg), ("fft.", array_api_strict.fft):
+        for name in module.__all__:
+            if inspect.isfunction(getattr(module, name)) and "array_" not in name:
+                yield prefix + name
+
+
+@pytest.mark.parametrize("name", sorted(set(functions_of_the_standard()) - TAKE_NO_ARRAY))
+def test_the_array_api_standard(name):
+    home, _, short = name.rpartition(".")
+    function = getattr(getattr(np, home) if home else np, short)
+    if name in REFUSED:
+        assert traced.rule_for(function) is None
+        if not short.endswith("freq") and name != "from_dlpack":
+            with pytest.raises(TypeError, match=rf"np\.{name} cannot be traced, since complex.*custom_op"):
+                fo.jit(function)(SQUARE)
+        return
+    standard = inspect.signature(getattr(getattr(array_api_strict, home) if home else array_api_strict, short))
+    second = SECOND_ARGUMENTS.get(short)
+    takes_two = second is None and "x2" in standard.parameters
+    call = CALLS.get(short) or (lambda x: function(x, x[::-1]) if takes_two else function(x, *second or ()))
+    assert_like_numpy(
+        call, SMALL[:, :3] if "bitwise" in name else SQUARE, tolerance=1e-6 if short == "astype" else 1e-11
+    )
