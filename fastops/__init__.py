@@ -7,10 +7,11 @@ from fastops._support.version import __version__
 from fastops.runtime import available_isas, get_isa, get_num_threads, set_isa, set_num_threads, show_config
 
 if TYPE_CHECKING:
-    from fastops import functional, reference
+    from fastops import functional, reference, schedules
     from fastops._run.eager import eager
     from fastops._run.randomness import seed, seeded
     from fastops._run.retracing import PerformanceWarning
+    from fastops.averaging import EMA
     from fastops.files.checkpoints import load, save
     from fastops.files.models import export, load_model
     from fastops.functions import fc, fc_grad, fsp, fsp_grad, softplus, softplus_grad
@@ -42,7 +43,8 @@ if TYPE_CHECKING:
     from fastops.layers.recurrent import GRU, LSTM
     from fastops.layers.upsampling import Upsample
     from fastops.losses import bce_with_logits, cross_entropy, fsp_loss, kd_loss, mse_loss
-    from fastops.optimizers import SGD, Adam, AdamW, clip_grad_norm
+    from fastops.minimizing import minimize
+    from fastops.optimizers import SGD, Adam, AdamW, RMSprop, clip_grad_norm
     from fastops.parameter import Parameter
     from fastops.profiling import profile
     from fastops.training import train_step
@@ -50,15 +52,16 @@ if TYPE_CHECKING:
 
 
 __all__ = [
-    "ELU", "FC", "FSP", "GELU", "GRU", "LRN", "LSTM", "SGD", "Adam", "AdamW", "AdaptiveAvgPool2d", "Add", "AvgPool1d",
-    "AvgPool2d", "BatchNorm", "Concat", "Conv1d", "Conv2d", "ConvTranspose2d", "Dropout", "Embedding", "Flatten",
-    "GlobalAvgPool2d", "GroupNorm", "Hardsigmoid", "Hardswish", "Identity", "Layer", "LayerNorm", "LeakyReLU",
-    "MaxPool1d", "MaxPool2d", "Module", "MultiheadAttention", "Parameter", "PerformanceWarning", "RMSNorm", "ReLU",
-    "ReLU6", "Sequential", "SiLU", "Sigmoid", "Softmax", "Softplus", "Tanh", "TransformerEncoderLayer", "Upsample",
-    "__version__", "available_isas", "bce_with_logits", "clip_grad_norm", "cross_entropy", "custom_op", "eager",
-    "export", "fc", "fc_grad", "freeze", "fsp", "fsp_grad", "fsp_loss", "functional", "get_isa", "get_num_threads",
-    "grad", "jit", "kd_loss", "load", "load_model", "mse_loss", "profile", "reference", "save", "seed", "seeded",
-    "set_isa", "set_num_threads", "show_config", "softplus", "softplus_grad", "train_step", "value_and_grad",
+    "ELU", "EMA", "FC", "FSP", "GELU", "GRU", "LRN", "LSTM", "SGD", "Adam", "AdamW", "AdaptiveAvgPool2d", "Add",
+    "AvgPool1d", "AvgPool2d", "BatchNorm", "Concat", "Conv1d", "Conv2d", "ConvTranspose2d", "Dropout", "Embedding",
+    "Flatten", "GlobalAvgPool2d", "GroupNorm", "Hardsigmoid", "Hardswish", "Identity", "Layer", "LayerNorm",
+    "LeakyReLU", "MaxPool1d", "MaxPool2d", "Module", "MultiheadAttention", "Parameter", "PerformanceWarning", "RMSNorm",
+    "RMSprop", "ReLU", "ReLU6", "Sequential", "SiLU", "Sigmoid", "Softmax", "Softplus", "Tanh",
+    "TransformerEncoderLayer", "Upsample", "__version__", "available_isas", "bce_with_logits", "clip_grad_norm",
+    "cross_entropy", "custom_op", "eager", "export", "fc", "fc_grad", "freeze", "fsp", "fsp_grad", "fsp_loss",
+    "functional", "get_isa", "get_num_threads", "grad", "jit", "kd_loss", "load", "load_model", "minimize", "mse_loss",
+    "profile", "reference", "save", "schedules", "seed", "seeded", "set_isa", "set_num_threads", "show_config",
+    "softplus", "softplus_grad", "train_step", "value_and_grad",
 ]  # fmt: skip
 
 # A module is imported when one of its names is first used, so a process that serves a file never reads the rest.
@@ -66,6 +69,7 @@ _HOMES = {
     "_run.eager": ["eager"],
     "_run.randomness": ["seed", "seeded"],
     "_run.retracing": ["PerformanceWarning"],
+    "averaging": ["EMA"],
     "files.checkpoints": ["load", "save"],
     "files.models": ["export", "load_model"],
     "functions": ["fc", "fc_grad", "fsp", "fsp_grad", "softplus", "softplus_grad"],
@@ -84,13 +88,14 @@ _HOMES = {
     "layers.recurrent": ["GRU", "LSTM"],
     "layers.upsampling": ["Upsample"],
     "losses": ["bce_with_logits", "cross_entropy", "fsp_loss", "kd_loss", "mse_loss"],
-    "optimizers": ["SGD", "Adam", "AdamW", "clip_grad_norm"],
+    "minimizing": ["minimize"],
+    "optimizers": ["SGD", "Adam", "AdamW", "RMSprop", "clip_grad_norm"],
     "parameter": ["Parameter"],
     "profiling": ["profile"],
     "training": ["train_step"],
     "transforms": ["custom_op", "grad", "jit", "value_and_grad"],
 }  # fmt: skip
-_SUBMODULES = ("distributed", "functional", "reference", "sklearn", "text")
+_SUBMODULES = ("distributed", "functional", "reference", "schedules", "sklearn", "text")
 
 
 def __getattr__(name: str) -> Any:

@@ -14,13 +14,28 @@ from fastops._compile.gradient import gradients_of_sum
 from fastops._graph import schema
 from fastops._graph.schema import FLOAT, INTERNAL, optional
 from fastops._graph.value import Value
-from fastops._ops import activations, convolution, noise, products, reductions, rowwise, sequences, shapes
+from fastops._ops import (
+    activations,
+    convolution,
+    ctc,
+    indexing,
+    losses,
+    noise,
+    pooling,
+    products,
+    reductions,
+    resizing,
+    rowwise,
+    sequences,
+    shapes,
+    sums,
+)
 from fastops._ops import elementwise as ew
 from fastops._run.attention import attend, dropout_rate
 from fastops._run.eager import noise_state
 from fastops._run.function import Function
 from fastops._support import checks, symbolic
-from fastops._trace import control, sparse, traced
+from fastops._trace import control, hosts, sparse, traced
 from fastops._trace.traced import Traced
 from fastops._trace.tracer import ACTIVE
 from fastops.functions import fsp, softplus
@@ -29,10 +44,11 @@ from fastops.parameter import Parameter
 from fastops.transforms import jit
 
 __all__ = [
-    "attention", "bce_with_logits", "cond", "conv2d", "cross_entropy", "detach", "elu", "fsp", "fsp_loss", "gelu",
-    "grad", "hardsigmoid", "hardswish", "huber_loss", "kd_loss", "l1_loss", "leaky_relu", "linear", "log_softmax",
-    "logsumexp", "mse_loss", "normalize", "rand_like", "randn_like", "relu", "scan", "sequence_pool",
-    "sequence_positions", "sigmoid", "silu", "softmax", "softplus",
+    "attention", "avg_pool2d", "bce_with_logits", "cond", "conv1d", "conv2d", "cosine_similarity", "cross_entropy",
+    "ctc_loss", "detach", "dropout", "elu", "fsp", "fsp_loss", "gelu", "grad", "hardsigmoid", "hardswish", "huber_loss",
+    "interpolate", "kd_loss", "kl_div", "l1_loss", "layer_norm", "leaky_relu", "linear", "log_softmax", "logsumexp",
+    "max_pool2d", "mse_loss", "normalize", "one_hot", "rand_like", "randn_like", "relu", "rms_norm", "scan",
+    "sequence_pool", "sequence_positions", "sigmoid", "silu", "softmax", "softplus",
 ]  # fmt: skip
 
 Array = Any  # a traced value, a Parameter, or anything that np.asarray takes
@@ -117,6 +133,101 @@ def conv2d(
 ) -> Array:
     """As the layer `Conv2d`, with w of shape (out, in / groups, kernel height, kernel width)."""
     return _CONV2D.run((stride, padding, dilation, groups), (x, w, bias))[0]
+
+
+def conv1d(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    stride: int = 1,
+    padding: int | str = 0,
+    dilation: int = 1,
+    groups: int = 1,
+) -> Array:
+    """As the layer `Conv1d`, with w of shape (out, in / groups, kernel size)."""
+    return _CONV1D.run((stride, padding, dilation, groups), (x, w, bias))[0]
+
+
+def max_pool2d(
+    x: Array,
+    kernel_size: IntOrPair,
+    stride: IntOrPair | None = None,
+    padding: IntOrPair = 0,
+    dilation: IntOrPair = 1,
+    ceil_mode: bool = False,
+) -> Array:
+    """As the layer `MaxPool2d`."""
+    return _MAX_POOL.run(("max", kernel_size, stride, padding, dilation, ceil_mode, False, None), (x,))[0]
+
+
+def avg_pool2d(
+    x: Array,
+    kernel_size: IntOrPair,
+    stride: IntOrPair | None = None,
+    padding: IntOrPair = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Array:
+    """As the layer `AvgPool2d`."""
+    return _AVG_POOL.run(
+        ("average", kernel_size, stride, padding, 1, ceil_mode, count_include_pad, divisor_override), (x,)
+    )[0]
+
+
+def interpolate(
+    x: Array,
+    size: IntOrPair | None = None,
+    scale_factor: float | tuple[float, float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+) -> Array:
+    """As the layer `Upsample`. The size may be another value's, as in `skip.shape[2:]`."""
+    size = (size,) * (np.ndim(x) - 2) if type(size) is symbolic.Size else size
+    options = size, scale_factor, mode, align_corners, recompute_scale_factor
+    if ACTIVE.get() is not None:  # looking for a plan would need the sizes' numbers
+        return _INTERPOLATE.prepare_and_run(options, (traced.lift(x),), None)[0]
+    return _INTERPOLATE.run(options, (x,))[0]
+
+
+def layer_norm(
+    x: Array,
+    normalized_shape: int | Sequence[int],
+    weight: Array | None = None,
+    bias: Array | None = None,
+    eps: float = 1e-5,
+) -> Array:
+    """As the layer `LayerNorm`."""
+    return _LAYER_NORM.run((normalized_shape, eps, True), (x, weight, bias))[0]
+
+
+def rms_norm(
+    x: Array, normalized_shape: int | Sequence[int], weight: Array | None = None, eps: float | None = None
+) -> Array:
+    """As the layer `RMSNorm`."""
+    return _RMS_NORM.run((normalized_shape, eps, False), (x, weight, None))[0]
+
+
+def dropout(x: Array, p: float = 0.5, training: bool = True) -> Array:
+    """While `training`, zeroes each element with probability `p` and divides the others by 1 - p."""
+    with checks.blaming("dropout"):
+        rate = dropout_rate("p", p)
+        if rate is None or not checks.flag("training", training):
+            return _UNCHANGED.run((), (x,))[0]
+    return _DROPOUT.run((), (x if ACTIVE.get() is None else traced.lift(x), noise_state(), rate))[0]
+
+
+def one_hot(labels: Array, num_classes: int = -1) -> Array:
+    """Integers of shape (..., num_classes): 1 at each label. By default the largest label is the last class."""
+    return _one_hot(
+        labels if traced.holds_operands(labels) else checks.real_array("one_hot: labels", labels), num_classes
+    )
+
+
+def cosine_similarity(x1: Array, x2: Array, axis: int = 1, eps: float = 1e-8, *, dim: int | None = None) -> Array:
+    """Of the vectors along `axis`, which PyTorch calls `dim`. A norm below `eps` counts as that."""
+    return _scalar(_COSINE_SIMILARITY.run((axis if dim is None else dim, eps), (x1, x2))[0])
 
 
 def attention(
@@ -204,6 +315,25 @@ def kd_loss(
 def fsp_loss(student_pair: Sequence[Array], teacher_pair: Sequence[Array], *, reduction: str = "mean") -> Array:
     """The value of `fastops.fsp_loss`."""
     return _loss("fsp_loss", (reduction,), *_four_maps(student_pair, teacher_pair))
+
+
+def kl_div(input: Array, target: Array, *, reduction: str = "mean", log_target: bool = False) -> Array:
+    """target * (log(target) - input), for logarithms `input`. "batchmean" divides the sum by the number of rows."""
+    return _scalar(_KL_DIV.run((reduction, log_target), (input, target))[0])
+
+
+def ctc_loss(
+    log_probs: Array,
+    targets: Array,
+    input_lengths: Array,
+    target_lengths: Array,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Array:
+    """Connectionist temporal classification, of (T, N, C) `log_probs`. The targets are (N, S), or lie back to back."""
+    operands = log_probs, targets, input_lengths, target_lengths
+    return _scalar(_CTC_LOSS.run((blank, reduction, zero_infinity), operands)[0])
 
 
 def detach(x: Array) -> Array:
@@ -308,13 +438,59 @@ def _linear(x: Value, w: Value, bias: Value | None) -> Value:
 def _sparse_linear(x: Any, w: Array, bias: Array | None) -> Array:
     with checks.blaming("linear"):
         weight, *biases = traced.floats([w] if bias is None else [w, bias])
-        return Traced(sparse.linear(x, weight, *(biases or [None])))
+        return Traced(sparse.linear(x, weight, next(iter(biases), None)))
 
 
 def _conv2d(x: Value, w: Value, bias: Value | None, stride: Any, padding: Any, dilation: Any, groups: Any) -> Value:
     stride, padding = checks.pair("stride", stride), checks.convolution_padding("padding", padding)
     window = convolution.window_of(w.shape[2:], stride, padding, checks.pair("dilation", dilation), groups)
     return convolution.conv2d(x, w, bias, **{**window, "groups": checks.count("groups", groups)})
+
+
+def _conv1d(x: Value, w: Value, bias: Value | None, stride: Any, padding: Any, dilation: Any, groups: Any) -> Value:
+    stride, dilation = checks.per_axis("stride", stride, 1), checks.per_axis("dilation", dilation, 1)
+    padding = checks.convolution_padding("padding", padding, 1)
+    return convolution.conv1d(x, w, bias, stride, padding, dilation, checks.count("groups", groups))
+
+
+def _pool(x: Value, kind: str, kernel: Any, stride: Any, padding: Any, dilation: Any, *others: Any) -> Value:
+    kernel, padding, (ceil_mode, count_padding, divisor) = (
+        checks.pair("kernel_size", kernel),
+        checks.padding("padding", padding),
+        others,
+    )
+    stride = kernel if stride is None else checks.pair("stride", stride)
+    pooling.check_padding(kernel, padding)
+    sides = zip(kernel, stride, padding, padding, checks.pair("dilation", dilation))
+    axes = [pooling.Sliding(*side, checks.flag("ceil_mode", ceil_mode)) for side in sides]
+    divisor = checks.optional(checks.count)("divisor_override", divisor)
+    return pooling.sliding_pool(x, axes, kind, checks.flag("count_include_pad", count_padding), divisor)
+
+
+def _norm(x: Value, weight: Value | None, bias: Value | None, shape: Any, eps: float | None, centred: bool) -> Value:
+    shape = tuple(checks.size("normalized_shape", size, 1) for size in (shape if np.iterable(shape) else [shape]))
+    schema.check_shape("weight", weight, shape)
+    eps = float(np.finfo(x.dtype).eps) if eps is None and not centred else checks.non_negative("eps", eps)
+    return rowwise.layer_norm(
+        x, weight or sums.filled(shape, 1, x.dtype), bias or sums.filled(shape, 0, x.dtype), eps, centred
+    )
+
+
+@jit
+def _one_hot(labels: Any, count: Any) -> Array:
+    with checks.blaming("one_hot"):
+        labels, count = traced.lift(labels), checks.size("num_classes", count, -1)
+        if labels.dtype.kind != "i":
+            raise TypeError(f"labels must be integers, got dtype {labels.dtype}")
+        count = hosts.size_of((labels.max() + 1).value, 2) if symbolic.same(count, -1) else count
+    rule = "labels must not be negative, and must be below num_classes, {size}; got {index}"
+    checked = Traced(indexing.check_indices(labels.value, None, count, "one_hot", rule))
+    return (checked[..., None] == Traced(indexing.places(count))).astype(np.int64)
+
+
+def _cosine_similarity(a: Value, b: Value, axis: Any, eps: Value | float) -> Value:
+    shape = sums.broadcast_shapes(a.shape, b.shape)
+    return sums.sum_over(ew.multiply(*(_normalize(sums.broadcast(x, shape), axis, eps) for x in (a, b))), axis)
 
 
 @cache
@@ -344,5 +520,17 @@ _LOGSUMEXP = Function("logsumexp", _logsumexp, dict(x=FLOAT))
 _NORMALIZE = Function("normalize", _normalize, dict(x=FLOAT))
 _LINEAR = Function("linear", _linear, dict(x=FLOAT, w=FLOAT, bias=optional(FLOAT)))
 _CONV2D = Function("conv2d", _conv2d, dict(x=FLOAT, w=FLOAT, bias=optional(FLOAT)))
+_CONV1D = Function("conv1d", _conv1d, dict(x=FLOAT, w=FLOAT, bias=optional(FLOAT)))
+_MAX_POOL, _AVG_POOL = (Function(name, _pool, dict(x=FLOAT)) for name in ("max_pool2d", "avg_pool2d"))
+_INTERPOLATE = Function("interpolate", resizing.resize, dict(x=FLOAT))
+_LAYER_NORM, _RMS_NORM = (
+    Function(name, _norm, dict(x=FLOAT, weight=optional(FLOAT), bias=optional(FLOAT)))
+    for name in ("layer_norm", "rms_norm")
+)
+_DROPOUT = Function("dropout", noise.dropout, dict(x=FLOAT, state=INTERNAL, rate=INTERNAL))
+_UNCHANGED = Function("dropout", shapes.alias, dict(x=FLOAT))
+_COSINE_SIMILARITY = Function("cosine_similarity", _cosine_similarity, dict(x1=FLOAT, x2=FLOAT))
+_KL_DIV = Function("kl_div", losses.kl_div, dict(input=FLOAT, target=FLOAT))
+_CTC_LOSS = Function("ctc_loss", ctc.ctc_loss, ctc.ctc.inputs)
 _RAND = Function("rand_like", noise.uniform_like, dict(x=FLOAT, state=INTERNAL))
 _RANDN = Function("randn_like", noise.normal_like, dict(x=FLOAT, state=INTERNAL))

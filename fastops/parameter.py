@@ -57,7 +57,7 @@ class Parameter(Operand):
     def data(self) -> np.ndarray:
         """The values. An edit in place shows in the next call."""
         tracer = ACTIVE.get()
-        return self._data_view if tracer is None else self._in_trace(tracer)  # type: ignore[return-value]
+        return self._data_view if tracer is None else self._in_trace(tracer)
 
     @data.setter
     def data(self, value: ArrayLike) -> None:

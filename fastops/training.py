@@ -12,7 +12,7 @@ from fastops._compile.legalise import legalise
 from fastops._compile.lower import Compilation
 from fastops._core import native
 from fastops._graph.graph import current
-from fastops._ops import embedding, shapes, updates
+from fastops._ops import embedding, host, shapes, updates
 from fastops._ops.updates import Gradient
 from fastops._plan.pipeline import Pipeline
 from fastops._plan.program import Program
@@ -30,7 +30,7 @@ from fastops._trace import structure
 from fastops._trace.traced import Traced
 from fastops.layers.runner import Lean
 from fastops.layers.watching import reporting_reads
-from fastops.optimizers import Optimizer, clip_grad_norm
+from fastops.optimizers import Optimizer, accumulation, clip_grad_norm
 from fastops.parameter import Parameter
 
 
@@ -52,6 +52,7 @@ def train_step(
     group: Group | None = None,
     winograd: bool = True,
     precision: str | None = None,
+    accumulate: int = 1,
 ) -> "Step":
     """Returns `step`, which takes the arguments of `loss`, trains on them, and returns what `loss` does.
 
@@ -59,6 +60,7 @@ def train_step(
     as floats. `clip_norm` limits the gradients' joint norm, and `group` averages them over its ranks. With
     `winograd`, 3x3 convolutions and their gradients take Winograd's form where that is faster; it rounds a little more.
     `precision="bfloat16"` allows products and convolutions to round their operands where that is faster.
+    With `accumulate=n`, every nth call updates, by the mean of those calls' gradients.
     """
     optimizers: list[Any] = list(optimizer) if isinstance(optimizer, (list, tuple)) else [optimizer]
     with checks.blaming("train_step"):
@@ -74,7 +76,8 @@ def train_step(
             raise TypeError(f"group must be a DataParallel, got {type(group).__name__}")
         winograd = checks.flag("winograd", winograd)
         precision = checks.choice("precision", precision, (None, "bfloat16"))
-    return Step(loss, optimizers, clip_norm, group, winograd, precision)
+        accumulate = checks.count("accumulate", accumulate)
+    return Step(loss, optimizers, clip_norm, group, winograd, precision, accumulate)
 
 
 class _StepPlan(Plan):
@@ -86,20 +89,43 @@ class _StepPlan(Plan):
         with graph.building():
             self._outputs = [shapes.private(y) for y in trace.outputs]  # as they are before the update
             gradients = _gradients(trace, [p for p in step._parameters if p.requires_grad])
-            if step._group is None:
-                step._add_updates(
-                    {p: Gradient(shapes.private(values), rows) for p, (values, rows) in gradients.items()}
-                )
-            elif any(grad.rows for grad in gradients.values()):
+            self._stores: accumulation.Stores = []
+            self.summed: list[Any] | None = None  # what each optimizer has sums of afterwards, unless it updates
+            if step._group is None and step._accumulate > 1:
+                gradients = self._accumulated(step, gradients)
+            if step._group is None and self.summed is None:
+                step._add_updates({p: Gradient(shapes.private(x), rows) for p, (x, rows) in gradients.items()})
+            elif step._group is not None and any(grad.rows for grad in gradients.values()):
                 raise ValueError("train_step: a group averages whole gradients, so no Embedding may have sparse=True")
         self.written = {p: grad.values for p, grad in gradients.items() if step._group is not None}
         self.states_before = [(each, state) for each, state in states if state.keys() != each._state.keys()]
         super().__init__(trace, arrays)
 
+    def _accumulated(self, step: "Step", gradients: dict[Parameter, Gradient]) -> dict[Parameter, Gradient]:
+        """Adds them to the optimizers' sums. For the call that updates, it gives the means instead."""
+        count, means, summed = step._calls_in_update(), dict[Parameter, Gradient](), []
+        for each in step._optimizers:
+            own = {index: gradients[p] for index, p in enumerate(each._params) if p in gradients}
+            totals = each._accumulation.totals(own, each._params)
+            summed.append(tuple((index, len(values) > 1) for index, values in totals.items()))
+            if count:
+                means.update(
+                    (each._params[index], accumulation.mean(values, count)) for index, values in totals.items()
+                )
+            else:
+                self._stores += each._accumulation.stores(totals, each._params)
+        self.summed = None if count else summed
+        legalise(graph := current())
+        return {p: Gradient(graph.legal(x), rows) for p, (x, rows) in means.items()}
+
     def _compile(self, trace: Trace, arrays: Arrays) -> Program:
         compilation, results = Compilation(trace.graph), self._outputs
         compilation.take_inputs(trace.graph.inputs, arrays)
-        compilation.lower(trace.graph.nodes, results, [(grad, p._grad_storage()) for p, grad in self.written.items()])
+        compilation.lower(
+            trace.graph.nodes,
+            results,
+            [*self._stores, *((grad, p._grad_storage()) for p, grad in self.written.items())],
+        )
         program, forward = compilation.assemble(results), compilation.b.ends[results[-1]]
         shapes = trace.calls.input_shapes, trace.calls.output_shapes
         self.report = Report(*shapes, program.planned[:forward], program.planned[forward:])
@@ -142,8 +168,9 @@ class Step:
         group: Group | None,
         winograd: bool = True,
         precision: str | None = None,
+        accumulate: int = 1,
     ) -> None:
-        self._winograd, self._precision = winograd, precision
+        self._winograd, self._precision, self._accumulate = winograd, precision, accumulate
         self._loss, self._optimizers, self._clip_norm, self._group = loss, optimizers, clip_norm, group
         self._parameters = list(dict.fromkeys(p for each in optimizers for p in each._params))
         self._cache: Cache[_StepPlan] = Cache("train_step")
@@ -153,7 +180,7 @@ class Step:
             group._share_streams([optimizers[0]._stream])
 
     def __getstate__(self) -> dict[str, Any]:
-        names = "loss", "optimizers", "clip_norm", "group", "winograd", "precision"
+        names = "loss", "optimizers", "clip_norm", "group", "winograd", "precision", "accumulate"
         return {name: getattr(self, f"_{name}") for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -171,11 +198,13 @@ class Step:
             if self._group is not None:
                 return self._step_in_group(self._group, args, kwargs)
             with self._optimizers[0]._gate:
-                plan, outputs = self._plan_and_run(args, kwargs, self._run)
+                plan, outputs = self._plan_and_run(args, kwargs, self._train)
         return plan.pack(outputs)
 
     def _plan_and_run(self, args: Arrays, kwargs: dict[str, Any], run: Run) -> tuple[_StepPlan, Arrays]:
-        trained = [p.requires_grad for p in self._parameters]
+        trained: list[Any] = [p.requires_grad for p in self._parameters]  # and all else that its plan depends on
+        if self._accumulate > 1 and self._group is None:
+            trained += self._calls_in_update(), *[each._accumulation.summed for each in self._optimizers]
         plan: Any = None if kwargs else self._cache.find((native.signature(args), None, *trained))
         if plan is None:
             try:
@@ -188,9 +217,49 @@ class Step:
             return plan.run_call(args, self._cache.find, partial(self._plan_for, args, trained), run)[:2]
         return plan, run(plan, args)
 
-    def _plan_for(self, arrays: Arrays, trained: list[bool], static: StaticArguments | None) -> _StepPlan:
+    def _plan_for(self, arrays: Arrays, trained: list[Any], static: StaticArguments | None) -> _StepPlan:
         key = native.signature(arrays), static, *trained
         return self._cache.plan(key, arrays, self._trace, partial(_StepPlan, self))
+
+    def _calls_in_update(self) -> int:
+        """Those whose gradients the next call's update takes, or 0 if that only adds to the sums."""
+        calls = self._optimizers[0]._accumulation.calls + 1
+        return calls if calls >= self._accumulate else 0
+
+    def _train(self, plan: _StepPlan, arrays: Arrays) -> Arrays:
+        """Counts the call beforehand, since Ctrl-C can arrive only once the program has run."""
+        if self._accumulate > 1:
+            return self._train_accumulating(plan, arrays)
+        for each in self._optimizers:
+            if each._schedules:
+                each._follow_schedules()
+        for each in self._optimizers:
+            each._updates[0] += 1
+        try:
+            return self._run(plan, arrays)
+        except BaseException as error:
+            for each in self._optimizers if _was_undone(error) else ():
+                each._updates[0] -= 1
+            raise
+
+    def _train_accumulating(self, plan: _StepPlan, arrays: Arrays) -> Arrays:
+        before = [
+            (each, each._updates[0], each._accumulation.calls, each._accumulation.summed) for each in self._optimizers
+        ]
+        try:
+            for number, each in enumerate(self._optimizers):
+                if plan.summed is None:
+                    each._follow_schedules()
+                    each._updates[0] += 1
+                    each._accumulation.clear()
+                else:
+                    each._accumulation.calls += 1
+                    each._accumulation.summed = plan.summed[number]
+            return self._run(plan, arrays)
+        except BaseException as error:
+            for each, count, calls, summed in before if _was_undone(error) else ():
+                each._updates[0], each._accumulation.calls, each._accumulation.summed = count, calls, summed
+            raise
 
     def _run(self, plan: _StepPlan, arrays: Arrays) -> Arrays:
         last_run = self._last_run
@@ -200,8 +269,8 @@ class Step:
             outputs = plan.program.run(
                 arrays if plan.input_dtypes is None else plan.convert_inputs(arrays), self._workspace
             )
-        except Exception:
-            for optimizer, state in plan.states_before:  # a rejected first step takes back the moments made for it
+        except BaseException as error:  # a rejected first step takes back the moments made for it
+            for optimizer, state in plan.states_before if _was_undone(error) else ():
                 optimizer._state = state
                 optimizer._end_plans()
             raise
@@ -266,11 +335,21 @@ class Step:
             for array, before in running_state:
                 array[...] = before
             raise
+        if self._accumulate > 1:  # the ranks sum the same averages, so any one's checkpoint resumes them all
+            for each in self._optimizers:
+                each._accumulation.add_grads(each._params, self._accumulate)
+            if self._optimizers[0]._accumulation.calls:
+                return plan.pack(outputs)
         if self._clip_norm is not None:
             clip_grad_norm(self._parameters, self._clip_norm)
         for each in self._optimizers:
             each.step()
         return plan.pack(outputs)
+
+
+def _was_undone(error: BaseException) -> bool:
+    """Ctrl-C in a host node undoes the run, as any error does. Elsewhere it waits for the end."""
+    return isinstance(error, Exception) or host.was_raised_in_node(error)
 
 
 def _rows(first_argument: Any) -> int:

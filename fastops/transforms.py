@@ -80,9 +80,9 @@ class _FunctionPlan(Plan):
 class Jitted:
     """What `jit` returns. Many threads may call it at once."""
 
-    def __init__(self, f: Callable[..., Any]) -> None:
+    def __init__(self, f: Callable[..., Any], name: str = "") -> None:
         update_wrapper(self, f, updated=())
-        self._function, self._name = f, _name_of(f)
+        self._function, self._name = f, name or _name_of(f)
         self._cache: Cache[_FunctionPlan] = Cache(self._name)
         self._workspace = native.Workspace(256 << 20)
         self._last_program: Program | None = None
@@ -134,8 +134,11 @@ class Jitted:
     def _plan_for(self, arrays: Arrays, static: StaticArguments | None) -> _FunctionPlan:
         return self._cache.plan((native.signature(arrays), static), arrays, self._trace, _FunctionPlan)
 
+    def _dtype_for(self, call: Call) -> np.dtype:
+        return _compute_dtype(call.arrays, call.static)
+
     def _trace(self, call: Call) -> Trace:
-        dtype = _compute_dtype(call.arrays, call.static)
+        dtype = self._dtype_for(call)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             tracer = traced.active()
@@ -167,8 +170,7 @@ def _compute_dtype(arrays: Arrays, static: StaticArguments | None) -> np.dtype:
 
 class _Differentiated(Jitted):
     def __init__(self, f: Callable[..., Any], argnums: ArgumentNumbers, has_aux: bool, with_value: bool) -> None:
-        super().__init__(f)
-        self._name = f"{'value_and_grad' if with_value else 'grad'} of {self._name}"
+        super().__init__(f, f"{'value_and_grad' if with_value else 'grad'} of {_name_of(f)}")
         with checks.blaming(self._name):
             many = isinstance(argnums, (tuple, list))
             self._numbers = [checks.integer("argnums", each) for each in (argnums if many else [argnums])]  # type: ignore[union-attr]

@@ -98,9 +98,6 @@ class Loop(Op):
         with b.inside():
             return _lower(b, node, when, parts_of(node, inputs), needed)
 
-    def as_stored(self, node: Node) -> Node:
-        return node
-
 
 loop = Loop()
 

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from enum import IntEnum
 from typing import Any, Protocol, TypeVar
@@ -113,7 +113,7 @@ class Executable:
     used: int  # larger for an executable that was made or run later
     def __init__(
         self,
-        primitives: list[tuple[int, int, int, int, int, dict[str, int], frozenset[str], dict[str, Any], Any, bool]],
+        primitives: Sequence[tuple[int, int, int, int, int, dict[str, int], frozenset[str], dict[str, Any], Any, bool]],
         figures: tuple[int, int, int, int, int],
         input_count: int,
         layouts: tuple[Layout | None, ...],

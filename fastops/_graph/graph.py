@@ -190,7 +190,8 @@ class Graph:
         self.winograd = False  # whether the convolutions that follow may take Winograd's form
         self.file_ops: Container[str] | None = None  # only if it is for a file, and never runs: the names that has
         self.symbols: symbolic.Symbols | None = None  # only if it is for a plan that serves many sizes
-        self.counted: Callable[[Value, int], int] | None = None  # an export's maker of such sizes; see `new_size`
+        # For a file: makes a size that depends on values, from its example.
+        self.new_size: Callable[[int], Any] = int
         self.twins: dict[Value, Value] = {}  # what holds a value in the kernels' dtypes; see _compile/legalise.py
         self.legalised = 0  # nodes
         self._known: dict[Hashable, tuple[Value, ...]] = {}
@@ -239,10 +240,6 @@ class Graph:
                 self._known[key] = (self.hold(np.array(number, dtype), self._prepared),)
             self.numbers[self._known[key][0]] = number
         return self._known[key][0]
-
-    def new_size(self, count: Value, example: int) -> int:
-        """In a graph for a file: the size that this int64 will have when it runs."""
-        return self.counted(count, example) if self.counted else example
 
     def add(self, op: Op, inputs: tuple[Any, ...], attributes: dict[str, Any]) -> tuple[Value, ...]:
         if self.simplifying and (known := self._equal_node(op, inputs, attributes)) is not None:

@@ -12,7 +12,7 @@ from fastops._graph.schema import FLOAT, INTERNAL, optional
 from fastops._graph.value import Value
 from fastops._ops import indexing, sums, weights
 from fastops._ops.lowering import Lowering
-from fastops._ops.shapes import arrange, pad, resized
+from fastops._ops.shapes import arrange, as_one_row, as_sequences, pad, resized
 from fastops._plan import conv, conv_dx, conv_patches, int8_filter, moves, quantisation, winograd
 from fastops._plan.buffer import CHANNELS_LAST, Buffer
 from fastops._plan.builder import Builder, Unchanging
@@ -272,3 +272,21 @@ def padded_conv2d(x: Value, weight: Value, bias: Value | None, window: dict[str,
                 x = indexing.pixels_at(x, axis, places)
         window = {**window, "before": (0, 0), "after": (0, 0)}
     return conv2d(x, weight, bias, **window)
+
+
+def conv1d(
+    x: Value, weight: Value, bias: Value | None, stride: Shape, padding: Shape | str, dilation: Shape, groups: int,
+    padding_mode: str = "zeros",
+) -> Value:  # fmt: skip
+    """A convolution of images that have one row."""
+    schema.check_rank("w", weight, 3, filled=True)
+    if x.ndim != 3 or not symbolic.agree(x.shape[1], weight.shape[1] * groups):
+        raise ValueError(f"x must have shape (N, {weight.shape[1] * groups}, L), got {x.shape}")
+    padding = padding if isinstance(padding, str) else (0, *padding)
+    window = window_of((1, weight.shape[2]), (1, *stride), padding, (1, *dilation), groups)
+    span = (weight.shape[2] - 1) * dilation[0] + 1
+    if not symbolic.holds(
+        x.shape[2] >= (least := symbolic.maximum(span - window["before"][1] - window["after"][1], 1))
+    ):
+        raise ValueError(f"x must have a length of at least {least} for this kernel, got shape {x.shape}")
+    return as_sequences(padded_conv2d(as_one_row(x), as_one_row(weight), bias, window, padding_mode))

@@ -39,7 +39,9 @@ class Ctc(Op):
     attributes = dict(blank=checks.integer, zero_infinity=checks.flag)
     saved_outputs = 1
 
-    def infer(self, log_probs: Value, targets: Value, *lengths: Value, blank: int, **_: Any) -> Sequence[Value]:
+    def infer(
+        self, log_probs: Value, targets: Value, *lengths: Value, blank: int, zero_infinity: bool
+    ) -> Sequence[Value]:
         schema.check_rank("log_probs", log_probs, 3)
         _, samples, classes = log_probs.shape
         if not symbolic.holds((blank >= 0) & (blank < classes)):

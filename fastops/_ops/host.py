@@ -8,6 +8,7 @@ plan, and runs that from the start. The call's `Log` keeps each result, so that 
 from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 from functools import partial
+from traceback import walk_tb
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from fastops._graph.value import Value
 from fastops._ops.lowering import Lowering
 from fastops._plan import control
 from fastops._plan.buffer import Buffer
+from fastops._support import symbolic
 from fastops._support.arrays import BOOL, FLOAT32, FLOAT64, INT64, Shape
 
 
@@ -193,4 +195,24 @@ def _run_backward(callee: Any, wanted: list[bool], count: int, *arrays: np.ndarr
             y[...] = 0 if dx is None else dx
 
 
-LEARNED, BACKWARD = Learned(), Backward()
+class SizeOf(Op):
+    """In a file: from here on, the `size` is this int64."""
+
+    name = "size_of"
+
+    def infer(self, count: Value, *, size: int) -> Sequence[Value]:
+        return ()
+
+    def has_effects(self, node: Node) -> bool:
+        return True
+
+    def as_stored(self, node: Node) -> Node:
+        size = node.attributes["size"]
+        return node._replace(attributes=dict(a=symbolic.example(size)), outputs=(symbolic.key(size),))  # type: ignore[arg-type]
+
+
+def was_raised_in_node(error: BaseException) -> bool:
+    return any(frame.f_code.co_filename == __file__ for frame, _ in walk_tb(error.__traceback__))
+
+
+LEARNED, BACKWARD, size_of = Learned(), Backward(), SizeOf()

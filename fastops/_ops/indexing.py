@@ -19,12 +19,9 @@ from fastops._support.arrays import INT64, Shape
 from fastops._support.symbolic import ceil_div, even_block, minimum
 
 PADDING_MODES = ("edge", "reflect", "symmetric", "wrap")  # in the order of fastops/kernels/tables.c
-ANY_COUNT = 2**62  # as the size of a table, it asks only that the indices are not negative
 
 
 def out_of_range(index: object, axis: int | None, size: int) -> str:
-    if size == ANY_COUNT:
-        return f"it must hold no negative number, got {index}"
     place = f"a table of {size} rows" if axis is None else f"axis {axis}, of size {size}"
     return f"index {index} is out of range for {place}"
 
@@ -40,14 +37,19 @@ class CheckIndices(Op):
     attributes = dict(axis=checks.optional(checks.integer), size=checks.size)
     is_samplewise = True
 
-    def __call__(self, x: Value, axis: int | None, size: int, culprit: str = "") -> Value:
-        return self.node(x, axis=axis, size=size, culprit=culprit or current().culprit("indexing"))
+    def __call__(self, x: Value, axis: int | None, size: int, culprit: str = "", rule: str = "") -> Value:
+        """Other integers than indices have a `rule` for their ValueError, which may name {size}, {index} and {next}."""
+        return self.node(x, axis=axis, size=size, culprit=culprit or current().culprit("indexing"), rule=rule)
 
     def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
-        axis, size, culprit = (node.attributes[name] for name in ("axis", "size", "culprit"))
-        y, least = b.temp(x.shape, x.dtype), 0 if axis is None else -size
-        error = ValueError if symbolic.example(size) == ANY_COUNT else IndexError
-        guard = b.guard(lambda size, _, index: error(f"{culprit}: {out_of_range(index, axis, size)}"), size)
+        axis, size, culprit, rule = (node.attributes[name] for name in ("axis", "size", "culprit", "rule"))
+
+        def explain(size: int, position: int, index: int) -> Exception:
+            if rule:
+                return ValueError(f"{culprit}: {rule.format(size=size, index=index, next=index + 1)}")
+            return IndexError(f"{culprit}: {out_of_range(index, axis, size)}")
+
+        y, least, guard = b.temp(x.shape, x.dtype), 0 if axis is None else -size, b.guard(explain, size)
         arguments = dict(x=moves.dense(b, x), y=y, size=x.size, least=least, limit=size)
         b.emit("check_indices", x.dtype, detail=("{}", x.size), **arguments, **guard)
         return y

@@ -305,3 +305,13 @@ def fsp(first: Value, second: Value, teacher_first: Value, teacher_second: Value
     teacher = _fsp_of_pair("teacher_pair", teacher_first, teacher_second)
     checks.same_shape("teacher_pair's FSP matrix", teacher.shape, student.shape, like="student_pair's")
     return mse(student, teacher, reduction)
+
+
+def kl_div(log_q: Value, target: Value, reduction: str, log_target: bool) -> Value:
+    checks.same_shape("target", target.shape, log_q.shape, like="input")
+    p = ew.exp(target) if checks.flag("log_target", log_target) else target
+    log_p = target if log_target else ew.log(ew.where(ew.equal(p, 0), 1, p))
+    losses = ew.weighted(p, ew.subtract(log_p, log_q))
+    if checks.choice("reduction", reduction, ("mean", "batchmean", "sum", "none")) != "batchmean":
+        return ew.cast(reduced(losses, reduction), log_q.dtype)
+    return ew.divide(ew.cast(reduced(losses, "sum"), log_q.dtype), prod(log_q.shape[:1]))

@@ -171,6 +171,11 @@ def attributes_of(axes: Sequence[Sliding]) -> dict[str, Any]:
     return dict(zip(Sliding._fields, zip(*axes)))
 
 
+def check_padding(kernel_size: Shape, padding: Shape) -> None:
+    if any(2 * each > kernel for each, kernel in zip(padding, kernel_size)):
+        raise ValueError(f"padding must be at most half of kernel_size, {kernel_size}; got {padding}")
+
+
 def _check_fit(x: Value, axes: Sequence[Sliding]) -> None:
     if not all(symbolic.holds(axis.count(size) >= 1) for axis, size in zip(axes, x.shape[2:])):
         kernel, padding = zip(*((axis.kernel, axis.before) for axis in axes))

@@ -10,14 +10,14 @@ from math import floor
 from typing import Any, NamedTuple
 
 from fastops._graph import schema
-from fastops._graph.graph import Gradients, Node, Op, no_second_derivative
+from fastops._graph.graph import Gradients, Node, Op, current, no_second_derivative
 from fastops._graph.schema import FLOAT, optional
 from fastops._graph.value import Value
-from fastops._ops import sums, weights
-from fastops._ops.elementwise import add
+from fastops._ops import elementwise as ew
+from fastops._ops import indexing, sums, weights
 from fastops._ops.lowering import Lowering
 from fastops._ops.products import product
-from fastops._ops.shapes import arrange, as_matrix, place, reshape, swap_last_two, view
+from fastops._ops.shapes import arrange, as_matrix, concatenate, place, reshape, resized, swap_last_two, view
 from fastops._plan import gemm, moves
 from fastops._plan.buffer import Buffer
 from fastops._plan.target import Target
@@ -170,19 +170,59 @@ recurrence, RECURRENCE_GRAD = Recurrence(), RecurrenceGrad()
 
 def recurrent_layer(
     x: Value, weight_ih: Value, weight_hh: Value, bias_ih: Value | None, bias_hh: Value | None,
-    weight_hr: Value | None, h: Value | None, cell: Value | None, kind: str, time_axis: int, reverse: bool,
+    weight_hr: Value | None, h: Value | None, cell: Value | None, lengths: Value | None, kind: str, time_axis: int,
+    reverse: bool,
 ) -> list[Value]:  # fmt: skip
     """Each step's h, the last h, and an LSTM's last cell. The shapes must have been checked."""
-    walk = Walk(kind, time_axis, bool(reverse))
+    ragged = lengths and _Lengths(lengths, x.shape, time_axis)
+    walk = Walk(kind, time_axis, bool(reverse) and not ragged)
     (steps, samples), (first, last) = walk.sizes(x.shape), walk.ends(x.shape)
+    if ragged:
+        x = ragged.cleared(x, reverse)
     gates = product(arrange(x), swap_last_two(weight_ih), bias_ih)
     if weight_hr is not None:  # the steps carry the state from before its projection, which the weights take in
         if h is not None:
             shape = (samples, 1, gates.shape[2]) if time_axis else (1, samples, gates.shape[2])
             start = reshape(product(h, swap_last_two(weight_hh)), shape)
-            gates, h = add(gates, place([start], time_axis, [first], steps)), None
+            gates, h = ew.add(gates, place([start], time_axis, [first], steps)), None
         weight_hh = product(weight_hh, weight_hr)
+    if ragged and kind == "lstm":
+        gates = ragged.holding_cell(gates)
     y, *last_cell = recurrence(gates, weight_hh, bias_hh, h, cell, **walk._asdict())
     y = y if weight_hr is None else product(y, swap_last_two(weight_hr))
-    h = reshape(view(y, time_axis, last, 1), (samples, y.shape[2]))
-    return [y, h, *last_cell]
+    if ragged:
+        return [ragged.cleared(y, reverse), ragged.at(y, ragged.last, (samples,)), *last_cell]
+    return [y, reshape(view(y, time_axis, last, 1), (samples, y.shape[2])), *last_cell]
+
+
+class _Lengths:
+    """Sequences that end early. All steps run forwards, and what comes of the padding is dropped."""
+
+    SHUT = 1e30  # a gate's input from which its sigmoid is exactly 0 or 1
+
+    def __init__(self, lengths: Value, shape: Shape, time_axis: int) -> None:
+        self.time_axis, self.steps, self.samples = time_axis, shape[time_axis], shape[1 - time_axis]
+        rule, along = "lengths must be from 1 to the {size} steps, got {next}", resized((1, 1), time_axis, self.steps)
+        last = indexing.check_indices(ew.subtract(lengths, 1), None, self.steps, current().culprit("recurrence"), rule)
+        self.last = reshape(last, resized((1, 1), 1 - time_axis, self.samples))
+        self.times = reshape(indexing.places(self.steps), along)
+        self.counts = reshape(ew.less_equal(self.times, self.last), (*shape[:2], 1))
+
+    def at(self, x: Value, times: Value, shape: Shape) -> Value:
+        """Each sample's rows at these times."""
+        samples = reshape(indexing.places(self.samples), self.last.shape)
+        first, second = (samples, times) if self.time_axis else (times, samples)
+        return indexing.gather(x, 0, 2, reshape(ew.add(ew.multiply(first, x.shape[1]), second), shape))
+
+    def cleared(self, x: Value, reverse: bool) -> Value:
+        """With zeros for the padding, and each sequence reversed within its length if that is asked for."""
+        if reverse:
+            times = ew.where(reshape(self.counts, x.shape[:2]), ew.subtract(self.last, self.times), self.times)
+            x = self.at(x, times, x.shape[:2])
+        return ew.where(self.counts, x, 0)
+
+    def holding_cell(self, gates: Value) -> Value:
+        """Over the padding the input gate is shut, and the forget gate open."""
+        hidden = gates.shape[2] // 4
+        held = [sums.filled((hidden,), each, gates.dtype) for each in (-self.SHUT, self.SHUT, 0, 0)]
+        return ew.where(self.counts, gates, concatenate(*held, axis=0))

@@ -103,3 +103,4 @@ class AdamAdvance(Op):
 
 clip, adam_advance = Clip(), AdamAdvance()
 sgd, adam = Update("sgd", "velocity"), Update("adam", "mean", "square")
+rmsprop = Update("rmsprop", "square", "velocity")

@@ -39,7 +39,7 @@ def _cursor(b: Builder, storage: Storage, base: Buffer, stride: int = 0, alterna
     """Points a storage at `base`, and `stride` elements further in each iteration, or in every other one."""
     storage.slot = CURSOR
     b.cursors.append(storage)
-    arguments = dict(base=base, stride=stride * base.dtype.itemsize, mask=1 if alternates else -1)
+    arguments: dict[str, Any] = dict(base=base, stride=stride * base.dtype.itemsize, mask=1 if alternates else -1)
     return _call(b, Kind.CURSOR, slot=len(b.cursors) - 1, **arguments)
 
 

@@ -99,6 +99,8 @@ class TracedCalls(Calls):
 
     def note(self, layer: object, result: Result) -> Result:
         self.output_shapes[self.paths[id(layer)]] = arguments.first_shape(result)
+        if self.tracer.bodies:  # it may run any number of times, so it cannot be tapped
+            super().note(layer, result)
         return super().note(layer, result)
 
     def run_users_code(

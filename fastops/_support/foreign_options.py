@@ -21,7 +21,7 @@ def check(group: Mapping[str, object], followed: Collection[str]) -> None:
     if dropped:
         raise ValueError(
             f"the state has {', '.join(dropped)}, which this optimizer cannot follow; "
-            "to go on without an option, delete it from param_groups[0]"
+            "to go on without an option, delete it from param_groups"
         )
 
 

@@ -69,7 +69,7 @@ def _outline(form: Structure) -> Any:
 
 
 @contextmanager
-def _in_body() -> Iterator[None]:
+def in_body() -> Iterator[None]:
     tracer = active()
     if tracer.bodies >= MOST_NESTED:
         raise ValueError(f"F.scan and F.cond nest at most {MOST_NESTED} deep")
@@ -89,7 +89,7 @@ def scan(body: Callable[[Any, Any], Any], carry: Any, xs: Any, length: Any, reve
     results: list[Tree] = []
 
     def step(carries: Sequence[Value], rows: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
-        with _in_body():
+        with in_body():
             result = body(first.around(carries), stacks.around(rows))
             with checks.blaming("scan"):
                 new, y = map(Tree, as_pair(result))
@@ -127,12 +127,12 @@ def cond(flag: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], o
     for branch in if_true, if_false:
         nodes: list[Any] = []
         try:
-            with graph.apart() as nodes, _in_body():
+            with graph.apart() as nodes, in_body():
                 own = structure.map_leaves(tuple(operands), traced.is_traced, lambda x: Traced(traced.lift(x).value))
                 branches.append((nodes, Tree(branch(*own))))
                 if branches[1:]:
                     with checks.blaming("cond"):
-                        _unify(*(result for _, result in branches), branches[0][0])
+                        _unify(branches[0][1], branches[1][1], branches[0][0])
         except BaseException:  # a trace that ends in a branch runs as much of it as it has
             graph.nodes += nodes
             raise

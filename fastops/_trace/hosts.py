@@ -48,7 +48,8 @@ def size_of(count: Value, example: int) -> int:
             "its shape would depend on values, which it cannot inside F.scan or F.cond. Keep the shape, with np.where"
         )
     if tracer.graph.for_file:
-        return tracer.graph.new_size(count, example)
+        host.size_of(count, size=(size := tracer.graph.new_size(example)))
+        return size
     return learn(_Count(), [count])[0].shape[0]
 
 

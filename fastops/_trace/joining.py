@@ -10,7 +10,7 @@ from fastops._ops import indexing, sums
 from fastops._support import checks, symbolic
 from fastops._support.arrays import INT64
 from fastops._trace import creating, hosts, rearranging, selecting
-from fastops._trace.traced import FUNCTIONS, Traced, floats, implements, lift, operand, unread
+from fastops._trace.traced import FUNCTIONS, Array, Traced, floats, implements, lift, operand, unread
 
 FUNCTIONS[np.empty_like] = rearranging.zeros_like
 FUNCTIONS.update({np.fliplr: partial(rearranging.flip, axis=1), np.flipud: partial(rearranging.flip, axis=0)})
@@ -39,18 +39,18 @@ FUNCTIONS[np.hsplit] = lambda x, indices_or_sections: rearranging.split(x, indic
 
 
 @implements(np.hstack)
-def hstack(tup: Any) -> Traced:
+def hstack(tup: Any) -> Array:
     parts = [_at_least(1, x) for x in tup]
     return rearranging.concatenate(parts, min(parts[0].ndim - 1, 1))
 
 
 @implements(np.column_stack)
-def column_stack(tup: Any) -> Traced:
+def column_stack(tup: Any) -> Array:
     return rearranging.concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in map(lift, tup)], 1)
 
 
 @implements(np.array_split)
-def array_split(x: Any, indices_or_sections: Any, axis: Any = 0) -> list[Traced]:
+def array_split(x: Any, indices_or_sections: Any, axis: Any = 0) -> list[Array]:
     cuts = indices_or_sections
     if not isinstance(cuts, (Sequence, np.ndarray)):
         each, longer = divmod(x.shape[checks.axis(axis, x.shape)], count := checks.count("the number of parts", cuts))
@@ -59,18 +59,18 @@ def array_split(x: Any, indices_or_sections: Any, axis: Any = 0) -> list[Traced]
 
 
 @implements("np.unstack")
-def unstack(x: Any, *, axis: Any = 0) -> tuple[Traced, ...]:
+def unstack(x: Any, *, axis: Any = 0) -> tuple[Array, ...]:
     return tuple(rearranging.moveaxis(x, axis, 0))
 
 
 @implements(np.broadcast_arrays)
-def broadcast_arrays(*arrays: Any) -> tuple[Traced, ...]:
+def broadcast_arrays(*arrays: Any) -> tuple[Array, ...]:
     shape = sums.broadcast_shapes(*(unread(x).shape for x in arrays))
     return tuple(rearranging.broadcast_to(x, shape) for x in arrays)
 
 
 @implements(np.meshgrid)
-def meshgrid(*vectors: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> tuple[Traced, ...]:
+def meshgrid(*vectors: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> tuple[Array, ...]:
     axes = list(range(len(vectors)))
     if checks.choice("indexing", indexing, ("xy", "ij")) == "xy":
         axes[:2] = axes[1::-1]
@@ -94,7 +94,7 @@ def linspace(
 
 
 @implements(np.tile)
-def tile(x: Any, reps: Any) -> Traced:
+def tile(x: Any, reps: Any) -> Array:
     x, reps = lift(x), rearranging.as_shape(reps)
     rank = max(x.ndim, len(reps))
     pairs = list(zip((1,) * (rank - len(reps)) + reps, (1,) * (rank - x.ndim) + x.shape))
@@ -103,7 +103,7 @@ def tile(x: Any, reps: Any) -> Traced:
 
 
 @implements(np.repeat)
-def repeat(x: Any, repeats: Any, axis: Any = None) -> Traced:
+def repeat(x: Any, repeats: Any, axis: Any = None) -> Array:
     x, axis = (lift(x).ravel(), 0) if axis is None else (lift(x), checks.axis(axis, x.shape))
     (before, size, after), counts = (x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]), operand(repeats, "repeats")
     if counts.dtype.kind == "f" or counts.ndim > 1:
@@ -121,14 +121,14 @@ def repeat(x: Any, repeats: Any, axis: Any = None) -> Traced:
     return np.take(x, np.cumsum(begun[:-1]), axis)
 
 
-def not_negative(x: Traced, name: str) -> Traced:
+def not_negative(x: Array, name: str) -> Array:
     """The integers, of which a negative one stops the run."""
     x = x.astype(INT64)
-    return Traced(indexing.check_indices(x.value, None, indexing.ANY_COUNT, name))
+    return Traced(indexing.check_indices(x.value, None, 2**62, name, "it must hold no negative number, got {index}"))
 
 
 @implements(np.roll)
-def roll(x: Any, shift: Any, axis: Any = None) -> Traced:
+def roll(x: Any, shift: Any, axis: Any = None) -> Array:
     x = lift(x)
     if axis is None:
         return roll(x.ravel(), shift, 0).reshape(x.shape)
@@ -146,11 +146,11 @@ def roll(x: Any, shift: Any, axis: Any = None) -> Traced:
 
 
 @implements(np.diagonal)
-def diagonal(x: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Traced:
+def diagonal(x: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Array:
     matrices = rearranging.moveaxis(x, (axis1, axis2), (-2, -1))
     (rows, columns), offset = matrices.shape[-2:], checks.integer("offset", offset)
     count = symbolic.maximum(symbolic.minimum(rows + min(offset, 0), columns - max(offset, 0)), 0)
-    places = creating.arange(count)
+    places: Array = creating.arange(count)
     y = selecting.gather(
         lift(matrices).value, x.ndim - 2, [(places + max(start, 0)).value for start in (-offset, offset)]
     )
@@ -158,7 +158,7 @@ def diagonal(x: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Traced:
 
 
 @implements(np.trace)
-def trace(x: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = None) -> Traced:
+def trace(x: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = None) -> Array:
     return diagonal(x, offset, axis1, axis2).sum(-1, dtype)
 
 
@@ -167,7 +167,7 @@ implements("np.linalg.trace")(lambda x, *, offset=0, dtype=None: trace(x, offset
 
 
 @implements(np.diag)
-def diag(x: Any, k: Any = 0) -> Traced:
+def diag(x: Any, k: Any = 0) -> Array:
     if x.ndim not in (1, 2):
         raise ValueError(f"it takes a vector or a matrix, got shape {x.shape}")
     if x.ndim == 2:
@@ -177,7 +177,7 @@ def diag(x: Any, k: Any = 0) -> Traced:
     return y
 
 
-def _triangle(keeps: Callable[..., Any], x: Any, k: Any = 0) -> Traced:
+def _triangle(keeps: Callable[..., Any], x: Any, k: Any = 0) -> Array:
     x = lift(x)
     return np.where(keeps(creating.offsets(*(x.shape * 2)[-2:]), k), x, np.zeros((), x.dtype))
 
@@ -186,7 +186,7 @@ FUNCTIONS.update({np.tril: partial(_triangle, np.less_equal), np.triu: partial(_
 
 
 @implements(np.lib.stride_tricks.sliding_window_view)
-def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Traced:
+def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Array:
     y, widths = lift(x), rearranging.as_shape(window_shape)
     axes = range(x.ndim) if axis is None else [checks.axis(a, x.shape) for a in (axis if np.iterable(axis) else [axis])]
     if len(axes) != len(widths):
@@ -200,7 +200,7 @@ def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Traced:
 
 
 @implements(np.kron)
-def kron(a: Any, b: Any) -> Traced:
+def kron(a: Any, b: Any) -> Array:
     rank = max((a := lift(a)).ndim, (b := lift(b)).ndim)
     pairs = list(zip(*((1,) * (rank - x.ndim) + x.shape for x in (a, b))))
     y = a.reshape([n for size, _ in pairs for n in (size, 1)]) * b.reshape([n for _, size in pairs for n in (1, size)])
@@ -227,7 +227,7 @@ def copyto(x: Any, src: Any, *, where: Any = True) -> None:
     _traced_target(x)[...] = src if where is True else np.where(lift(where), src, x)
 
 
-def _traced_target(x: Any) -> Traced:
+def _traced_target(x: Any) -> Array:
     if not isinstance(x, Traced):
         raise TypeError("it can only write to a traced value, such as np.zeros(shape, like=x)")
     return x

@@ -11,7 +11,7 @@ from fastops._graph.value import Value
 from fastops._ops import lapack, sums
 from fastops._support import checks, symbolic
 from fastops._trace import contractions, creating, statistics
-from fastops._trace.traced import FUNCTIONS, Traced, alike, floats, implements, lift
+from fastops._trace.traced import FUNCTIONS, Array, Traced, alike, floats, implements, lift
 
 Eigh, Slogdet = namedtuple("Eigh", "eigenvalues eigenvectors"), namedtuple("Slogdet", "sign logabsdet")
 QR, SVD = namedtuple("QR", "Q R"), namedtuple("SVD", "U S Vh")
@@ -21,12 +21,12 @@ implements("np.matvec")(lambda a, b: contractions.matmul(a, lift(b)[..., None])[
 implements("np.vecmat")(lambda a, b: contractions.matmul(lift(a)[..., None, :], b)[..., 0, :])
 implements(np.outer, "np.linalg.outer")(lambda a, b: lift(a).reshape(-1, 1) * lift(b).ravel())
 FUNCTIONS[np.linalg.multi_dot] = lambda arrays: reduce(contractions.dot, arrays)
-FUNCTIONS[np.vdot] = lambda a, b: vecdot(lift(a).ravel(), lift(b).ravel())
-FUNCTIONS[np.inner] = lambda a, b: tensordot(a, b, (-1, -1)) if np.ndim(a) and np.ndim(b) else lift(a) * b
+FUNCTIONS[np.vdot] = lambda a, b: contractions.matmul(lift(a).ravel(), lift(b).ravel())
+FUNCTIONS[np.inner] = lambda a, b: np.tensordot(lift(a), b, (-1, -1)) if np.ndim(a) and np.ndim(b) else lift(a) * b
 
 
 @implements("np.vecdot", "np.linalg.vecdot")
-def vecdot(a: Any, b: Any, *, axis: Any = -1) -> Traced:
+def vecdot(a: Any, b: Any, *, axis: Any = -1) -> Array:
     a, b = (np.moveaxis(x, axis, -1) for x in alike([a, b]))
     if not symbolic.agree(a.shape[-1], b.shape[-1]):
         raise ValueError(f"the vectors must have one length, got {a.shape[-1]} and {b.shape[-1]}")
@@ -34,7 +34,7 @@ def vecdot(a: Any, b: Any, *, axis: Any = -1) -> Traced:
 
 
 @implements(np.tensordot, "np.linalg.tensordot")
-def tensordot(a: Any, b: Any, axes: Any = 2) -> Traced:
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
     a, b = lift(a), lift(b)
     first, second = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
     first, second = checks.axes(first, a.shape), checks.axes(second, b.shape)
@@ -47,7 +47,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Traced:
 
 
 @implements(np.cross, "np.linalg.cross")
-def cross(a: Any, b: Any, *, axis: Any = -1) -> Traced:
+def cross(a: Any, b: Any, *, axis: Any = -1) -> Array:
     a, b = (np.moveaxis(lift(x), axis, 0) for x in (a, b))
     if not symbolic.agree((a.shape[0], b.shape[0]), (3, 3)):
         raise ValueError(f"it takes vectors of 3 elements, got {a.shape[0]} and {b.shape[0]}")
@@ -55,7 +55,7 @@ def cross(a: Any, b: Any, *, axis: Any = -1) -> Traced:
 
 
 @implements("np.linalg.vector_norm")
-def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Traced:
+def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Array:
     axes = checks.axes(axis, x.shape)
     moved, kept = np.moveaxis(x, axes, range(-len(axes), 0)), x.ndim - len(axes)
     y = statistics.norm(moved.reshape((*moved.shape[:kept], prod(moved.shape[kept:]))), ord, -1)
@@ -84,12 +84,12 @@ implements("np.linalg.svdvals")(lambda a: _run(lapack.svdvals, a))
 
 
 @implements(np.linalg.cholesky)
-def cholesky(a: Any, *, upper: bool = False) -> Traced:
+def cholesky(a: Any, *, upper: bool = False) -> Array:
     return _run(lapack.cholesky, a.mT).mT if upper else _run(lapack.cholesky, a)
 
 
 @implements(np.linalg.solve)
-def solve(a: Any, b: Any) -> Traced:
+def solve(a: Any, b: Any) -> Array:
     a, b = map(Traced, floats([a, b]))
     if b.ndim == 1:
         return solve(a, b[:, None])[..., 0]
@@ -106,23 +106,23 @@ def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: 
 def qr(a: Any, mode: str = "reduced") -> Any:
     mode = checks.choice("mode", mode, ("reduced", "complete", "r"))
     found = QR(*_run(lapack.complete_qr if mode == "complete" else lapack.qr, a))
-    return found.R if mode == "r" else found
+    return found[1] if mode == "r" else found
 
 
-def _rounding(a: Traced) -> Any:
+def _rounding(a: Array) -> Any:
     """The share of the largest singular value below which one is taken to be 0."""
     return symbolic.maximum(*a.shape[-2:]) * float(np.finfo(a.dtype).eps)
 
 
 @implements(np.linalg.pinv)
-def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = 1e-15) -> Traced:
+def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = 1e-15) -> Array:
     a = statistics.as_float(a)
     rcond = rcond if rcond is not None else rtol if rtol is not None else _rounding(a)
     return _run(lapack.pinv, a, rcond=checks.non_negative("rcond", float(rcond)))
 
 
 @implements(np.linalg.matrix_rank)
-def matrix_rank(a: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Traced:
+def matrix_rank(a: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Array:
     a = np.atleast_2d(statistics.as_float(a))
     singular = _run(lapack.svdvals, a)
     if tol is None:
@@ -131,7 +131,7 @@ def matrix_rank(a: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any =
 
 
 @implements(np.linalg.matrix_power)
-def matrix_power(a: Any, n: Any) -> Traced:
+def matrix_power(a: Any, n: Any) -> Array:
     a, n = lift(a), checks.integer("n", n)
     if a.ndim < 2 or not symbolic.agree(*a.shape[-2:]):
         raise ValueError(f"it takes square matrices, got shape {a.shape}")

@@ -14,7 +14,7 @@ from fastops._support.arrays import BOOL, FLOAT64, INT64
 from fastops._trace import creating, hosts, selecting
 from fastops._trace.joining import not_negative
 from fastops._trace.statistics import as_float
-from fastops._trace.traced import FUNCTIONS, Traced, active, alike, condition, floats, implements, lift
+from fastops._trace.traced import FUNCTIONS, Array, Traced, active, alike, condition, floats, implements, lift
 
 UniqueAll = namedtuple("UniqueAll", "values indices inverse_indices counts")
 UniqueCounts, UniqueInverse = (
@@ -23,23 +23,23 @@ UniqueCounts, UniqueInverse = (
 )
 
 
-def _along(op: Any, x: Any, axis: Any) -> Traced:
+def _along(op: Any, x: Any, axis: Any) -> Array:
     x, axis = (lift(x).ravel(), 0) if axis is None else (lift(x), axis)
     rows = np.moveaxis(x.astype(active().dtype) if x.dtype == BOOL else x, axis, -1)
     return np.moveaxis(Traced(op(rows.value)), -1, axis).copy()
 
 
 @implements(np.sort)
-def sort(x: Any, axis: Any = -1, kind: str | None = None, *, stable: bool | None = None) -> Traced:
+def sort(x: Any, axis: Any = -1, kind: str | None = None, *, stable: bool | None = None) -> Array:
     return _along(sorting.sorted_values, x, axis).astype(x.dtype)
 
 
 @implements(np.argsort)
-def argsort(x: Any, axis: Any = -1, kind: str | None = None, *, stable: bool | None = None) -> Traced:
+def argsort(x: Any, axis: Any = -1, kind: str | None = None, *, stable: bool | None = None) -> Array:
     return _along(sorting.argsort, x, axis)
 
 
-def _partitioned(order: Any, x: Any, kth: Any, axis: Any = -1, kind: str = "introselect") -> Traced:
+def _partitioned(order: Any, x: Any, kth: Any, axis: Any = -1, kind: str = "introselect") -> Array:
     """The whole order is one of those that NumPy allows."""
     size = x.size if axis is None else x.shape[checks.axis(axis, x.shape)]
     for each in kth if np.iterable(kth) else [kth]:
@@ -51,7 +51,7 @@ def _partitioned(order: Any, x: Any, kth: Any, axis: Any = -1, kind: str = "intr
 FUNCTIONS.update({np.partition: partial(_partitioned, sort), np.argpartition: partial(_partitioned, argsort)})
 
 
-def _comparable(*things: Any) -> list[Traced]:
+def _comparable(*things: Any) -> list[Array]:
     """Integers beside floats are compared in float64, as `x < y` does it."""
     found = [lift(x) for x in things]
     kinds = {x.dtype.kind for x in found}
@@ -59,13 +59,13 @@ def _comparable(*things: Any) -> list[Traced]:
 
 
 @implements(np.searchsorted)
-def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Traced:
+def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Array:
     table, x = _comparable(a if sorter is None else lift(a)[sorter], v)
     return Traced(sorting.search(table.value, x.value, right=checks.choice("side", side, ("left", "right")) == "right"))
 
 
 @implements(np.digitize)
-def digitize(x: Any, bins: Any, right: bool = False) -> Traced:
+def digitize(x: Any, bins: Any, right: bool = False) -> Array:
     bins, side = lift(bins), "left" if right else "right"
     falls = (bins[:1] > bins[-1:]).any()
     found = searchsorted(np.where(falls, bins[::-1], bins), x, side)
@@ -73,7 +73,7 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Traced:
 
 
 @implements(np.isin)
-def isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Traced:
+def isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Array:
     x, table = _comparable(
         element, sorted(test_elements) if isinstance(test_elements, (set, frozenset)) else test_elements
     )
@@ -84,13 +84,13 @@ def isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: 
     return ~found if invert else found
 
 
-def _at(vector: Traced, places: Traced) -> Any:
+def _at(vector: Array, places: Array) -> Any:
     """For places that need no check."""
     return Traced(selecting.gather(vector.value, 0, [places.value]))
 
 
 @implements(np.interp)
-def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Traced:
+def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Array:
     x, xp, fp = map(Traced, floats([x, xp, fp]))
     if xp.ndim != 1 or symbolic.same(xp.size, 0) or not symbolic.agree(xp.shape, fp.shape):
         raise ValueError(f"xp and fp must be vectors of one length, at least 1; got shapes {xp.shape} and {fp.shape}")
@@ -103,7 +103,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
     slopes = np.append(np.diff(fp) / np.diff(xp), 0)
     place = searchsorted(xp[1:], x, "right")
     offset = x - _at(xp, place)
-    y = Traced(ew.add(_at(fp, place).value, ew.weighted(offset.value, _at(slopes, place).value)))
+    y: Array = Traced(ew.add(_at(fp, place).value, ew.weighted(offset.value, _at(slopes, place).value)))
     y = np.where(x > xp[-1], fp[-1] if right is None else right, y)
     return np.where(x < xp[0], fp[0] if left is None else left, y)
 
@@ -120,14 +120,14 @@ def _sorted_rows(x: Any, axis: Any) -> tuple[Any, tuple[int, ...]]:
 
 
 @implements(np.median)
-def median(x: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
+def median(x: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
     rows, axes = _sorted_rows(x, axis)
     low, high, last = rows[..., (rows.shape[-1] - 1) // 2], rows[..., rows.shape[-1] // 2], rows[..., -1]
     return np.where(last == last, low / 2 + high / 2, nan).reshape(sums.reduced_shape(x.shape, axes, keepdims))
 
 
 @implements(np.quantile)
-def quantile(x: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Traced:
+def quantile(x: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Array:
     checks.choice("method", method, ("linear",))
     (rows, axes), shape = _sorted_rows(x, axis), np.shape(x)
     if not isinstance(q, Traced) and not np.all((np.asarray(q) >= 0) & (np.asarray(q) <= 1)):
@@ -144,12 +144,12 @@ FUNCTIONS[np.percentile] = lambda x, q, *others, **options: quantile(x, np.divid
 
 
 @implements(np.flatnonzero)
-def flatnonzero(x: Any) -> Traced:
+def flatnonzero(x: Any) -> Array:
     return Traced(selecting.true_places(condition(x)))
 
 
 @implements(np.nonzero)
-def nonzero(x: Any) -> tuple[Traced, ...]:
+def nonzero(x: Any) -> tuple[Array, ...]:
     if not x.ndim:
         raise ValueError("a value of shape () has no places; use np.atleast_1d")
     flat, found = flatnonzero(x), []
@@ -164,7 +164,7 @@ FUNCTIONS[np.argwhere] = lambda x: np.stack(nonzero(x), 1)
 
 
 @implements(np.bincount)
-def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Traced:
+def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Array:
     x, minlength = lift(x), checks.size("minlength", minlength)
     if x.ndim != 1 or x.dtype.kind == "f":
         raise TypeError(f"it counts a vector of integers, got {x.dtype} of shape {x.shape}")
@@ -187,7 +187,7 @@ def unique(
     """The gradient of a value goes to the first element that has it."""
     if axis is not None and x.ndim != 1:
         raise TypeError("with an axis it cannot be traced; wrap it in fo.custom_op")
-    flat = lift(x).ravel()
+    flat: Array = lift(x).ravel()
     values, order = sort(flat), argsort(flat)
     differs = values[1:] != values[:-1]
     is_first = np.append(True, differs & (values[:-1] == values[:-1]) if equal_nan else differs)[: flat.size]

@@ -102,6 +102,7 @@ class _Selection:
         if not any(item is ... for item in items):
             items.append(...)
         self.windows, self.arrays, shape, axis = list[Window](), dict[int, Any](), list[int](), 0
+        item: Any
         for item in [each for given in items for each in ([slice(None)] * spare if given is ... else [given])]:
             if item is None:
                 shape.append(1)

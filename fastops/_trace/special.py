@@ -13,7 +13,7 @@ from fastops._ops import elementwise as ew
 from fastops._support import checks
 from fastops._support.arrays import FLOAT64
 from fastops._trace.arithmetic import Formula, of_floats, rounding_last
-from fastops._trace.traced import FUNCTIONS, SCIPY_UFUNCS, Traced, alike, floats, implements, lift
+from fastops._trace.traced import FUNCTIONS, SCIPY_UFUNCS, Array, Traced, alike, floats, implements, lift
 
 
 def _ceil(x: Value) -> Value:
@@ -35,7 +35,7 @@ def _cbrt(x: Value) -> Value:
     return special.copysign(ew.power(ew.absolute(x), 1 / 3), x)
 
 
-def _unless_whole(formula: Formula, x: Any) -> Traced:
+def _unless_whole(formula: Formula, x: Any) -> Array:
     x = lift(x)
     return Traced(formula(x.value) if x.dtype.kind == "f" else x.value)
 
@@ -66,7 +66,7 @@ SCIPY_UFUNCS.update({name: partial(of_floats, formula) for name, formula in SCIP
 for _function, _formula in (np.floor, special.floor), (np.ceil, _ceil), (np.trunc, _trunc), (np.fix, _trunc):
     FUNCTIONS[_function] = partial(_unless_whole, _formula)
 FUNCTIONS[np.tan] = partial(rounding_last, partial(of_floats, lambda x: ew.divide(ew.sin(x), ew.cos(x))))
-FUNCTIONS.update({np.real: lift, np.conj: lambda x: Traced(lift(x).value), np.imag: np.zeros_like})
+FUNCTIONS.update({np.real: lift, np.conj: lambda x: Array(lift(x).value), np.imag: np.zeros_like})
 FUNCTIONS[np.divmod] = lambda a, b: (np.floor_divide(lift(a), b), np.remainder(lift(a), b))
 FUNCTIONS[np.fmod] = lambda a, b: np.sign(lift(a)) * np.remainder(np.abs(lift(a)), np.abs(lift(b)))
 FUNCTIONS[np.float_power] = lambda a, b: np.power(lift(a).astype(FLOAT64), b)
@@ -77,7 +77,7 @@ FUNCTIONS[np.can_cast] = lambda x, to, casting="safe": np.can_cast(x.dtype, to, 
 FUNCTIONS.update({np.iscomplexobj: lambda x: False, np.isrealobj: lambda x: True})
 
 
-def _ignoring_nan(extreme: Callable[..., Any], a: Any, b: Any) -> Traced:
+def _ignoring_nan(extreme: Callable[..., Any], a: Any, b: Any) -> Array:
     a, b = alike([a, b])
     return extreme(np.where(a == a, a, b), np.where(b == b, b, a))
 
@@ -86,7 +86,7 @@ FUNCTIONS.update({np.fmax: partial(_ignoring_nan, np.maximum), np.fmin: partial(
 
 
 @implements(np.round, np.around)
-def round_(x: Any, decimals: int = 0) -> Traced:
+def round_(x: Any, decimals: int = 0) -> Array:
     x, decimals = lift(x), checks.integer("decimals", decimals)
     if x.dtype.kind != "f":
         return x.copy() if decimals >= 0 else round_(x.astype(FLOAT64), decimals).astype(x.dtype)
@@ -95,8 +95,8 @@ def round_(x: Any, decimals: int = 0) -> Traced:
 
 
 @implements(np.nan_to_num)
-def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Traced:
-    x = y = lift(x)
+def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
+    y: Array = (x := lift(x))
     if x.dtype.kind == "f":
         largest = float(np.finfo(x.dtype).max)
         y = np.where(x == inf, largest if posinf is None else posinf, np.where(x == x, x, nan))
@@ -108,20 +108,20 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
 
 
 @implements(np.isclose)
-def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Traced:
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
     a, b = map(Traced, floats([a, b]))
     close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
     return close | np.isnan(a) & np.isnan(b) if equal_nan else close
 
 
 @implements(np.sinc)
-def sinc(x: Any) -> Traced:
+def sinc(x: Any) -> Array:
     angle = pi * lift(x)
     return np.where(angle == 0, 1 - angle * angle / 6, np.sin(angle) / angle)
 
 
 @implements(np.select)
-def select(condlist: Any, choicelist: Any, default: Any = 0) -> Traced:
+def select(condlist: Any, choicelist: Any, default: Any = 0) -> Array:
     if len(condlist) != len(choicelist) or not condlist:
         raise ValueError(f"it takes a choice for each condition, got {len(choicelist)} for {len(condlist)}")
     for chosen, choice in zip(condlist[::-1], choicelist[::-1]):
@@ -130,7 +130,7 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Traced:
 
 
 @implements(np.polyval)
-def polyval(p: Any, x: Any) -> Traced:
+def polyval(p: Any, x: Any) -> Array:
     y = np.zeros_like(x := lift(x))
     for coefficient in p:
         y = y * x + coefficient

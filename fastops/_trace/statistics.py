@@ -12,7 +12,7 @@ from fastops._ops.reductions import MAX, MIN, Extreme, PlaceOfExtreme
 from fastops._support import checks
 from fastops._support.arrays import FLOAT64
 from fastops._trace import arithmetic
-from fastops._trace.traced import FUNCTIONS, Traced, alike, floats, implements, lift
+from fastops._trace.traced import FUNCTIONS, Array, Traced, alike, floats, implements, lift
 
 
 def _axes(axis: Any, x: Traced) -> tuple[int, ...]:
@@ -79,7 +79,7 @@ FUNCTIONS.update({np.argmax: partial(_place, reductions.argmax), np.argmin: part
 
 
 @implements(np.linalg.norm)
-def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Traced:
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Array:
     x = as_float(x)
     axes = _axes(axis, x)
     if ord is None or (ord, len(axes)) in (("fro", 2), (2, 1)):

@@ -39,6 +39,7 @@ def flatten(thing: Any, leaves: list[Any], is_leaf: Callable[[Any], bool]) -> St
 
 
 def build(form: Structure, leaves: Iterator[Any]) -> Any:
+    kind: Any
     kind, keys, parts = form
     if kind is None:
         return next(leaves)

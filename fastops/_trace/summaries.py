@@ -13,27 +13,27 @@ from fastops._support.arrays import BOOL
 from fastops._trace import contractions, selecting
 from fastops._trace.joining import along
 from fastops._trace.statistics import as_float, in_dtype
-from fastops._trace.traced import FUNCTIONS, Traced, alike, condition, implements, lift
+from fastops._trace.traced import FUNCTIONS, Array, Traced, alike, condition, implements, lift
 
 
 @implements(np.prod)
-def prod_(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
+def prod_(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
     (x,) = alike([in_dtype(x, dtype)], bools=False)
     return in_dtype(Traced(scans.product_over(x.value, axis, keepdims)), dtype)
 
 
 @implements(np.count_nonzero)
-def count_nonzero(x: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
+def count_nonzero(x: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
     return Traced(selecting.count_true(condition(x), axis, keepdims))
 
 
 @implements(np.any)
-def any_(x: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
+def any_(x: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
     return as_float(Traced(condition(x))).sum(axis, keepdims=keepdims) > 0
 
 
 @implements(np.all)
-def all_(x: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
+def all_(x: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
     return ~any_(~Traced(condition(x)), axis, keepdims=keepdims)
 
 
@@ -43,7 +43,7 @@ FUNCTIONS[np.ptp] = lambda x, axis=None, *, keepdims=False: (
 )
 
 
-def _running(is_product: bool, x: Any, axis: Any = None, dtype: Any = None) -> Traced:
+def _running(is_product: bool, x: Any, axis: Any = None, dtype: Any = None) -> Array:
     (x,) = alike([in_dtype(x, dtype)], bools=False)
     x, axis = (x.ravel(), axis or 0) if axis is None or not x.ndim else (x, axis)
     return in_dtype(Traced(scans.scan(x.value, None, axis) if is_product else scans.scan(None, x.value, axis)), dtype)
@@ -51,7 +51,7 @@ def _running(is_product: bool, x: Any, axis: Any = None, dtype: Any = None) -> T
 
 def _cumulative(
     is_product: bool, x: Any, *, axis: Any = None, dtype: Any = None, include_initial: bool = False
-) -> Traced:
+) -> Array:
     if axis is None and x.ndim > 1:
         raise ValueError(f"it needs an axis for shape {x.shape}")
     y = _running(is_product, x, axis, dtype)
@@ -65,7 +65,7 @@ implements("np.cumulative_sum")(partial(_cumulative, False))
 implements("np.cumulative_prod")(partial(_cumulative, True))
 
 
-def _along_first(function: Callable[..., Any], x: Any, axis: Any = 0, **options: Any) -> Traced:
+def _along_first(function: Callable[..., Any], x: Any, axis: Any = 0, **options: Any) -> Array:
     return function(lift(x), axis, **options)
 
 
@@ -88,12 +88,12 @@ def average(x: Any, axis: Any = None, weights: Any = None, returned: bool = Fals
         checks.same_shape("weights", tuple(weights.shape[a] for a in axes), tuple(x.shape[a] for a in axes))
     else:
         checks.same_shape("weights", weights.shape, x.shape, like="a")
-    total = as_float(weights).sum(axes, keepdims=keepdims)
+    total: Array = as_float(weights).sum(axes, keepdims=keepdims)
     mean = (x * weights).sum(axes, keepdims=keepdims) / total
     return (mean, np.broadcast_to(total, mean.shape).copy()) if returned else mean
 
 
-def _filled(x: Any, fill: float) -> Traced:
+def _filled(x: Any, fill: float) -> Array:
     x = lift(x)
     return np.where(x == x, x, fill) if x.dtype.kind == "f" else x
 
@@ -102,13 +102,13 @@ FUNCTIONS[np.nansum] = lambda x, *others, **options: np.sum(_filled(x, 0), *othe
 
 
 @implements(np.nanmean)
-def nanmean(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
+def nanmean(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
     x = as_float(x, dtype)
     return _filled(x, 0).sum(axis, keepdims=keepdims) / count_nonzero(x == x, axis, keepdims=keepdims)
 
 
 @implements(np.nanvar)
-def nanvar(x: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Traced:
+def nanvar(x: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Array:
     x = as_float(x, dtype)
     squares = np.square(np.where(x == x, x - nanmean(x, axis, keepdims=True), 0)).sum(axis, keepdims=keepdims)
     count = count_nonzero(x == x, axis, keepdims=keepdims) - ddof
@@ -117,7 +117,7 @@ def nanvar(x: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keep
 
 def _nan_extreme(
     extreme: Callable[..., Any], idle: float, x: Any, axis: Any = None, *, keepdims: bool = False
-) -> Traced:
+) -> Array:
     y = extreme(_filled(x, idle), axis, keepdims=keepdims)
     return np.where(any_(x == x, axis, keepdims=keepdims), y, nan) if y.dtype.kind == "f" else y
 
@@ -127,7 +127,7 @@ FUNCTIONS.update({np.nanmax: partial(_nan_extreme, np.max, -inf), np.nanmin: par
 
 
 @implements(np.cov)
-def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Traced:
+def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Array:
     given = [as_float(x) for x in (m, y) if x is not None]
     x = np.vstack([x if rowvar else x.T for x in given])
     centred = x - x.mean(1, keepdims=True)
@@ -136,14 +136,14 @@ def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: An
 
 
 @implements(np.corrcoef)
-def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Traced:
+def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Array:
     matrix = cov(x, y, rowvar)
     deviations = np.sqrt(np.diagonal(np.atleast_2d(matrix)))
     return np.clip(matrix / deviations[:, None] / deviations, -1, 1).reshape(matrix.shape)
 
 
 @implements(np.diff)
-def diff(x: Any, n: int = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> Traced:
+def diff(x: Any, n: int = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> Array:
     x = lift(x)
     axis = checks.axis(axis, x.shape)
     if not checks.integer("n", n, 0):
@@ -156,7 +156,7 @@ def diff(x: Any, n: int = 1, axis: Any = -1, prepend: Any = None, append: Any = 
 
 
 @implements("np.trapezoid", "np.trapz")
-def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Traced:
+def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Array:
     y = lift(y)
     axis = checks.axis(axis, y.shape)
     if x is not None:
@@ -176,7 +176,7 @@ def gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> A
     return found[0] if len(found) == 1 else tuple(found)
 
 
-def _slopes(f: Any, spacing: Any, edge_order: int) -> Traced:
+def _slopes(f: Any, spacing: Any, edge_order: int) -> Array:
     """Along the last axis: those of the parabola through each three neighbours."""
     if not symbolic.holds(f.shape[-1] > edge_order):
         raise ValueError(f"it needs at least {edge_order + 1} elements along an axis, got {f.shape[-1]}")
@@ -196,7 +196,7 @@ def _slopes(f: Any, spacing: Any, edge_order: int) -> Traced:
 
 
 @implements(np.correlate)
-def correlate(a: Any, v: Any, mode: str = "valid") -> Traced:
+def correlate(a: Any, v: Any, mode: str = "valid") -> Array:
     a, v = (np.atleast_1d(lift(x)) for x in (a, v))
     if a.ndim != 1 or v.ndim != 1 or symbolic.is_empty([a.size, v.size]):
         raise ValueError(f"it takes two vectors that are not empty, got shapes {a.shape} and {v.shape}")
@@ -208,6 +208,6 @@ def correlate(a: Any, v: Any, mode: str = "valid") -> Traced:
 
 
 @implements(np.convolve)
-def convolve(a: Any, v: Any, mode: str = "full") -> Traced:
+def convolve(a: Any, v: Any, mode: str = "full") -> Array:
     a, v = (np.atleast_1d(lift(x)) for x in (a, v))
     return correlate(a, v[::-1], mode) if symbolic.holds(a.size >= v.size) else correlate(v, a[::-1], mode)

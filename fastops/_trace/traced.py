@@ -69,7 +69,14 @@ def rule_for(function: Any) -> Callable[..., Any] | None:
     return FUNCTIONS.get(function)
 
 
-class Operand:
+Array = Any  # a traced value that NumPy's functions have made, whose stubs know only of ndarrays
+if TYPE_CHECKING:  # for the methods and operators that are added below, and for those stubs
+    _ArrayLike: Any
+else:
+    _ArrayLike = object
+
+
+class Operand(_ArrayLike):
     """Something that NumPy's functions hand over to FUNCTIONS while a trace is recorded."""
 
     __slots__ = ()
@@ -162,10 +169,6 @@ class Operand:
             "with np.zeros(shape, like=x). For code that needs real arrays there is fo.custom_op, and to look at "
             "values, fo.eager()"
         )
-
-    if TYPE_CHECKING:  # the methods and operators that are added below
-
-        def __getattr__(self, name: str) -> Any: ...
 
 
 def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,13 +1,16 @@
 """Traces a model with symbolic sizes, and lists the graph as the steps of a file."""
 
 from collections.abc import Container, Sequence
+from functools import partial
 from inspect import signature
+from itertools import count
 from typing import Any
 
 import numpy as np
 
-from fastops._compile import casts
+from fastops._compile import casts, loops
 from fastops._compile.liveness import prune
+from fastops._graph.graph import Node, current
 from fastops._graph.value import Value
 from fastops._ops.noise import NEXT_KEY
 from fastops._plan import stored
@@ -21,8 +24,20 @@ from fastops._support.keys import child_path
 from fastops._trace import structure
 from fastops._trace.traced import Traced, is_traced
 from fastops._trace.tracer import Frozen
-from fastops.files.free_sizes import FreeSizes
-from fastops.files.listing import Capture, Listing, Port, Step, Tensor, check_node_count, unique
+from fastops.files.free_sizes import FreeSizes, last_count
+from fastops.files.graph_file import LOOP_ATTRIBUTES
+from fastops.files.listing import (
+    END_LOOP,
+    LOOP,
+    SIZE_OF,
+    Capture,
+    Listing,
+    Port,
+    Step,
+    Tensor,
+    check_node_count,
+    unique,
+)
 from fastops.files.loaded import LoadedModel
 from fastops.layers.base import Layer
 from fastops.layers.snapshot import evaluate_unregistered, snapshot
@@ -36,6 +51,8 @@ def capture(
     evaluate_unregistered(model)
     if not model._is_module and len(examples) != model._input_count:
         raise TypeError(f"export: {model.name} takes {model._input_count} example(s), got {len(examples)}")
+    if any(map(checks.is_sparse, examples)):
+        raise TypeError("export: a file takes no sparse matrix as an input. A constant one can be stored")
     arrays, static = model._clean_arguments(examples, {})
     if isinstance(model, LoadedModel) and model._shaping_inputs:
         raise ValueError(f"export: the values of {model.name}'s inputs decide its shapes, which our graph cannot hold")
@@ -44,7 +61,9 @@ def capture(
 
     frozen = Frozen(dict.fromkeys(map(id, model._live_state().values()), {}), winograd=False)
 
-    def run(*args: Any) -> tuple[Any, dict[str, Traced]]:
+    def run(symbols: FreeSizes | None, *args: Any) -> tuple[Any, dict[str, Traced]]:
+        if symbols:
+            current().new_size = symbols.counted
         result, _ = model._traced_function((), frozen, *args)
         return result, _taps(tracing())
 
@@ -55,7 +74,7 @@ def capture(
                 symbols.axis(number, a, n) if symbols and a in axes else n for a, n in enumerate(x.shape)
             ]
             x.shape = tuple(shape)
-        return trace(run, inputs, model.dtype, static, operations)
+        return trace(partial(run, symbols), inputs, model.dtype, static, operations)
 
     if (plain := record()).tracer.ran_users_code:  # an error of the model itself is raised as it is
         check_repeatable(model.name, plain, record())
@@ -114,22 +133,57 @@ def _listed(
         (value, Port(unique(name, taken), value.dtype if x.dtype.kind == "f" else x.dtype, value.shape))
         for name, value, x in zip(names, filter(None, graph.inputs), arrays)
     ]
-    nodes = prune([node for node in graph.nodes if node.op is not NEXT_KEY], wanted)
-    held = [node.op.as_stored(node) for node in nodes]
-    steps = [Step(node.op.name, node.inputs, node.attributes, node.outputs, node.layers[0]) for node in held]
+    steps = _steps(graph.nodes, wanted, {})
     outputs = [(value, Port(unique(name, taken), y.dtype, y.shape)) for value, (name, y) in zip(wanted, results)]
     read = dict.fromkeys([*(x for step in steps for x in step.inputs), *(y for y, _ in outputs)])
     numbers = [
         Step("number", (), {"value": graph.numbers[x], "dtype": x.dtype.name}, (x,)) for x in read if x in graph.numbers
     ]
     tensors = _tensors(model, made, [x for x in read if x in graph.held and x not in graph.numbers])
-    steps = numbers + steps
+    steps = _with_numbers(steps, numbers)
     check_node_count(len(steps))
     live = {*(x for x, _ in inputs), *(y for step in steps for y in step.outputs)}
     taps = {key: x for key, x in zip(tapped, made.outputs[len(results) :]) if x in live}
     widths = [value.dtype for value, port in inputs if value.dtype != INT64 and port.dtype != bool]
     dtype = max(widths, default=model.dtype if model.parameters() else wanted[0].dtype)
     return Listing(model.name, FLOAT32 if dtype == INT64 else dtype, inputs, steps, outputs, taps), tensors
+
+
+def _steps(nodes: Sequence[Node], wanted: Sequence[Value], outer: dict[Value, Value]) -> list[Step]:
+    """A loop's body stands in line, and reads the `outer` values themselves."""
+    steps = []
+    for node in prune([node for node in nodes if node.op is not NEXT_KEY], wanted):
+        node = node._replace(inputs=tuple([outer.get(x, x) for x in node.inputs]))
+        if node.op is not loops.loop:
+            node = node.op.as_stored(node)
+            steps.append(Step(node.op.name, node.inputs, node.attributes, node.outputs, node.layers[0]))
+            continue
+        body, attributes = node.attributes["body"], {name: node.attributes[name] for name in LOOP_ATTRIBUTES}
+        inputs, own = loops.parts_of(node, node.inputs[1:]), loops.parts_of(node, body.parameters)
+        shared = dict(zip(own.shared, inputs.shared))
+        steps.append(
+            Step(
+                LOOP,
+                (node.inputs[0], *inputs.carries, *inputs.stacks),
+                attributes,
+                (*own.carries, *own.stacks),
+                node.layers[0],
+            )
+        )
+        steps += _steps(body.nodes, body.results, shared)
+        steps.append(Step(END_LOOP, tuple([shared.get(y, y) for y in body.results]), {}, node.outputs))
+    return steps
+
+
+def _with_numbers(steps: list[Step], numbers: list[Step]) -> list[Step]:
+    """Each number comes first, or else right after the last size that it needs and that depends on values."""
+    groups: dict[int, list[Step]] = {}
+    for number in numbers:
+        groups.setdefault(max(last_count(number.attributes["value"]), -1), []).append(number)
+    ordered, counts = groups.get(-1, []), count()
+    for step in steps:
+        ordered += [step, *groups.get(next(counts), [])] if step.operator == SIZE_OF else [step]
+    return ordered
 
 
 def _results(model: Layer, result: Any) -> list[tuple[str, Traced]]:

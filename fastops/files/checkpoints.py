@@ -50,7 +50,11 @@ def save(path: str | os.PathLike[str], model: Layer, optimizer: Optimizers = Non
         records = []
         for number, each in enumerate(optimizers):
             names = _parameter_names(model, each)
-            records.append({"type": type(each).__name__, "settings": {**each._current_settings(), "params": names}})
+            groups = [
+                {**group, "params": names[at.start : at.stop]} for group, at in zip(each.param_groups, each._places)
+            ]
+            settings = {"groups": groups} if groups[1:] else {"settings": groups[0]}
+            records.append({"type": type(each).__name__, **settings, **each._counts()})
             for index, arrays in each._live_state().items():
                 tensors.update({f"{OPTIMIZER_PREFIX}{number}.{names[index]}.{key}": a for key, a in arrays.items()})
         if optimizers:
@@ -203,15 +207,26 @@ def _training_changes(
                 f"the file holds {f'the optimizers {found}' if found else 'no optimizer state'}, but {given} was given"
             )
         for number, (record, each) in enumerate(zip(training["optimizers"], optimizers)):
-            names, saved = [keys.get(name) for name in _parameter_names(model, each)], record["settings"]["params"]
-            if strict and set(names) != set(saved) & set(keys.values()):
-                raise ValueError(f"the file's {found[number]} is for other parameters: {state_dicts.listed(saved)}")
-            fields = (*each._moments, "step")
+            names, groups = (
+                [keys.get(name) for name in _parameter_names(model, each)],
+                migrations.optimizer_record(record)["groups"],
+            )
+            own = [names[at.start : at.stop] for at in each._places]
+            if len(groups) != len(own):
+                raise ValueError(
+                    f"the file's {found[number]} has {len(groups)} param_groups, but this one has {len(own)}"
+                )
+            for group, members in zip(groups, own):
+                if strict and set(members) != set(group["params"]) & set(keys.values()):
+                    raise ValueError(
+                        f"the file's {found[number]} is for other parameters: {state_dicts.listed(group['params'])}"
+                    )
+            fields = (*each._moments, "step", *each._accumulation.FIELDS)
             entries = [
                 {field: tensors.get(f"{OPTIMIZER_PREFIX}{number}.{name}.{field}") for field in fields} for name in names
             ]
-            group = {**record["settings"], "params": names}
-            changes += each._loading({"state": dict(enumerate(entries)), "param_groups": [group]})
+            groups = [{**group, "params": members} for group, members in zip(groups, own)]
+            changes += each._loading({**record, "state": dict(enumerate(entries)), "param_groups": groups})
         for kind, streams in _streams(model, optimizers).items():
             # Streams have no tensors for `rename` to see, so where their keys differ they go by position.
             snapshots = migrations.training_record(training)[kind]

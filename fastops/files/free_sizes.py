@@ -32,6 +32,13 @@ class FreeSizes(Symbols):
         self._grown.append(example + GROWTH)
         return size
 
+    def counted(self, example: int) -> Size:
+        """A size that depends on values. Its word comes after those of the axes."""
+        size = self.word(example)
+        size.bounds = 0, math.inf
+        self._grown.append(example + GROWTH)
+        return size
+
     def check_fixes(self) -> None:
         """Call it after the trace: np.zeros(n, like=x) asks for the number before it hands the call over."""
         for size, _, callers in self.fixes[:1]:
@@ -95,6 +102,15 @@ class FreeSizes(Symbols):
         if ufunc in UFUNCS and not keywords and all(isinstance(x, (int, float)) for x in inputs):
             return UFUNCS[ufunc](*inputs)
         return getattr(ufunc, method)(*(traced.lift(x) if type(x) is Size else x for x in inputs), **keywords)
+
+
+def last_count(*numbers: Any) -> int:
+    """The place, among the sizes that depend on values, of the last that these follow from, or a negative number."""
+    sizes = [x for x in numbers if type(x) is Size]
+    if not sizes:
+        return -1
+    assert isinstance(sizes[0].symbols, FreeSizes)
+    return max(symbolic.words_behind(sizes)) - len(sizes[0].symbols.axes)
 
 
 def parts(size: Size) -> tuple[Any, ...]:

@@ -2,34 +2,53 @@
 
 import json
 import math
-from collections.abc import Container, Hashable, Iterable, Sequence
-from itertools import chain
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from functools import partial
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 
 from fastops import _ops
+from fastops._compile.loops import loop
 from fastops._disk import tensor_file
 from fastops._disk.source import Source
 from fastops._disk.tensor_file import StoredTensor
 from fastops._graph.graph import OPS, Op
-from fastops._graph.schema import ANY, MOST_AXES
+from fastops._graph.schema import ANY, MOST_AXES, checked_attributes
 from fastops._graph.value import Value
 from fastops._ops.elementwise import Comparison, cast
 from fastops._run.randomness import NoiseStream
 from fastops._support import checks, symbolic
 from fastops._support.arrays import BOOL, FLOAT32, FLOAT64, INT64, aligned_empty
+from fastops._trace import control, hosts
 from fastops._trace.traced import Traced, active
 from fastops._trace.tracer import Tracer
-from fastops.files.free_sizes import STORED_OPERATORS, parts
-from fastops.files.listing import ROLES, Capture, Listing, Name, Port, Step, Tensor, check_node_count, describe
+from fastops.files.free_sizes import STORED_OPERATORS, last_count, parts
+from fastops.files.listing import (
+    END_LOOP,
+    LOOP,
+    ROLES,
+    SIZE_OF,
+    Capture,
+    Listing,
+    Name,
+    Port,
+    Step,
+    Tensor,
+    check_node_count,
+    describe,
+)
 from fastops.files.loaded import LoadedModel, check_shape
 from fastops.files.metadata import CONSTANT_PREFIX, VERSION_METADATA, check_version, parse_json
 
 GRAPH_KEY, GRAPH_VERSION = "fastops_graph", 1
 MOST_NESTING = 16  # of the JSON's lists and objects; the format itself takes 6
 MOST_NESTED_GRADS = 8  # each one may triple the graph
-SIZE_OPERATIONS = ("axis", "require", *STORED_OPERATORS)  # their values are numbers, known when a plan is made
+SIZE_OPERATIONS = ("axis", "require", SIZE_OF, *STORED_OPERATORS)  # their values are numbers, known when a plan is made
+LOOP_ATTRIBUTES: dict[str, Callable[[str, Any], Any]] = dict(
+    carries=partial(checks.integer, least=0), length=checks.size, reverse=checks.flag
+)
 PORT_DTYPES = {np.dtype(code).name: np.dtype(code) for code in tensor_file.DTYPES.values()}
 
 OPERATIONS: Container[str] = OPS  # those that stay whole in an export
@@ -54,6 +73,35 @@ class StoredModel(LoadedModel):
         if isinstance(op, Comparison):
             made = _as_number(made, FLOAT64 if alike[0].dtype == INT64 else alike[0].dtype)
         return [made] if isinstance(made, Value) else made
+
+    def _apply_loop(
+        self, step: Step, inputs: list[Any], values: dict[Name, Any], trace_body: Callable[[], Step | None]
+    ) -> tuple[Sequence[Name], Sequence[Any]]:
+        attributes = checked_attributes(
+            LOOP_ATTRIBUTES, {name: _decoded(x, values) for name, x in step.attributes.items()}
+        )
+        count, ends = attributes["carries"], list[Any]()
+        when = None if inputs[0] is None else _as_number(_value(inputs[0]), self.dtype)
+        operands = [_as_number(_value(x), self.dtype) for x in inputs[1:]]
+        if len(operands) != len(step.outputs) or count > len(operands):
+            raise ValueError("it takes a flag or none, and then an array for each of its outputs")
+        if (when and (when.dtype != INT64 or not symbolic.agree(when.size, 1) or operands[count:])) or not all(
+            x.ndim for x in operands[count:]
+        ):
+            raise ValueError("its flag must be one int64, and it then takes no stacks; each stack must have an axis")
+
+        def body(carries: Sequence[Value], rows: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
+            values.update(zip(step.outputs, [*carries, *rows]))
+            with control.in_body():
+                ends.append(trace_body())
+            results = [_as_number(_value(values[name]), self.dtype) for name in ends[0].inputs]
+            if len(results) < count or (when and results[count:]):
+                raise ValueError(f"its body must give {count} carries and, under a flag, nothing else")
+            floats = [cast(y, x.dtype) if x.dtype.kind == y.dtype.kind else y for x, y in zip(carries, results)]
+            return floats, results[count:]
+
+        last, stacks = loop(body, operands[:count], operands[count:], attributes["length"], attributes["reverse"], when)
+        return ends[0].outputs, [*last, *stacks]
 
     def _sources(self, tracer: Tracer, given: Sequence[Any]) -> dict[Name, Any]:
         constants = {name: tracer.constant(x, self._float_dtype(x.dtype)) for name, x in self._constants.items()}
@@ -103,6 +151,11 @@ def _size_step(operator: str, /, *inputs: Any, a: Any, b: Any = 0) -> Sequence[A
     if operator == "axis":
         (x,) = inputs
         return [x.shape[checks.axis(a, x.shape)]]
+    if operator == SIZE_OF:
+        (count,) = map(_value, inputs)
+        if count.dtype != INT64 or count.shape:
+            raise ValueError("it takes one int64")
+        return [hosts.size_of(count, checks.size("a", a))]
     if inputs or not all(isinstance(each, (int, float, symbolic.Size)) for each in (a, b)):
         raise ValueError("it takes two numbers, and no input")
     if operator == "require":
@@ -131,9 +184,16 @@ def encode(captured: Capture) -> Iterable[bytes | memoryview]:
         keys = keys or (f"{CONSTANT_PREFIX}{writer.number(x)}",)
         arrays.update(dict.fromkeys(keys, array))
         tensors.append({"value": writer.number(x), "role": role, "keys": keys})
-    for a, b in captured.requirements:
-        writer.add(Step("require", (), {"a": a, "b": b}))
-    for step in listing.steps:
+    required = [(Step("require", (), {"a": a, "b": b}), last_count(a, b) >= 0) for a, b in captured.requirements]
+    steps = [
+        *(step for step, is_late in required if not is_late),
+        *listing.steps,
+        *(step for step, is_late in required if is_late),
+    ]
+    for place, step in enumerate(steps):
+        if step.operator == LOOP:  # the sizes that its body calculates may be read again after it
+            for inner in _body_of(steps[place:]):
+                writer.attribute(tuple(inner.attributes.values()))
         writer.add(step)
     check_node_count(len(writer.nodes))
     _check_grads(listing.steps)
@@ -149,6 +209,12 @@ def encode(captured: Capture) -> Iterable[bytes | memoryview]:
     }
     text = json.dumps(graph, separators=(",", ":"), allow_nan=False)
     return tensor_file.encode(arrays, {**VERSION_METADATA, GRAPH_KEY: text})
+
+
+def _body_of(steps: Sequence[Step]) -> Sequence[Step]:
+    """Of the loop that the first step begins."""
+    depths = accumulate((step.operator == LOOP) - (step.operator == END_LOOP) for step in steps)
+    return steps[: next(place for place, depth in enumerate(depths) if not depth)]
 
 
 class _Writer:
@@ -269,7 +335,7 @@ def _step(index: int, node: Any) -> Step:
             _are_values([*(x for x in inputs if x is not None), *outputs]) and isinstance(node.get("layer", ""), str)
         ):
             step = Step(name, tuple(inputs), attributes, tuple(outputs), node.get("layer", ""))
-            if name not in SIZE_OPERATIONS and not _ops.find(name):
+            if name not in (*SIZE_OPERATIONS, LOOP, END_LOOP) and not _ops.find(name):
                 raise ValueError(f"{describe(index, step)} is unknown: the file is damaged, or from a newer fastops")
             return step
     raise _damaged(f"node {index}", "an op, inputs, attributes and outputs")

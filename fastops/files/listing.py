@@ -8,7 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 MOST_NODES = 200_000  # of a file; a transformer of a hundred layers has some 20,000
+MOST_NESTED_LOOPS = 16
 ROLES = ("parameter", "fixed parameter", "buffer", "constant")  # a fixed one has requires_grad=False
+
+# A loop's body lies between two steps. The first gives its carries and rows, and the second takes its results.
+LOOP, END_LOOP = "loop", "end_loop"
+SIZE_OF = "size_of"  # takes an int64, and gives it as a size
 
 Name = Hashable  # of a value: a number in our file, text in ONNX, and the graph's Value on the way out
 
@@ -63,7 +68,8 @@ class Listing:
 
     def check_references(self, tensors: Iterable[Name]) -> None:
         """Each value must be made once, and before it is read. So there is no cycle."""
-        known: set[Name] = {None}
+        known: set[Name] = {None}  # without those of the loops that have ended
+        made: set[Name] = set()
 
         def read(names: Iterable[Name], reader: str) -> None:
             for name in names:
@@ -74,14 +80,24 @@ class Listing:
 
         def make(names: Iterable[Name]) -> None:
             for name in names:
-                if name in known and name is not None:
+                if name in made and name is not None:
                     raise ValueError(f"the file is damaged: the value {name!r} is made twice")
                 known.add(name)
+                made.add(name)
 
         make([*(name for name, _ in self.inputs), *tensors])
+        outside: list[set[Name]] = []  # what was known as each open loop began
         for index, step in enumerate(self.steps):
             read(step.inputs, describe(index, step))
+            if step.operator == LOOP and len(outside) < MOST_NESTED_LOOPS:
+                outside.append(set(known))
+            elif step.operator == END_LOOP and outside:
+                known.intersection_update(outside.pop())
+            elif step.operator in (LOOP, END_LOOP):
+                raise ValueError(f"the file is damaged: {describe(index, step)} is unmatched, or nests too deep")
             make(step.outputs)
+        if outside:
+            raise ValueError("the file is damaged: a loop has no end")
         known.remove(None)
         read((name for name, _ in self.outputs), "an output")
         read(self.taps.values(), "a tap")

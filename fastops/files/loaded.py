@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from fastops._support.keys import child_path
 from fastops._trace import structure, traced
 from fastops._trace.traced import Traced, active
 from fastops._trace.tracer import ACTIVE, Tracer
-from fastops.files.listing import MOST_NODES, Listing, Name, Port, Step, Tensor, describe
+from fastops.files.listing import END_LOOP, LOOP, MOST_NODES, Listing, Name, Port, Step, Tensor, describe
 from fastops.layers.base import Layer
 from fastops.layers.module import Module
 from fastops.parameter import Parameter
@@ -36,6 +36,16 @@ MOST_TRACED_NODES = 5 * MOST_NODES  # that the steps come to: a gradient or an u
 
 class _TooCostly(Exception):
     pass
+
+
+class _Pass(NamedTuple):
+    """One trace's way through the steps."""
+
+    steps: Iterator[tuple[int, Step]]  # those that are left
+    values: dict[Name, Any]
+    path: str
+    is_trial: bool
+    earlier_values: int  # of the graph
 
 
 class LoadedModel(Module):
@@ -93,6 +103,12 @@ class LoadedModel(Module):
         """The step's outputs. Raises ValueError for what does not fit."""
         raise NotImplementedError
 
+    def _apply_loop(
+        self, step: Step, inputs: list[Any], values: dict[Name, Any], trace_body: Callable[[], Step | None]
+    ) -> tuple[Sequence[Name], Sequence[Any]]:
+        """The names that the loop's last step gives, and their values."""
+        raise NotImplementedError
+
     def _handed_out(self, value: Any) -> Traced:
         """A step's output as a traced value, for a result or a tap."""
         raise NotImplementedError
@@ -132,26 +148,39 @@ class LoadedModel(Module):
 
     def _trace_steps(self, tracer: Tracer, given: Sequence[Any], is_trial: bool = False) -> dict[Name, Any]:
         """Adds the steps to the graph, and returns every value by its name."""
-        values = self._sources(tracer, given)
-        graph, (path,), before = tracer.graph, tracer.graph.layers, len(tracer.graph.nodes)
-        for index, step in enumerate(self._listing.steps):
-            graph.layers = (child_path(path, step.label),)
+        values, (path,) = self._sources(tracer, given), tracer.graph.layers
+        self._trace_until_end(
+            _Pass(enumerate(self._listing.steps), values, path, is_trial, len(tracer.graph.producers))
+        )
+        tracer.graph.layers = (path,)
+        return values
+
+    def _trace_until_end(self, run: _Pass) -> Step | None:
+        """Of the listing, or of the loop that it is in, whose last step it then returns."""
+        graph, values = active().graph, run.values
+        for index, step in run.steps:
+            if step.operator == END_LOOP:
+                return step
+            graph.layers = (child_path(run.path, step.label),)
             inputs = [values[name] for name in step.inputs]
-            if is_trial and not self._is_cheap_to_try(step, inputs):
+            names: Sequence[Name] = step.outputs
+            if run.is_trial and not self._is_cheap_to_try(step, inputs):
                 raise _TooCostly
             try:
-                outputs = self._apply_step(step, inputs, values)
-                if any(name is not None for name in step.outputs[len(outputs) :]):
-                    raise ValueError(f"it has {len(outputs)} outputs, but {len(step.outputs)} are listed")
+                if step.operator == LOOP:
+                    names, outputs = self._apply_loop(step, inputs, values, partial(self._trace_until_end, run))
+                else:
+                    outputs = self._apply_step(step, inputs, values)
+                if any(name is not None for name in names[len(outputs) :]):
+                    raise ValueError(f"it has {len(outputs)} outputs, but {len(names)} are listed")
                 if any(getattr(y, "ndim", 0) > MOST_AXES for y in outputs):
                     raise ValueError(f"a value may have at most {MOST_AXES} axes")
-                if len(graph.nodes) - before > MOST_TRACED_NODES:
+                if len(graph.producers) - run.earlier_values > MOST_TRACED_NODES:
                     raise ValueError(f"the graph comes to more than {MOST_TRACED_NODES:,} operations")
             except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
                 raise ValueError(f"{self.name}: {describe(index, step)}: {error}") from None
-            values.update((name, y) for name, y in zip(step.outputs, outputs) if name is not None)
-        graph.layers = (path,)
-        return values
+            values.update((name, y) for name, y in zip(names, outputs) if name is not None)
+        return None
 
     def _results(self, values: dict[Name, Any]) -> list[Traced]:
         return [self._result(values[name], port) for name, port in self._listing.outputs]

@@ -8,8 +8,8 @@ from numpy.typing import DTypeLike
 from fastops._graph.value import Value
 from fastops._ops import convolution
 from fastops._ops.elementwise import add
-from fastops._ops.shapes import as_one_row, as_sequences, reshape
-from fastops._support import checks, symbolic
+from fastops._ops.shapes import reshape
+from fastops._support import checks
 from fastops._support.arrays import Shape
 from fastops.layers.base import Layer
 from fastops.parameter import Parameter
@@ -92,20 +92,11 @@ class Conv1d(_Convolution):
 
     _settings = _settings_for(1)
 
-    def _window(self) -> dict[str, Any]:
-        padding = self.padding if isinstance(self.padding, str) else (0, self.padding[0])
-        taps, stride, dilation = ((1, each) for (each,) in (self.kernel_size, self.stride, self.dilation))
-        return convolution.window_of(taps, stride, padding, dilation, self.groups)
-
     def _describe(self, x: Value) -> Value:
-        (weight, bias), window = self._state_values(), self._window()
-        if x.ndim != 3 or not symbolic.agree(x.shape[1], self.in_channels):
-            raise ValueError(f"x must have shape (N, {self.in_channels}, L), got {x.shape}")
-        span = (self.kernel_size[0] - 1) * self.dilation[0] + 1
-        if not symbolic.holds(x.shape[2] >= (least := max(span - window["before"][1] - window["after"][1], 1))):
-            raise ValueError(f"x must have a length of at least {least} for this kernel, got shape {x.shape}")
-        y = convolution.padded_conv2d(as_one_row(x), as_one_row(weight), bias, window, self.padding_mode)
-        return as_sequences(y)
+        weight, bias = self._state_values()
+        return convolution.conv1d(
+            x, weight, bias, self.stride, self.padding, self.dilation, self.groups, self.padding_mode
+        )
 
 
 class ConvTranspose2d(_Convolution):

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from fastops._graph import schema
 from fastops._graph.value import Value
-from fastops._ops.pooling import adaptive_pool, sliding_pool
+from fastops._ops.pooling import adaptive_pool, check_padding, sliding_pool
 from fastops._ops.reductions import mean
 from fastops._plan.pool import Sliding
 from fastops._support import checks
@@ -33,8 +33,7 @@ class _SlidingPool(Layer):
             self._check_padding()
 
     def _check_padding(self) -> None:
-        if any(2 * padding > kernel for padding, kernel in zip(self.padding, self.kernel_size)):
-            raise ValueError(f"padding must be at most half of kernel_size, {self.kernel_size}; got {self.padding}")
+        check_padding(self.kernel_size, self.padding)
 
     def _describe(self, x: Value) -> Value:
         self._check_padding()

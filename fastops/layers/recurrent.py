@@ -5,17 +5,21 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastops._graph.schema import FLOAT, optional
+from fastops._graph.schema import FLOAT, INTEGER, optional
 from fastops._ops.recurrent import GATES, recurrent_layer
 from fastops._run.function import Function
 from fastops._support import checks, symbolic
 from fastops._support.arrays import Shape
+from fastops._trace import traced
+from fastops._trace.tracer import ACTIVE
 from fastops.layers.activation import Dropout
 from fastops.layers.module import BuiltInModule
 
 PARTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")  # of each layer and direction
 _RECURRENCE = Function(
-    "recurrence", recurrent_layer, {"x": FLOAT, **dict.fromkeys([*PARTS, "h", "c"], optional(FLOAT))}
+    "recurrence",
+    recurrent_layer,
+    {"x": FLOAT, **dict.fromkeys([*PARTS, "h", "c"], optional(FLOAT)), "lengths": optional(INTEGER)},
 )
 
 
@@ -75,7 +79,7 @@ class _Recurrent(BuiltInModule):
             shapes.update({part + suffix: shape for suffix in self._suffixes(layer) for part, shape in own.items()})
         return shapes
 
-    def _check_arguments(self, x: Any, states: dict[str, Any]) -> None:
+    def _check_arguments(self, x: Any, states: dict[str, Any], lengths: Any) -> None:
         if tuple(self._parameter_shapes()) != self._built_in_state:
             raise ValueError("num_layers, bias, bidirectional and proj_size cannot change once it has its parameters")
         self._check_state(self.dtype)
@@ -88,15 +92,19 @@ class _Recurrent(BuiltInModule):
             axes = "N, steps" if self.batch_first else "steps, N"
             raise ValueError(f"x must have shape ({axes}, {self.input_size}) with at least one step, got {shape}")
         count, samples = self.num_layers * (1 + self.bidirectional), [shape[1 - time_axis]] if len(shape) == 3 else []
+        if lengths is not None:
+            checks.same_shape("lengths", np.shape(lengths), tuple(samples))
         for (name, state), width in zip(states.items(), (self.proj_size or self.hidden_size, self.hidden_size)):
             if isinstance(state, (tuple, list, dict)):
                 raise TypeError(f"{name} must be one array, got a {type(state).__name__}")
             checks.same_shape(name, np.shape(state), (count, *samples, width))
 
-    def _run(self, x: Any, states: dict[str, Any]) -> tuple[Any, list[Any]]:
+    def _run(self, x: Any, states: dict[str, Any], lengths: Any) -> tuple[Any, list[Any]]:
         """The last layer's outputs, and the last states: h and, in an LSTM, c."""
         with checks.blaming(self._label()):
-            self._check_arguments(x, states)
+            if lengths is not None:
+                lengths = traced.lift(lengths) if ACTIVE.get() else np.asarray(lengths)
+            self._check_arguments(x, states, lengths)
         first, alone = list(states.values()), x.ndim == 2
         if alone:
             x, first = x[:, None], [state[:, None] for state in first]
@@ -106,7 +114,7 @@ class _Recurrent(BuiltInModule):
             for reverse, suffix in enumerate(self._suffixes(layer)):
                 parts = [getattr(self, part + suffix, None) for part in PARTS]
                 h, c, *_ = *(state[len(last)] for state in first), None, None
-                y, *own = _RECURRENCE.run((self._kind, time_axis, reverse), (x, *parts, h, c))
+                y, *own = _RECURRENCE.run((self._kind, time_axis, reverse), (x, *parts, h, c, lengths))
                 outputs.append(y)
                 last.append(own)
             x = np.concatenate(outputs, 2)
@@ -136,9 +144,12 @@ class GRU(_Recurrent):
 
     _kind = "gru"
 
-    def forward(self, x: Any, hx: Any = None) -> Any:  # type: ignore[override]
-        """Returns (output, h_n). `hx` and h_n are (layers * directions, N, hidden_size); by default `hx` is zeros."""
-        y, (h,) = self._run(x, {} if hx is None else {"hx": hx})
+    def forward(self, x: Any, hx: Any = None, *, lengths: Any = None) -> Any:  # type: ignore[override]
+        """Returns (output, h_n). `hx` and h_n are (layers * directions, N, hidden_size); by default `hx` is zeros.
+
+        With `lengths`, each sample ends after so many steps, and its outputs are zeros from there on.
+        """
+        y, (h,) = self._run(x, {} if hx is None else {"hx": hx}, lengths)
         return y, h
 
 
@@ -166,9 +177,9 @@ class LSTM(_Recurrent):
         sizes = input_size, hidden_size, num_layers
         super().__init__(*sizes, bias, batch_first, dropout, bidirectional, name=name, dtype=dtype)
 
-    def forward(self, x: Any, hx: Any = None) -> Any:  # type: ignore[override]
+    def forward(self, x: Any, hx: Any = None, *, lengths: Any = None) -> Any:  # type: ignore[override]
         """Returns (output, (h_n, c_n)). `hx` is such a pair of states; by default they are zeros."""
         if hx is not None and not (isinstance(hx, (tuple, list)) and len(hx) == 2):
             raise TypeError(f"{self._label()}: hx must be a pair of arrays, (h, c)")
-        y, (h, c) = self._run(x, {} if hx is None else {"h": hx[0], "c": hx[1]})
+        y, (h, c) = self._run(x, {} if hx is None else {"h": hx[0], "c": hx[1]}, lengths)
         return y, (h, c)

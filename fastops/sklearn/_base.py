@@ -34,9 +34,25 @@ class BaseMLP(Settings):
     out_activation_: str
     _descent: _solvers.Descent | None
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
-        """Trains from new weights or, with `warm_start`, from the present ones. Returns the estimator."""
-        return self._fit(X, y, sample_weight, incremental=False)
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+    ) -> Any:
+        """Trains from new weights or, with `warm_start`, from the present ones. Returns the estimator.
+
+        With `X_val` and `y_val` it trains on all of X, and stops early by the score on those.
+        """
+        if (X_val is None) != (y_val is None) or (X_val is None and sample_weight_val is not None):
+            raise ValueError("X_val and y_val must be given together, and sample_weight_val only with them")
+        if X_val is not None and self.solver == "lbfgs":
+            raise ValueError("X_val is for early stopping, which needs the solver 'sgd' or 'adam', not 'lbfgs'")
+        return self._fit(X, y, sample_weight, False, None if X_val is None else (X_val, y_val, sample_weight_val))
 
     @property
     def model_(self) -> Network:
@@ -60,7 +76,9 @@ class BaseMLP(Settings):
 
     # What the classifier and the regressor define.
 
-    def _encode(self, x: Any, y: Any, sample_weight: Any, afresh: bool) -> tuple[Samples, int, str]:
+    def _encode(
+        self, x: Any, y: Any, sample_weight: Any, afresh: bool, is_held_out: bool = False
+    ) -> tuple[Samples, int, str]:
         """The samples, the number of outputs, and their activation."""
         raise NotImplementedError
 
@@ -71,17 +89,24 @@ class BaseMLP(Settings):
     def _strata(self, samples: Samples) -> np.ndarray | None:
         return None
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, incremental: bool) -> Any:
+    def _fit(self, X: Any, y: Any, sample_weight: Any, incremental: bool, validation: Any = None) -> Any:
         hidden, random = self._checked_settings(incremental), check_random_state(self.random_state)
         afresh = not (hasattr(self, "coefs_") and (self.warm_start or incremental))
         dtype = np.float64 if self.solver == "lbfgs" else self.dtype  # its line search stalls on a rounded loss
-        x, y = validate_data(self, X, y, reset=afresh, accept_sparse="csr", dtype=dtype, order="C", multi_output=True)
-        y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
+        x, y = self._checked_data(X, y, afresh, dtype)
         samples, outputs, output = self._encode(x, y, sample_weight, afresh and not incremental)
         if not afresh and (outputs, output) != (self.n_outputs_, self.out_activation_):
             raise ValueError(
                 f"the network has {self.n_outputs_} {self.out_activation_} outputs, but y needs {outputs} {output} ones"
             )
+        held_out = None
+        if validation is not None:
+            x_val, y_val = self._checked_data(validation[0], validation[1], False, dtype)
+            held_out, given, _ = self._encode(x_val, y_val, validation[2], False, is_held_out=True)
+            if given != outputs or len(y_val) < 2:
+                raise ValueError(
+                    f"y_val must have {outputs} outputs as y has, and at least 2 samples; got {y_val.shape}"
+                )
         if afresh:
             self._start_afresh([x.shape[1], *hidden, outputs], output, random)
         if not incremental or self._descent is None:
@@ -92,12 +117,16 @@ class BaseMLP(Settings):
                 self._run_lbfgs(trainer, samples)
             else:
                 with self._descent.running_on(trainer):
-                    self._run_epochs(self._descent, trainer, samples, random, incremental)
+                    self._run_epochs(self._descent, trainer, samples, held_out, random, incremental)
         if not all(np.isfinite(array).all() for array in self.coefs_ + self.intercepts_):
             raise ValueError(
                 "Solver produced non-finite parameter weights. Scale the data, or lower the learning rate."
             )
         return self
+
+    def _checked_data(self, X: Any, y: Any, reset: bool, dtype: Any) -> tuple[Any, Any]:
+        x, y = validate_data(self, X, y, reset=reset, accept_sparse="csr", dtype=dtype, order="C", multi_output=True)
+        return x, column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
 
     def _start_afresh(self, widths: list[int], output: str, random: np.random.RandomState) -> None:
         """Glorot's uniform weights, drawn in scikit-learn's order, so that one `random_state` starts both alike."""
@@ -159,11 +188,12 @@ class BaseMLP(Settings):
         descent: _solvers.Descent,
         trainer: Trainer,
         samples: Samples,
+        held_out: Samples | None,
         random: np.random.RandomState,
         incremental: bool,
     ) -> None:
-        order, held_out = np.arange(len(samples.targets)), None
-        if self.early_stopping:
+        order = np.arange(len(samples.targets))
+        if self.early_stopping and held_out is None:
             split = dict(test_size=self.validation_fraction, random_state=random, stratify=self._strata(samples))
             order, others = train_test_split(order, **split)
             if len(others) < 2:
@@ -175,7 +205,7 @@ class BaseMLP(Settings):
         if count <= min(batch_size, AUTO_BATCH) and not (incremental or self.dropout):
             samples = samples.at(order).merged()
             order = np.arange(len(samples.targets))
-        self._open_records()
+        self._open_records(held_out is not None)
         best = trainer.network.state_dict() if self.validation_scores_ else None
         with self._progress(epochs := 1 if incremental else self.max_iter, "epoch") as bar:
             try:
@@ -201,12 +231,12 @@ class BaseMLP(Settings):
         if best is not None:
             trainer.network.load_state_dict(best)
 
-    def _open_records(self) -> None:
+    def _open_records(self, validates: bool) -> None:
         """A warm start carries them on, unless it judges by the other measure."""
         self.n_iter_ = 0
         self.loss_curve_: list[float] = getattr(self, "loss_curve_", [])
-        if getattr(self, "best_validation_score_" if self.early_stopping else "best_loss_", None) is None:
-            records: Any = (None, [], -np.inf) if self.early_stopping else (np.inf, None, None)
+        if getattr(self, "best_validation_score_" if validates else "best_loss_", None) is None:
+            records: Any = (None, [], -np.inf) if validates else (np.inf, None, None)
             self.best_loss_, self.validation_scores_, self.best_validation_score_ = records
 
     def _record_epoch(self, held_out: Samples | None, bar: tqdm) -> bool:

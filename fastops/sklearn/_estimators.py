@@ -70,13 +70,15 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         self._label_binarizer = LabelBinarizer().fit(y)
         self.classes_ = self._label_binarizer.classes_
 
-    def _encode(self, x: Any, y: Any, sample_weight: Any, afresh: bool) -> tuple[Samples, int, str]:
+    def _encode(
+        self, x: Any, y: Any, sample_weight: Any, afresh: bool, is_held_out: bool = False
+    ) -> tuple[Samples, int, str]:
         weights = checked_weights(sample_weight, x)
         if afresh:
             self._learn_classes(y)
         elif (found := set(unique_labels(y))) - set(self.classes_):
             raise ValueError(f"y has classes that are not in classes_, {self.classes_}: {found - set(self.classes_)}")
-        elif self.warm_start and len(found) < len(self.classes_):
+        elif self.warm_start and not is_held_out and len(found) < len(self.classes_):
             raise ValueError(f"warm_start needs the same classes as the last fit, {self.classes_}; y has {found}")
         kind, classes = self._label_binarizer.y_type_, self.classes_
         if (y.ndim == 2) != (kind == "multilabel-indicator"):
@@ -86,7 +88,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
             factors = None if self.class_weight is None else compute_sample_weight(self.class_weight, targets)
         else:
             targets = np.searchsorted(classes, y)
-            factors = None if self.class_weight is None else self._class_weights(y, weights)[targets]
+            factors = None if self.class_weight is None else self._class_weights(y, weights, is_held_out)[targets]
         if factors is not None:
             weights = checked_weights(factors if weights is None else factors * weights, x)
         if kind == "multiclass":
@@ -94,9 +96,12 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         targets = np.ascontiguousarray(targets, x.dtype).reshape(len(targets), -1)
         return Samples(x, targets, weights), targets.shape[1], "logistic"
 
-    def _class_weights(self, y: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-        factors = compute_class_weight(self.class_weight, classes=self.classes_, y=y, sample_weight=weights)
-        return np.where(np.isinf(factors), 0, factors)  # a class that has no weight stays without
+    def _class_weights(self, y: np.ndarray, weights: np.ndarray | None, is_held_out: bool) -> np.ndarray:
+        """Held-out samples, which may lack a class, take those of the training samples."""
+        if not is_held_out:
+            factors = compute_class_weight(self.class_weight, classes=self.classes_, y=y, sample_weight=weights)
+            self._class_factors = np.where(np.isinf(factors), 0, factors)  # a class that has no weight stays without
+        return self._class_factors
 
     def _score(self, outputs: np.ndarray, samples: Samples) -> float:
         targets = samples.targets
@@ -124,7 +129,9 @@ class MLPRegressor(RegressorMixin, BaseMLP, _WithLoss):
         outputs = self._outputs_for(X)
         return outputs[:, 0] if outputs.shape[1] == 1 else outputs
 
-    def _encode(self, x: Any, y: Any, sample_weight: Any, afresh: bool) -> tuple[Samples, int, str]:
+    def _encode(
+        self, x: Any, y: Any, sample_weight: Any, afresh: bool, is_held_out: bool = False
+    ) -> tuple[Samples, int, str]:
         targets = check_array(y, ensure_2d=False, dtype=x.dtype, order="C", input_name="y").reshape(x.shape[0], -1)
         if self.loss == "poisson" and targets.min() < 0:
             raise ValueError(f"loss='poisson' needs targets of at least 0, got {targets.min()}")

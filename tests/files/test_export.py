@@ -20,19 +20,21 @@ def in_onnxruntime(path):
     return lambda *inputs: tuple(session.run(None, {port.name: x for port, x in zip(session.get_inputs(), inputs)}))
 
 
-def check_files(model, folder, example, others=(), dynamic=None, scale=0.0):
+def check_files(model, folder, example, others=(), dynamic=None, scale=0.0, comes_back=True):
     """Our file gives the very bits. ONNX is run by its runtime and by us, and goes back into our file."""
     ours, theirs, again = (str(folder / name) for name in ("model.safetensors", "model.onnx", "again.safetensors"))
     fo.export(ours, model, *example, dynamic=dynamic)
     fo.export(theirs, model, *example, dynamic=dynamic)
-    stored, imported = fo.load_model(ours), fo.load_model(theirs)
-    fo.export(again, imported, *example)
+    stored, runs = fo.load_model(ours), [in_onnxruntime(theirs)]
+    if comes_back:
+        fo.export(again, imported := fo.load_model(theirs), *example)
+        runs += fo.freeze(imported), fo.load_model(again)
     model.eval()
     for inputs in example, *others:
         expected = leaves(tuple(y) if isinstance(y := model(*inputs), list) else y)
         for actual, wanted in zip(leaves(stored(*inputs)), expected, strict=True):
             np.testing.assert_array_equal(actual, wanted, strict=True)
-        for run in in_onnxruntime(theirs), fo.freeze(imported), fo.load_model(again):
+        for run in runs:
             for actual, wanted in zip(leaves(run(*inputs)), expected, strict=True):
                 assert actual.dtype == wanted.dtype
                 assert_close(actual * 1, wanted * 1, np.float32, slack=5, scale=scale)
@@ -91,11 +93,26 @@ def test_free_images(tmp_path, rng, name):
     check_files(randomise(IMAGE_LAYERS[name](), rng), tmp_path, example, others, dynamic=[(0, 2, 3)])
 
 
+NOT_IN_ONNX = dict(
+    signs="nextafter",
+    det="slogdet",
+    **{name: name for name in ["gammaln", "svd", "qr", "eigh", "solve", "cholesky", "pinv"]},
+)
+NOT_IMPORTED = {"bits", "cumprod", "scan", "cond", "masked", "unique", "bincount"}  # Loop, NonZero and BitShift
+
+
 @pytest.mark.parametrize("name", formulas.STEPS)
 def test_each_step(tmp_path, rng, name):
     for seed, shape in enumerate([(3, 19), (2, 1, 7), (5,)]):
         model = Formula(lambda *inputs, seed=seed: formulas.run([(name, seed)], F, inputs)[0])
-        check_files(model, tmp_path, normal(rng, shape, shape[1:]), dynamic=[(), ()], scale=1)
+        example = normal(rng, shape, shape[1:])
+        if name in NOT_IN_ONNX:
+            with pytest.raises(TypeError, match=f"ONNX cannot hold .*{NOT_IN_ONNX[name]}"):
+                fo.export(tmp_path / "model.onnx", model, *example, dynamic=[(), ()])
+            fo.export(path := tmp_path / "model.safetensors", model, *example, dynamic=[(), ()])
+            np.testing.assert_array_equal(fo.load_model(path)(*example), model(*example))
+        else:
+            check_files(model, tmp_path, example, dynamic=[(), ()], scale=1, comes_back=name not in NOT_IMPORTED)
 
 
 TABLE = np.arange(200.0).reshape(50, 4)

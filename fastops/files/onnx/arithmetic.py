@@ -8,10 +8,8 @@ from typing import Any
 import numpy as np
 
 import fastops.functional as F
-from fastops._graph.graph import current
-from fastops._ops import activations, indexing
+from fastops._ops import activations
 from fastops._support import checks, symbolic
-from fastops._support.symbolic import Size
 from fastops._trace.traced import Traced, floats
 from fastops.files.listing import Step
 from fastops.files.onnx.table import Array, Facts, lifted, operator, sizes
@@ -32,7 +30,10 @@ PLAIN: dict[str, Callable[..., Array]] = {
     "Log": np.log, "Mul": np.multiply, "Neg": np.negative, "Not": np.logical_not, "Or": np.logical_or,
     "Reciprocal": np.reciprocal, "Sign": np.sign, "Sin": np.sin, "Sqrt": np.sqrt, "Sub": np.subtract, "Tanh": np.tanh,
     "Where": np.where, "Xor": np.logical_xor, "Sigmoid": F.sigmoid, "HardSwish": F.hardswish, "Softplus": F.softplus,
-    "Expm1": np.expm1, "Log1p": np.log1p,
+    "Expm1": np.expm1, "Log1p": np.log1p, "Floor": np.floor, "Ceil": np.ceil, "Round": np.rint, "Tan": np.tan,
+    "Asin": np.arcsin, "Acos": np.arccos, "Atan": np.arctan, "Sinh": np.sinh, "Cosh": np.cosh, "Asinh": np.arcsinh,
+    "Acosh": np.arccosh, "Atanh": np.arctanh, "Det": np.linalg.det, "BitwiseAnd": np.bitwise_and,
+    "BitwiseOr": np.bitwise_or, "BitwiseXor": np.bitwise_xor, "BitwiseNot": np.invert,
     "Identity": lambda x: x,
     "IsNaN": lambda x: x != x,
     "Relu": lambda x: F.relu(x) if x.dtype.kind == "f" else np.maximum(x, 0),
@@ -77,20 +78,6 @@ def clip(x: Array, min: Array = None, max: Array = None) -> Array:
 @operator("IsInf")
 def is_inf(x: Array, detect_negative: int = 1, detect_positive: int = 1) -> Array:
     return ((x == -math.inf) & bool(detect_negative)) | ((x == math.inf) & bool(detect_positive))
-
-
-@operator("Floor")
-def floor(x: Array) -> Array:
-    return np.floor(x) if isinstance(x, np.ndarray) else np.where(abs(x) < math.inf, x // 1, x)
-
-
-operator("Ceil")(lambda x: -floor(-x))
-
-
-@operator("Round")
-def round_to_even(x: Array) -> Array:
-    below = floor(x)
-    return np.where((x - below > 0.5) | ((x - below == 0.5) & (below % 2 == 1)), below + 1, below)
 
 
 @operator("Div")
@@ -169,7 +156,7 @@ REDUCTIONS: dict[str, Callable[..., Array]] = {
     "ReduceMean": lambda x, axes, keep: x.mean(axes, keepdims=keep) if x.dtype.kind == "f" else _mean(x, axes, keep),
     "ReduceMax": partial(_extreme, 1),
     "ReduceMin": partial(_extreme, -1),
-    "ReduceProd": lambda x, axes, keep: _product(x, axes, keep),
+    "ReduceProd": lambda x, axes, keep: np.prod(x, axes, keepdims=keep),
     "ReduceL1": lambda x, axes, keep: abs(x).sum(axes, keepdims=keep),
     "ReduceL2": lambda x, axes, keep: _norm(x if x.dtype.kind == "f" else x.astype(np.float64), axes, keep),
     "ReduceSumSquare": lambda x, axes, keep: np.square(x).sum(axes, keepdims=keep),
@@ -180,19 +167,6 @@ REDUCTIONS: dict[str, Callable[..., Array]] = {
 
 def _mean(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
     return divide(x.sum(axes, keepdims=keepdims), np.ones_like(x).sum(axes, keepdims=keepdims))
-
-
-def _product(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
-    """Multiplies the halves with each other, until one is left. It is mostly for shapes, which are plain."""
-    if isinstance(x, np.ndarray):
-        return np.prod(x, axes, keepdims=keepdims)
-    for axis in axes:
-        x = np.moveaxis(x, axis, 0)
-        while len(x) != 1:
-            x = np.concatenate([x, np.ones_like(x, shape=(len(x) % 2 if len(x) else 2, *x.shape[1:]))])
-            x = x[::2] * x[1::2]
-        x = np.moveaxis(x, 0, axis)
-    return x if keepdims else x.squeeze(axes)
 
 
 def _norm(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
@@ -225,29 +199,22 @@ operator("GlobalAveragePool")(lambda x: x.mean(tuple(range(2, x.ndim)), keepdims
 operator("GlobalMaxPool")(lambda x: x.max(tuple(range(2, x.ndim)), keepdims=True))
 
 
-def _passes(length: int) -> int:
-    """An export takes the number, which it refuses for a free size."""
-    return symbolic.settled(symbolic.maximum((int(length) if current().for_file else length) - 1, 0).bit_length())
-
-
 @operator("CumSum", known=[1])
 def cumulative_sum(x: Array, axis: Array, exclusive: int = 0, reverse: int = 0) -> Array:
-    """Each pass adds what lies twice as far back."""
     (along,), way = sizes(axis), -1 if reverse else 1
-    x = np.moveaxis(x, along, 0)[::way]
-    length = x.shape[0]
-    # As for the positions of tokens. In a file no count of passes holds for all lengths.
-    if current().for_file and isinstance(length, Size) and x.dtype.kind == "i":
-        places = Traced(indexing.places(x.shape[0]))
-        earlier = np.greater_equal(np.subtract(places[:, None], exclusive), places)
-        return np.moveaxis(np.einsum("ij,j...->i...", earlier, x)[::way], 0, along)
+    y = np.cumsum(np.moveaxis(x, along, 0)[::way], 0, x.dtype)
+    y = np.pad(y, [(exclusive, 0), *[(0, 0)] * (y.ndim - 1)])[: y.shape[0]]
+    return np.moveaxis(y[::way], 0, along)
 
-    def shifted(x: Array, distance: int) -> Array:
-        return np.pad(x, [(distance, 0), *[(0, 0)] * (x.ndim - 1)])[: x.shape[0]]
 
-    for doublings in range(_passes(length)):
-        x = x + shifted(x, 1 << doublings)
-    return np.moveaxis(shifted(x, exclusive)[::way], 0, along)
+@operator("TopK", known=[1], outputs=2)
+def top_k(x: Array, k: Any = None, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Array]:
+    """Of equal elements, the earlier comes first."""
+    (count,), rows = sizes(k) if np.ndim(k) else [k], np.moveaxis(x, axis, -1)
+    if not symbolic.holds((count >= 0) & (count <= rows.shape[-1])):
+        raise ValueError(f"K must be from 0 to {rows.shape[-1]}, got {count}")
+    places = np.argsort((~rows if x.dtype.kind == "i" else -rows) if largest else rows, kind="stable")[..., :count]
+    return [np.moveaxis(y, -1, axis) for y in (np.take_along_axis(rows, places, -1), places)]
 
 
 @operator("Gemm", weights=[1, 2])
@@ -261,6 +228,6 @@ def gemm(
     return cast_like(y if c is None or not beta else y + (c if beta == 1 else beta * c), a)
 
 
-@operator("Einsum", refusals=lambda step, _: ["more than two operands"] if len(step.inputs) > 2 else [])
+@operator("Einsum")
 def einsum(*operands: Array, equation: str) -> Array:
     return np.einsum(equation, *operands)

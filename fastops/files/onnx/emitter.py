@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastops._support import symbolic
-from fastops._support.arrays import FLOAT32, FLOAT64, INT64
+from fastops._support.arrays import BOOL, FLOAT32, FLOAT64, INT64
 from fastops.files.free_sizes import parts
 from fastops.files.listing import unique
 
@@ -20,6 +20,18 @@ class OnnxNode(NamedTuple):
     outputs: list[str]
     attributes: dict[str, Any]  # a dtype stands for ONNX's number of it, and an array for a tensor
     label: str
+
+
+class Subgraph(NamedTuple):
+    nodes: list[OnnxNode]
+    inputs: list[tuple[str, np.dtype]]
+    outputs: list[tuple[str, np.dtype]]
+
+
+def reads(node: OnnxNode) -> list[str]:
+    """Its inputs, and all that its body reads."""
+    body = node.attributes.get("body")
+    return [*node.inputs, *(name for each in (body.nodes if body else ()) for name in reads(each))]
 
 
 class Emitter:
@@ -44,7 +56,7 @@ class Emitter:
     def add(self, operator: str, count: int, /, *inputs: Any, **attributes: Any) -> list[str]:
         names = [self.name_of(x) for x in inputs]
         outputs = [unique(f"{operator}_{len(self.nodes)}", self.taken) for _ in range(count)]
-        self.nodes[outputs[0]] = OnnxNode(operator, names, outputs, attributes, self.label)
+        self.nodes[outputs[0]] = OnnxNode(operator, names, [*outputs], attributes, self.label)
         return outputs
 
     def made_by(self, name: str, operator: str) -> OnnxNode | None:
@@ -94,6 +106,10 @@ class Emitter:
         whole = first if symbolic.is_natural(a) and symbolic.is_natural(b) else self.Sub(first, self.Mod(first, second))
         return self.Div(whole, second)  # which rounds towards zero
 
+    def learn(self, key: Hashable, count: str) -> None:
+        """The size with this key is that int64."""
+        self._known[key, INT64] = count
+
     def condition(self, x: str) -> str:
         """Our conditions are floats."""
         cast = self.made_by(x, "Cast")
@@ -102,3 +118,33 @@ class Emitter:
     def as_float(self, condition: str, dtype: np.dtype) -> str:
         self._known[condition] = condition  # as a bool
         return self.Cast(condition, to=dtype)
+
+
+class Loop:
+    """What is emitted until `close` is the body of ONNX's Loop."""
+
+    def __init__(
+        self, o: Emitter, when: str | None, firsts: list[str], dtypes: list[np.dtype], length: int, reverse: bool
+    ) -> None:
+        self._o, self._dtypes, self._length, self._reverse = o, dtypes, length, reverse
+        taken = o.Cast(o.Reshape(when, (), allowzero=1), to=BOOL) if when else o.Constant(value=np.array(True))
+        self._inputs = [o.number(length, INT64), taken, *firsts]
+        self._outside = len(o.nodes), dict(o._known)
+        self._turn, self._goes_on, *self.carries = (unique("loop", o.taken) for _ in self._inputs)
+
+    def row(self, stack: str, axis: int = 0) -> str:
+        o = self._o
+        return o.Gather(stack, o.Sub(o.number(-1, INT64), self._turn) if self._reverse else self._turn, axis=axis)
+
+    def close(self, carries: list[str], rows: list[tuple[str, tuple[Any, ...], np.dtype]]) -> list[str]:
+        """Takes each row with its shape and dtype. Gives the last carries, and then the stacks."""
+        o, (first, known) = self._o, self._outside
+        results = [(self._goes_on, BOOL), *zip(carries, self._dtypes), *((name, dtype) for name, _, dtype in rows)]
+        outputs = [(o.Identity(name), dtype) for name, dtype in results]
+        body, o._known = [o.nodes.pop(name) for name in list(o.nodes)[first:]], known
+        inputs = [(self._turn, INT64), (self._goes_on, BOOL), *zip(self.carries, self._dtypes)]
+        made = o.add("Loop", len(outputs) - 1, *self._inputs, body=Subgraph(body, inputs, outputs))
+        for place, (_, shape, _) in enumerate(rows, len(carries)):
+            stack = o.Reshape(made[place], (self._length, *shape), allowzero=1)  # an empty one has no shape of its own
+            made[place] = o.Slice(stack, (-1,), (-(2**63),), (0,), (-1,)) if self._reverse else stack
+        return made

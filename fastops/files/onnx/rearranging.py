@@ -142,6 +142,20 @@ def gather_elements(x: Array, indices: Array, axis: int = 0) -> Array:
     return np.take_along_axis(x, indices, axis)
 
 
+COMBINATIONS = dict(
+    none=lambda y, key, new: y.__setitem__(key, new), add=np.add.at, max=np.maximum.at, min=np.minimum.at
+)
+
+
+@operator("ScatterElements", choices={"reduction": COMBINATIONS})
+def scatter_elements(x: Array, indices: Array, updates: Array, axis: int = 0, reduction: str = "none") -> Array:
+    y = (lifted(x) if any(isinstance(each, Traced) for each in (indices, updates)) else x).copy()
+    places = [_arange(size).reshape(-1, *[1] * (x.ndim - each - 1)) for each, size in enumerate(indices.shape)]
+    places[checks.axis(axis, x.shape)] = indices
+    COMBINATIONS[reduction](y, tuple(places), updates)
+    return y
+
+
 @operator("GatherND")
 def gather_points(x: Array, indices: Array, batch_dims: int = 0) -> Array:
     rank = indices.ndim - 1

@@ -4,19 +4,20 @@ The families of layers add to it. An operation that is not in it is decomposed, 
 """
 
 from collections.abc import Callable
-from math import inf
+from math import inf, pi
 from typing import Any
 
 import numpy as np
 
 from fastops._support import symbolic
 from fastops._support.arrays import FLOAT32, FLOAT64, INT64, Shape
-from fastops.files.onnx.emitter import Emitter
+from fastops.files.onnx.emitter import Emitter, Loop
 
 OPSET = 20
 REFUSED = {
     "uniform": "noise (F.rand_like, F.randn_like)",
     "grad": "F.grad",
+    "polygamma": "digamma",
     **dict.fromkeys(["check_offsets", "sequence_pool", "sequence_positions"], "a ragged batch (offsets)"),
 }
 
@@ -43,7 +44,9 @@ for _name, _operator in {
     "sign": "Sign", "maximum": "Max", "minimum": "Min", "at_least": "Max", "at_most": "Min", "capped": "Min",
     "sqrt": "Sqrt", "root": "Sqrt", "exp": "Exp", "log": "Log", "power": "Pow", "sin": "Sin", "cos": "Cos",
     "erf": "Erf", "relu": "Relu", "tanh": "Tanh", "sigmoid": "Sigmoid", "gelu": "Gelu", "softmax": "Softmax",
-    "log_softmax": "LogSoftmax", "concatenate": "Concat",
+    "log_softmax": "LogSoftmax", "concatenate": "Concat", "round_down": "Floor", "rint": "Round", "arcsin": "Asin",
+    "arccos": "Acos", "sinh": "Sinh", "cosh": "Cosh", "arcsinh": "Asinh", "arccosh": "Acosh", "det": "Det",
+    "bitwise_and": "BitwiseAnd", "bitwise_or": "BitwiseOr", "bitwise_xor": "BitwiseXor",
 }.items():
     TRANSLATIONS[_name] = lambda o, *inputs, _operator=_operator, **options: o.first(_operator, *inputs, **options)
 for _name, _operator in {"less": "Less", "less_equal": "LessOrEqual", "equal": "Equal"}.items():
@@ -63,6 +66,8 @@ TRANSLATIONS.update(
     sum=lambda o, x, axes, keepdims: o.ReduceSum(x, axes, keepdims=keepdims),
     max=lambda o, x, axes, keepdims: o.ReduceMax(x, axes, keepdims=keepdims),
     min=lambda o, x, axes, keepdims: o.ReduceMin(x, axes, keepdims=keepdims),
+    prod=lambda o, x, axes, keepdims: o.ReduceProd(x, axes, keepdims=keepdims),
+    nonzero=lambda o, x, count: o.Reshape(o.NonZero(o.condition(x)), (-1,)),
     argmax=lambda o, x, axis, keepdims: o.ArgMax(x, axis=axis, keepdims=keepdims),
     argmin=lambda o, x, axis, keepdims: o.ArgMin(x, axis=axis, keepdims=keepdims),
 )
@@ -145,6 +150,59 @@ def _floor_divide(o: Emitter, a: str, b: str) -> str:
     return o.Round(o.Div(o.Where(by_zero, a, whole), b))
 
 
+@translates("arctan2")
+def _arctan2(o: Emitter, y: str, x: str) -> str:
+    def is_negative(z: str) -> str:
+        return o.Or(o.Less(z, 0), o.Less(o.Div(1, z), 0))  # the second for -0
+
+    angle = o.Where(o.Equal(y, 0), 0, o.Atan(o.Abs(o.Div(y, x))))
+    return o.Mul(o.Where(is_negative(x), o.Sub(pi, angle), angle), o.Where(is_negative(y), -1, 1))
+
+
+def _shifted(o: Emitter, x: str, bits: str, direction: str) -> str:
+    """ONNX shifts only unsigned integers, and by less than their width."""
+    unsigned = (o.Cast(each, to=np.dtype(np.uint64)) for each in (x, o.Clip(bits, 0, 63)))
+    return o.Where(o.Equal(o.Clip(bits, 0, 63), bits), o.Cast(o.BitShift(*unsigned, direction=direction), to=INT64), 0)
+
+
+TRANSLATIONS["left_shift"] = lambda o, x, bits: _shifted(o, x, bits, "LEFT")
+
+
+@translates("right_shift")
+def _right_shift(o: Emitter, x: str, bits: str) -> str:
+    signs = o.Where(o.Less(x, 0), -1, 0)
+    return o.BitwiseXor(_shifted(o, o.BitwiseXor(x, signs), bits, "RIGHT"), signs)
+
+
+# Along an axis.
+
+
+@translates("scan")
+def _scan(o: Emitter, a: Named | None, b: Named | None, axis: int, reverse: bool) -> str:
+    if a is None:
+        return o.CumSum(b, o.number(axis, INT64), reverse=reverse)
+    shape = (*a.shape[:axis], *a.shape[axis + 1 :])
+    loop = Loop(o, None, [o.Expand(int(b is None), shape)], [a.dtype], a.shape[axis], reverse)
+    y = o.Mul(loop.carries[0], loop.row(a, axis))
+    y = y if b is None else o.Add(y, loop.row(b, axis))
+    _, stack = loop.close([y], [(y, shape, a.dtype)])
+    return o.Transpose(stack, perm=(*range(1, axis + 1), 0, *range(axis + 1, len(a.shape))))
+
+
+@translates("argsort")
+def _argsort(o: Emitter, x: Named) -> str:
+    keys = x if x.dtype == INT64 else o.Where(o.IsNaN(x), inf, x)
+    return o.add("TopK", 2, keys, x.shape[-1:], largest=0)[1]
+
+
+TRANSLATIONS["sort"] = lambda o, x: o.GatherElements(x, _argsort(o, x), axis=-1)
+
+
+@translates("correlate")
+def _correlate(o: Emitter, x: str, taps: str) -> str:
+    return o.Reshape(o.Conv(o.Reshape(x, (1, 1, -1)), o.Reshape(taps, (1, 1, -1))), (-1,))
+
+
 # Products.
 
 
@@ -200,8 +258,15 @@ TRANSLATIONS["pad"] = lambda o, x, axis, before, after: o.Pad(x, (before, after)
 
 @translates("check_indices")
 def _check_indices(o: Emitter, x: str, axis: int | None, size: int) -> str:
-    """Each looks itself up, since Gather checks. It also counts from the end, which only an axis allows."""
-    return o.Gather(o.Range(0, size, 1), x if axis is not None else o.Where(o.Less(x, 0), o.Sub(x, size), x))
+    """Gather checks: each index adds an element of [0], which for a bad one is missing. An axis counts from its end."""
+    is_bad = o.Or(o.Less(x, 0 if axis is None else -size), o.GreaterOrEqual(x, size))
+    return o.Add(o.Where(o.Less(x, 0), o.Add(x, size), x), o.Gather((0,), o.Cast(is_bad, to=INT64)))
+
+
+@translates("scatter")
+def _scatter(o: Emitter, x: str, updates: Named, indices: str, kind: str) -> str:
+    places = o.Expand(o.Unsqueeze(indices, (0, 2)), updates.shape)
+    return o.ScatterElements(x, places, updates, axis=1, reduction="none" if kind == "set" else kind)
 
 
 @translates("places")

@@ -11,25 +11,28 @@ from onnx import helper, numpy_helper
 from fastops._graph.value import Value
 from fastops._support import symbolic
 from fastops._support.version import __version__
-from fastops.files.listing import Capture, Port, unique
+from fastops.files.listing import END_LOOP, LOOP, SIZE_OF, Capture, Port, unique
 from fastops.files.onnx import losses, norms, recurrent, resizing, windows  # noqa: F401 - they add to TRANSLATIONS
-from fastops.files.onnx.emitter import Emitter, OnnxNode
+from fastops.files.onnx.emitter import Emitter, Loop, OnnxNode, Subgraph, reads
 from fastops.files.onnx.table import ROLES_KEY
 from fastops.files.onnx.translations import OPSET, REFUSED, TRANSLATIONS, Named
 
 IR_VERSION = 9  # the oldest that has the opset
+STRUCTURE = (LOOP, END_LOOP, SIZE_OF)
 OPERATIONS = {*TRANSLATIONS, *REFUSED}  # those that stay whole in an export
 
 
 def encode(captured: Capture) -> list[bytes | memoryview]:
     listing = captured.listing
-    if refused := [step for step in listing.steps if step.operator not in TRANSLATIONS]:
+    if refused := [
+        step for step in listing.steps if step.operator not in TRANSLATIONS and step.operator not in STRUCTURE
+    ]:
         culprits = [REFUSED.get(s.operator, s.operator) + (f" in {s.label!r}" if s.label else "") for s in refused]
         listed = "; ".join(dict.fromkeys(culprits))
         raise TypeError(f"ONNX cannot hold {listed}. Our own file can: give it another suffix than .onnx")
     writer = _Writer(captured)
     nodes = writer.translate()
-    read = {name for node in nodes for name in node.inputs}
+    read = {name for node in nodes for name in reads(node)}
     arrays = {name: array for name, array in writer.initializers.items() if name in read}
     if sum(array.nbytes for array in arrays.values()) > onnx.checker.MAXIMUM_PROTOBUF - (1 << 24):
         raise ValueError("one ONNX file holds at most 2 GB; our own file has no such limit")
@@ -73,9 +76,23 @@ class _Writer:
             if keys:
                 self.initializers[self.keys[x]] = array.astype(x.dtype, copy=False)
             self.define(x, self.keys[x] if keys else o.Constant(value=array))
+        loops: list[Loop] = []  # that are open
         for step in self.listing.steps:
-            o.dtype, o.label = next(filter(None, [*step.inputs[:1], *step.outputs])).dtype, step.label
-            made = TRANSLATIONS[step.operator](o, *(x and self.names[x] for x in step.inputs), **step.attributes)
+            o.label, inputs = step.label, [x and self.names[x] for x in step.inputs]
+            if step.operator == SIZE_OF:
+                o.learn(step.outputs[0], inputs[0])
+                continue
+            o.dtype = next((x.dtype for x in [*step.inputs[:1], *step.outputs] if x), o.dtype)
+            if step.operator == LOOP:
+                count, length, reverse = (step.attributes[name] for name in ("carries", "length", "reverse"))
+                when, firsts, stacks = inputs[0], inputs[1 : 1 + count], inputs[1 + count :]
+                loops.append(loop := Loop(o, when, firsts, [x.dtype for x in firsts], length, reverse))
+                made = [*loop.carries, *map(loop.row, stacks)]
+            elif step.operator == END_LOOP:
+                count = len((loop := loops.pop()).carries)
+                made = loop.close(inputs[:count], [(x, x.shape, x.dtype) for x in inputs[count:]])
+            else:
+                made = TRANSLATIONS[step.operator](o, *inputs, **step.attributes)
             for y, name in zip(step.outputs, [made] if isinstance(made, str) else made, strict=True):
                 self.define(y, name)
         o.label = ""
@@ -103,7 +120,7 @@ def _needed(nodes: list[OnnxNode], live: set[str]) -> list[OnnxNode]:
     kept = []
     for node in reversed(nodes):
         if not live.isdisjoint(node.outputs):
-            live.update(node.inputs)
+            live.update(reads(node))
             kept.append(node)
     return kept[::-1]
 
@@ -112,9 +129,21 @@ def _node(node: OnnxNode, renamed: dict[str, str], taken: set[str]) -> onnx.Node
     inputs, outputs = ([renamed.get(name, str(name)) for name in names] for names in (node.inputs, node.outputs))
     while inputs and not inputs[-1]:
         inputs.pop()
-    attributes = {name: _attribute(value) for name, value in node.attributes.items()}
+    attributes = {
+        name: _subgraph(value, renamed, taken) if isinstance(value, Subgraph) else _attribute(value)
+        for name, value in node.attributes.items()
+    }
     name = unique(f"{node.label}/{node.operator}" if node.label else node.operator, taken)
     return helper.make_node(node.operator, inputs, outputs, name, **attributes)
+
+
+def _subgraph(body: Subgraph, renamed: dict[str, str], taken: set[str]) -> onnx.GraphProto:
+    def port(name: str, dtype: np.dtype, shape: list[int] | None) -> onnx.ValueInfoProto:
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
+
+    nodes = [_node(node, renamed, taken) for node in _needed(body.nodes, {name for name, _ in body.outputs})]
+    inputs = [port(*each, [] if place < 2 else None) for place, each in enumerate(body.inputs)]  # the turn, and a flag
+    return helper.make_graph(nodes, unique("body", taken), inputs, [port(*each, None) for each in body.outputs])
 
 
 def _attribute(value: Any) -> Any:
