@@ -6,11 +6,13 @@ from math import prod
 from typing import Any
 
 import numpy as np
+import programs
 import sweeps
 import texts
 import trained
 import zoo
 from estimators import FITS, GARMENT_FITS
+from functions import FUNCTIONS
 from models import MODELS
 from networks import ENCODERS, LONG, NETWORKS, SPARSE
 from sweeps import AxisWork, Convolution, joined, square
@@ -239,6 +241,15 @@ SUITES: dict[str, list[Case]] = {
         *(Case("Ready-made layers", name, "network", ()) for name in NETWORKS),
         *(Case("Sparse embeddings", name, "network", ()) for name in SPARSE),
     ],
+    "programs": [
+        *(Case("Steps on sparse matrices", name, "sparse_model", ()) for name in programs.SPARSE_MODELS),
+        *(Case("Steps through 300 Runge-Kutta steps", name, "ode", ()) for name in programs.ODES),
+        *(Case("Planning of a loop", name, "plan_ode", ()) for name in programs.ODES),
+        *(Case("Steps with a gradient penalty", name, "critic", ()) for name in programs.CRITICS),
+        Case("Steps with ctc_loss", "40-128-128-29, batch 16, 30 to 200 frames", "transcriber", ()),
+        *(Case("value_and_grad on 10,000 rows", name, "likelihood", ()) for name in programs.LIKELIHOODS),
+    ],
+    "functions": [Case(table, name, "function", ()) for table, names in FUNCTIONS.items() for name in names],
     "sklearn": [Case("Estimators", str(fit), "estimator", (fit,)) for fit in FITS],
     "plan": [
         Case("Planning", f"{name}, {how}", "plan" if how == "loop" else "plan_step", (network, shape))

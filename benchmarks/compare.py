@@ -12,7 +12,17 @@ from worker import Worker
 # gradient, so it magnifies the rounding of those near zero.
 TOLERANCES = {"float32": 1e-4, "float64": 1e-8}
 TRAINING_SLACK = 20
-TRAINING_KINDS = ("train", "train_step", "users_model", "network", "estimator")
+TRAINING_KINDS = (
+    "train",
+    "train_step",
+    "users_model",
+    "network",
+    "estimator",
+    "sparse_model",
+    "ode",
+    "critic",
+    "transcriber",
+)
 # In a lower precision, a served result is held to this cosine to our float32, and a loss to this share of it.
 LEAST_COSINES, ROUNDED_LOSS = {"int8": 0.99, "bfloat16": 0.999}, 0.02
 PEERS_LEAST_COSINE = 0.9  # a peer is timed however coarse it is, and its cosine is reported

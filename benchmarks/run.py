@@ -18,6 +18,8 @@ SPEED_SUITES = [
     "step",
     "models",
     "layers",
+    "programs",
+    "functions",
     "sklearn",
     "plan",
     "conv",

@@ -1,16 +1,20 @@
 import tempfile
 from functools import partial
 from itertools import cycle
+from operator import matmul
 from time import perf_counter
 from types import SimpleNamespace
 from typing import Any
 
+import functions
 import numpy as np
+import programs
 import texts
 import zoo
 from cases import Case, Network
 from models import MODELS
 from networks import BY_NAME, initial_state
+from scipy import special
 
 import fastops as fo
 from libraries import Modes, in_turn
@@ -172,23 +176,62 @@ def train_step(case: Case) -> Modes:
     yield "", lambda: step(*next(batches)), lambda: [[step(*next(batches)) for _ in range(2)]]
 
 
-def users_model(case: Case) -> Modes:
+def _ops() -> SimpleNamespace:
     F = fo.functional
 
     def derivatives(function: Any, x: Any, t: Any) -> list[Any]:
         u = function(x, t)
         return [u, F.grad(u, t), u_x := F.grad(u, x), F.grad(u_x, x)]
 
-    ops = SimpleNamespace(
+    return SimpleNamespace(
         **{name: getattr(F, name) for name in F.__all__}, derivatives=derivatives, rows=lambda table, i: table[i],
         **{name: getattr(np, name) for name in ["exp", "tanh", "concatenate", "take_along_axis", "minimum", "clip"]},
-        summed_bce=lambda logits, x: F.bce_with_logits(logits, x, reduction="sum"),
+        summed_bce=lambda logits, x: F.bce_with_logits(logits, x, reduction="sum"), product=matmul, leaf=lambda x: x,
     )  # fmt: skip
-    model = MODELS[case.name]
-    arrays, batch = model.arrays(case.dtype)
-    weights = [fo.Parameter(array) for array in arrays]
-    step = fo.train_step(lambda *batch: model.loss(ops, weights, *batch), fo.Adam(weights), **_allowed(case))
-    yield "", lambda: step(*batch), lambda: [[step(*batch), step(*batch)]]
+
+
+def _steps(case: Case, loss: Any, arrays: list[np.ndarray], batches: list[Any]) -> Modes:
+    ops, weights = _ops(), [fo.Parameter(array) for array in arrays]
+    step = fo.train_step(lambda *batch: loss(ops, weights, *batch), fo.Adam(weights), **_allowed(case))
+    run = in_turn(lambda batch: step(*batch), batches)
+    yield "", run, lambda: [[run(), run()]]
+
+
+def users_model(case: Case) -> Modes:
+    model = (MODELS | programs.ODES | programs.CRITICS)[case.name]
+    weights, batch = model.arrays(case.dtype)
+    return _steps(case, model.loss, weights, [batch])
+
+
+ode = critic = users_model
+
+
+def plan_ode(case: Case) -> Modes:
+    return _planning(case, ode)
+
+
+def sparse_model(case: Case) -> Modes:
+    model = programs.SPARSE_MODELS[case.name]
+    return _steps(case, model.loss, *model.arrays(case.dtype))
+
+
+def transcriber(case: Case) -> Modes:
+    model = programs.TRANSCRIBER
+    return _steps(case, model.loss, model.arrays(case.dtype)[0], programs.utterances(case.dtype))
+
+
+def likelihood(case: Case) -> Modes:
+    model = programs.LIKELIHOODS[case.name]
+    names = SimpleNamespace(gammaln=special.gammaln, logsumexp=fo.functional.logsumexp)
+    parameters, data = model.arrays(case.dtype)
+    step = partial(fo.value_and_grad(partial(model.negative_log, np, names)), parameters, *data)
+    yield "", step, lambda: [step()[0], *step()[1]]
+
+
+def function(case: Case) -> Modes:
+    f = functions.FUNCTIONS[case.table][case.name]
+    step = partial(fo.jit(f), *functions.arguments(f, case.dtype))
+    yield "", step, lambda: functions.results(step())
 
 
 def network(case: Case) -> Modes:

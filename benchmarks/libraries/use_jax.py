@@ -4,7 +4,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import programs
 from cases import Case
+from jax.scipy import special
 from models import MODELS
 
 from libraries import Modes
@@ -150,3 +152,23 @@ def users_model(case: Case) -> Modes:
             summed_bce=lambda logits, x: (jax.nn.softplus(logits) - logits * x).sum(),
         )  # fmt: skip
         yield name, *_training(partial(model.loss, ops), weights, batch)
+
+
+def ode(case: Case) -> Modes:
+    jax.config.update("jax_enable_x64", case.dtype == "float64")
+    model = programs.ODES[case.name]
+    weights, batch = model.arrays(case.dtype)
+    for unroll in 1, 4:
+        ops = SimpleNamespace(
+            linear=lambda x, w, b: x @ w + b, tanh=jnp.tanh, scan=partial(jax.lax.scan, unroll=unroll)
+        )
+        yield f"unroll={unroll}", *_training(partial(model.loss, ops), [w.T for w in weights], batch)
+
+
+def likelihood(case: Case) -> Modes:
+    """Its arrays are on the device already."""
+    jax.config.update("jax_enable_x64", case.dtype == "float64")
+    model = programs.LIKELIHOODS[case.name]
+    parameters, data = jax.tree.map(jnp.array, model.arrays(case.dtype))
+    compiled = partial(jax.jit(jax.value_and_grad(partial(model.negative_log, jnp, special))), parameters, *data)
+    yield "", lambda: compiled()[0].block_until_ready(), lambda: jax.tree.leaves(compiled())

@@ -1,6 +1,7 @@
 from functools import partial
 from typing import Any
 
+import functions
 import numpy as np
 from cases import Case
 
@@ -78,3 +79,9 @@ def fsp(case: Case) -> Modes:
         return [a @ b.swapaxes(1, 2) / side**2, (d @ b).reshape(x.shape), (d.swapaxes(1, 2) @ a).reshape(y.shape)]
 
     yield "", step, step
+
+
+def function(case: Case) -> Modes:
+    f = functions.FUNCTIONS[case.table][case.name]
+    step = partial(f, *functions.arguments(f, case.dtype))
+    yield "", step, lambda: functions.results(step())

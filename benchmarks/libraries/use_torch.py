@@ -3,6 +3,7 @@ from itertools import cycle
 from types import SimpleNamespace
 from typing import Any
 
+import programs
 import torch
 from cases import Case, Network
 from models import MODELS
@@ -200,6 +201,8 @@ def _derivatives(function: Any, x: torch.Tensor, t: torch.Tensor) -> list[torch.
 
 OPS = SimpleNamespace(
     **{name: getattr(F, name) for name in ["linear", "relu", "silu", "softplus", "cross_entropy", "normalize"]},
+    **{name: getattr(F, name) for name in ["leaky_relu", "conv2d", "ctc_loss"]}, product=torch.sparse.mm,
+    leaf=torch.Tensor.requires_grad_, grad=lambda y, x: torch.autograd.grad(y.sum(), x, create_graph=True)[0],
     **{name: getattr(torch, name) for name in ["exp", "tanh", "sigmoid", "concatenate", "minimum", "clip"]},
     log_softmax=partial(F.log_softmax, dim=-1), take_along_axis=lambda x, index, axis: x.gather(axis, index),
     summed_bce=partial(F.binary_cross_entropy_with_logits, reduction="sum"), derivatives=_derivatives,
@@ -215,6 +218,46 @@ def users_model(case: Case) -> Modes:
         return lambda: model.loss(OPS, weights, *batch), [w.requires_grad_() for w in weights]
 
     return _training(make, can_compile=model.loss.__name__ != "burgers")  # it cannot compile a second backward
+
+
+def _steps(
+    loss: Any, arrays: list[Any], batches: list[Any], tensor: Any = torch.tensor, compiles: bool = True
+) -> Modes:
+    def make() -> tuple[Any, Any, Any]:
+        weights = [tensor(w).requires_grad_() for w in arrays]
+        return partial(loss, OPS, weights), weights, cycle([[*map(tensor, batch)] for batch in batches])
+
+    return _training(make, compiles)
+
+
+def sparse_model(case: Case) -> Modes:
+    """The matrices are converted beforehand. torch.compile takes no sparse tensors."""
+
+    def tensor(layout: torch.layout, x: Any) -> torch.Tensor:
+        return torch.tensor(x.toarray()).to_sparse(layout=layout) if hasattr(x, "nnz") else torch.tensor(x)
+
+    model = programs.SPARSE_MODELS[case.name]
+    for name, layout in ("CSR", torch.sparse_csr), ("COO", torch.sparse_coo):
+        for _, *mode in _steps(model.loss, *model.arrays(case.dtype), partial(tensor, layout), compiles=False):
+            yield name, *mode
+
+
+def critic(case: Case) -> Modes:
+    """torch.compile has no double backward."""
+
+    def tensor(layout: torch.memory_format, x: Any) -> torch.Tensor:
+        return torch.tensor(x).clone(memory_format=layout) if x.ndim == 4 else torch.tensor(x)
+
+    model = programs.CRITICS[case.name]
+    weights, batch = model.arrays(case.dtype)
+    for name, layout in ("channels-last", torch.channels_last), ("NCHW", torch.contiguous_format):
+        for _, *mode in _steps(model.loss, weights, [batch], partial(tensor, layout), compiles=False):
+            yield name, *mode
+
+
+def transcriber(case: Case) -> Modes:
+    model = programs.TRANSCRIBER
+    return _steps(model.loss, model.arrays(case.dtype)[0], programs.utterances(case.dtype))
 
 
 def network(case: Case) -> Modes:
