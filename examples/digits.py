@@ -1,6 +1,7 @@
 """Trains an MLP on scikit-learn's handwritten digits, and saves a picture of the result."""
 
 import argparse
+import math
 import time
 from pathlib import Path
 
@@ -60,10 +61,10 @@ def main() -> None:
 
     fo.seed(0)
     model = fo.Sequential(fo.FC(64, 128), fo.Softplus(), fo.FC(128, 64), fo.Softplus(), fo.FC(64, 10))
-    optimizer, rng = fo.Adam(model.parameters()), np.random.default_rng(0)
+    schedule = fo.schedules.linear(5e-3, arguments.epochs * math.ceil(len(x) / BATCH))
+    optimizer, rng = fo.Adam(model.parameters(), schedule), np.random.default_rng(0)
     losses, accuracies, begin = [], [], time.perf_counter()
     for epoch in (progress := trange(arguments.epochs, unit="epoch")):
-        optimizer.lr = 5e-3 * (1 - epoch / arguments.epochs)
         total = 0.0
         for rows in np.split(rng.permutation(len(x)), range(BATCH, len(x), BATCH)):
             loss, grad = fo.cross_entropy(model(x[rows]), y[rows])

@@ -66,13 +66,12 @@ class Experiment:
         self, run: Run, loss_of: Callable[..., Any], data: list[np.ndarray], steps: int, on_labels: bool = True
     ) -> None:
         """On batches of `data`, by AdamW, whose rate rises for a tenth of the steps and then falls to zero."""
-        optimizer, rng = fo.AdamW(run.model.parameters(), weight_decay=0.05), np.random.default_rng(self.seed)
-        train_step = fo.train_step(partial(loss_of, run.model), optimizer)
+        optimizer = fo.AdamW(run.model.parameters(), fo.schedules.linear(PEAK_LR, steps, steps // 10), weight_decay=0.05)
+        train_step, rng = fo.train_step(partial(loss_of, run.model), optimizer), np.random.default_rng(self.seed)
         for step in (progress := tqdm(range(steps), run.name if on_labels else "FSP stage", unit="step")):
             begin = time.perf_counter()
             if step % self.epoch == 0:
                 order = rng.permutation(self.images)
-            optimizer.lr = PEAK_LR * min((step + 1) / (0.1 * steps), (steps - step) / (0.9 * steps))
             rows = order[step % self.epoch * BATCH :][:BATCH]
             loss = train_step(*(array[rows] for array in data))
             run.steps, run.seconds = run.steps + 1, run.seconds + time.perf_counter() - begin

@@ -22,7 +22,7 @@ from fastops import text
 
 WORDNET = Path("/usr/share/wordnet")
 STUDENT_BLOCKS, FEWEST_TEXTS, MOST_HELD_OUT, NEIGHBOURS = 3, 200, 2000, 10
-BATCH, LEARNING_RATE, WARM_UP, FSP_WEIGHT = 32, 4e-4, 0.05, 10.0
+BATCH, LEARNING_RATE, FSP_WEIGHT, PARTS = 32, 4e-4, 10.0, 10_000
 
 
 def read_texts(path: Path | None, encoding: str) -> list[str]:
@@ -73,7 +73,7 @@ def train(teacher: text.TextModel, students: dict[str, text.TextModel], texts: l
     """Until the time or the epochs are over. Returns the number of texts that it went through."""
     # The table of words stays the teacher's: a short run meets too few of them.
     trained = [p for each in students.values() for key, p in each.named_parameters() if key != "words.weight"]
-    optimizer = fo.Adam(trained)
+    optimizer, schedule = fo.Adam(trained), fo.schedules.linear(LEARNING_RATE, PARTS, warmup=PARTS // 20)
     step, most = training_step(teacher, students, optimizer), len(texts) // BATCH * arguments.epochs
     begin, steps = time.perf_counter(), 0
     with tqdm(total=100, bar_format="{l_bar}{bar}| {elapsed}{postfix}", mininterval=1) as bar:
@@ -81,7 +81,7 @@ def train(teacher: text.TextModel, students: dict[str, text.TextModel], texts: l
             done = max((time.perf_counter() - begin) / (60 * arguments.minutes), (steps + 0.5) / most)
             if done >= 1:
                 break
-            optimizer.lr = LEARNING_RATE * min(done / WARM_UP, (1 - done) / (1 - WARM_UP))
+            optimizer.lr = schedule(int(PARTS * done) + 1)  # it follows the clock, not the count of updates
             _, *errors = step(*teacher.tokenize(batch))
             steps += 1
             bar.set_postfix_str("squared errors " + " and ".join(f"{error:.3f}" for error in errors), refresh=False)

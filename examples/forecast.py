@@ -57,10 +57,9 @@ class Convolutional(fo.Module):
 
 def train(model: fo.Module, windows: np.ndarray, steps: int) -> None:
     half = PAST // 2  # earlier forecasts have seen too little
-    optimizer, rng = fo.Adam(model.parameters()), np.random.default_rng(0)
+    optimizer, rng = fo.Adam(model.parameters(), fo.schedules.linear(5e-3, steps)), np.random.default_rng(0)
     step = fo.train_step(lambda past, future: F.mse_loss(model(past)[:, half:], future), optimizer, clip_norm=1.0)
-    for count in (progress := trange(steps, desc=model.name, unit="step")):
-        optimizer.lr = 5e-3 * (1 - count / steps)
+    for _ in (progress := trange(steps, desc=model.name, unit="step")):
         batch = windows[rng.integers(0, len(windows), BATCH)]
         loss = step(batch[:, :PAST], sliding_window_view(batch[:, half + 1 :], AHEAD, axis=1))
         progress.set_postfix(loss=f"{loss:.4f}", refresh=False)

@@ -61,10 +61,11 @@ def train(model: GPT, ids: np.ndarray, steps: int, rng: np.random.Generator) -> 
     def loss(windows: Any) -> Any:
         return F.cross_entropy(model(windows[:, :-1])[0].swapaxes(1, 2), windows[:, 1:])
 
-    optimizer = fo.AdamW(model.parameters())
+    matrices, vectors = [p for p in model.parameters() if p.ndim > 1], [p for p in model.parameters() if p.ndim == 1]
+    groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0}]
+    optimizer = fo.AdamW(groups, fo.schedules.linear(PEAK_LR, steps, warmup=steps // 20))
     step = fo.train_step(loss, optimizer, clip_norm=1.0)
-    for number in (bar := trange(steps, unit="step", mininterval=1)):
-        optimizer.lr = PEAK_LR * min((number + 1) / (0.05 * steps), 1 - number / steps)
+    for _ in (bar := trange(steps, unit="step", mininterval=1)):
         starts = rng.integers(0, len(ids) - CONTEXT, (BATCH, 1))
         bar.set_postfix_str(f"loss {step(ids[starts + np.arange(CONTEXT + 1)]):.2f}", refresh=False)
 

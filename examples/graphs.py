@@ -73,11 +73,10 @@ def main() -> None:
     model, rng = Network(), np.random.default_rng(arguments.seed)
     training, held_out = [molecule(rng) for _ in range(5000)], [molecule(rng) for _ in range(500)]
 
-    optimizer = fo.Adam(model.parameters())
+    optimizer = fo.Adam(model.parameters(), fo.schedules.linear(PEAK_LR, arguments.steps, warmup=arguments.steps // 20))
     step = fo.train_step(lambda *batch: F.mse_loss(model(*batch[:-1]), batch[-1]), optimizer)
     begin, sizes = time.perf_counter(), set()
-    for number in trange(arguments.steps, unit="step", mininterval=1):
-        optimizer.lr = PEAK_LR * min((number + 1) / (0.05 * arguments.steps), 1 - number / arguments.steps)
+    for _ in trange(arguments.steps, unit="step", mininterval=1):
         batch = batch_of([training[place] for place in rng.integers(0, len(training), BATCH)])
         step(*batch)
         sizes.add((len(batch[0]), len(batch[1])))

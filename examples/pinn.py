@@ -72,10 +72,9 @@ def main() -> None:
         u_x, u_t = F.grad(u, x), F.grad(u, t)
         return np.mean((u_t + u * u_x - VISCOSITY * F.grad(u_x, x)) ** 2)
 
-    optimizer = fo.Adam(model.parameters())
+    optimizer = fo.Adam(model.parameters(), fo.schedules.linear(PEAK_LR, arguments.steps))
     step, begin = fo.train_step(residual, optimizer, clip_norm=1.0), time.perf_counter()
-    for number in (progress := tqdm(range(arguments.steps), unit="step")):
-        optimizer.lr = PEAK_LR * (1 - number / arguments.steps)
+    for _ in (progress := tqdm(range(arguments.steps), unit="step")):
         loss = step(rng.uniform(-1, 1, POINTS), rng.uniform(0, 1, POINTS))
         progress.set_postfix(residual=f"{loss:.1e}", refresh=False)
     seconds = time.perf_counter() - begin

@@ -162,6 +162,12 @@ def test_pinn(run_example, tmp_path):
     assert (tmp_path / "results/pinn.png").stat().st_size > 10_000
 
 
+def test_ode(run_example, tmp_path):
+    true, fitted = np.array(re.findall(r"true (\S+) +fitted (\S+)", run_example("ode.py")), float).T
+    assert len(true) == 6 and np.abs(fitted / true - 1).max() < 0.2
+    assert (tmp_path / "results/ode.png").stat().st_size > 10_000
+
+
 def test_the_pinns_reference_solves_the_equation(example_module):
     needs("matplotlib"), needs("tqdm")
     pinn, h = example_module("pinn"), 1e-5
