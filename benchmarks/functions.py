@@ -107,6 +107,8 @@ FUNCTIONS: dict[str, dict[str, Callable[..., Any]]] = {
         "sort, axis 1": lambda a: np.sort(a, 1), "sort, axis 0": lambda a: np.sort(a, 0),
         "median, axis 1": lambda a: np.median(a, 1), "quantile": lambda x: np.quantile(x, 0.9),
         "argpartition": lambda x: x[np.argpartition(x, 1000)[1000]],
+        "partition": lambda x: np.partition(x, 1000)[1000],
+        "argpartition, at the middle": lambda x: x[np.argpartition(x, N // 2)[N // 2]],
         "searchsorted": lambda knots, x: np.searchsorted(knots, x), "isin": lambda ids, few: np.isin(ids, few),
         "unique": lambda ids: np.unique(ids), "unique with counts": lambda ids: np.unique(ids, return_counts=True),
         "bincount": lambda ids: np.bincount(ids), "bincount, weighted": lambda ids, unit: np.bincount(ids, unit),

@@ -64,7 +64,7 @@ def main() -> None:
     schedule = fo.schedules.linear(5e-3, arguments.epochs * math.ceil(len(x) / BATCH))
     optimizer, rng = fo.Adam(model.parameters(), schedule), np.random.default_rng(0)
     losses, accuracies, begin = [], [], time.perf_counter()
-    for epoch in (progress := trange(arguments.epochs, unit="epoch")):
+    for _ in (progress := trange(arguments.epochs, unit="epoch")):
         total = 0.0
         for rows in np.split(rng.permutation(len(x)), range(BATCH, len(x), BATCH)):
             loss, grad = fo.cross_entropy(model(x[rows]), y[rows])

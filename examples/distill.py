@@ -66,7 +66,9 @@ class Experiment:
         self, run: Run, loss_of: Callable[..., Any], data: list[np.ndarray], steps: int, on_labels: bool = True
     ) -> None:
         """On batches of `data`, by AdamW, whose rate rises for a tenth of the steps and then falls to zero."""
-        optimizer = fo.AdamW(run.model.parameters(), fo.schedules.linear(PEAK_LR, steps, steps // 10), weight_decay=0.05)
+        optimizer = fo.AdamW(
+            run.model.parameters(), fo.schedules.linear(PEAK_LR, steps, steps // 10), weight_decay=0.05
+        )
         train_step, rng = fo.train_step(partial(loss_of, run.model), optimizer), np.random.default_rng(self.seed)
         for step in (progress := tqdm(range(steps), run.name if on_labels else "FSP stage", unit="step")):
             begin = time.perf_counter()

@@ -220,6 +220,11 @@ def normalize(x: Any, axis: Any = -1, *, eps: float = 1e-12) -> Array:
     return x / np.maximum(np.sqrt((_f64(x) ** 2).sum(axis, keepdims=True)), eps)
 
 
+def cosine_similarity(x1: Any, x2: Any, axis: int = 1, eps: float = 1e-8) -> Array:
+    a, b = (normalize(x, axis, eps=eps) for x in np.broadcast_arrays(x1, x2))
+    return (a * b).sum(axis)
+
+
 def linear(x: Any, w: Any, bias: Any = None) -> Array:
     return _f64(x) @ _f64(w).T + (0 if bias is None else bias)
 
@@ -570,6 +575,23 @@ def kd_loss(
     return _reduced(temperature**2 * (p * gap).sum(1), temperature * (q - p), reduction)
 
 
+def kl_div(input: Any, target: Any) -> Array:
+    """Of each element."""
+    return _weighted(target, np.log(np.where(_f64(target) == 0, 1, target)) - _f64(input))
+
+
+def ctc_loss(log_probs: Any, labels: Any, blank: int = 0) -> float:
+    """Of one sample, whose log_probs are (steps, classes). A path goes through the labels with blanks between them."""
+    path = np.full(2 * len(labels) + 1, blank)
+    path[1::2] = labels
+    may_skip = np.append([False] * 2, path[2:] != path[:-2])[: len(path)]
+    reached = np.where(np.arange(len(path)) == 0, 0, -np.inf)
+    for step in _f64(log_probs):
+        before = np.append([-np.inf] * 2, reached)
+        reached = np.logaddexp.reduce([reached, before[1:-1], np.where(may_skip, before[:-2], -np.inf)]) + step[path]
+    return -np.logaddexp.reduce(reached[-2:])
+
+
 def fsp_loss(student_pair: Any, teacher_pair: Any, *, reduction: str = "mean") -> tuple[Any, tuple[Array, ...]]:
     def windows(pair: Any) -> list[Windows]:
         return [adaptive_windows(np.shape(m), np.minimum(*(np.shape(n)[2:] for n in pair))) for m in pair]
@@ -613,3 +635,21 @@ def adam(
     w, grad = (_f64(w) * (1 - lr * weight_decay), _f64(grad)) if decoupled else (_f64(w), grad + weight_decay * _f64(w))
     mean, square = betas[0] * mean + (1 - betas[0]) * grad, betas[1] * square + (1 - betas[1]) * grad**2
     return w - lr * mean / (1 - betas[0] ** step) / (np.sqrt(square / (1 - betas[1] ** step)) + eps), mean, square
+
+
+def rmsprop(
+    w: Any,
+    grad: Any,
+    square: Any,
+    velocity: Any,
+    lr: float = 0.01,
+    alpha: float = 0.99,
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    momentum: float = 0.0,
+) -> tuple[Array, Array, Array]:
+    """The next (w, square, velocity); the last two start at 0."""
+    grad = _f64(grad) + weight_decay * _f64(w)
+    square = alpha * square + (1 - alpha) * grad**2
+    velocity = momentum * velocity + grad / (np.sqrt(square) + eps)
+    return w - lr * velocity, square, velocity

@@ -16,9 +16,10 @@ KERNEL_DTYPES = {FLOAT32, FLOAT64, INT64}
 
 def legalise(graph: Graph, width: np.dtype = FLOAT32) -> None:
     """Rewrites the nodes that are new since the last call. A bool takes `width` where nothing else decides."""
+    meets_floats = any(x and x.dtype.kind == "f" for x in [*graph.inputs, *graph.held])
     for x in graph.inputs:
         if x and x.dtype not in KERNEL_DTYPES:
-            graph.twins[x] = _twin(x, width)
+            graph.twins[x] = _twin(x, width if meets_floats else FLOAT32)
     graph.inputs = [x and graph.legal(x) for x in graph.inputs]
     legalise_nodes(graph, width)
 

@@ -5,6 +5,7 @@ stacks that something reads are ever made, so the gradient can take any of them.
 """
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 from fastops._compile import liveness
@@ -19,6 +20,7 @@ from fastops._ops.lowering import Lowering
 from fastops._ops.products import product
 from fastops._plan import control, moves
 from fastops._plan.buffer import Buffer
+from fastops._plan.target import Target
 from fastops._support import symbolic
 from fastops._support.arrays import FLOAT32, INT64
 
@@ -134,6 +136,7 @@ class _Reversal:
         self.carried = [place for place, x in enumerate(self.inputs.carries) if x.dtype.kind == "f"]
         self.stacked = [place for place, want in enumerate(wanted_stacks) if want]
         self.summed = [place for place, want in enumerate(wanted_shared) if want]
+        self.deferred: list[int] = []  # for each product that follows the loop, the place of the sum that it joins
         self.last_gradients = gradients[:count]
         self.seeded = [(y, dy) for y, dy in zip(self.body.results[count:], gradients[count:]) if dy]
         # The stack of each value in the body that the gradient does not make again.
@@ -151,6 +154,11 @@ class _Reversal:
             self.step, firsts, stacks, attributes["length"], not attributes["reverse"], self.node.inputs[0]
         )
         _drop_unread_stacks(graph)
+        last, factors = [*last], iter(rows[len(self.stacked) :])
+        for place, left, right in zip(self.deferred, factors, factors):
+            last[place] = ew.add(
+                last[place], product(shapes.swap_last_two(shapes.as_matrix(left)), shapes.as_matrix(right))
+            )
         found = Parts(*([None] * len(part) for part in inputs))
         for part, places, gradients in zip(
             found, (self.carried, self.stacked, self.summed), (last, rows, last[len(self.carried) :])
@@ -171,6 +179,12 @@ class _Reversal:
         sources += [parameters.shared[place] for place in self.summed]
         sources += [parameters.stacks[place] for place in self.stacked]
         found = gradient(graph, [(twins.get(y, y), dy) for y, dy in seeds], [twins[x] for x in sources])
+        factors: list[Value] = []
+        for place in range(len(self.carried), len(carries)) if self.node.inputs[0] is None else ():
+            terms, pairs = _thin_products(graph, found[place])
+            found[place] = reduce(ew.add, terms) if terms else None
+            self.deferred += [place] * len(pairs)
+            factors += [x for pair in pairs for x in pair]
         saved = set(rows)  # the nodes that made these were copied only to be differentiated
         graph.nodes[:] = [node for node in graph.nodes if saved.isdisjoint(node.outputs)]
         totals = [None] * len(self.carried) + [*carries[len(self.carried) :]] + [None] * len(self.stacked)
@@ -178,7 +192,34 @@ class _Reversal:
             ew.add(dx, total) if dx and total else dx or total or _zeros(x)
             for x, dx, total in zip(sources, found, totals)
         ]
-        return results[: len(carries)], results[len(carries) :]
+        return results[: len(carries)], [*results[len(carries) :], *factors]
+
+
+def _thin_products(graph: Graph, dx: Value | None) -> tuple[list[Value], list[tuple[Value, Value]]]:
+    """A sum as the a and b of each term a.T @ b that has few rows, and before those its other terms.
+
+    Each would pass over the whole of a weight's gradient in every iteration. Stacked, they are one product.
+    """
+    terms, pairs, pending, seen = [], [], [(dx, False)] if dx else [], set()
+    while pending:
+        x, is_transposed = pending.pop()
+        node = graph.producers.get(x) if x.ndim == 2 and x not in seen else None
+        seen.add(x)
+        if node and node.op is ew.add and all(symbolic.same(each.shape, x.shape) for each in node.inputs):
+            pending += [(each, is_transposed) for each in node.inputs]
+        elif node and node.op is shapes.transpose:
+            pending.append((node.inputs[0], not is_transposed))
+        elif node and node.op is product and _is_thin(node):
+            a, b = shapes.swap_last_two(node.inputs[0]), node.inputs[1]
+            pairs.append((b, a) if is_transposed else (a, b))
+        else:
+            terms.append(shapes.swap_last_two(x) if is_transposed else x)
+    return terms, pairs
+
+
+def _is_thin(node: Node) -> bool:
+    _, right, bias = node.inputs[:3]
+    return bias is None and node.attributes == {"scale": 1} and bool(right.shape[0] <= Target.STACKED_ROWS)
 
 
 def _zeros(like: Value) -> Value:

@@ -55,7 +55,8 @@ class Compilation:
         b, kept = self.b, [*kept, *(value for value, _ in stores)]
         for each in PASSES:
             nodes = each(self.graph, nodes, kept)
-        b.needed = {*kept, *(value for node in nodes for value in node.inputs)}
+        read = {value for node in nodes for value in node.inputs}
+        b.needed, b.bools = {*kept, *read}, b.bools - read
         targets: dict[Value, list[Buffer]] = {}
         for value, array in stores:
             targets.setdefault(value, []).append(b.fixed(array))

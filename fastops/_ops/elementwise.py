@@ -149,7 +149,7 @@ class Map(Op):
         steps, constants, results = (node.attributes[name] for name in ("steps", "constants", "results"))
         first = node.outputs[0]
         order = maps.best_order(inputs, first.shape)
-        outputs = [b.output(value, order) for value in node.outputs]
+        outputs = [b.temp(y.shape, BOOL, order) if y in b.bools else b.output(y, order) for y in node.outputs]
         dtype = FLOAT64 if first.dtype == INT64 else first.dtype
         maps.emit(b, dtype, steps, inputs, constants, dict(zip(results, outputs)))
         return [*outputs]

@@ -10,14 +10,15 @@ from fastops._graph.schema import ANY, INTEGER
 from fastops._graph.value import Value
 from fastops._ops import shapes, weights
 from fastops._ops.lowering import Lowering
-from fastops._plan import moves
+from fastops._plan import moves, reduce
 from fastops._plan.buffer import CHANNELS_LAST, Buffer
 from fastops._plan.builder import Builder
 from fastops._plan.target import Target
 from fastops._support import checks, symbolic
 from fastops._support.arrays import INT64, Shape
-from fastops._support.symbolic import ceil_div, even_block, minimum
+from fastops._support.symbolic import ceil_div, even_block, maximum, minimum
 
+NO_LIMIT = 2**62  # the `size` of a check that integers are not negative
 PADDING_MODES = ("edge", "reflect", "symmetric", "wrap")  # in the order of fastops/kernels/tables.c
 
 
@@ -50,8 +51,7 @@ class CheckIndices(Op):
             return IndexError(f"{culprit}: {out_of_range(index, axis, size)}")
 
         y, least, guard = b.temp(x.shape, x.dtype), 0 if axis is None else -size, b.guard(explain, size)
-        arguments = dict(x=moves.dense(b, x), y=y, size=x.size, least=least, limit=size)
-        b.emit("check_indices", x.dtype, detail=("{}", x.size), **arguments, **guard)
+        b.emit_flat(self.name, x, 2 * Target.PASS_CYCLES, x=moves.dense(b, x), y=y, least=least, limit=size, **guard)
         return y
 
 
@@ -87,10 +87,36 @@ def emit_take(b: Builder, x: Buffer, indices: Buffer, y: Buffer) -> None:
     b.emit("take", x.dtype, ceil_div(written, block) if y.size else 0, cycles, block=block, **arguments)
 
 
+def is_binning(indices: Buffer, table: Shape) -> bool:
+    """Whether single numbers are added up in one table, many to each of its rows."""
+    return (
+        (table[0] == 1)
+        & (table[2] == 1)
+        & (table[1] > 0)
+        & (indices.size >= Target.FULL_BIN * table[1] + Target.SHORTEST_SPLIT)
+    )
+
+
 def emit_scatter_add(b: Lowering, x: Buffer, indices: Buffer, y: Buffer, ignored: int = -1) -> None:
+    if y.size:
+        for bins in b.cases(is_binning(indices, y.shape)):
+            (emit_bin_sums if bins else _emit_row_sums)(b, x, indices, y, ignored)
+
+
+def emit_bin_sums(b: Lowering, x: Buffer, indices: Buffer, y: Buffer, ignored: int = -1) -> None:
+    count, rows, cycles = indices.size, y.shape[1], indices.size * Target.BIN_CYCLES
+    split = maximum(b.split(count, cycles, rows * y.dtype.itemsize, run=count), Target.FULL_BIN * rows // 2)
+    partials = b.temp((maximum(ceil_div(count, split), 1), rows), y.dtype)
+    b.emit(
+        "bin_sums", y.dtype, partials.shape[0], cycles, detail=("{} of {}", count, rows), x=x, x_step=x.strides[1],
+        y=partials, indices=moves.dense(b, indices), scratch=[rows * y.dtype.itemsize], rows=rows, count=count,
+        split=split, ignored=ignored, is_integer=y.dtype == INT64,
+    )  # fmt: skip
+    reduce.over_axes(b, "sum", partials, (0,), y)
+
+
+def _emit_row_sums(b: Lowering, x: Buffer, indices: Buffer, y: Buffer, ignored: int) -> None:
     """Tasks own rows of y. Where many share a table, the indices are first sorted, so that each reads its own."""
-    if not y.size:
-        return
     cycles, arguments = look_up_arguments(b, x, indices, y, y.shape)
     (tables, rows, _), count, table_block = y.shape, indices.size, b.block(y.shape[0], cycles)
     block = even_block(rows, ceil_div(rows, ceil_div(b.task_goal(cycles), tables)))

@@ -185,7 +185,7 @@ inv: Lapack = Lapack(
     "inv", np.linalg.inv, _square, lambda g, y, a: ew.negative(_product(transposed(y), g, transposed(y))))
 cholesky = Lapack("cholesky", np.linalg.cholesky, _square, _cholesky_grad)
 det = Lapack("det", np.linalg.det, lambda *_: [()], lambda g, y, a: _times(g, COFACTORS(a)))
-COFACTORS: Lapack = Lapack("cofactors", _cofactors, _square, _cofactors_grad)
+COFACTORS: Lapack = Lapack("cofactors", _cofactors, _square, _cofactors_grad, operands="")  # no file holds it
 slogdet = Lapack(
     "slogdet", np.linalg.slogdet, lambda *_: [(), ()], lambda _, g, sign, y, a: _times(g, transposed(inv(a))))
 eigh = Lapack("eigh", np.linalg.eigh, lambda n, _: [(n,), (n, n)], _eigh_grad)

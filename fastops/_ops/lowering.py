@@ -20,6 +20,7 @@ class Lowering(Builder):
         self.graph = graph
         self.needed: set[Value] = set()  # an output that is not among these need not be made
         self.targets: dict[Value, Buffer] = {}  # where values must end up, so that they are best made there
+        self.bools: set[Value] = set()  # conditions that only the caller reads, and that a map may give as bools
         self.joined: dict[Value, Buffer] = {}  # concatenated images, and their parts, whose pixels have gaps there
         self.taken: set[Storage] = set()  # the temporaries that a `private` node has given away
         self.ends: dict[Value, int] = {}  # how many primitives there were once a value was made

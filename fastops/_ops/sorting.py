@@ -29,7 +29,7 @@ def _rows(b: Lowering, x: Buffer, vector_cycles: float) -> tuple[int, float, dic
     return ceil_div(rows, block), cycles, dict(rows=rows, length=length, row_block=block)
 
 
-def _emit_sort(b: Lowering, x: Buffer, y: Buffer) -> None:
+def _emit_sort(b: Lowering, x: Buffer, y: Buffer, skipped: Buffer | None = None) -> None:
     """Where the rows are too few for the threads, each is cut into parts, which further rounds merge."""
     length = x.shape[-1]
     tasks, cycles, arguments = _rows(b, x, Target.MERGE_CYCLES * length.bit_length())
@@ -39,8 +39,21 @@ def _emit_sort(b: Lowering, x: Buffer, y: Buffer) -> None:
         b.emit(
             "sort", x.dtype, tasks << levels, cycles, detail=dimensions(arguments["rows"], length), rounds=levels + 1,
             scratch=[select(is_cut, 0, length * x.dtype.itemsize)], x=x, y=y, spare=b.temp_like(y) if is_cut else None,
-            levels=levels, **arguments,
+            levels=levels, skipped=skipped, **arguments,
         )  # fmt: skip
+
+
+def _emit_order(b: Lowering, x: Buffer, y: Buffer, gives_values: bool = False) -> None:
+    if 0 in x.shape:
+        return
+    x = moves.dense(b, moves.cast(b, x, FLOAT64) if x.dtype == FLOAT32 else x)
+    tasks, cycles, rows = _rows(b, x, Target.COSTLY_CYCLES)
+    keys, ordered, counted = b.temp(x.shape, FLOAT64), b.temp(x.shape, FLOAT64), b.temp((rows["rows"],), INT64)
+    arguments = dict(rows, x=x, frames=b.temp((rows["rows"], 2), INT64), counted=counted)
+    arguments.update(is_integer=x.dtype == INT64, gives_values=gives_values)
+    b.emit("sort_keys", FLOAT64, tasks, cycles, keys=keys, y=y, **arguments)
+    _emit_sort(b, keys, ordered, counted)
+    b.emit("sorted_places", FLOAT64, tasks, cycles, keys=ordered, y=y, **arguments)
 
 
 class Sort(Op):
@@ -80,22 +93,48 @@ class Argsort(Op):
         return Value(x.shape, INT64)
 
     def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
-        y = b.output(node.outputs[0])
-        if 0 in x.shape:
-            return y
-        x = moves.dense(b, moves.cast(b, x, FLOAT64) if x.dtype == FLOAT32 else x)
-        (tasks, cycles, rows), keys, ordered = (
-            _rows(b, x, Target.COSTLY_CYCLES),
-            *(b.temp(x.shape, FLOAT64) for _ in "ab"),
-        )
-        arguments = dict(rows, x=x, frames=b.temp((rows["rows"], 2), INT64), is_integer=x.dtype == INT64)
-        b.emit("sort_keys", FLOAT64, tasks, cycles, keys=keys, **arguments)
-        _emit_sort(b, keys, ordered)
-        b.emit("sorted_places", FLOAT64, tasks, cycles, keys=ordered, y=y, **arguments)
+        _emit_order(b, x, y := b.output(node.outputs[0]))
         return y
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:
         return node.inputs[0].ndim > 1
+
+
+class SortIntegers(Argsort):
+    name, inputs = "sort_integers", {}
+
+    def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
+        _emit_order(b, x, y := b.output(node.outputs[0]), gives_values=True)
+        return y
+
+    def decompose(self, x: Value) -> Value:
+        return indexing.gather(x, 0, x.ndim, _flat(argsort(x)))
+
+
+class Argpartition(Argsort):
+    """As `argsort` at `kth`. The places before it are those that it has there, in any order."""
+
+    name = "argpartition"
+    attributes = dict(kth=checks.size)
+
+    def infer(self, x: Value, *, kth: int) -> Value:  # type: ignore[override]
+        if not symbolic.holds(kth < x.shape[checks.axis(-1, x.shape)]):
+            raise ValueError(f"kth must lie within the last axis of shape {x.shape}, got {kth}")
+        return super().infer(x)
+
+    def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
+        y, length = b.output(node.outputs[0]), x.shape[-1]
+        for selects in b.cases(length >= Target.SHORTEST_SELECTION):
+            if selects:
+                tasks, cycles, rows = _rows(b, x, Target.SELECT_CYCLES * b.table(x.dtype).lanes)
+                operands = dict(rows, x=moves.dense(b, x), y=y, is_integer=x.dtype == INT64, **node.attributes)
+                b.emit("select_places", x.dtype, tasks, cycles, scratch=[8 * length], **operands)
+            else:
+                _emit_order(b, x, y)
+        return y
+
+    def decompose(self, x: Value, *, kth: int) -> Value:
+        return argsort(x)
 
 
 class Search(Op):
@@ -132,7 +171,7 @@ class Search(Op):
         return found
 
 
-sort, argsort, search = Sort(), Argsort(), Search()
+sort, argsort, argpartition, search, SORT_INTEGERS = Sort(), Argsort(), Argpartition(), Search(), SortIntegers()
 
 
 def _flat(places: Value) -> Value:
@@ -144,4 +183,4 @@ def _flat(places: Value) -> Value:
 
 
 def sorted_values(x: Value) -> Value:
-    return sort(x) if x.dtype != INT64 else indexing.gather(x, 0, x.ndim, _flat(argsort(x)))
+    return sort(x) if x.dtype != INT64 else SORT_INTEGERS(x)

@@ -58,6 +58,12 @@ copysign: Elementwise = Elementwise(
 nextafter = Elementwise("nextafter", 4 * CHEAP, ew.passed, None, ufunc=np.nextafter)
 exp2 = Elementwise(
     "exp2", COSTLY, lambda dy, y, x: chain(dy, multiply(y, log(2))), formula=lambda x: ew.power(2, x), ufunc=np.exp2)
+tan = Elementwise(
+    "tan", 2 * COSTLY, lambda dy, y, x: chain(dy, add(ew.square(y), 1)), takes=None,
+    formula=lambda x: ew.divide(ew.sin(x), ew.cos(x)))
+cbrt = Elementwise(
+    "cbrt", COSTLY, lambda dy, y, x: chain_divide(dy, multiply(ew.square(y), 3)),
+    formula=lambda x: copysign(ew.power(ew.absolute(x), 1 / 3), x))
 # alpha * log(x)
 scaled_log = Elementwise(
     "scaled_log", COSTLY, lambda dy, y, x, alpha: chain_divide(multiply(dy, alpha), x), alpha=checks.number,

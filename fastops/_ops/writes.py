@@ -115,12 +115,16 @@ class Scatter(Op):
 
     def lower(self, b: Lowering, node: Node, x: Buffer, updates: Buffer, indices: Buffer) -> Buffer:
         kind, (tables, rows, columns) = node.attributes["kind"], x.shape
+        is_zeros = b.graph.numbers.get(_source(b, node.inputs[0])) == 0
         if kind == "add" and x.dtype != INT64:  # that kernel's sums carry their rounding errors along
             indexing.emit_scatter_add(b, updates, indices, y := b.temp(x.shape, x.dtype))
-            if b.graph.numbers.get(_source(b, node.inputs[0])) == 0:
+            if is_zeros:
                 return y
             moves.combine(b, y, total := b.output(node.outputs[0]), addend=moves.dense(b, x))
             return total
+        if kind == "add" and is_zeros and indexing.is_binning(indices, x.shape):
+            indexing.emit_bin_sums(b, updates, indices, y := b.output(node.outputs[0]))
+            return y
         y = _writable(b, x, None, updates, indices)
         if 0 in updates.shape:
             return y
@@ -174,7 +178,12 @@ class Nonzero(Op):
 
     def lower(self, b: Lowering, node: Node, x: Buffer) -> Buffer:
         y = b.output(node.outputs[0])
-        b.emit(self.name, x.dtype, detail=("{}", x.size), x=moves.dense(b, x), y=y, size=x.size, count=y.size)
+        cycles = x.size / b.table(x.dtype).lanes * 4 * Target.PASS_CYCLES
+        tasks = ceil_div(x.size, block := b.block(x.size, cycles, Target.FLAT_BLOCK))
+        b.emit(
+            self.name, x.dtype, tasks, cycles, detail=("{}", x.size), rounds=2, x=moves.dense(b, x), y=y,
+            counts=b.temp((tasks,), INT64), size=x.size, block=block, count=y.size,
+        )  # fmt: skip
         return y
 
 

@@ -230,7 +230,7 @@ class Builder:
             self.calls[-1].ends_wave = True
 
     def guard(self, explain: Callable[..., Exception], *sizes: int) -> dict[str, Any]:
-        """The `guard` of a kernel that checks users' values; it must run as one task.
+        """The `guard` of a kernel that checks users' values. All its tasks that fail must report the same.
 
         `explain` makes its error from the sizes, a position and a value.
         """

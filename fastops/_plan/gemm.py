@@ -194,6 +194,7 @@ def _product(
 ) -> None:  # fmt: skip
     (batch, m, k), n, table = left.shape, result.shape[2], b.table(left.dtype)
     cycles = batch * (_dot_cycles if dot else tile_cycles)(table, m, n, k)
+    cycles = cycles if dot or table.base else maximum(cycles, batch * k * Target.CHAIN_CYCLES)
     k_split = _k_split(b, left, result, not dot and _streams(right, m), cycles, epilogue)
     count, steps = 1 if k_split is k else maximum(ceil_div(k, k_split), 1), k * table.word_steps
     arguments = dict(

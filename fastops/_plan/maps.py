@@ -12,7 +12,7 @@ from fastops._plan.buffer import Buffer
 from fastops._plan.builder import Builder
 from fastops._plan.repeats import repeatable
 from fastops._plan.target import Target
-from fastops._support.arrays import Shape
+from fastops._support.arrays import BOOL, Shape
 from fastops._support.symbolic import minimum, round_up, same
 
 MOST_INPUTS, MOST_OUTPUTS = 24, 10  # as the kernel declares them
@@ -56,14 +56,16 @@ def emit(
         return
     inputs = [_transposed(b, x, like) for x in inputs]
     layouts = [_axes(x, like) for x in inputs]
-    unit, streaming = UNIT_VECTORS * table.lanes, like.nbytes >= Target.STREAMING_BYTES
+    bools = sum([(y.dtype == BOOL) << place for place, y in enumerate(outputs.values())])
+    unit, streaming = UNIT_VECTORS * table.lanes, not bools and like.nbytes >= Target.STREAMING_BYTES
     code, registers = _encode(table.operations, steps, len(inputs), len(constants), list(outputs), streaming)
     moving = registers + len(outputs) + sum(map(bool, layouts))
     chunk = max(min(Target.CHUNK_BYTES, b.target.all_chunks_bytes // moving) // dtype.itemsize // unit, 1) * unit
     chunk = room = minimum(chunk, round_up(like.size, unit))
-    if len(steps) == 1 and all(axes in ([], [(like.size, 1)]) for axes in layouts):
+    if len(steps) == 1 and not bools and all(axes in ([], [(like.size, 1)]) for axes in layouts):
         chunk, room = round_up(like.size, unit), unit  # only the ends pass through the scratch
-    room += table.lanes
+    longest_period = Target.LONGEST_PERIOD * any([len(axes) == 2 for axes in layouts])
+    room += table.lanes + longest_period
     places = len(inputs) + len(outputs) + len(constants) + registers
     names = " ".join(step.operation for step in steps[:NAMED_STEPS])
     more = f" and {len(steps) - NAMED_STEPS} more" if len(steps) > NAMED_STEPS else ""
@@ -75,7 +77,7 @@ def emit(
         layouts=b.numbers([word for axes in layouts for word in (len(axes), *sum(axes, ()))]),
         constants=b.numbers(constants, dtype), steps=b.numbers(code),
         inputs=len(inputs), outputs=len(outputs), constant_count=len(constants), registers=registers,
-        step_count=len(steps), chunk=chunk, room=room, streaming=streaming,
+        step_count=len(steps), chunk=chunk, room=room, streaming=streaming, bools=bools, longest_period=longest_period,
     )  # fmt: skip
 
 

@@ -81,7 +81,7 @@ class Table:
         """The dtypes that an array of this C type may have."""
         real, other = (FLOAT32, FLOAT64) if self.itemsize == 4 else (FLOAT64, FLOAT32)
         if kind == "item":
-            return (real, *WORDS.values()) if self.itemsize == 4 else (real, INT64)
+            return (real, BOOL, *WORDS.values()) if self.itemsize == 4 else (real, BOOL, INT64)
         own = dict(
             real=real,
             other_real=other,
@@ -89,7 +89,6 @@ class Table:
             double=FLOAT64,
             int32_t=INT32,
             sample_scale=SAMPLE_SCALE,
-            uint8_t=BOOL,
         )
         return (own.get(kind, INT64),)  # any other is `dim`, or a struct of those
 

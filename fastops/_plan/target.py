@@ -55,6 +55,11 @@ class Target:
     TRANSPOSED_LOSS_CYCLES = 250  # for transposing a vector of rows both ways, and their logarithms
     LOOKUP_CYCLES = 4  # for finding one row of a table
     SORT_CYCLES = 8  # for counting an index, and then putting it in its place
+    BIN_CYCLES, FULL_BIN = 6, 8  # for adding a number to its bin; and the numbers in each that repay a split's own bins
+    CHAIN_CYCLES = 8  # for a step of a product of one narrow tile, which packs its row and waits for the sum before
+    SELECT_CYCLES, SHORTEST_SELECTION = 6, 2048  # for each element of a partition; a shorter row is sorted instead
+    STACKED_ROWS = 32  # up to which a loop keeps the operands of a weight's gradient, and multiplies them at its end
+    LONGEST_PERIOD = 64  # elements of a broadcast row that `map` gathers once, and not for each chunk
     SCAN_CYCLES = 3  # for a step of a running sum, which waits for the one before
     MERGE_CYCLES, SHORTEST_MERGE = 8, 4096  # for each level of a sort; and the least part of a row that a task sorts
     CSR_CYCLES = 3  # for each element of a sparse matrix, and each vector of the other operand's row

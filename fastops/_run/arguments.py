@@ -39,7 +39,7 @@ def is_data(x: Any) -> bool:
     if isinstance(x, list):
         first = x[0] if x else 0
         return is_data(first) if isinstance(first, list) else _is_numbers(first)
-    return not isinstance(x, (*FIXED_TYPES, tuple, dict))
+    return not isinstance(x, (*FIXED_TYPES, tuple, dict)) or checks.is_sparse(x)  # a dok_array is a dict
 
 
 def _is_passed(x: Any) -> bool:

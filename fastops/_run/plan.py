@@ -9,6 +9,7 @@ from fastops._plan.program import Program
 from fastops._run import arguments
 from fastops._run.arguments import Arrays, StaticArguments
 from fastops._run.trace import Trace
+from fastops._support.arrays import BOOL
 from fastops._trace import structure
 
 Self = TypeVar("Self", bound="Plan")
@@ -42,6 +43,8 @@ class Plan:
     def _compile(self, trace: Trace, arrays: Arrays) -> Program:
         compilation = Compilation(trace.graph)
         compilation.take_inputs(trace.graph.inputs, arrays)
+        numbers = {output for output, y in zip(trace.outputs, trace.results) if y.dtype != BOOL}
+        compilation.b.bools = {y for y in trace.outputs if y not in numbers and trace.outputs.count(y) == 1}
         compilation.lower(trace.graph.nodes, trace.outputs)
         return compilation.assemble(self._results(trace))
 
@@ -74,4 +77,6 @@ class Plan:
     def convert_outputs(self, outputs: Arrays) -> Arrays:
         """Gives the outputs their logical dtypes."""
         wanted = self.output_dtypes
-        return tuple(y.astype(wanted[i]) if i in wanted and y is not None else y for i, y in enumerate(outputs))
+        return tuple(
+            y.astype(wanted[i], copy=False) if i in wanted and y is not None else y for i, y in enumerate(outputs)
+        )

@@ -124,7 +124,9 @@ def repeat(x: Any, repeats: Any, axis: Any = None) -> Array:
 def not_negative(x: Array, name: str) -> Array:
     """The integers, of which a negative one stops the run."""
     x = x.astype(INT64)
-    return Traced(indexing.check_indices(x.value, None, 2**62, name, "it must hold no negative number, got {index}"))
+    return Traced(
+        indexing.check_indices(x.value, None, indexing.NO_LIMIT, name, "it must hold no negative number, got {index}")
+    )
 
 
 @implements(np.roll)
@@ -231,3 +233,20 @@ def _traced_target(x: Any) -> Array:
     if not isinstance(x, Traced):
         raise TypeError("it can only write to a traced value, such as np.zeros(shape, like=x)")
     return x
+
+
+@implements(np.rot90)
+def rot90(x: Any, k: int = 1, axes: Any = (0, 1)) -> Array:
+    first, second = checks.axes(axes, x.shape)
+    for _ in range(checks.integer("k", k) % 4):
+        x = np.flip(x, second).swapaxes(first, second)
+    return x
+
+
+@implements(np.vander)
+def vander(x: Any, N: Any = None, increasing: bool = False) -> Array:
+    if x.ndim != 1:
+        raise ValueError(f"it takes a vector, got shape {x.shape}")
+    is_first = np.arange(x.shape[0] if N is None else checks.size("N", N), like=lift(x)) == 0
+    powers = np.cumprod(np.where(is_first, 1, x[:, None]), 1)
+    return powers if increasing else powers[:, ::-1]

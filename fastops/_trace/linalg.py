@@ -143,3 +143,16 @@ def matrix_power(a: Any, n: Any) -> Array:
         return a.copy()
     half = matrix_power(a, n // 2)
     return half @ half @ a if n % 2 else half @ half
+
+
+@implements(np.linalg.lstsq)
+def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Array, ...]:
+    """As in NumPy, there are residuals only at full rank, so their shape depends on values."""
+    a, b = map(Traced, floats([a, b]))
+    if a.ndim != 2 or b.ndim not in (1, 2) or not symbolic.agree(a.shape[0], b.shape[0]):
+        raise ValueError(f"shapes {a.shape} and {b.shape} do not fit a system of equations")
+    rcond = _rounding(a) if rcond is None else rcond if rcond >= 0 else np.finfo(a.dtype).eps
+    x, rank = pinv(a, rcond) @ b, matrix_rank(a, rtol=rcond)
+    residuals = np.atleast_1d(np.square(a @ x - b).sum(0))
+    has_residuals = (rank == a.shape[1]) & (rank < a.shape[0])
+    return x, residuals[np.broadcast_to(has_residuals, residuals.shape)], rank, _run(lapack.svdvals, a)

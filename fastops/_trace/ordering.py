@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from fastops._ops import elementwise as ew
-from fastops._ops import sorting, sums
+from fastops._ops import sorting, sums, writes
 from fastops._support import checks, symbolic
 from fastops._support.arrays import BOOL, FLOAT64, INT64
-from fastops._trace import creating, hosts, selecting
+from fastops._trace import hosts, selecting
 from fastops._trace.joining import not_negative
 from fastops._trace.statistics import as_float
 from fastops._trace.traced import FUNCTIONS, Array, Traced, active, alike, condition, floats, implements, lift
@@ -39,16 +39,22 @@ def argsort(x: Any, axis: Any = -1, kind: str | None = None, *, stable: bool | N
     return _along(sorting.argsort, x, axis)
 
 
-def _partitioned(order: Any, x: Any, kth: Any, axis: Any = -1, kind: str = "introselect") -> Array:
-    """The whole order is one of those that NumPy allows."""
+@implements(np.argpartition)
+def argpartition(x: Any, kth: Any, axis: Any = -1, kind: str = "introselect") -> Array:
+    """For several places it gives the whole order, which is one of those that NumPy allows."""
     size = x.size if axis is None else x.shape[checks.axis(axis, x.shape)]
-    for each in kth if np.iterable(kth) else [kth]:
-        if not symbolic.holds((-size <= checks.size("kth", each, -(2**63))) & (each < size)):
-            raise ValueError(f"kth must lie within the axis of {size}, got {each}")
-    return order(x, axis)
+    places = [checks.size("kth", each, -(2**63)) for each in (kth if np.iterable(kth) else [kth])]
+    if not all(symbolic.holds((-size <= each) & (each < size)) for each in places):
+        raise ValueError(f"kth must lie within the axis of {size}, got {kth}")
+    if len(places) != 1:
+        return argsort(x, axis)
+    return _along(partial(sorting.argpartition, kth=symbolic.from_start(places[0], size)), x, axis)
 
 
-FUNCTIONS.update({np.partition: partial(_partitioned, sort), np.argpartition: partial(_partitioned, argsort)})
+@implements(np.partition)
+def partition(x: Any, kth: Any, axis: Any = -1, kind: str = "introselect") -> Array:
+    order = argpartition(x, kth, axis)
+    return _at(x.ravel(), order) if order.ndim == 1 else np.take_along_axis(x, order, axis)
 
 
 def _comparable(*things: Any) -> list[Array]:
@@ -175,8 +181,9 @@ def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Array:
     terms = lift(1) if weights is None else as_float(weights)
     if weights is not None:
         checks.same_shape("weights", terms.shape, x.shape, like="x")
-    np.add.at(counts := creating.zeros(size, terms.dtype), x, terms)
-    return counts
+    terms = np.broadcast_to(terms, x.shape).reshape(1, x.size, 1)
+    counts = writes.scatter.node(sums.filled((1, size, 1), 0, terms.dtype), terms.value, x.value, kind="add")
+    return Traced(counts).reshape(size)
 
 
 @implements(np.unique)
@@ -189,8 +196,8 @@ def unique(
         raise TypeError("with an axis it cannot be traced; wrap it in fo.custom_op")
     flat: Array = lift(x).ravel()
     values, order = sort(flat), argsort(flat)
-    differs = values[1:] != values[:-1]
-    is_first = np.append(True, differs & (values[:-1] == values[:-1]) if equal_nan else differs)[: flat.size]
+    differs, joins_nan = values[1:] != values[:-1], equal_nan and flat.dtype.kind == "f"
+    is_first = np.append(True, differs & (values[:-1] == values[:-1]) if joins_nan else differs)[: flat.size]
     firsts, inverse = flatnonzero(is_first), np.zeros_like(order)
     inverse[order] = np.cumsum(is_first) - 1
     found = _at(values, firsts), _at(order, firsts), inverse.reshape(x.shape), np.diff(firsts, append=flat.size)

@@ -20,7 +20,6 @@ from fastops._trace.traced import Traced, UntraceableAttribute, active, as_dtype
 class Sparse(Composite):
     """A matrix of `width` columns in compressed rows, or its transpose."""
 
-    __array_ufunc__ = None  # so that `array @ matrix` comes here
     ndim = 2
 
     def __init__(self, values: Any, indices: Any, starts: Any, width: int, is_transposed: bool) -> None:
@@ -75,8 +74,13 @@ class Sparse(Composite):
             raise AttributeError(name)
         raise UntraceableAttribute(f"a traced sparse matrix has only shape, dtype, T and @, and not {name}")
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Traced:
+        return matmul(*inputs) if ufunc is np.matmul and not options else self.__array__()
+
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError("a sparse matrix can only be multiplied, as in A @ x, x @ A, FC and F.linear")
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = __getitem__ = __array__
 
     def times(self, x: Value) -> Value:
         """For a matrix x."""

@@ -31,10 +31,6 @@ def _logit(x: Value) -> Value:
     return ew.where(is_middle, ew.log1p(odds), ew.log(odds))
 
 
-def _cbrt(x: Value) -> Value:
-    return special.copysign(ew.power(ew.absolute(x), 1 / 3), x)
-
-
 def _unless_whole(formula: Formula, x: Any) -> Array:
     x = lift(x)
     return Traced(formula(x.value) if x.dtype.kind == "f" else x.value)
@@ -43,7 +39,7 @@ def _unless_whole(formula: Formula, x: Any) -> Array:
 # fmt: off
 FORMULAS: dict[Any, Formula] = {
     **ew.FLOAT_UFUNCS,
-    np.rint: special.rint, np.log2: special.log2, np.log10: special.log10, np.cbrt: _cbrt, np.fabs: ew.absolute,
+    np.rint: special.rint, np.log2: special.log2, np.log10: special.log10, np.cbrt: special.cbrt, np.fabs: ew.absolute,
     np.arctan: lambda x: special.arctan2(x, 1),
     **dict.fromkeys([np.deg2rad, np.radians], lambda x: ew.multiply(x, pi / 180)),
     **dict.fromkeys([np.rad2deg, np.degrees], lambda x: ew.multiply(x, 180 / pi)),
@@ -65,8 +61,8 @@ for _function, _formula in FORMULAS.items():
 SCIPY_UFUNCS.update({name: partial(of_floats, formula) for name, formula in SCIPY_FORMULAS.items()})
 for _function, _formula in (np.floor, special.floor), (np.ceil, _ceil), (np.trunc, _trunc), (np.fix, _trunc):
     FUNCTIONS[_function] = partial(_unless_whole, _formula)
-FUNCTIONS[np.tan] = partial(rounding_last, partial(of_floats, lambda x: ew.divide(ew.sin(x), ew.cos(x))))
-FUNCTIONS.update({np.real: lift, np.conj: lambda x: Array(lift(x).value), np.imag: np.zeros_like})
+FUNCTIONS[np.tan] = partial(rounding_last, partial(of_floats, special.tan))
+FUNCTIONS.update({np.real: lift, np.conj: lambda x: Traced(lift(x).value), np.imag: np.zeros_like})
 FUNCTIONS[np.divmod] = lambda a, b: (np.floor_divide(lift(a), b), np.remainder(lift(a), b))
 FUNCTIONS[np.fmod] = lambda a, b: np.sign(lift(a)) * np.remainder(np.abs(lift(a)), np.abs(lift(b)))
 FUNCTIONS[np.float_power] = lambda a, b: np.power(lift(a).astype(FLOAT64), b)

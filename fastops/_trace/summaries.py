@@ -38,6 +38,7 @@ def all_(x: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
 
 
 FUNCTIONS[np.allclose] = lambda a, *others, **options: all_(np.isclose(lift(a), *others, **options))
+FUNCTIONS[np.array_equal] = lambda a, b: all_(lift(a) == b) if symbolic.agree(np.shape(a), np.shape(b)) else lift(False)
 FUNCTIONS[np.ptp] = lambda x, axis=None, *, keepdims=False: (
     x.max(axis, keepdims=keepdims) - x.min(axis, keepdims=keepdims)
 )
@@ -98,7 +99,12 @@ def _filled(x: Any, fill: float) -> Array:
     return np.where(x == x, x, fill) if x.dtype.kind == "f" else x
 
 
-FUNCTIONS[np.nansum] = lambda x, *others, **options: np.sum(_filled(x, 0), *others, **options)
+def _without_nan(function: Callable[..., Any], idle: float, x: Any, *others: Any, **options: Any) -> Array:
+    return function(_filled(x, idle), *others, **options)
+
+
+FUNCTIONS.update({np.nansum: partial(_without_nan, np.sum, 0), np.nancumsum: partial(_without_nan, np.cumsum, 0)})
+FUNCTIONS.update({np.nanprod: partial(_without_nan, np.prod, 1), np.nancumprod: partial(_without_nan, np.cumprod, 1)})
 
 
 @implements(np.nanmean)

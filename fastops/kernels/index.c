@@ -5,40 +5,52 @@
 KERNEL(check_indices, {
     const dim *x;
     dim *y;
-    dim size, least, limit;
+    dim size, block, least, limit;
     guard check;
 }) {
-    const dim *x = p->x, size = p->size, least = p->least, limit = p->limit;
+    const span s = block_of(task, p->block, p->size);
+    const dim *x = p->x, least = p->least, limit = p->limit;
     dim *y = p->y, any_outside = 0;
-    for (dim i = 0; i < size; i++) {
+    for (dim i = s.start; i < s.end; i++) {
         const dim index = x[i];
         any_outside |= (index < least) | (index >= limit);
         y[i] = index < 0 ? (dim)((uint64_t)index + (uint64_t)limit) : index;
     }
-    for (dim i = 0; any_outside && i < size; i++) {
+    for (dim i = 0; any_outside && i < s.end; i++) { // from the start, so that all tasks report the same
         if (x[i] < least || x[i] >= limit) fail(&p->check, i, x[i]), any_outside = 0;
     }
 }
 
-// The places of the first `count` elements that are not zero. If there are fewer, zeros follow.
+// The places of the first `count` elements that are not zero. If there are fewer, zeros follow. In the first
+// round each task counts those of its block, and in the second it lists them.
 KERNEL(nonzero, {
     const real *x;
-    dim *y;
-    dim size, count;
+    dim *y, *counts;
+    dim size, block, count;
 }) {
+    const dim tasks = ceil_div(p->size, p->block), part = task % tasks;
+    const span s = block_of(part, p->block, p->size);
+    const real *x = p->x;
     dim found = 0;
-    FOR_VECTORS (i, n, 0, p->size) {
+    if (task < tasks) {
+        for (dim i = s.start; i < s.end; i++) found += x[i] != 0;
+        p->counts[part] = found;
+        return;
+    }
+    for (dim earlier = 0; earlier < part; earlier++) found += p->counts[earlier];
+    const dim end = min_dim(found + p->counts[part], p->count);
+    dim *restrict y = p->y;
+    FOR_VECTORS (i, n, s.start, s.end) {
         real values[LANES];
         uint8_t lanes[LANES] = {0};
-        const dim more = min_dim(vlist_nonzeros(values, lanes, vload_n(p->x + i, n), 0), p->count - found);
-        dim *restrict y = p->y + found;
-        if (found + LANES <= p->count)
-            for (int j = 0; j < LANES; j++) y[j] = i + lanes[j];
+        const dim more = min_dim(vlist_nonzeros(values, lanes, vload_n(x + i, n), 0), end - found);
+        if (found + LANES <= end)
+            for (int j = 0; j < LANES; j++) y[found + j] = i + lanes[j];
         else
-            for (dim j = 0; j < more; j++) y[j] = i + lanes[j];
-        found += more;
+            for (dim j = 0; j < more; j++) y[found + j] = i + lanes[j];
+        found += max_dim(more, 0);
     }
-    while (found < p->count) p->y[found++] = 0;
+    while (found < (part == tasks - 1 ? p->count : end)) y[found++] = 0;
 }
 
 // Lists the distinct indices other than -1 in `rows`, and then -1s. `places` has each index's place in
@@ -165,8 +177,38 @@ KERNEL(scatter_add, {
     }
 }
 
-enum { SCATTER_SET, SCATTER_ADD, SCATTER_MAX, SCATTER_MIN }; // as in fastops/_ops/writes.py
 typedef dim __attribute__((may_alias)) integer_item;
+
+// `scatter_add` for many single numbers and a short table. A task sums a split of the indices in a table of
+// its own, and the scratch carries the rounding errors of that along.
+KERNEL(bin_sums, {
+    const item *x;
+    item *y; // (splits, rows)
+    const dim *indices;
+    dim rows, count, split, x_step, ignored, is_integer;
+}) {
+    const span s = block_of(task, p->split, p->count);
+    const dim *indices = p->indices, step = p->x_step, ignored = p->ignored;
+    const item *x = p->x;
+    item *restrict y = p->y + task * p->rows, *restrict lost = scratch;
+    zero_run(y, p->rows), zero_run(lost, p->rows);
+    if (FO_REAL_BITS == 64 && p->is_integer) {
+        for (dim i = s.start; i < s.end; i++) {
+            integer_item *sum = (integer_item *)y + indices[i];
+            *sum = (dim)((uint64_t)*sum + (uint64_t)((const integer_item *)x)[i * step]);
+        }
+        return;
+    }
+    for (dim i = s.start; i < s.end; i++) {
+        const dim row = indices[i];
+        if (row < 0 || row == ignored) continue;
+        const real before = y[row], term = x[i * step], sum = before + term, taken = sum - before;
+        y[row] = sum, lost[row] += (before - (sum - taken)) + (term - taken);
+    }
+    for (dim row = 0; row < p->rows; row++) y[row] += isfinite(lost[row]) ? lost[row] : 0;
+}
+
+enum { SCATTER_SET, SCATTER_ADD, SCATTER_MAX, SCATTER_MIN }; // as in fastops/_ops/writes.py
 
 INLINE void combine_row(const int KIND, const int INTEGERS, item *restrict y, const item *restrict x,
                         dim columns) {
@@ -177,8 +219,8 @@ INLINE void combine_row(const int KIND, const int INTEGERS, item *restrict y, co
                                      : KIND == SCATTER_MAX ? max_dim(a, b)
                                                            : min_dim(a, b);
         } else {
-            const real a = y[j], b = x[j], extreme = KIND == SCATTER_MAX ? (b > a ? b : a) : (b < a ? b : a);
-            y[j] = KIND == SCATTER_SET || b != b ? b : extreme;
+            const real a = y[j], b = x[j]; // a new extreme is rare, and without a store no load has to wait
+            if (KIND == SCATTER_SET || (!(KIND == SCATTER_MAX ? b <= a : b >= a) && a == a)) y[j] = b;
         }
     }
 }

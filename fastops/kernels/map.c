@@ -79,6 +79,14 @@ static void gather_chunk(real *to, const real *x, const dim *axes, dim rank, dim
         offset += index[axis] * axes[2 * axis + 1];
     }
     for (dim length; count > 0; to += length, count -= length, column = 0) {
+        if (rank > 1 && columns <= LANES && (stride == 0 || stride == 1) && !column) {
+            // Short rows take one store each. The last along their axis is left to the code below.
+            const dim step = axes[3], rows = axes[2] - 1 - index[1];
+            dim row = 0;
+            for (; row < rows && count > columns; row++, offset += step, to += columns, count -= columns)
+                vstore(to, stride ? vload_n(x + offset, columns) : vset(x[offset]));
+            index[1] += row;
+        }
         const real *from = x + offset + column * stride;
         length = min_dim(columns - column, count);
         if (stride == 1) {
@@ -102,6 +110,10 @@ INLINE map_place repeated(real *to, const real *number) {
     return (map_place){to, 0};
 }
 
+NOINLINE void store_bools(uint8_t *restrict y, const real *restrict x, dim count) {
+    for (dim i = 0; i < count; i++) y[i] = (uint8_t)(int32_t)x[i];
+}
+
 // The outputs are dense and alike. A lone output may be a dense input, if only the last step writes it.
 KERNEL(map, {
     const item *x[24];
@@ -111,8 +123,10 @@ KERNEL(map, {
     const map_step *steps;
     dim inputs, outputs, constant_count, registers, step_count;
     dim size, block, chunk;
-    dim room;      // of each place in the scratch
-    dim streaming; // some step is
+    dim room;           // of each place in the scratch
+    dim longest_period; // by which that exceeds a chunk, for inputs that repeat
+    dim streaming;      // some step is
+    dim bools;          // a bit for each output that is stored as NumPy's bools
 }) {
     const dim first_constant = p->inputs + p->outputs, first_register = first_constant + p->constant_count;
     const dim room = p->room;
@@ -124,9 +138,10 @@ KERNEL(map, {
     }
     const span s = block_of(task, p->block, p->size);
     // A long pass first goes up to where its stores are aligned.
-    const dim lead =
-        s.end - s.start < 4096 ? 0 : -(uintptr_t)(p->y[0] + s.start) % VECTOR_BYTES / sizeof(real);
-    for (dim start = s.start, count; start < s.end; start += count) {
+    const dim lead = s.end - s.start < 4096 || p->bools
+                         ? 0
+                         : -(uintptr_t)(p->y[0] + s.start) % VECTOR_BYTES / sizeof(real);
+    for (dim start = s.start, count, was_whole = 0; start < s.end; start += count) {
         count = start == s.start && lead ? lead : min_dim(p->chunk, s.end - start);
         if (count > MAP_UNIT) count -= count % MAP_UNIT;
         const int whole = count % MAP_UNIT == 0; // else all goes through the scratch
@@ -136,6 +151,11 @@ KERNEL(map, {
                 if (start == s.start) places[k] = repeated(own + k * room, p->x[k]);
             } else if (whole && layout[0] == 1 && layout[2] == 1) {
                 places[k] = (map_place){(real *)p->x[k] + start, -1};
+            } else if (whole && layout[0] == 2 && layout[4] == 0 && layout[1] <= p->longest_period) {
+                if (!was_whole) // a row that repeats is gathered once, and each chunk starts somewhere in it
+                    gather_chunk(own + k * room, p->x[k], layout + 1, 2, 0,
+                                 min_dim(p->chunk + layout[1], p->size));
+                places[k] = (map_place){own + k * room + start % layout[1], -1};
             } else {
                 places[k] = (map_place){own + k * room, -1};
                 if (!whole)
@@ -143,12 +163,18 @@ KERNEL(map, {
                 gather_chunk(places[k].at, p->x[k], layout + 1, layout[0], start, count);
             }
         }
-        for (dim k = p->inputs; k < first_constant; k++)
-            places[k] = (map_place){whole ? p->y[k - p->inputs] + start : own + k * room, -1};
+        was_whole = whole;
+        const dim buffered = whole ? p->bools : -1;
+        for (dim k = 0, at = p->inputs; k < p->outputs; k++, at++)
+            places[at] = (map_place){buffered >> k & 1 ? own + at * room : p->y[k] + start, -1};
         for (dim i = 0; i < p->step_count; i++)
             run_step(p->steps + i, places, round_up(count, MAP_UNIT), whole);
-        for (dim k = 0; !whole && k < p->outputs; k++)
-            copy_run(p->y[k] + start, places[p->inputs + k].at, count);
+        for (dim k = 0; buffered && k < p->outputs; k++) {
+            if (p->bools >> k & 1)
+                store_bools((uint8_t *)p->y[k] + start, places[p->inputs + k].at, count);
+            else if (!whole)
+                copy_run(p->y[k] + start, places[p->inputs + k].at, count);
+        }
     }
     if (p->streaming) vstream_done();
 }
@@ -164,16 +190,4 @@ KERNEL(combine, {
     span s = block_of(task, q.block, q.size);
     FOR_VECTORS (i, n, s.start, s.end)
         vstore_n(q.y + i, finish(&q.post, q.x ? vload_n(q.x + i, n) : vzero(), i, 0, n), n);
-}
-
-// Conditions as NumPy's bools.
-KERNEL(to_bools, {
-    const real *x;
-    uint8_t *y;
-    dim size, block;
-}) {
-    const span s = block_of(task, p->block, p->size);
-    const real *restrict x = p->x;
-    uint8_t *restrict y = p->y;
-    for (dim i = s.start; i < s.end; i++) y[i] = x[i] != 0;
 }

@@ -99,12 +99,14 @@ INLINE vec condition(vmask m) { return vselect(m, vset(1), vzero()); }
     X(power, 1, vpow(a, b)) \
     X(sin, 1, vsine(a, 0)) \
     X(cos, 1, vsine(a, 1)) \
+    X(tan, 1, vtan(a)) \
     X(floor, 2, vfloor(a)) \
     X(rint, 2, vrint(a)) \
     X(copysign, 2, vcopysign(a, b)) \
     X(nextafter, 1, vnextafter(a, b)) \
     X(scaled_log, 1, vscaled_log(a, s.alpha)) \
     X(exp2, 1, vexp2(a)) \
+    X(cbrt, 1, vcbrt(a)) \
     X(hypot, 1, vhypot(a, b)) \
     X(arctan2, 1, varctan2(a, b)) \
     X(arcsin, 1, varctan2(a, vcomplement(a))) \

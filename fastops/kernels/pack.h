@@ -29,7 +29,9 @@ INLINE void transpose_square(real *to, dim to_row, const real *from, dim from_co
 // to[i * to_row + j] = from[i * from_row + j * from_column]. With `pad`, zeros fill each row's last vector.
 static void copy_matrix(real *to, dim to_row, const real *from, dim from_row, dim from_column, dim rows,
                         dim columns, int pad) {
-    if (from_column == 1) {
+    if (columns == 1 && !pad) {
+        for (dim i = 0; i < rows; i++) to[i * to_row] = from[i * from_row];
+    } else if (from_column == 1) {
         for (dim i = 0; i < rows; i++, to += to_row, from += from_row) {
             FOR_VECTORS (j, n, 0, columns) vstore_n(to + j, vload_n(from + j, n), pad ? LANES : n);
         }

@@ -228,6 +228,13 @@ INLINE dim reduce_integer_run(const int KIND, const dim *x, dim step, dim count)
     return result;
 }
 
+INLINE dim reduce_integers_by(dim kind, const dim *x, dim step, dim count) {
+    return kind == REDUCE_SUM   ? reduce_integer_run(REDUCE_SUM, x, step, count)
+           : kind == REDUCE_MAX ? reduce_integer_run(REDUCE_MAX, x, step, count)
+           : kind == REDUCE_MIN ? reduce_integer_run(REDUCE_MIN, x, step, count)
+                                : reduce_integer_run(REDUCE_PRODUCT, x, step, count);
+}
+
 KERNEL(reduce_integers, {
     const dim *x;
     dim *y;
@@ -239,11 +246,9 @@ KERNEL(reduce_integers, {
     for (dim i = t.outer.start; i < t.outer.end; i++) {
         for (dim j = t.inner.start; j < t.inner.end; j++) {
             const dim *x = p->x + i * r.x_outer + t.steps.start * r.x_step + j, count = length(t.steps);
-            p->y[(i * t.splits + t.split) * r.inner + j] =
-                r.kind == REDUCE_SUM   ? reduce_integer_run(REDUCE_SUM, x, r.x_step, count)
-                : r.kind == REDUCE_MAX ? reduce_integer_run(REDUCE_MAX, x, r.x_step, count)
-                : r.kind == REDUCE_MIN ? reduce_integer_run(REDUCE_MIN, x, r.x_step, count)
-                                       : reduce_integer_run(REDUCE_PRODUCT, x, r.x_step, count);
+            p->y[(i * t.splits + t.split) * r.inner + j] = // the compiler takes a step of 1 in vectors
+                r.x_step == 1 ? reduce_integers_by(r.kind, x, 1, count)
+                              : reduce_integers_by(r.kind, x, r.x_step, count);
         }
     }
 }

@@ -125,7 +125,8 @@ static dim share_of_first(const real *a, dim a_count, const real *b, dim b_count
 // round it makes that part of a merge of twice as many. The rounds write to y and `spare` in turn.
 KERNEL(sort, {
     const real *x;
-    real *y, *spare; // without levels, the spare is one row of scratch
+    real *y, *spare;    // without levels, the spare is one row of scratch
+    const dim *skipped; // if given, the rows to leave alone
     dim rows, length, row_block, levels;
 }) {
     const dim parts = (dim)1 << p->levels, tasks = ceil_div(p->rows, p->row_block) * parts;
@@ -133,6 +134,7 @@ KERNEL(sort, {
     const span rows = block_of(task % tasks / parts, p->row_block, p->rows), own = part_of(part, parts, size);
     real *const to = (p->levels - round) % 2 ? p->spare : p->y, *const from = to == p->y ? p->spare : p->y;
     for (dim row = rows.start, at = row * size; row < rows.end; row++, at += size) {
+        if (p->skipped && p->skipped[row]) continue;
         if (size <= LANES && !p->levels) {
             sort_chunk(1, to + at, p->x + at, size);
         } else if (round == 0) {
@@ -173,7 +175,11 @@ KERNEL(sort_nans, {
 RECORD(ordering, {
     const item *x;
     dim *frames; // (rows, 2): that least rank; and how many bits were dropped, or 0 if they all were zeros
+    dim *
+        counted; // for each row: whether its integers were so close together that counting them has sorted it
+    dim *y;
     dim rows, length, row_block, is_integer;
+    dim gives_values; // of integers, and not their places
 });
 
 #define KEY_BITS 61
@@ -191,6 +197,15 @@ INLINE uint64_t rank_of(uint64_t bits, dim is_integer) {
 
 INLINE int bit_length(uint64_t x) { return x ? 64 - __builtin_clzll(x) : 0; }
 
+static void sort_by_counting(key_bits *restrict y, key_bits *restrict counts, const key_bits *restrict x,
+                             dim length, uint64_t least, dim range) {
+    for (dim i = 0; i < range; i++) counts[i] = 0;
+    for (dim i = 0; i < length; i++) counts[x[i] - least]++;
+    for (dim i = 0; i < range; y += counts[i++]) {
+        for (uint64_t j = 0; j < counts[i]; j++) y[j] = least + (uint64_t)i;
+    }
+}
+
 KERNEL(sort_keys, {
     ordering o;
     real *keys;
@@ -206,6 +221,12 @@ KERNEL(sort_keys, {
         for (dim i = 0; i < o.length; i++) {
             const uint64_t rank = rank_of(x[i], o.is_integer);
             least = rank < least ? rank : least, most = rank > most ? rank : most, used |= rank;
+        }
+        o.counted[row] = o.gives_values && most - least < (uint64_t)o.length / 2;
+        if (o.counted[row]) {
+            sort_by_counting((key_bits *)o.y + row * o.length, keys, x, o.length, rank_of(least, 1),
+                             (dim)(most - least) + 1);
+            continue;
         }
         const dim dropped = max_dim(bit_length(most - least) + place_bits - KEY_BITS, 0);
         for (dim i = 0; i < o.length; i++)
@@ -225,7 +246,6 @@ static int compare_keys(const void *a, const void *b) {
 KERNEL(sorted_places, {
     ordering o;
     const real *keys;
-    dim *y;
 }) {
     if (FO_REAL_BITS == 32) return;
     const ordering o = p->o;
@@ -233,11 +253,12 @@ KERNEL(sorted_places, {
     const int place_bits = bit_length((uint64_t)o.length - 1);
     const uint64_t place_mask = ((uint64_t)1 << place_bits) - 1;
     for (dim row = rows.start; row < rows.end; row++) {
+        if (o.counted[row]) continue;
         const key_bits *x = (const key_bits *)o.x + row * o.length,
                        *keys = (const key_bits *)p->keys + row * o.length;
         const uint64_t least = (uint64_t)o.frames[2 * row],
                        dropped_mask = ((uint64_t)1 << o.frames[2 * row + 1]) - 1;
-        key_bits *y = (key_bits *)p->y + row * o.length;
+        key_bits *y = (key_bits *)o.y + row * o.length;
         for (dim i = 0; i < o.length; i++) y[i] = keys[i] & place_mask;
         for (dim start = 0, end; dropped_mask && start < o.length; start = end) {
             for (end = start + 1; end < o.length && (keys[end] ^ keys[start]) <= place_mask;) end++;
@@ -250,6 +271,7 @@ KERNEL(sorted_places, {
             if (!is_sorted) qsort(y + start, (size_t)(end - start), sizeof *y, compare_keys);
             for (dim i = start; i < end; i++) y[i] &= place_mask;
         }
+        for (dim i = 0; o.gives_values && i < o.length; i++) y[i] = x[y[i]];
     }
 }
 

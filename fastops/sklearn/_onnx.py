@@ -18,7 +18,7 @@ def _convert(scope: Any, operator: Any, container: Any) -> None:
     stand_in.activation = {"softplus": "relu"}.get(estimator.activation, estimator.activation)
     stand_in.out_activation_ = {"exp": "logistic"}.get(estimator.out_activation_, estimator.out_activation_)
     try:
-        get_converter(operator.type.replace("Fastops", "Sklearn")).get_fct()(scope, operator, container)
+        get_converter(operator.type.replace("Fastops", "Sklearn"))(scope, operator, container)
     finally:
         operator.raw_operator = estimator
     nodes = container.nodes[first:]

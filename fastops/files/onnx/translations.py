@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fastops._ops.indexing import NO_LIMIT
 from fastops._support import symbolic
 from fastops._support.arrays import FLOAT32, FLOAT64, INT64, Shape
 from fastops.files.onnx.emitter import Emitter, Loop
@@ -258,9 +259,10 @@ TRANSLATIONS["pad"] = lambda o, x, axis, before, after: o.Pad(x, (before, after)
 
 @translates("check_indices")
 def _check_indices(o: Emitter, x: str, axis: int | None, size: int) -> str:
-    """Gather checks: each index adds an element of [0], which for a bad one is missing. An axis counts from its end."""
-    is_bad = o.Or(o.Less(x, 0 if axis is None else -size), o.GreaterOrEqual(x, size))
-    return o.Add(o.Where(o.Less(x, 0), o.Add(x, size), x), o.Gather((0,), o.Cast(is_bad, to=INT64)))
+    """Each looks itself up, since Gather checks. It also counts from the end, which only an axis allows."""
+    if symbolic.same(size, NO_LIMIT):
+        return o.Add(x, o.Gather((0,), o.Cast(o.Less(x, 0), to=INT64)))
+    return o.Gather(o.Range(0, size, 1), x if axis is not None else o.Where(o.Less(x, 0), o.Sub(x, size), x))
 
 
 @translates("scatter")

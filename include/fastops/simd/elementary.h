@@ -96,8 +96,7 @@ NOINLINE vec sine_of_large(vec x, vec others, int quarters) {
     return others;
 }
 
-// sin(x + quarters * pi / 2), for 0 or 1 quarters, within 3 ULP.
-INLINE vec vsine(vec x, int quarters) {
+INLINE vec vsine_of_small(vec x, int quarters) {
     const vec shifter = vset((real)(3ull << (MANTISSA_BITS - 1))); // leaves a whole number in the low bits
     const vec shifted = vfma(x, vset(0.63661977236758134), shifter), n = shifted - shifter;
     const vbits quadrant = (vbits)shifted + (real_bits)quarters;
@@ -106,7 +105,12 @@ INLINE vec vsine(vec x, int quarters) {
     const vec square = r * r, sine = vfma(POLYNOMIAL(SINE_TAIL, square) * square, r, r);
     const vec cosine = vfma(POLYNOMIAL(COSINE_TAIL, square), square, vset(1));
     const vbits odd = -(quadrant & 1), size = ((vbits)cosine & odd) | ((vbits)sine & ~odd);
-    const vec y = (vec)(size ^ ((quadrant << (FO_REAL_BITS - 2)) & SIGN_BIT));
+    return (vec)(size ^ ((quadrant << (FO_REAL_BITS - 2)) & SIGN_BIT));
+}
+
+// sin(x + quarters * pi / 2), for 0 or 1 quarters, within 3 ULP.
+INLINE vec vsine(vec x, int quarters) {
+    const vec y = vsine_of_small(x, quarters);
     return vany(vless(vset(LARGEST_ANGLE), vabs(x))) ? sine_of_large(x, y, quarters) : y;
 }
 

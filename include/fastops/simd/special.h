@@ -1,5 +1,5 @@
 // Rounding, and the inverse trigonometric, hyperbolic and gamma functions. NaN in gives NaN out.
-// tests/kernels/test_accuracy.py checks the bounds.
+// Unless stated, errors are within 4 ULP; tests/kernels/test_accuracy.py checks that.
 #ifndef FASTOPS_SPECIAL_H
 #define FASTOPS_SPECIAL_H
 
@@ -33,6 +33,18 @@ INLINE vec vexp2(vec x) {
     return vexp((near - whole) * vset((real)LN2)) * first * second;
 }
 
+// Newton's method for r = |x|^(-1/3) needs no division. Its first guess takes a third of the bits, which are
+// nearly a logarithm. A last step on the root itself makes that of a cube exact.
+INLINE vec vcbrt(vec x) {
+    const vec size = vabs(x), third = vset((real)(1.0 / 3));
+    vbits share = (vbits)size >> 2;
+    FOR_UNROLLED (i, BY_DTYPE(3, 4)) share += share >> (2 << i);
+    vec r = (vec)((real_bits)((EXPONENT_BIAS - 0.05) * 4 / 3 * (1ull << MANTISSA_BITS)) - share);
+    FOR_UNROLLED (i, BY_DTYPE(3, 4)) r = vfma(r * third, vfma(-(size * r), r * r, vset(1)), r);
+    const vec y = size * r * r, better = vfma(vfma(-(y * y), y, size), r * r * third, y);
+    return vif_equal(x + x, x, x, vcopysign(vselect(vless(vabs(better), vset(INFINITY)), better, y), x));
+}
+
 // log(x) * scale. A result that is whole but for its rounding errors is made so, since users floor it.
 INLINE vec vscaled_log(vec x, vec scale) {
     const vec y = vlog(x) * scale, whole = vrint(y);
@@ -51,13 +63,21 @@ INLINE vec vhypot(vec a, vec b) {
                    vselect(vless_equal(infinity, vabs(b)), infinity, size));
 }
 
+// Within 6 ULP. The compiler shares all that the two have in common.
+INLINE vec vtan(vec x) {
+    if (vany(vless(vset(LARGEST_ANGLE), vabs(x)))) return vsine(x, 0) / vsine(x, 1);
+    return vsine_of_small(x, 0) / vsine_of_small(x, 1);
+}
+
 // Within 4 ULP. The angle is brought to within pi / 8 of 0, where its Taylor series is summed.
-NOINLINE vec varctan2(vec y, vec x) {
-    const vec across = vabs(x), up = vabs(y), one = vset(1);
-    const vec ratio =
-        vif_equal(across, up, vif_equal(up, vzero(), vzero(), one), vmin(across, up) / vmax(across, up));
-    const vmask is_far = vless(vset((real)0.41421356237309505), ratio);
-    const vec t = vselect(is_far, (ratio - one) / (ratio + one), ratio), minus_square = -(t * t);
+INLINE vec varctan2(vec y, vec x) {
+    const vec across = vabs(x), up = vabs(y), one = vset(1), larger = vmax(across, up);
+    const vec scale = vselect(vless(one, larger), vset(0.5), vset(0x1p60)); // for their sum and difference
+    const vec low = vif_equal(across, up, vif_equal(up, vzero(), vzero(), one), vmin(across, up) * scale),
+              high = vif_equal(across, up, one, larger * scale);
+    const vmask is_far = vless(high * vset((real)0.41421356237309505), low);
+    const vec t = vselect(is_far, low - high, low) / vselect(is_far, low + high, high),
+              minus_square = -(t * t);
     vec series = vzero();
     FOR_UNROLLED (i, BY_DTYPE(8, 20))
         series = vfma(series, minus_square, vset((real)(1.0 / (2 * (BY_DTYPE(8, 20) - i) + 1))));
@@ -106,8 +126,13 @@ INLINE vec varccosh(vec x) {
     return vselect(vless(t, vzero()), vset(NAN), vlog_of_area(x, t + vsqrt(t * (x + vset(1)))));
 }
 
-// To about 2 x^2 + 6 ULP.
-INLINE vec verfc(vec x) { return vset(2) * vnormal_cdf(x * vset((real)-1.4142135623730951), vexp(-(x * x))); }
+// Within 16 ULP. The exponential would magnify the rounding error of x^2, so that is put back.
+INLINE vec verfc(vec x) {
+    const vec size = vmin(vset(30), vabs(x)), square = size * size;
+    const vec high = (vec)((vbits)size >> (MANTISSA_BITS / 2 + 1) << (MANTISSA_BITS / 2 + 1));
+    const vec lost = (high * high - square) + (size - high) * (size + high), bell = vexp(-square);
+    return vset(2) * vnormal_cdf(x * vset((real)-1.4142135623730951), bell * (vset(1) - lost));
+}
 
 #if FO_REAL_BITS == 64
 // The gamma functions are only in float64, since their sums cancel. A small argument is raised by
