@@ -181,8 +181,8 @@ def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Array:
     terms = lift(1) if weights is None else as_float(weights)
     if weights is not None:
         checks.same_shape("weights", terms.shape, x.shape, like="x")
-    terms = np.broadcast_to(terms, x.shape).reshape(1, x.size, 1)
-    counts = writes.scatter.node(sums.filled((1, size, 1), 0, terms.dtype), terms.value, x.value, kind="add")
+    updates: Array = np.broadcast_to(terms, x.shape).reshape(1, x.size, 1)
+    counts = writes.scatter.node(sums.filled((1, size, 1), 0, terms.dtype), updates.value, x.value, kind="add")
     return Traced(counts).reshape(size)
 
 

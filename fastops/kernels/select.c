@@ -3,8 +3,8 @@
 #include "fastops/kernel.h"
 
 #define MOST_SAMPLES 1024
-#define RUN 32
-#define FEW_PLACES 24 // are sorted by insertion
+#define RUN FO_REAL_BITS // elements, whose sides are the bits of a word
+#define FEW_PLACES 24    // are sorted by insertion
 
 // An element's rank and then its place, so that no two are equal. NaN comes last.
 typedef BY_DTYPE(uint64_t, unsigned __int128) ranked;
@@ -22,16 +22,18 @@ INLINE ranked ranked_at(const int INTEGERS, const element_bits *x, dim place) {
     return (ranked)rank_at(INTEGERS, x, place) << FO_REAL_BITS | (ranked)place;
 }
 
-// 1 if a run of elements is wholly above `high`, -1 if it is below `low`, and else 0. The compiler takes it
-// in vectors, and for a `kth` near either end most runs lie on one side.
-INLINE int side_of_run(const int INTEGERS, const element_bits *x, ranked low, ranked high) {
-    real_bits above = 0, below = 0;
-#pragma GCC unroll 1
-    for (int i = 0; i < RUN; i++) {
-        const real_bits rank = rank_at(INTEGERS, x, i);
-        above += rank > (real_bits)(high >> FO_REAL_BITS), below += rank < (real_bits)(low >> FO_REAL_BITS);
-    }
-    return (above == RUN) - (below == RUN);
+// Whether an element comes before a bound. In halves, so that the compiler can take it in vectors.
+INLINE real_bits is_before(real_bits rank, real_bits place, ranked bound) {
+    const real_bits limit = (real_bits)(bound >> FO_REAL_BITS);
+    return (rank < limit) | ((rank == limit) & (place < (real_bits)bound));
+}
+
+// Appends the places whose bits are set, and returns the new end.
+INLINE dim *append_places(dim *to, const dim *places, real_bits chosen) {
+    if (!~chosen)
+        return memcpy(to, places, RUN * sizeof *to), to + RUN; // as most runs are, for a kth near an end
+    for (; chosen; chosen &= chosen - 1) *to++ = places[__builtin_ctzll(chosen)];
+    return to;
 }
 
 // The element that would be at `kth`. It reorders the others.
@@ -70,26 +72,25 @@ INLINE span narrow(const int INTEGERS, const int HAS_PLACES, const element_bits 
 
     // The lower places go to the front of y, and those between the bounds wait in `spare`. The higher ones go
     // to the back of y, or of `spare` while y is still being read.
-    dim lower = s.start, between = 0, higher = size, *back = HAS_PLACES ? spare : y;
+    dim *front = y + s.start, *waiting = spare, *const end = (HAS_PLACES ? spare : y) + size, *back = end;
     for (dim start = s.start; start < s.end; start += RUN) {
-        const int side =
-            !HAS_PLACES && start + RUN <= s.end ? side_of_run(INTEGERS, x + start, low, high) : 0;
-        if (side) {
-            dim *to = side < 0 ? y + lower : y + higher - RUN;
-            for (int i = 0; i < RUN; i++) to[i] = start + i;
-            lower += RUN * (side < 0), higher -= RUN * (side > 0);
-            continue;
+        const int run = (int)min_dim(RUN, s.end - start);
+        dim places[RUN];
+        real_bits below = 0, above = 0;
+        for (int i = 0; i < run; i++) places[i] = HAS_PLACES ? y[start + i] : start + i;
+        for (real_bits i = 0; i < (real_bits)run; i++) {
+            const real_bits rank = HAS_PLACES ? rank_at(INTEGERS, x, places[i])
+                                              : rank_at(INTEGERS, x + start, (dim)i),
+                            place = HAS_PLACES ? (real_bits)places[i] : (real_bits)start + i;
+            below |= is_before(rank, place, low + 1) << i, above |= (is_before(rank, place, high) ^ 1) << i;
         }
-        for (dim i = start; i < min_dim(start + RUN, s.end); i++) {
-            const dim place = HAS_PLACES ? y[i] : i;
-            const ranked element = ranked_at(INTEGERS, x, place);
-            const dim is_lower = element <= low, is_higher = element >= high;
-            y[lower] = spare[between] = back[higher - 1] = place;
-            lower += is_lower, higher -= is_higher, between += 1 - is_lower - is_higher;
-        }
+        front = append_places(front, places, below);
+        waiting = append_places(waiting, places, ~(below | above) & ~(real_bits)0 >> (RUN - run));
+        append_places(back -= __builtin_popcountll(above), places, above);
     }
-    memcpy(y + lower, spare, (size_t)between * sizeof *y);
-    if (HAS_PLACES) memcpy(y + lower + between, spare + higher, (size_t)(size - higher) * sizeof *y);
+    const dim lower = front - y, between = waiting - spare;
+    memcpy(front, spare, (size_t)between * sizeof *y);
+    if (HAS_PLACES) memcpy(front + between, back, (size_t)(end - back) * sizeof *y);
     return kth < lower             ? (span){s.start, lower}
            : kth < lower + between ? (span){lower, lower + between}
                                    : (span){lower + between, s.end};

@@ -157,14 +157,16 @@ def test_without_mpi4py_the_import_says_what_to_install():
     assert "ImportError" in result.stderr and "pip install mpi4py" in result.stderr
 
 
-def test_train_step_follows_one_process():
-    on_ranks(3, """
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_train_step_follows_one_process(accumulate):
+    on_ranks(3, f"""
         import fastops.functional as F
         model = fo.Sequential(fo.FC(4, 8), fo.Tanh(), fo.FC(8, 3), dtype="float64")
         group, rng = DataParallel(model), np.random.default_rng(0)
         single = copy.deepcopy(model)
         steps = [
-            fo.train_step(lambda x, y, m=m: F.cross_entropy(m(x), y), fo.Adam(m.parameters()), clip_norm=0.1, group=g)
+            fo.train_step(lambda x, y, m=m: F.cross_entropy(m(x), y), fo.Adam(m.parameters()), clip_norm=0.1, group=g,
+                          accumulate={accumulate})
             for m, g in [(model, group), (single, None)]
         ]
         for cuts in [(1, 8), (0, 5), (4, 4), (13, 13)] * 2:

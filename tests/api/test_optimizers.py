@@ -45,6 +45,19 @@ def test_adam_counts_each_parameters_own_steps(isa, dtype, rng, kind, decay):
         assert_close(p.data, w)
 
 
+@pytest.mark.parametrize("options", [{}, dict(alpha=0.8, eps=1e-3, weight_decay=0.1, momentum=0.7)])
+def test_rmsprop(isa, dtype, rng, options):
+    params = parameters(rng, dtype)
+    optimizer, expected = fo.RMSprop(params, **options), [(p.data.copy(), 0, 0) for p in params]
+    for _ in range(4):
+        for index, p in enumerate(params):
+            p.grad = rng.normal(size=p.data.shape)
+            expected[index] = ref.rmsprop(expected[index][0], p.grad, *expected[index][1:], **options)
+        optimizer.step()
+    for p, (w, _, _) in zip(params, expected):
+        assert_close(p.data, w)
+
+
 def test_decayed_moments_reach_zero_without_lingering_as_subnormals():
     p = fo.Parameter(np.ones(40, np.float32))
     optimizer, p.grad = fo.Adam([p]), np.ones(40)

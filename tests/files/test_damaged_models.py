@@ -10,8 +10,10 @@ from helpers import Formula, leaves, needs
 from stored_models import (
     export_attending,
     export_everything,
+    export_solving,
     inputs_for_attending,
     inputs_for_everything,
+    inputs_for_solving,
     joined,
     split,
 )
@@ -51,6 +53,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("damaged")
     export_everything(folder / "whole")
     export_attending(folder / "attending")
+    export_solving(folder / "solving")
     return folder
 
 
@@ -215,6 +218,7 @@ def agrees_with_the_oracle(path, graph, inputs):
     [
         ("whole", inputs_for_everything, [(2, 5, 3), (1, 4, 1), (0, 5, 2)]),
         ("attending", inputs_for_attending, [(7,), (1,), (0,)]),
+        ("solving", inputs_for_solving, [(4,), (1,), (7,)]),
     ],
 )
 def test_mutated_graphs(folder, name, inputs, sizes):

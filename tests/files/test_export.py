@@ -96,9 +96,19 @@ def test_free_images(tmp_path, rng, name):
 NOT_IN_ONNX = dict(
     signs="nextafter",
     det="slogdet",
+    lstsq="pinv",
     **{name: name for name in ["gammaln", "svd", "qr", "eigh", "solve", "cholesky", "pinv"]},
 )
-NOT_IMPORTED = {"bits", "cumprod", "scan", "cond", "masked", "unique", "bincount"}  # Loop, NonZero and BitShift
+NOT_IMPORTED = {
+    "bits",
+    "cumprod",
+    "vander",
+    "scan",
+    "cond",
+    "masked",
+    "unique",
+    "bincount",
+}  # Loop, NonZero and BitShift
 
 
 @pytest.mark.parametrize("name", formulas.STEPS)

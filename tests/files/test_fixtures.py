@@ -156,7 +156,7 @@ def test_a_checkpoint_of_format_1():
 
 
 def test_a_model_file_of_graph_version_1():
-    """It is `stored_models.Everything`, and with the next holds every operation."""
+    """It is `stored_models.Everything`, and with the next two holds every operation."""
     model, expected = fo.load_model(FIXTURES / "graph_1.safetensors"), np.load(FIXTURES / "graph_1.npz")
     for actual, wanted in zip(model(expected["x"], expected["ids"]), ("terms", "flat", "loss", "flags"), strict=True):
         assert_alike(actual * 1, expected[wanted] * 1)
@@ -169,6 +169,14 @@ def test_a_model_file_with_attention():
     assert_alike(
         fo.load_model(FIXTURES / "graph_1_attention.safetensors")(expected["x"], expected["offsets"]), expected["y"]
     )
+
+
+def test_a_model_file_with_loops_and_solvers():
+    """It is `stored_models.Solving`. The expected values are NumPy's."""
+    expected = np.load(FIXTURES / "graph_1_solving.npz")
+    terms, parts = fo.load_model(FIXTURES / "graph_1_solving.safetensors")(expected["x"], expected["ids"])
+    assert_close(terms, expected["terms"], slack=1e3)
+    np.testing.assert_allclose(parts, expected["parts"], 1e-6, 1e-9)
 
 
 def test_pickles_of_loaded_models():

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from helpers import LAYOUTS, Formula, assert_close
+from helpers import LAYOUTS, Formula, assert_close, needs
 
 import fastops as fo
 import fastops.functional as F
@@ -183,3 +183,25 @@ def test_a_norm_whose_squares_overflow_is_right_or_nan(isa, dtype, make):
     for size in np.sqrt(np.finfo(dtype).max) * np.array([0.01, 0.3, 5, 1e10], dtype):
         y = model(size * x)
         assert np.isnan(y).all() or np.allclose(y, expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("function", "bound"),
+    [
+        *((function, 4) for function in (np.arctan, np.arcsin, np.arccos, np.arcsinh, np.arccosh, np.sinh, np.cosh)),
+        *((function, 4) for function in (np.log2, np.log10, np.exp2, np.cbrt)),
+        (np.tan, 6),
+    ],
+)
+def test_special_functions(isa, dtype, function, bound):
+    test_elementary_functions(isa, dtype, function, bound)
+
+
+def test_erfc_and_gammaln(isa, dtype):
+    special = needs("scipy.special")
+    x = np.linspace(-6, 9 if dtype == np.float32 else 26, 40001).astype(dtype)
+    assert worst_ulps(fo.jit(special.erfc)(x), np.array([*map(math.erfc, x.tolist())], WIDE)) <= 16
+    x = np.concatenate([np.geomspace(1e-20, 1e20, 9001), np.linspace(-30.01, 30.01, 9000)]).astype(dtype)
+    x = x[(x > 0) | (x != np.rint(x))]
+    exact = np.array([*map(math.lgamma, x.tolist())])
+    assert (np.abs(fo.jit(special.gammaln)(x) - exact) / np.maximum(np.abs(exact), 1)).max() <= 64 * np.finfo(dtype).eps

@@ -1,5 +1,7 @@
 """Every kernel, with each of its operands and its scratch against an inaccessible page."""
 
+from functools import partial
+
 import attention_cases
 import formulas
 import guard_pages
@@ -97,8 +99,16 @@ def test_every_kernel_stays_within_its_operands(isa, dtype, rng, kernels_run, mo
     finite(F.randn_like(x), F.cross_entropy(x, labels, reduction="none"), F.kd_loss(x, x, reduction="none"))
     model = Formula(lambda x, ids: (x[ids], x.max(0), x.T.min()), dtype)
     finite(model.backward(model(np.tile(x, (99, 1)), np.arange(-300, 300)))[0])
+    model = Formula(
+        lambda x: F.ctc_loss(F.log_softmax(x), np.arange(38).reshape(2, 19) % 4 + 1, [41, 9], [19, 0]), dtype
+    )
+    finite(model.backward(model(rng.normal(size=(41, 2, 5)))))
+    model = Formula(lambda x: F.grad(F.max_pool2d(x, 2) ** 2, x), dtype)
+    finite(model.backward(model(rng.normal(size=(2, 19, 5, 4)))))
+    x, ids = rng.normal(size=40_001).astype(dtype), rng.integers(0, 37, 40_001)
+    finite(*fo.jit(lambda x, ids: (x > 0, x[x > 0], np.argpartition(x, 99), np.bincount(ids, x), np.sort(ids)))(x, ids))
     model = small_cnn(dtype, width=5)
-    for optimizer in fo.Adam(model.parameters()), fo.SGD(model.parameters(), 0.1, 0.9):
+    for optimizer in (kind(model.parameters(), 0.01) for kind in (fo.Adam, fo.RMSprop, partial(fo.SGD, momentum=0.9))):
         finite(train(model, optimizer, batches(1)), fo.clip_grad_norm(model.parameters(), 1e-3))
     finite(
         fo.Sequential(fo.ReLU(), fo.Tanh(dtype=dtype))(np.ones(37, np.float64 if dtype == np.float32 else np.float32))

@@ -212,7 +212,7 @@ def test_errors(call, error, message):
         call()
 
 
-@pytest.mark.parametrize(("layer", "name"), [(fo.GRU(4, 5), "gru"), (fo.GroupNorm(1, 3), "group_norm")])
-def test_no_second_derivative(layer, name):
-    with pytest.raises(TypeError, match=f"through {name} cannot be differentiated again"):
+def test_no_second_derivative():
+    layer = fo.GRU(4, 5)
+    with pytest.raises(TypeError, match="through gru cannot be differentiated again"):
         fo.train_step(lambda x: F.grad(leaves(layer(x))[0], x).sum(), fo.SGD(layer.parameters(), 0.1))(X)

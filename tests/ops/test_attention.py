@@ -250,7 +250,8 @@ def test_bad_arguments(shapes, options, error, message):
         F.attention(*map(np.ones, shapes), **options)
 
 
-def test_a_second_derivative_is_refused_by_name():
-    model = Formula(lambda x: F.grad(F.grad(F.attention(x, x, x), x), x))
-    with pytest.raises(TypeError, match="through attention cannot be differentiated again"):
+def test_a_second_derivative_of_ragged_dropout_is_refused_by_name():
+    layer = fo.TransformerEncoderLayer(4, 2, 8, dropout=0.5)
+    model = Formula(lambda x: F.grad(F.grad(layer(x, offsets=np.array([0, 1, 3])) ** 3, x), x), layer=layer)
+    with pytest.raises(TypeError, match="attention.* cannot be differentiated again"):
         model(np.ones((3, 4)))

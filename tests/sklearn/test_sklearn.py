@@ -320,3 +320,34 @@ def test_a_random_state_for_two_fits_of_one_batch():
     for each in ours, theirs:
         each.set_params(random_state=np.random.RandomState(0)).fit(X, y).fit(X, y)
     assert_alike(ours, theirs)
+
+
+def test_a_validation_set_of_ones_own():
+    y = np.where(X[:, 0] > 0, "high", "low")
+    fitted = MLPClassifier(8, random_state=0, learning_rate_init=0.01).fit(
+        X[:300], y[:300], X_val=X[300:], y_val=y[300:]
+    )
+    assert fitted.n_iter_ < 200 and fitted.t_ == 300 * fitted.n_iter_
+    assert fitted.score(X[300:], y[300:]) == max(fitted.validation_scores_) > 0.9
+    with pytest.raises(ValueError, match="together"):
+        fitted.fit(X, y, X_val=X)
+    with pytest.raises(ValueError, match="features"):
+        fitted.fit(X, y, X_val=X[:, :3], y_val=y)
+
+
+@pytest.mark.parametrize("imports", ["skl2onnx, fastops.sklearn", "fastops.sklearn, skl2onnx"])
+def test_skl2onnx_converts_them(imports):
+    needs("skl2onnx", in_this_process=False), needs("onnxruntime", in_this_process=False)
+    run_python(f"""
+        import {imports}, numpy as np, onnxruntime
+        from fastops.sklearn import MLPClassifier, MLPRegressor
+        x = np.random.default_rng(0).normal(size=(50, 4)).astype(np.float32)
+        for fitted, method, options in [
+            (MLPClassifier(5, max_iter=3).fit(x, x.argmax(1)), "predict_proba", {{"zipmap": False}}),
+            (MLPRegressor(hidden_layer_sizes=5, activation="softplus", max_iter=3).fit(x, x[:, 0]), "predict", None),
+            (MLPRegressor(loss="poisson", max_iter=3).fit(x, abs(x[:, 0])), "predict", None),
+        ]:
+            session = onnxruntime.InferenceSession(skl2onnx.to_onnx(fitted, x, options=options).SerializeToString())
+            np.testing.assert_allclose(session.run(None, {{"X": x}})[-1].squeeze(), getattr(fitted, method)(x),
+                atol=1e-5)
+    """)  # fmt: skip

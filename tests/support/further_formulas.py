@@ -182,6 +182,10 @@ STEPS = {
     "det": lambda F, rng, x, y: flat(np.linalg.det(a := square(rng, x)), *np.linalg.slogdet(-a)),
     "cholesky": lambda F, rng, x, y: np.linalg.cholesky(symmetric(rng, x), upper=some(rng, [False, True])),
     "pinv": lambda F, rng, x, y: flat(np.linalg.pinv(a := oblong(rng, x)), np.linalg.norm(a, some(rng, [2, "nuc"]))),
+    "lstsq": lambda F, rng, x, y: flat(
+        *np.linalg.lstsq(a := oblong(rng, x), np.sin(a + y.sum())[:, some(rng, [0, ...])], None)),
+    "vander": lambda F, rng, x, y: np.rot90(
+        np.vander(vector(x)[:5], 4, some(rng, [False, True])), some(rng, [1, 2, -1])),
     "matrix_power": lambda F, rng, x, y: np.linalg.matrix_power(square(rng, x) / 3, some(rng, [0, 3, -1])),
     **{step.__name__: step for step in (svd, qr, eigh, write_slices, write_arrays, write_masked, masked, unique)},
     **{step.__name__: step for step in (bincount, interp, scan, cond, sparse_product)},

@@ -7,6 +7,7 @@ value, or a float overflows, it raises ArithmeticError.
 import math
 
 import numpy as np
+from scipy import sparse, special
 
 from fastops import reference as ref
 
@@ -91,6 +92,46 @@ def pad(x, axis, before, after):
     return np.pad(x, widths)
 
 
+def scan(a, b, axis, reverse):
+    way, like = -1 if reverse else 1, b if a is None else a
+    a, b, y = np.ones_like(like) if a is None else a, b, np.zeros_like(like)
+    last = int(b is None)
+    for place in range(like.shape[axis])[::way]:
+        at = (*[slice(None)] * (axis % like.ndim), place)
+        y[at] = last = a[at] * last + (0 if b is None else b[at])
+    return y
+
+
+def scatter(x, updates, indices, kind):
+    y, key = x.copy(), (slice(None), indices)
+    if kind == "set":
+        y[key] = updates
+    else:
+        dict(add=np.add, max=np.maximum, min=np.minimum)[kind].at(y, key, updates)
+    return y
+
+
+def csr_product(x, values, indices, starts, width, transposed):
+    matrix = sparse.csr_matrix((values, indices, starts), (len(starts) - 1, width))
+    return (matrix.T if transposed else matrix) @ x
+
+
+def ctc_loss(log_probs, targets, frames, counts, blank, zero_infinity):
+    rows = targets if targets.ndim == 2 else np.split(targets, np.cumsum(counts))
+    losses = np.array(
+        [ref.ctc_loss(log_probs[: frames[n], n], rows[n][:count], blank) for n, count in enumerate(counts)]
+    )
+    return np.where(zero_infinity & np.isinf(losses), 0, losses)
+
+
+def lapack(function, **fixed):
+    def run(*arrays, **options):
+        y = function(*map(known, arrays), **fixed, **options)
+        return tuple(y) if isinstance(y, tuple) else y
+
+    return run
+
+
 ACTIVATIONS = [
     "relu",
     "softplus",
@@ -164,6 +205,29 @@ OPERATIONS = {
     "cross_entropy": lambda logits, labels, weight, smoothing, **options: ref.cross_entropy(
         logits, labels, weight=weight, label_smoothing=smoothing, **options
     )[0],
+    **{
+        name: lapack(getattr(np.linalg, name))
+        for name in ["inv", "cholesky", "det", "slogdet", "eigh", "eigvalsh", "qr", "pinv", "solve"]
+    },
+    "svd": lapack(np.linalg.svd, full_matrices=False),
+    "full_svd": lapack(np.linalg.svd),
+    "svdvals": lapack(np.linalg.svd, compute_uv=False),
+    "complete_qr": lapack(np.linalg.qr, mode="complete"),
+    "size_of": lambda count, a: max(int(count), 0),
+    "round_down": np.floor,
+    "erfc": special.erfc,
+    "gammaln": special.gammaln,
+    "polygamma": lambda x, alpha: special.polygamma(alpha, x) if alpha % 1 == 0 else np.nan * x,
+    "scaled_log": lambda x, alpha: alpha * np.log(x),
+    "prod": lambda x, axes, keepdims: x.prod(tuple(axes), keepdims=keepdims),
+    "argsort": lambda x: np.argsort(known(x), kind="stable"),
+    "argpartition": lambda x, kth: np.argsort(known(x), kind="stable"),  # as it is for a short row
+    "searchsorted": lambda table, x, right: np.searchsorted(table, known(x), "right" if right else "left"),
+    "nonzero": lambda x, count: np.append(np.flatnonzero(x), np.zeros(count, int))[:count],
+    "scan": scan,
+    "scatter": scatter,
+    "csr_product": csr_product,
+    "ctc_loss": ctc_loss,
     "kd_loss": lambda student, teacher, **options: ref.kd_loss(student, teacher, **options)[0],
 }
 
@@ -176,9 +240,31 @@ def decoded(attribute, values):
     return float(attribute) if attribute in ("inf", "-inf", "nan") else attribute
 
 
+def loop(nodes, values):
+    """The first node is the loop, and the last its end."""
+    head, *body, end = nodes
+    count, length, reverse = (decoded(head["attributes"][name], values) for name in ("carries", "length", "reverse"))
+    flag, *operands = (None if x is None else values[x] for x in head["inputs"])
+    carries, stacks, rows, way = operands[:count], operands[count:], [], -1 if reverse else 1
+    for place in range(length if flag is None or flag else 0)[::way]:
+        inner = run(body, values | dict(zip(head["outputs"], [*carries, *(x[place] for x in stacks)])))
+        carries = [inner[y] for y in end["inputs"][:count]]
+        rows.append([inner[y] for y in end["inputs"][count:]])
+    if not rows and end["inputs"][count:]:
+        raise ArithmeticError("only an iteration tells the shapes of its rows")
+    return *carries, *map(np.stack, zip(*rows[::way]))
+
+
 def run(nodes, values):
+    depth = 0
     for index, node in enumerate(nodes):
-        if node["op"] == "grad":
+        if node["op"] == "loop" and not depth:
+            first = index
+        if depth := depth + (node["op"] == "loop") - (node["op"] == "end_loop"):
+            continue
+        if node["op"] == "end_loop":
+            results = loop(nodes[first : index + 1], values)
+        elif node["op"] == "grad":
             results = slopes(nodes[:index], values, *node["inputs"])
         else:
             function = OPERATIONS.get(node["op"]) or getattr(np, node["op"])

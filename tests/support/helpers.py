@@ -234,3 +234,16 @@ class Scale(fo.Layer):
         grad = (dy * self.x).sum((0, *range(2, dy.ndim)))
         self.factor.grad = grad + self.factor.grad if accumulate and self.factor.grad is not None else grad
         return dy * self.factor.data.reshape(-1, *[1] * (dy.ndim - 2)) if need_dx else None
+
+
+def assert_like_numpy(function, *arrays, tolerance=1e-13):
+    with np.errstate(all="ignore"):
+        expected = function(*(x.copy() for x in arrays))
+    found = fo.jit(function)(*arrays)
+    pairs = zip(found, expected, strict=True) if isinstance(expected, (tuple, list)) else [(found, expected)]
+    for y, wanted in pairs:
+        assert (y.shape, y.dtype.kind) == (np.shape(wanted), np.asarray(wanted).dtype.kind)
+        if y.dtype.kind == "f":
+            np.testing.assert_allclose(y, wanted, rtol=tolerance, atol=tolerance / 1e3)
+        else:
+            np.testing.assert_array_equal(y, wanted)

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+from scipy import sparse, special
 
 import fastops as fo
 import fastops.functional as F
@@ -73,6 +74,58 @@ def export_attending(path):
         model = Attending().eval()
     fo.export(path, model, *inputs_for_attending())
     return model
+
+
+def solving(x, ids):
+    """Of (rows, 3) and (rows,). Only squares of LAPACK's vectors count, since their signs are free."""
+    unit, a = np.tanh(x) * 0.9, x.T @ x + np.diag([1.0, 2, 4])
+    terms = [
+        np.floor(x),
+        np.rint(x),
+        np.exp2(x),
+        np.arcsin(unit),
+        np.arccos(unit),
+        np.sinh(x),
+        np.cosh(x),
+        np.arcsinh(x),
+    ]
+    terms += [np.arccosh(x + 3), special.erfc(x), special.gammaln(x + 2), special.digamma(x + 2), np.log2(x + 2)]
+    terms += [np.copysign(unit, -x), np.nextafter(x, unit), np.hypot(x, 1), np.arctan2(x, 0.3), np.cumsum(x, 0)]
+    terms += [np.cumprod(x, 1), np.sort(x), np.argsort(x), np.searchsorted([-0.5, 0.1], x), x * x.prod(1)[:, None]]
+    terms += [
+        np.argpartition(x, 1),
+        np.cbrt(x),
+        x @ sparse.csr_matrix(np.tri(3)),
+        x + ((ids & 5 | 1) ^ (ids << 2 >> 1))[:, None],
+    ]
+    la, (u, s, vh) = np.linalg, np.linalg.svd(a[:2], False)
+    parts = [la.inv(a), la.cholesky(a), la.det(a), F.grad(la.det(a), a), *la.slogdet(a), la.eigh(a)[1] ** 2, u**2, s]
+    parts += [
+        la.eigvalsh(a),
+        vh**2,
+        la.svd(a[:2])[2] ** 2,
+        la.svd(a, compute_uv=False),
+        la.qr(a)[0] ** 2,
+        la.pinv(a[:2]),
+    ]
+    parts += [la.qr(a[:, :2], "complete")[0] ** 2, la.solve(a, a[0] + 1), np.convolve(a.ravel(), a[0])]
+    np.maximum.at(largest := a.copy(), ids % 3, x)
+    last, rows = F.scan(lambda c, row: (F.cond(row[0] > 0, np.sin, np.cos, c + row), c * row), a[0], x, reverse=True)
+    loss = F.ctc_loss(F.log_softmax(a)[:, None], [[1, 2]], [3], [2])
+    return np.stack([*terms, rows]), np.hstack([each.ravel() for each in (*parts, largest, last, loss, x[x > 0.2])])
+
+
+def inputs_for_solving(rows=4):
+    return np.sin(np.arange(1, rows * 3 + 1.0)).reshape(rows, 3), np.arange(rows) * 3 % 7
+
+
+class Solving(fo.Module):
+    def forward(self, x, ids):
+        return solving(x, ids)
+
+
+def export_solving(path):
+    fo.export(path, Solving(dtype=np.float64), *inputs_for_solving())
 
 
 def split(content):

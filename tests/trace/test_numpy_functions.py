@@ -1,15 +1,12 @@
 """NumPy's functions on the values and options that random formulas avoid: NaN, ties, integers, bools and empties."""
 
-import inspect
-
-import array_api_strict
 import numpy as np
 import pytest
+from helpers import assert_close, assert_like_numpy
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import special
 
 import fastops as fo
-from fastops._trace import traced
 
 ODD = np.array([0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, -2.5, 2, 8, 1000, 1e-30, -1e30, 1e30, np.inf, -np.inf, np.nan])
 TIED = np.array([[3, 1, np.nan, 1, -np.inf, 3], [0, np.inf, 2, np.nan, np.nan, 2], [5, 4, 3, 2, 1, 0]])
@@ -17,19 +14,6 @@ WHOLE = np.array([[3, -1, 2**62, 3, -(2**63), 0], [7, 2**62 + 1, 2**62, 5, 5, -2
 SMALL, MASK = WHOLE % 5, WHOLE % 2 == 0
 PLAIN = np.random.default_rng(0).normal(size=(3, 6))
 SQUARE = PLAIN @ PLAIN.T
-
-
-def assert_like_numpy(function, *arrays, tolerance=1e-13):
-    with np.errstate(all="ignore"):
-        expected = function(*(x.copy() for x in arrays))
-    found = fo.jit(function)(*arrays)
-    pairs = zip(found, expected, strict=True) if isinstance(expected, (tuple, list)) else [(found, expected)]
-    for y, wanted in pairs:
-        assert (y.shape, y.dtype.kind) == (np.shape(wanted), np.asarray(wanted).dtype.kind)
-        if y.dtype.kind == "f":
-            np.testing.assert_allclose(y, wanted, rtol=tolerance, atol=tolerance / 1e3)
-        else:
-            np.testing.assert_array_equal(y, wanted)
 
 
 UNARY = (
@@ -124,6 +108,8 @@ CASES = [
     (lambda a: (np.linalg.solve(a, a[0]), np.linalg.solve(a, np.stack([a, -a])), np.linalg.qr(a, "r")), SQUARE),
     (lambda a: (np.linalg.matrix_norm(a, ord=-2), np.linalg.vector_norm(a, ord=3), np.linalg.trace(a, offset=1)),
      SQUARE),
+    (lambda x: (*np.linalg.lstsq(x.T, x[0] ** 2, None), *np.linalg.lstsq(x.T[:, [0, 0]], x.T, None)[:3]), PLAIN),
+    (lambda x: (np.nanprod(x, 1), np.nancumsum(x), np.array_equal(x, x), np.array_equal(x[2], x)), TIED),
     (lambda a: (np.linalg.matrix_rank(np.outer(a, a)), np.linalg.diagonal(a), np.linalg.multi_dot([a, a, a])), SQUARE),
 ]  # fmt: skip
 
@@ -146,6 +132,35 @@ def test_sorting_on_any_number_of_threads(isa, dtype, rng, shape, kind):
         np.testing.assert_array_equal(order, np.argsort(x, kind="stable"))
 
 
+@pytest.mark.parametrize("kind", ["normal", "few values", "rising", "odd", "integers"])
+def test_partitions_of_long_rows(isa, dtype, rng, kind):
+    x = rng.normal(size=(2, 30_011)).astype(dtype)
+    kinds = {"few values": x.round(), "rising": np.sort(x), "odd": rng.choice(ODD, x.shape).astype(dtype)}
+    x = {**kinds, "normal": x, "integers": rng.choice(WHOLE.ravel(), x.shape)}[kind]
+    order, partition = np.argsort(x, kind="stable"), fo.jit(np.argpartition)
+    for kth in 0, 1, 77, 15_000, -2, -1:
+        found = partition(x, kth)
+        np.testing.assert_array_equal(found[:, kth], order[:, kth])
+        for side in np.s_[:, :kth], np.s_[:, kth:]:
+            np.testing.assert_array_equal(np.sort(found[side]), np.sort(order[side]))
+
+
+@pytest.mark.parametrize("bins", [1, 37, 20_000, 200_000])
+def test_counting_many_integers_on_any_number_of_threads(isa, dtype, rng, bins):
+    def counted(ids, x):
+        return np.bincount(ids), np.sort(ids - 9), *np.unique(ids, return_counts=True), *np.nonzero(x > 1), x > 1
+
+    ids, x, sums = rng.integers(0, bins, 170_003), rng.normal(1, 1, 170_003).astype(dtype), []
+    for threads in 1, 3:
+        fo.set_num_threads(threads)
+        assert_like_numpy(counted, ids, x)
+        sums.append(fo.jit(np.bincount)(ids, x))
+        with pytest.raises(ValueError, match="got -7"):
+            fo.jit(np.bincount)(written(ids, [90_000, -1], [-7, -8]))
+    np.testing.assert_array_equal(*sums)
+    assert_close(sums[0], np.bincount(ids, x))
+
+
 def test_a_running_sum_does_not_drift():
     x = np.full(3_000_000, 0.1, np.float32)
     np.testing.assert_allclose(fo.jit(np.cumsum)(x), np.cumsum(x, dtype=float), rtol=1e-7)
@@ -162,55 +177,3 @@ def test_gradients_at_zeros_and_ties():
         0.5,
         0,
     ]
-
-
-# The array API standard's functions that no traced value reaches, or that are refused, each with the reason.
-TAKE_NO_ARRAY = {"broadcast_shapes", "finfo", "iinfo", "isdtype"}
-REFUSED = {
-    "from_dlpack": "it shares the memory of a real array",
-    "linalg.eig": "complex",
-    "linalg.eigvals": "complex",
-    **{f"fft.{name}": "complex" for name in array_api_strict.fft.__all__},
-}
-SECOND_ARGUMENTS = dict(
-    astype=[np.float32], broadcast_to=[(2, 3, 3)], can_cast=[float], expand_dims=[0], full_like=[1], moveaxis=[0, 1],
-    repeat=[2], reshape=[(9,)], roll=[1], take=[[0, 1]], take_along_axis=[SMALL[:, :3] % 3, 1], tile=[(2, 1)],
-    clip=[0, 1], matrix_power=[2], permute_dims=[(1, 0)],
-)  # fmt: skip
-CALLS = dict(
-    arange=lambda x: np.arange(3, like=x), asarray=lambda x: np.asarray(x, like=x), eye=lambda x: np.eye(3, like=x),
-    empty=lambda x: np.empty(3, like=x).size, empty_like=lambda x: np.empty_like(x).size,
-    full=lambda x: np.full(3, 2.0, like=x), ones=lambda x: np.ones(3, like=x), zeros=lambda x: np.zeros(3, like=x),
-    concat=lambda x: np.concat([x, x]), stack=lambda x: np.stack([x, x]), where=lambda x: np.where(x > 1, x, 0),
-    linspace=lambda x: np.linspace(x[0, 0], 2, 5), meshgrid=lambda x: np.meshgrid(x[0], x[1]),
-    result_type=lambda x: np.result_type(x, np.float32).itemsize, outer=lambda x: np.linalg.outer(x[0], x[1]),
-    searchsorted=lambda x: np.searchsorted(np.sort(x[0]), x), argsort=lambda x: np.argsort(x, stable=True),
-    cumulative_sum=lambda x: np.cumulative_sum(x, axis=0), cumulative_prod=lambda x: np.cumulative_prod(x, axis=0),
-    unique_values=lambda x: np.sort(np.unique_values(x)),
-)  # fmt: skip
-
-
-def functions_of_the_standard():
-    for prefix, module in ("", array_api_strict), ("linalg.", array_api_strict.linalg), ("fft.", array_api_strict.fft):
-        for name in module.__all__:
-            if inspect.isfunction(getattr(module, name)) and "array_" not in name:
-                yield prefix + name
-
-
-@pytest.mark.parametrize("name", sorted(set(functions_of_the_standard()) - TAKE_NO_ARRAY))
-def test_the_array_api_standard(name):
-    home, _, short = name.rpartition(".")
-    function = getattr(getattr(np, home) if home else np, short)
-    if name in REFUSED:
-        assert traced.rule_for(function) is None
-        if not short.endswith("freq") and name != "from_dlpack":
-            with pytest.raises(TypeError, match=rf"np\.{name} cannot be traced, since complex.*custom_op"):
-                fo.jit(function)(SQUARE)
-        return
-    standard = inspect.signature(getattr(getattr(array_api_strict, home) if home else array_api_strict, short))
-    second = SECOND_ARGUMENTS.get(short)
-    takes_two = second is None and "x2" in standard.parameters
-    call = CALLS.get(short) or (lambda x: function(x, x[::-1]) if takes_two else function(x, *second or ()))
-    assert_like_numpy(
-        call, SMALL[:, :3] if "bitwise" in name else SQUARE, tolerance=1e-6 if short == "astype" else 1e-11
-    )

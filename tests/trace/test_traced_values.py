@@ -84,9 +84,9 @@ def test_other_integer_results_are_refused(function):
         Formula(function)(TIMES)
 
 
-@pytest.mark.parametrize("make", [lambda: fo.FC(4, 3), lambda: fo.Sequential(fo.LayerNorm(4), fo.FC(4, 3))])
-def test_a_gradient_without_a_derivative_can_be_returned(rng, make):
-    network, x, labels = make(), rng.normal(size=(5, 4)), np.arange(5) % 3
+def test_a_gradient_without_a_derivative_can_be_returned(rng):
+    gru, x, labels = fo.GRU(4, 3), rng.normal(size=(5, 4)), np.arange(5) % 3
+    network = Formula(lambda x: gru(x)[0], gru=gru)
     weight = network.parameters()[0]
     dx = network.backward(fo.cross_entropy(network(x), labels)[1])
     expected = weight.grad.copy()

@@ -13,10 +13,11 @@ import fastops.functional as F
 X = np.linspace(-1, 1, 12).reshape(3, 4)
 P, IMAGE = fo.Parameter(X), np.ones((1, 1, 3, 4))
 CONV, NORM, CUSTOM, SERVED = fo.Conv2d(1, 1, 1), fo.LayerNorm(4), Scale(4), fo.freeze(fo.Sequential(Scale(4)))
+DENSE = fo.FC(4, 2)
 
 
 def assign_item(x):
-    x[0] = 1
+    P[0] = x[0]
 
 
 def assign_data(x):
@@ -24,14 +25,14 @@ def assign_data(x):
 
 
 FORWARDS = [
-    (lambda x: np.sort(x), TypeError, "np.sort cannot be traced.*docs/tracing.md"),
-    (lambda x: np.arctan(x), TypeError, "np.arctan cannot be traced"),
-    (lambda x: np.add.reduce(x), TypeError, "np.add.reduce cannot be traced"),
-    (lambda x: x.cumsum(), TypeError, "ndarray.cumsum cannot be traced"),
+    (lambda x: np.histogram(x), TypeError, "np.histogram cannot be traced.*custom_op.*docs/tracing.md"),
+    (lambda x: np.spacing(x), TypeError, "np.spacing cannot be traced"),
+    (lambda x: np.add.reduceat(x, [0]), TypeError, "np.add.reduceat cannot be traced"),
+    (lambda x: x.tobytes(), TypeError, "ndarray.tobytes cannot be traced.*custom_op"),
+    (lambda x: DENSE(x[None]), ValueError, "in_num_col_dims=-1"),
     (lambda x: np.add(x, 1, out=np.ones((3, 4))), TypeError, "out="),
     (lambda x: np.sum(x, where=X > 0), TypeError, "np.sum: .*'where'"),
     (lambda x: np.exp(x, where=X > 0), TypeError, "np.exp: .*'where'"),
-    (lambda x: np.where(x > 0), TypeError, "np.where: cannot be traced with these arguments"),
     (lambda x: x if x.sum() > 0 else -x, TypeError, r"np\.where"),
     (lambda x: max(x[0, 0], 0), TypeError, r"np\.where"),
     (lambda x: float(x.sum()), TypeError, "Python number"),
@@ -42,12 +43,9 @@ FORWARDS = [
     (lambda x: np.array([x, x]), TypeError, r"np\.stack"),
     (lambda x: x + np.asarray(P), TypeError, "cannot become an array"),
     (lambda x: X[x.argmax(0)], TypeError, r"F\.detach\(table\)"),
-    (assign_item, TypeError, r"in place.*np\.where"),
+    (assign_item, TypeError, "Parameter"),
     (assign_data, TypeError, "cannot be assigned"),
-    (lambda x: x[x > 0], TypeError, r"boolean index.*np\.where"),
-    (lambda x: x[X > 0], TypeError, "boolean index"),
     (lambda x: x[x], TypeError, "integers"),
-    (lambda x: x.argmax() & 1, TypeError, "only bools"),
     (lambda x: x.astype(np.float16), TypeError, "float16"),
     (lambda x: x * 1j, TypeError, "real numbers"),
     (lambda x: x + np.ones(3), ValueError, r"np.add: shapes \(3, 4\) and \(3,\) do not broadcast"),
@@ -68,8 +66,6 @@ FORWARDS = [
     (lambda x: NORM.eval(), TypeError, "training cannot be assigned"),
     (lambda x: F.grad(x.sum(), x[0]), ValueError, "nothing was computed from x"),
     (lambda x: F.grad(x, X), TypeError, "x must be a traced float"),
-    (lambda x: F.grad(F.grad(NORM(x) ** 3, x), x), TypeError, "layer_norm cannot be differentiated again"),
-    (lambda x: F.grad(F.grad(F.cross_entropy(x, [0] * 3), x), x), TypeError, "cross_entropy cannot be"),
 ]  # fmt: skip
 
 
