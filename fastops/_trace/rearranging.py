@@ -1,7 +1,6 @@
 """NumPy's functions of shapes in a trace."""
 
 from collections.abc import Sequence
-from functools import partial
 from math import prod
 from typing import Any
 
@@ -39,7 +38,7 @@ def reshape(x: Any, shape: Any, order: str = "C") -> Traced:
     return _reshaped(x, shape)
 
 
-FUNCTIONS[np.ravel] = partial(reshape, shape=-1)
+FUNCTIONS[np.ravel] = lambda x, order="C": reshape(x, -1, order)
 
 
 @implements(np.copy)

@@ -9,6 +9,7 @@ from importlib import import_module
 from math import prod
 from opcode import opname
 from operator import is_
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 from weakref import ref
 
@@ -163,12 +164,24 @@ class Operand(_ArrayLike):
             return np.array(self._outside_trace(), dtype) if copy else np.asarray(self._outside_trace(), dtype)
         if sys._getframe(1).f_code.co_name in SPARSE_PRODUCTS:  # SciPy then leaves `matrix @ x` to __rmatmul__
             return np.empty((), object)
+        if function := _scipys_function(sys._getframe(1)):
+            advice = f"Write F.{function}, or wrap" if function in ("logsumexp", "softmax", "log_softmax") else "Wrap"
+            raise TypeError(f"SciPy's {function} cannot be traced. {advice} the code that needs it in fo.custom_op")
         raise TypeError(
             "a traced value has no contents yet, so it cannot become an array. Use it as it is, and join several with "
             "np.stack. To index a plain array by it, write F.detach(table)[index], and to write it into one, make that "
             "with np.zeros(shape, like=x). For code that needs real arrays there is fo.custom_op, and to look at "
             "values, fo.eager()"
         )
+
+
+def _scipys_function(frame: FrameType | None) -> str:
+    """The one that users' code has called, if the frame lies inside it."""
+    name = ""
+    while frame and (module := frame.f_globals.get("__name__", "")).startswith(("scipy.", "numpy.")):
+        name = frame.f_code.co_name if module.startswith("scipy.") and "._lib." not in module else name
+        frame = frame.f_back
+    return name
 
 
 def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -320,10 +333,17 @@ class Traced(Operand):
     def __float__(self) -> NoReturn:
         raise TypeError(
             "a traced value has no contents yet, so it cannot become a Python number. Keep computing with it, "
-            "with NumPy's functions rather than math's, or return it. To look at values, use fo.eager()"
+            "with NumPy's functions rather than math's, or return it. To write it into an array, make that with "
+            "np.zeros(shape, like=x). To look at values, use fo.eager()"
         )
 
-    __int__ = __index__ = __complex__ = __round__ = item = tolist = __float__
+    __int__ = __index__ = __complex__ = item = tolist = __float__
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return self.item() if digits is None else _call(np.round, self, digits)
+
+    def __divmod__(self, other: Any) -> Any:
+        return _call(np.divmod, self, other)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if ACTIVE.get() is None:

@@ -110,6 +110,7 @@ CASES = [
      SQUARE),
     (lambda x: (*np.linalg.lstsq(x.T, x[0] ** 2, None), *np.linalg.lstsq(x.T[:, [0, 0]], x.T, None)[:3]), PLAIN),
     (lambda x: (np.nanprod(x, 1), np.nancumsum(x), np.array_equal(x, x), np.array_equal(x[2], x)), TIED),
+    (lambda x: (round(x.sum(), 2), *divmod(x, 0.3), x.ravel("F")), PLAIN),
     (lambda a: (np.linalg.matrix_rank(np.outer(a, a)), np.linalg.diagonal(a), np.linalg.multi_dot([a, a, a])), SQUARE),
 ]  # fmt: skip
 

@@ -6,6 +6,7 @@ import traceback
 import numpy as np
 import pytest
 from helpers import Formula, Scale, assert_close, assert_same_state
+from scipy import special
 
 import fastops as fo
 import fastops.functional as F
@@ -28,6 +29,8 @@ FORWARDS = [
     (lambda x: np.histogram(x), TypeError, "np.histogram cannot be traced.*custom_op.*docs/tracing.md"),
     (lambda x: np.spacing(x), TypeError, "np.spacing cannot be traced"),
     (lambda x: np.add.reduceat(x, [0]), TypeError, "np.add.reduceat cannot be traced"),
+    (lambda x: special.logsumexp(x), TypeError, "SciPy's logsumexp cannot be traced.*F.logsumexp.*custom_op"),
+    (lambda x: special.erfinv(x), TypeError, "erfinv cannot be traced.*custom_op"),
     (lambda x: x.tobytes(), TypeError, "ndarray.tobytes cannot be traced.*custom_op"),
     (lambda x: DENSE(x[None]), ValueError, "in_num_col_dims=-1"),
     (lambda x: np.add(x, 1, out=np.ones((3, 4))), TypeError, "out="),
