@@ -31,9 +31,12 @@ def key(x: Any) -> Hashable:
     return repr(x) if isinstance(x, float) else x
 
 
+CACHES: list[Any] = []  # of `cached`; they must be cleared if one of Target's numbers changes
+
+
 def cached(function: Function) -> Function:
     """As `lru_cache`: a network repeats its layers. What follows from Sizes is kept only for their plan."""
-    plain = lru_cache(512)(function)
+    CACHES.append(plain := lru_cache(512)(function))
 
     @wraps(function)
     def call(*arguments: Any) -> Any:

@@ -120,9 +120,9 @@ def _sorted_rows(x: Any, axis: Any) -> tuple[Any, tuple[int, ...]]:
     axes = checks.axes(axis, x.shape)
     moved, kept = np.moveaxis(x, axes, range(-len(axes), 0)), x.ndim - len(axes)
     rows = moved.reshape((*moved.shape[:kept], prod(moved.shape[kept:])))
-    return np.full_like(rows, nan, shape=(*rows.shape[:-1], 1)) if symbolic.same(rows.shape[-1], 0) else sort(
-        rows
-    ), axes
+    if symbolic.same(rows.shape[-1], 0):
+        return np.full_like(rows, nan, shape=(*rows.shape[:-1], 1)), axes
+    return sort(rows), axes
 
 
 @implements(np.median)

@@ -41,7 +41,7 @@ def predict(
         y = x[start : start + PREDICTED_ROWS]
         for index, (w, b) in enumerate(layers):
             y = ACTIVATIONS[hidden](y) if index else y
-            y = y @ w + b if issparse(y) else fo.fc(y, w, b, weight_format="io")
+            y = F.linear(y, w.T, b) if issparse(y) else fo.fc(y, w, b, weight_format="io")
         result[start : start + PREDICTED_ROWS] = OUTPUTS[last](y)
     return result
 
@@ -58,9 +58,8 @@ class Network(fo.Module):
         )
         self.activation, self.dropout = activation, fo.Dropout(dropout)
 
-    def forward(self, x: Array, multiplied: bool = False) -> Array:  # type: ignore[override]
-        """x may have been `multiplied` by the first weights already."""
-        x = (x if multiplied else x @ self.coefs[0]) + self.intercepts[0]
+    def forward(self, x: Array) -> Array:  # type: ignore[override]
+        x = x @ self.coefs[0] + self.intercepts[0]
         for w, b in zip(self.coefs[1:], self.intercepts[1:]):
             x = ACTIVATIONS[self.activation](x)
             x = (self.dropout(x) if self.dropout.p else x) @ w + b
@@ -86,7 +85,7 @@ class Objective(fo.Module):
         self.register_buffer("bounds", np.array([0, np.inf], network.dtype))
 
     def forward(  # type: ignore[override]
-        self, x: Array, targets: Array, weights: Array | None, rows: Array | None, multiplied: bool = False
+        self, x: Array, targets: Array, weights: Array | None, rows: Array | None
     ) -> tuple[Array, Array]:
         """That sum times `scale`; and what is reported, before it is divided by the batch's total weight.
 
@@ -94,7 +93,7 @@ class Objective(fo.Module):
         """
         if rows is not None:
             x, targets, weights = x[rows], targets[rows], None if weights is None else weights[rows]
-        losses = LOSSES[self.output](self.network(x, multiplied), F.detach(targets))
+        losses = LOSSES[self.output](self.network(x), F.detach(targets))
         total = value = _weighted_sum(losses, weights)
         if self.output in ("softmax", "logistic"):
             value = _weighted_sum(F.detach(losses).clip(self.bounds[0], self.bounds[1]), weights)
@@ -104,10 +103,7 @@ class Objective(fo.Module):
         return total * self.scale, reported + self.alpha / 2 * sum(others, first)
 
     def differentiate(self, x: Any, targets: np.ndarray, weights: np.ndarray | None) -> tuple[float, float]:
-        """As forward, and writes the gradients. SciPy takes the products with a sparse x."""
-        first, sparse = self.network.coefs[0], issparse(x)
-        value, reported = self(x @ first.data if sparse else x, targets, weights, None, sparse)
-        gradients = self.backward((np.ones_like(value), None), need_dx=sparse)
-        if sparse:
-            first.grad = x.T @ gradients[0]
+        """As forward, and writes the gradients."""
+        value, reported = self(x, targets, weights, None)
+        self.backward((np.ones_like(value), None), need_dx=False)
         return float(value), float(reported)

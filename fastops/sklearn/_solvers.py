@@ -52,12 +52,8 @@ class Descent:
             if self.steps >= self._next_adjustment:
                 self._next_adjustment = self._adjust(trainer)
             trainer.scale_gradients(self.factor * share)
-            if sparse:
-                _, reported = trainer.objective.differentiate(*samples.at(rows))
-                for optimizer in trainer.optimizers:
-                    optimizer.step()
-            else:
-                _, reported = step(*samples, rows)  # the step gathers the batch itself
+            # The step gathers a dense batch itself.
+            _, reported = step(*samples.at(rows), None) if sparse else step(*samples, rows)
             total += reported * share * len(rows)
         return total / len(order)
 

@@ -9,7 +9,7 @@ from helpers import Formula, assert_same_state, batches, on_linux, run_python, s
 import fastops as fo
 from fastops._core import native
 from fastops._plan.target import Target
-from fastops._support import machine
+from fastops._support import machine, symbolic
 
 pytestmark = threaded
 TEAMS = 1, 2, 3, 5, 8, 9, 17, 33, 64
@@ -21,8 +21,12 @@ def eager_teams(monkeypatch):
     for name in "SMALLEST_TASK", "SMALLEST_REGION", "HANDOVER":
         monkeypatch.setattr(Target, name, 1)
     native.task_observers.add(observer := lambda *_: None)  # a team whose tasks are timed is never halved
+    for each in symbolic.CACHES:
+        each.cache_clear()
     yield
     native.task_observers.discard(observer)
+    for each in symbolic.CACHES:
+        each.cache_clear()
 
 
 def on_each_team(compute, teams=TEAMS):
