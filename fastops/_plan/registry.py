@@ -72,7 +72,7 @@ class Table:
             if kind in self._entries:
                 fields += self._parse(self._entries[kind][0])
                 continue
-            for star, name, count in re.findall(r"(\*?)(\w+)(?:\[(\d+)\])?", names):
+            for star, name, count in re.findall(r"(\*?)\s*(\w+)(?:\[(\d+)\])?", names):
                 spelled = [f"{name}{index}" for index in range(int(count))] if count else [name]
                 fields += [_Field(each, kind, bool(star), bool(const)) for each in spelled]
         return fields

@@ -174,9 +174,8 @@ KERNEL(sort_nans, {
 // place needs.
 RECORD(ordering, {
     const item *x;
-    dim *frames; // (rows, 2): that least rank; and how many bits were dropped, or 0 if they all were zeros
-    dim *
-        counted; // for each row: whether its integers were so close together that counting them has sorted it
+    dim *frames;  // (rows, 2): that least rank; and how many bits were dropped, or 0 if they all were zeros
+    dim *counted; // for each row: whether its integers were so close that counting has sorted them
     dim *y;
     dim rows, length, row_block, is_integer;
     dim gives_values; // of integers, and not their places
@@ -200,7 +199,11 @@ INLINE int bit_length(uint64_t x) { return x ? 64 - __builtin_clzll(x) : 0; }
 static void sort_by_counting(key_bits *restrict y, key_bits *restrict counts, const key_bits *restrict x,
                              dim length, uint64_t least, dim range) {
     for (dim i = 0; i < range; i++) counts[i] = 0;
-    for (dim i = 0; i < length; i++) counts[x[i] - least]++;
+    for (dim i = 0; i < length;
+         i++) { // another thread of the user's may have changed x since its range was found
+        const uint64_t place = x[i] - least;
+        counts[place < (uint64_t)range ? place : 0]++;
+    }
     for (dim i = 0; i < range; y += counts[i++]) {
         for (uint64_t j = 0; j < counts[i]; j++) y[j] = least + (uint64_t)i;
     }
@@ -232,8 +235,8 @@ KERNEL(sort_keys, {
         for (dim i = 0; i < o.length; i++)
             keys[i] =
                 LOWEST_KEY + ((rank_of(x[i], o.is_integer) - least) >> dropped << place_bits | (uint64_t)i);
-        o.frames[2 * row] = (dim)least,
-                     o.frames[2 * row + 1] = used & (((uint64_t)1 << dropped) - 1) ? dropped : 0;
+        o.frames[2 * row] = (dim)least;
+        o.frames[2 * row + 1] = used & (((uint64_t)1 << dropped) - 1) ? dropped : 0;
     }
 }
 
