@@ -12,21 +12,27 @@ N, SIDE = 1_000_000, 1000
 
 # A function's arguments are these, by their names.
 ARGUMENTS: dict[str, Callable[[np.random.Generator], Any]] = {
-    "x": lambda rng: rng.normal(size=N), "y": lambda rng: rng.normal(size=N), "unit": lambda rng:
-        rng.uniform(0.01, 0.99, N),
-    "positive": lambda rng: rng.uniform(1, 9, N), "gaps": lambda rng:
-        np.where(rng.random(N) < 0.1, np.nan, rng.random(N)),
-    "a": lambda rng: rng.normal(size=(SIDE, SIDE)), "b": lambda rng: rng.normal(size=(SIDE, SIDE)),
-    "definite": lambda rng: np.eye(SIDE) + np.cov(rng.normal(size=(SIDE, SIDE))), "triples": lambda rng:
-        rng.normal(size=(N // 3, 3)),
-    "near_one": lambda rng: 1 + 1e-4 * rng.normal(size=(SIDE, SIDE)), "row": lambda rng: rng.normal(size=SIDE),
-    "knots": lambda rng: np.linspace(-3, 3, SIDE), "taps": lambda rng: rng.normal(size=15),
-    "ids": lambda rng: rng.integers(0, SIDE, N), "others": lambda rng: rng.integers(0, 9, N), "few": lambda rng:
-        rng.integers(0, SIDE, 50),
-    "order": lambda rng: rng.permutation(N), "mask": lambda rng: rng.random(N) < 0.5,
+    "x": lambda rng: rng.normal(size=N),
+    "y": lambda rng: rng.normal(size=N),
+    "unit": lambda rng: rng.uniform(0.01, 0.99, N),
+    "positive": lambda rng: rng.uniform(1, 9, N),
+    "gaps": lambda rng: np.where(rng.random(N) < 0.1, np.nan, rng.random(N)),
+    "a": lambda rng: rng.normal(size=(SIDE, SIDE)),
+    "b": lambda rng: rng.normal(size=(SIDE, SIDE)),
+    "definite": lambda rng: np.eye(SIDE) + np.cov(rng.normal(size=(SIDE, SIDE))),
+    "triples": lambda rng: rng.normal(size=(N // 3, 3)),
+    "near_one": lambda rng: 1 + 1e-4 * rng.normal(size=(SIDE, SIDE)),
+    "row": lambda rng: rng.normal(size=SIDE),
+    "knots": lambda rng: np.linspace(-3, 3, SIDE),
+    "taps": lambda rng: rng.normal(size=15),
+    "ids": lambda rng: rng.integers(0, SIDE, N),
+    "others": lambda rng: rng.integers(0, 9, N),
+    "few": lambda rng: rng.integers(0, SIDE, 50),
+    "order": lambda rng: rng.permutation(N),
+    "mask": lambda rng: rng.random(N) < 0.5,
     "graph": lambda rng: sparse.random_array((N // 10, N // 10), density=1e-4, format="csr", rng=rng),
     "nodes": lambda rng: rng.normal(size=(N // 10, 10)),
-}  # fmt: skip
+}
 
 
 def arguments(function: Callable[..., Any], dtype: str) -> list[Any]:
@@ -88,15 +94,15 @@ FUNCTIONS: dict[str, dict[str, Callable[..., Any]]] = {
         **each(of_unit, np, "tan arcsin arccos"), **each(of_positive, np, "arccosh log2 log10"),
         **each(of_two, np, "arctan2 hypot copysign nextafter remainder floor_divide fmod"),
         **each(of_ids, np, "bitwise_and bitwise_or bitwise_xor left_shift right_shift"),
-        **each(of_x, special, "erf erfc expit"), "logit": of_unit(special.logit), "gammaln":
-            of_positive(special.gammaln),
+        **each(of_x, special, "erf erfc expit"), "logit": of_unit(special.logit),
+        "gammaln": of_positive(special.gammaln),
         "nan_to_num": lambda gaps: np.nan_to_num(gaps), "interp": lambda x, knots, row: np.interp(x, knots, row),
     },
     "Scans and summaries": {
         "cumsum": lambda unit: np.cumsum(unit), "cumsum, axis 0": lambda a: np.cumsum(a, 0),
         "cumsum, axis 1": lambda a: np.cumsum(a, 1), "cumprod": lambda near_one: np.cumprod(near_one, 1),
-        "prod": lambda near_one: np.prod(near_one, 1), "any": lambda a: np.any(a > 3, 1), "all": lambda a:
-            np.all(a < 3, 0),
+        "prod": lambda near_one: np.prod(near_one, 1), "any": lambda a: np.any(a > 3, 1),
+        "all": lambda a: np.all(a < 3, 0),
         "count_nonzero": lambda x: np.count_nonzero(x), "nansum": lambda gaps: np.nansum(gaps),
         "nanmean": lambda gaps: np.nanmean(gaps), "average": lambda unit, positive: np.average(unit, weights=positive),
         **each(of_x, np, "diff gradient"), "convolve": lambda x, taps: np.convolve(x, taps),
@@ -114,8 +120,8 @@ FUNCTIONS: dict[str, dict[str, Callable[..., Any]]] = {
         "bincount": lambda ids: np.bincount(ids), "bincount, weighted": lambda ids, unit: np.bincount(ids, unit),
     },
     "Writes and masks": {
-        "y[::2] = v": lambda x, y: written(x, slice(None, None, 2), y[1::2]), "y[order] = v": lambda x, order, y:
-            written(x, order, y),
+        "y[::2] = v": lambda x, y: written(x, slice(None, None, 2), y[1::2]),
+        "y[order] = v": lambda x, order, y: written(x, order, y),
         "y[mask] = 0": lambda x, mask: written(x, mask, 0), "add.at": at(np.add), "maximum.at": at(np.maximum),
         "minimum.at": at(np.minimum), "x[mask]": lambda x, mask: x[mask], "nonzero": lambda mask: np.nonzero(mask),
     },

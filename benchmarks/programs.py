@@ -85,7 +85,8 @@ def ode(batch: int, *widths: int) -> Model:
 
 
 ODES = {
-    "2-32-2, batch 1": ode(1, 2, 32, 2), "2-64-2, batch 16": ode(16, 2, 64, 2),
+    "2-32-2, batch 1": ode(1, 2, 32, 2), "2-32-2, batch 4": ode(4, 2, 32, 2),
+    "2-64-2, batch 16": ode(16, 2, 64, 2),
     "3-50-50-3, batch 20": ode(20, 3, 50, 50, 3),
 }  # fmt: skip
 
