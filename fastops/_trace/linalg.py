@@ -11,7 +11,7 @@ from fastops._graph.value import Value
 from fastops._ops import lapack, sums
 from fastops._support import checks, symbolic
 from fastops._trace import contractions, creating, statistics
-from fastops._trace.traced import FUNCTIONS, Array, Traced, alike, floats, implements, lift
+from fastops._trace.traced import FUNCTIONS, IS_NUMPY_1, Array, Traced, alike, floats, implements, lift
 
 Eigh, Slogdet = namedtuple("Eigh", "eigenvalues eigenvectors"), namedtuple("Slogdet", "sign logabsdet")
 QR, SVD = namedtuple("QR", "Q R"), namedtuple("SVD", "U S Vh")
@@ -91,10 +91,11 @@ def cholesky(a: Any, *, upper: bool = False) -> Array:
 @implements(np.linalg.solve)
 def solve(a: Any, b: Any) -> Array:
     a, b = map(Traced, floats([a, b]))
-    if b.ndim == 1:
-        return solve(a, b[:, None])[..., 0]
+    are_vectors = b.ndim == (a.ndim - 1 if IS_NUMPY_1 else 1)
+    b = b[..., None] if are_vectors else b
     batch = sums.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return Traced(lapack.solve(*(sums.broadcast(x.value, batch + x.shape[-2:]) for x in (a, b))))
+    y = Traced(lapack.solve(*(sums.broadcast(x.value, batch + x.shape[-2:]) for x in (a, b))))
+    return y[..., 0] if are_vectors else y
 
 
 @implements(np.linalg.svd)

@@ -14,7 +14,18 @@ from fastops._support.arrays import BOOL, FLOAT64, INT64
 from fastops._trace import hosts, selecting
 from fastops._trace.joining import not_negative
 from fastops._trace.statistics import as_float
-from fastops._trace.traced import FUNCTIONS, Array, Traced, active, alike, condition, floats, implements, lift
+from fastops._trace.traced import (
+    FUNCTIONS,
+    IS_NUMPY_1,
+    Array,
+    Traced,
+    active,
+    alike,
+    condition,
+    floats,
+    implements,
+    lift,
+)
 
 UniqueAll = namedtuple("UniqueAll", "values indices inverse_indices counts")
 UniqueCounts, UniqueInverse = (
@@ -200,7 +211,8 @@ def unique(
     is_first = np.append(True, differs & (values[:-1] == values[:-1]) if joins_nan else differs)[: flat.size]
     firsts, inverse = flatnonzero(is_first), np.zeros_like(order)
     inverse[order] = np.cumsum(is_first) - 1
-    found = _at(values, firsts), _at(order, firsts), inverse.reshape(x.shape), np.diff(firsts, append=flat.size)
+    inverse = inverse if IS_NUMPY_1 else inverse.reshape(x.shape)
+    found = _at(values, firsts), _at(order, firsts), inverse, np.diff(firsts, append=flat.size)
     chosen = [y for y, wanted in zip(found, (True, return_index, return_inverse, return_counts)) if wanted]
     return chosen[0] if len(chosen) == 1 else tuple(chosen)
 

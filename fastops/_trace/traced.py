@@ -43,6 +43,7 @@ METHODS = (
 )
 # The modules with the rules that most models never use. They are imported when a function is first not found.
 FURTHER_RULES = ("special", "joining", "summaries", "ordering", "linalg")
+IS_NUMPY_1 = np.__version__.startswith("1.")  # whose `solve` and `unique` have other rules for shapes
 SPARSE_PRODUCTS = ("_matmul_dispatch", "_mul_dispatch")  # SciPy's methods, since and before 1.13
 SCIPY_UFUNCS: dict[str, Callable[..., Any]] = {}  # by their names in scipy.special
 

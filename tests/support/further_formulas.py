@@ -35,7 +35,7 @@ def flat(*arrays):
 
 def svd(F, rng, x, y):
     u, s, vh = np.linalg.svd(a := oblong(rng, x), full_matrices=some(rng, [False, True]))
-    return flat(u[:, : s.size] ** 2, s, vh[: s.size] ** 2, np.linalg.svdvals(a), np.linalg.matrix_rank(a))
+    return flat(u[:, : s.size] ** 2, s, vh[: s.size] ** 2, np.linalg.svd(a, compute_uv=False), np.linalg.matrix_rank(a))
 
 
 def qr(F, rng, x, y):
@@ -173,14 +173,15 @@ STEPS = {
     "windows": lambda F, rng, x, y: sliding_window_view(z := filled(x), min(z.shape[-1], 3), -1),
     "meshgrid": lambda F, rng, x, y: np.multiply(*np.meshgrid(vector(x)[:5], np.linspace(np.sin(y).sum(), 2, 4))),
     "products": lambda F, rng, x, y: flat(
-        np.outer(v := vector(x)[:5], v), np.inner(a := square(rng, y), a), np.vdot(v, v), np.vecdot(a, a),
-        np.kron(v, v),
+        np.outer(v := vector(x)[:5], v), np.inner(a := square(rng, y), a), np.vdot(v, v), np.kron(v, v),
+        getattr(np, "vecdot", np.multiply)(a, a),
         np.tensordot(a, a, ([-1, -2], [-2, -1])), np.cross(a, np.sin(a))),
     "long_einsum": lambda F, rng, x, y: np.einsum(
         "ij,...jk,kk,k->...i", matrix(rng, x, 2, 3), square(rng, y), matrix(rng, y, 3, 3), matrix(rng, x, 1, 3)[0]),
-    "solve": lambda F, rng, x, y: flat(np.linalg.solve(a := square(rng, x), matrix(rng, y, 3, 2)), np.linalg.inv(a)),
+    "solve": lambda F, rng, x, y: flat(
+        np.linalg.solve(a := square(rng, x), matrix(rng, y, 3, 2)[None]), np.linalg.inv(a)),
     "det": lambda F, rng, x, y: flat(np.linalg.det(a := square(rng, x)), *np.linalg.slogdet(-a)),
-    "cholesky": lambda F, rng, x, y: np.linalg.cholesky(symmetric(rng, x), upper=some(rng, [False, True])),
+    "cholesky": lambda F, rng, x, y: np.linalg.cholesky(symmetric(rng, x)),
     "pinv": lambda F, rng, x, y: flat(np.linalg.pinv(a := oblong(rng, x)), np.linalg.norm(a, some(rng, [2, "nuc"]))),
     "lstsq": lambda F, rng, x, y: flat(
         *np.linalg.lstsq(a := oblong(rng, x), np.sin(a + y.sum())[:, some(rng, [0, ...])], None)),

@@ -158,6 +158,8 @@ def test_mistakes(function, error, message):
 
 @pytest.mark.parametrize("suffix", ["safetensors", "onnx"])
 def test_files_keep_loops_and_masks_with_free_sizes(tmp_path, rng, suffix):
+    if suffix == "onnx":
+        needs("onnx")
     cell = Cell(F.scan, F.cond, np.float32)
     model = Formula(lambda xs: (y := cell(xs), np.cumsum(y[y > 0])), cell=cell)
     fo.export(path := str(tmp_path / f"model.{suffix}"), model, np.ones((4, 3, 5), "f"), dynamic=[(0, 1)])

@@ -112,11 +112,15 @@ CASES = [
     (lambda x: (np.nanprod(x, 1), np.nancumsum(x), np.array_equal(x, x), np.array_equal(x[2], x)), TIED),
     (lambda x: (round(x.sum(), 2), *divmod(x, 0.3), x.ravel("F")), PLAIN),
     (lambda a: (np.linalg.matrix_rank(np.outer(a, a)), np.linalg.diagonal(a), np.linalg.multi_dot([a, a, a])), SQUARE),
+    (lambda a: (np.linalg.cholesky(a, upper=True), np.linalg.svdvals(a), np.linalg.solve(a[None], a[:1].T)), SQUARE),
 ]  # fmt: skip
+NEWER = {"unique_values", "nanvar", "trapezoid", "cumulative_sum", "unstack", "matrix_norm", "multi_dot", "svdvals"}
 
 
 @pytest.mark.parametrize(("function", "x"), CASES, ids=map(str, range(len(CASES))))
 def test_options_and_dtypes(function, x):
+    if np.lib.NumpyVersion(np.__version__) < "2.1.0" and NEWER & {*function.__code__.co_names}:
+        pytest.skip("this NumPy lacks a function")
     assert_like_numpy(function, x, tolerance=1e-11)
 
 
