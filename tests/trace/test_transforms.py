@@ -97,7 +97,7 @@ def test_a_custom_op_runs_once_in_each_call_and_has_its_gradient(rng, dtype):
 
     def forward(x, y, power=2):
         calls.append(type(x))
-        return np.abs(np.fft.fft(x)) ** 0 * x**power * y
+        return np.abs(np.fft.fft(x)).astype(x.dtype) ** 0 * x**power * y
 
     op = fo.custom_op(forward, lambda dy, out, x, y, power: (dy * power * x ** (power - 1) * y, None))
     f = fo.value_and_grad(lambda x, y: np.sin(op(2 * x, y, power=3)).sum(), (0, 1))
