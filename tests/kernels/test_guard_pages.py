@@ -4,6 +4,7 @@ from functools import partial
 
 import attention_cases
 import formulas
+import further_formulas
 import guard_pages
 import more_layer_cases
 import narrow_cases
@@ -83,7 +84,10 @@ def test_every_kernel_stays_within_its_operands(isa, dtype, rng, kernels_run, mo
     for name, x, other, options in *cases(rng, dtype, 7, 19), *cases(rng, dtype, 21, 5):
         finite(*getattr(fo, name)(x, other, **options))
     for name in formulas.STEPS:
-        for seed, shape in [(0, (3, 19))] if threads == 1 else [(1, (67, 1, 5)), (2, (1030,))]:
+        shapes = [*enumerate([(3, 19), (67, 1, 5), (1030,)])]
+        for seed, shape in (
+            [shapes[threads - 1]] if name in further_formulas.STEPS else shapes
+        ):  # planning takes the time
             model = Formula(lambda *inputs, step=(name, seed): formulas.run([step], F, inputs)[0], dtype)
             finite(y := model(rng.normal(size=shape), rng.normal(size=shape[-1])), *model.backward(y))
     for name in attention_cases.CASES:

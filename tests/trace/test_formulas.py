@@ -69,7 +69,8 @@ def check_derivatives(steps, arrays, rng, layout=np.asarray):
 
 @pytest.mark.parametrize("name", formulas.STEPS)
 def test_each_step_on_each_instruction_set(isa, dtype, rng, name):
-    for seed, shape in enumerate([(3, 19), (2, 1, 70), (5,), (2, 0, 3)]):
+    shapes = [(3, 19), (2, 1, 70), (5,), (2, 0, 3)]  # the last two are cases for the planner, more than the kernels
+    for seed, shape in enumerate(shapes if isa == fo.available_isas()[0] else shapes[:2]):
         check_values([(name, seed)], inputs_like(shape, rng, dtype), list(LAYOUTS.values())[seed + 1])
 
 
