@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -91,3 +92,8 @@ def write(tmp_path):
         return str(tmp_path / "model.onnx")
 
     return written
+
+
+def pytest_collection_finish():
+    """Each full collection of garbage would otherwise go through all that has been imported, and every test's item."""
+    gc.freeze()
