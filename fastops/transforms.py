@@ -271,7 +271,7 @@ class _CustomCall(UsersCall):
             raise NoDerivative(
                 f"{self.name} has no backward, but a gradient has reached it. Give it one, or F.detach it"
             )
-        seeds = [dy or sums.filled(y.shape, 0, y.dtype) for y, dy in zip(node.outputs, gradients)]
+        seeds = sums.or_zeros(gradients, node.outputs)
         return host.BACKWARD(*seeds, *node.outputs, *node.inputs, callee=self, like=node.inputs)
 
     def backward(self, wanted: Sequence[bool], *arrays: np.ndarray) -> list[np.ndarray | None]:

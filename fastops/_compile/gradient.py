@@ -59,7 +59,7 @@ def gradients_of_sum(y: Value, sources: Sequence[Value]) -> list[Value]:
         found = gradient(graph, [(y, None)], sources, earlier=sum(graph.enclosing, []))
     finally:
         graph.differentiates_again = before
-    return [dx or sums.filled(x.shape, 0, x.dtype) for x, dx in zip(sources, found)]
+    return sums.or_zeros(found, sources)
 
 
 class FusedTerm(Op):

@@ -147,8 +147,8 @@ class _Reversal:
 
     def derive(self) -> Gradients:
         inputs, attributes, graph = self.inputs, self.node.attributes, current()
-        firsts = [self.last_gradients[place] or _zeros(inputs.carries[place]) for place in self.carried]
-        firsts += [_zeros(inputs.shared[place]) for place in self.summed]
+        firsts = [self.last_gradients[place] or sums.zeros_like(inputs.carries[place]) for place in self.carried]
+        firsts += [sums.zeros_like(inputs.shared[place]) for place in self.summed]
         stacks = [*self.stacks.values(), *(dy for _, dy in self.seeded)]
         last, rows = loop(
             self.step, firsts, stacks, attributes["length"], not attributes["reverse"], self.node.inputs[0]
@@ -189,7 +189,7 @@ class _Reversal:
         graph.nodes[:] = [node for node in graph.nodes if saved.isdisjoint(node.outputs)]
         totals = [None] * len(self.carried) + [*carries[len(self.carried) :]] + [None] * len(self.stacked)
         results = [
-            ew.add(dx, total) if dx and total else dx or total or _zeros(x)
+            ew.add(dx, total) if dx and total else dx or total or sums.zeros_like(x)
             for x, dx, total in zip(sources, found, totals)
         ]
         return results[: len(carries)], [*results[len(carries) :], *factors]
@@ -220,10 +220,6 @@ def _thin_products(graph: Graph, dx: Value | None) -> tuple[list[Value], list[tu
 def _is_thin(node: Node) -> bool:
     _, right, bias = node.inputs[:3]
     return bias is None and node.attributes == {"scale": 1} and bool(right.shape[0] <= Target.STACKED_ROWS)
-
-
-def _zeros(like: Value) -> Value:
-    return sums.filled(like.shape, 0, like.dtype)
 
 
 def _drop_unread_stacks(graph: Graph) -> None:

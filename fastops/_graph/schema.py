@@ -12,6 +12,7 @@ from fastops._support.arrays import INT64, Shape
 from fastops._support.checks import Check
 
 MOST_AXES = 32  # as in NumPy 1
+MOST_NESTED_LOOPS = 16  # in a trace and in a file
 
 
 class Input(NamedTuple):

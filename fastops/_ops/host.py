@@ -76,10 +76,7 @@ LOG: ContextVar[Log] = ContextVar("the log of the call that is running")
 
 
 class Unforeseen(Exception):
-    """The results of the node with this number are not what the plan was made for."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
+    """A node's results are not what the plan was made for. The log has them."""
 
 
 class Callee:
@@ -156,7 +153,7 @@ def _run(callee: Callee, count: int, *arrays: np.ndarray) -> None:
     log.results.setdefault(callee.number, results)
     if results.kinds != callee.kinds or any([x.shape != y.shape for x, y in zip(results.arrays, outputs)]):
         if earlier is None or (results.kinds, results.sizes) == (earlier.kinds, earlier.sizes):
-            raise Unforeseen(callee.number)
+            raise Unforeseen
         before, now = ([f"{x.dtype} {x.shape}" for x in each.arrays] for each in (earlier, results))
         raise ValueError(f"{callee.name}: in a loop it must return the same shapes each time; got {before}, then {now}")
     with np.errstate(over="ignore"):

@@ -52,7 +52,7 @@ class Lapack(Host):
             raise np.linalg.LinAlgError(f"np.linalg.{self.name}: {error}") from None
 
     def vjp(self, node: Node, wanted: Sequence[bool], *gradients: Value | None) -> Gradients:
-        seeds = [dy or sums.filled(y.shape, 0, y.dtype) for y, dy in zip(node.outputs, gradients)]
+        seeds = sums.or_zeros(gradients, node.outputs)
         found = self._gradient(*seeds, *node.outputs, *node.inputs)
         return [found] if isinstance(found, Value) else found
 

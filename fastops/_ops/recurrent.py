@@ -117,7 +117,7 @@ class Recurrence(Op):
 
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value | None, d_cell: Value | None) -> Gradients:
         walk, (y, _, h_before, kept) = Walk(**node.attributes), node.outputs
-        dy = dy or sums.filled(y.shape, 0, y.dtype)
+        dy = dy or sums.zeros_like(y)
         dx, d_sums, *d_first = RECURRENCE_GRAD(dy, d_cell, node.inputs[1], h_before, kept, walk=walk)
         d_sums = dx if walk.kind == "lstm" else d_sums
         d_weight = product(swap_last_two(as_matrix(d_sums)), as_matrix(h_before))

@@ -1,6 +1,6 @@
 """Broadcasting and summing, of which each is the other's gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
 import numpy as np
@@ -106,6 +106,15 @@ broadcast, sum_over = Broadcast(), Sum("sum")
 
 def filled(shape: Shape, number: float, dtype: np.dtype) -> Value:
     return broadcast(current().number(number, dtype), shape)
+
+
+def zeros_like(x: Value) -> Value:
+    return filled(x.shape, 0, x.dtype)
+
+
+def or_zeros(gradients: Iterable[Value | None], values: Iterable[Value]) -> list[Value]:
+    """The gradient of each value, with zeros where it has none."""
+    return [dx or zeros_like(x) for dx, x in zip(gradients, values)]
 
 
 def reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:

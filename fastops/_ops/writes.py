@@ -63,7 +63,7 @@ class Update(Op):
     def vjp(self, node: Node, wanted: Sequence[bool], dy: Value) -> Gradients:
         part, windows = node.inputs[1], node.attributes["windows"]
         d_part = COPY(inside(dy, windows)) if all(wanted) else inside(dy, windows)  # so that dy is spent
-        return [self(dy, sums.filled(part.shape, 0, part.dtype), windows), d_part]
+        return [self(dy, sums.zeros_like(part), windows), d_part]
 
     def lower(self, b: Lowering, node: Node, x: Buffer, part: Buffer) -> Buffer:
         target = y = _writable(b, x, x.order, part)

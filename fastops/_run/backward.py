@@ -109,7 +109,7 @@ class Backwards:
         seeded, stores = [seed is not None for seed in given], {}
         graph, seeds, gradients = self._derive(seeded, [*filter(None, inputs), *trained.values()])
         with graph.building():
-            results = [x and (gradients[x] or sums.filled(x.shape, 0, x.dtype)) for x in inputs]
+            results = [x and (gradients[x] or sums.zeros_like(x)) for x in inputs]
             for parameter, value in trained.items():
                 if (total := gradients[value]) is not None:
                     if accumulate and parameter._grad is not None:

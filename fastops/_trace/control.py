@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastops._compile.loops import loop
+from fastops._graph.schema import MOST_NESTED_LOOPS
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
 from fastops._ops import sums
@@ -16,8 +17,6 @@ from fastops._support.arrays import BOOL, INT64
 from fastops._trace import structure, traced
 from fastops._trace.structure import Structure
 from fastops._trace.traced import Traced, active
-
-MOST_NESTED = 16
 
 
 def is_leaf(x: Any) -> bool:
@@ -71,8 +70,8 @@ def _outline(form: Structure) -> Any:
 @contextmanager
 def in_body() -> Iterator[None]:
     tracer = active()
-    if tracer.bodies >= MOST_NESTED:
-        raise ValueError(f"F.scan and F.cond nest at most {MOST_NESTED} deep")
+    if tracer.bodies >= MOST_NESTED_LOOPS:
+        raise ValueError(f"F.scan and F.cond nest at most {MOST_NESTED_LOOPS} deep")
     outer, tracer.scope = tracer.scope, (scope := object())
     tracer.open_scopes.add(scope)
     try:

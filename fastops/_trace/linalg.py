@@ -57,8 +57,7 @@ def cross(a: Any, b: Any, *, axis: Any = -1) -> Array:
 @implements("np.linalg.vector_norm")
 def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Array:
     axes = checks.axes(axis, x.shape)
-    moved, kept = np.moveaxis(x, axes, range(-len(axes), 0)), x.ndim - len(axes)
-    y = statistics.norm(moved.reshape((*moved.shape[:kept], prod(moved.shape[kept:]))), ord, -1)
+    y = statistics.norm(statistics.as_rows(x, axes), ord, -1)
     return y.reshape(sums.reduced_shape(x.shape, axes, keepdims))
 
 
@@ -122,12 +121,16 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = 1e-1
     return _run(lapack.pinv, a, rcond=checks.non_negative("rcond", float(rcond)))
 
 
+def _rank(singular: Array, rtol: Any) -> Array:
+    return (singular > singular[..., :1] * lift(rtol)[..., None]).sum(-1)
+
+
 @implements(np.linalg.matrix_rank)
 def matrix_rank(a: Any, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Array:
     a = np.atleast_2d(statistics.as_float(a))
     singular = _run(lapack.svdvals, a)
     if tol is None:
-        return (singular > singular[..., :1] * lift(_rounding(a) if rtol is None else rtol)[..., None]).sum(-1)
+        return _rank(singular, _rounding(a) if rtol is None else rtol)
     return (singular > lift(tol)[..., None]).sum(-1)
 
 
@@ -153,7 +156,8 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Array, ...]:
     if a.ndim != 2 or b.ndim not in (1, 2) or not symbolic.agree(a.shape[0], b.shape[0]):
         raise ValueError(f"shapes {a.shape} and {b.shape} do not fit a system of equations")
     rcond = _rounding(a) if rcond is None else rcond if rcond >= 0 else np.finfo(a.dtype).eps
-    x, rank = pinv(a, rcond) @ b, matrix_rank(a, rtol=rcond)
+    x, singular = pinv(a, rcond) @ b, _run(lapack.svdvals, a)
+    rank = _rank(singular, rcond)
     residuals = np.atleast_1d(np.square(a @ x - b).sum(0))
     has_residuals = (rank == a.shape[1]) & (rank < a.shape[0])
-    return x, residuals[np.broadcast_to(has_residuals, residuals.shape)], rank, _run(lapack.svdvals, a)
+    return x, residuals[np.broadcast_to(has_residuals, residuals.shape)], rank, singular

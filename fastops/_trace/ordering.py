@@ -2,7 +2,7 @@
 
 from collections import namedtuple
 from functools import partial
-from math import nan, prod
+from math import nan
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from fastops._support import checks, symbolic
 from fastops._support.arrays import BOOL, FLOAT64, INT64
 from fastops._trace import hosts, selecting
 from fastops._trace.joining import not_negative
-from fastops._trace.statistics import as_float
+from fastops._trace.statistics import as_float, as_rows
 from fastops._trace.traced import (
     FUNCTIONS,
     IS_NUMPY_1,
@@ -129,8 +129,7 @@ def _sorted_rows(x: Any, axis: Any) -> tuple[Any, tuple[int, ...]]:
     """With these axes as the last one; and their numbers."""
     x = as_float(x)
     axes = checks.axes(axis, x.shape)
-    moved, kept = np.moveaxis(x, axes, range(-len(axes), 0)), x.ndim - len(axes)
-    rows = moved.reshape((*moved.shape[:kept], prod(moved.shape[kept:])))
+    rows = as_rows(x, axes)
     if symbolic.same(rows.shape[-1], 0):
         return np.full_like(rows, nan, shape=(*rows.shape[:-1], 1)), axes
     return sort(rows), axes

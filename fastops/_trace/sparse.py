@@ -14,7 +14,7 @@ from fastops._ops import shapes
 from fastops._support import checks, symbolic
 from fastops._support.arrays import INT64
 from fastops._trace.structure import Composite
-from fastops._trace.traced import Traced, UntraceableAttribute, active, as_dtype, float_dtype, operand
+from fastops._trace.traced import ONLY_MULTIPLIED, Traced, UntraceableAttribute, active, as_dtype, float_dtype, operand
 
 
 class Sparse(Composite):
@@ -78,7 +78,7 @@ class Sparse(Composite):
         return matmul(*inputs) if ufunc is np.matmul and not options else self.__array__()
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError("a sparse matrix can only be multiplied, as in A @ x, x @ A, FC and F.linear")
+        raise TypeError(ONLY_MULTIPLIED)
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = __getitem__ = __array__
 

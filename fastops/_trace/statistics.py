@@ -1,7 +1,7 @@
 """NumPy's reductions in a trace."""
 
 from functools import partial
-from math import inf
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,12 @@ from fastops._trace.traced import FUNCTIONS, Array, Traced, alike, floats, imple
 
 def _axes(axis: Any, x: Traced) -> tuple[int, ...]:
     return tuple(sorted(checks.axes(axis, x.shape)))
+
+
+def as_rows(x: Any, axes: tuple[int, ...]) -> Any:
+    """With these axes merged into one, which comes last."""
+    moved, kept = np.moveaxis(x, axes, range(-len(axes), 0)), x.ndim - len(axes)
+    return moved.reshape((*moved.shape[:kept], prod(moved.shape[kept:])))
 
 
 def in_dtype(x: Any, dtype: Any) -> Any:

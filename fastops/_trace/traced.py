@@ -43,6 +43,7 @@ METHODS = (
 )
 # The modules with the rules that most models never use. They are imported when a function is first not found.
 FURTHER_RULES = ("special", "joining", "summaries", "ordering", "linalg")
+ONLY_MULTIPLIED = "a sparse matrix can only be multiplied, as in A @ x, x @ A, FC and F.linear"
 IS_NUMPY_1 = np.__version__.startswith("1.")  # whose `solve` and `unique` have other rules for shapes
 SPARSE_PRODUCTS = ("_matmul_dispatch", "_mul_dispatch")  # SciPy's methods, since and before 1.13
 SCIPY_UFUNCS: dict[str, Callable[..., Any]] = {}  # by their names in scipy.special
@@ -478,7 +479,7 @@ def operand(x: Any, name: str = "an operand") -> Traced | np.ndarray:
         stacked = shapes.concatenate(*(shapes.reshape(part.value, (1, *part.shape)) for part in parts), axis=0)
         return Traced(stacked)
     if isinstance(x, Composite) or checks.is_sparse(x):
-        raise TypeError("a sparse matrix can only be multiplied, as in A @ x, x @ A, FC and F.linear")
+        raise TypeError(ONLY_MULTIPLIED)
     return checks.real_array(name, x)
 
 

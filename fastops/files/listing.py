@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastops._graph.schema import MOST_NESTED_LOOPS
+
 MOST_NODES = 200_000  # of a file; a transformer of a hundred layers has some 20,000
-MOST_NESTED_LOOPS = 16
 ROLES = ("parameter", "fixed parameter", "buffer", "constant")  # a fixed one has requires_grad=False
 
 # A loop's body lies between two steps. The first gives its carries and rows, and the second takes its results.

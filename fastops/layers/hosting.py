@@ -136,7 +136,7 @@ class _LayerCall(UsersCall):
         return self.results_of(result, lambda x: not tuples.holds_arrays(x) and not isinstance(x, dict))
 
     def vjp(self, node: Node, wanted: Sequence[bool], *gradients: Value | None) -> Gradients:
-        seeds = [dy or sums.filled(y.shape, 0, y.dtype) for y, dy in zip(node.outputs, gradients)]
+        seeds = sums.or_zeros(gradients, node.outputs)
         return host.BACKWARD(*seeds, callee=self, like=node.inputs)
 
     def backward(self, wanted: Sequence[bool], *gradients: np.ndarray) -> list[np.ndarray | None]:
