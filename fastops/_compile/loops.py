@@ -57,22 +57,14 @@ class Loop(Op):
     ) -> tuple[Sequence[Value], Sequence[Value]]:  # fmt: skip
         """The last carries, and the stacked results. All that goes in or comes out must have the kernels' dtypes."""
         graph = current()
-        own = [Value(x.shape, x.dtype) for x in carries], [Value(x.shape[1:], x.dtype) for x in stacks]
-        nodes: list[Node] = []
-        try:
-            with graph.apart() as nodes:
-                new, rows = step(*own)
-        except BaseException:  # a trace that ends in the body runs as much of one iteration as it has
-            firsts = [_first_row(x) for x in stacks]
-            graph.copy_nodes(nodes, dict(zip([*own[0], *own[1]], [*carries, *firsts])))
-            raise
-        body, shared = _closed(graph, [*own[0], *own[1]], nodes, [*new, *rows])
+        body, shared = _traced_body(graph, step, carries, stacks)
+        count = len(body.results)
         if not graph.for_file:
             costly = [y for node in body.nodes if not _is_cheap(node) for y in node.outputs]
             body.results += (*body.parameters[: len(carries)], *costly)
         attributes = dict(body=body, carries=len(carries), stacks=len(stacks), length=length, reverse=reverse)
         outputs = graph.add(self, (when, *carries, *stacks, *shared), attributes)
-        return outputs[: len(carries)], outputs[len(carries) : len(carries) + len(rows)]
+        return outputs[: len(carries)], outputs[len(carries) : count]
 
     def infer(self, *inputs: Any, body: Body, carries: int, stacks: int, length: int, reverse: bool) -> Sequence[Value]:
         for old, new in zip(body.parameters[:carries], body.results):
@@ -101,7 +93,57 @@ class Loop(Op):
             return _lower(b, node, when, parts_of(node, inputs), needed)
 
 
-loop = Loop()
+class While(Loop):
+    """Repeats while its first carry, an int64, is not 0. It has no stacks, and so no gradient."""
+
+    name = "while"
+
+    def __call__(self, step: Step, carries: Sequence[Value]) -> Sequence[Value]:  # type: ignore[override]
+        body, shared = _traced_body(graph := current(), step, carries, ())
+        attributes = dict(body=body, carries=len(carries), stacks=0, length=0, reverse=False)
+        return graph.add(self, (None, *carries, *shared), attributes)
+
+    def vjp(self, node: Node, wanted: Sequence[bool], *gradients: Value | None) -> Gradients:
+        raise TypeError("a loop that ends on a condition has no gradient inside another loop, or from a model file")
+
+    def lower(self, b: Lowering, node: Node, when: Buffer | None, *inputs: Buffer) -> list[Buffer | None]:
+        body, given, layers = node.attributes["body"], parts_of(node, inputs), b.layers
+        parameters, (nodes, live) = (
+            parts_of(node, body.parameters),
+            _live_part(node, [True, *map(b.needed.__contains__, node.outputs[1:])]),
+        )
+        with b.inside():
+            carries = {place: b.temp_like(given.carries[place]) for place in live}
+            for place, x in carries.items():
+                moves.copy(b, given.carries[place], x)
+            emitted, own = control.Loop(b, None, carries[0]), {parameters.carries[at]: x for at, x in carries.items()}
+            inside = Compilation(b.graph, dict(zip(parameters.shared, given.shared)) | own, b=b)
+            inside.lower(nodes, [body.results[place] for place in live])
+            b.layers, storages = layers, {x.storage for x in carries.values()}
+            new = [inside.buffer(body.results[place]) for place in live]
+            new = [moves.copy_of(b, y) if y.storage in storages else y for y in new]  # two may change places
+            for y, x in zip(new, carries.values()):
+                moves.copy(b, y, x)
+            emitted.close()
+        return [carries.get(place) for place in range(len(node.outputs))]
+
+
+loop, while_loop = Loop(), While()
+
+
+def _traced_body(
+    graph: Graph, step: Step, carries: Sequence[Value], stacks: Sequence[Value]
+) -> tuple[Body, list[Value]]:
+    own = [Value(x.shape, x.dtype) for x in carries], [Value(x.shape[1:], x.dtype) for x in stacks]
+    nodes: list[Node] = []
+    try:
+        with graph.apart() as nodes:
+            new, rows = step(*own)
+    except BaseException:  # a trace that ends in the body runs as much of one iteration as it has
+        firsts = [_first_row(x) for x in stacks]
+        graph.copy_nodes(nodes, dict(zip([*own[0], *own[1]], [*carries, *firsts])))
+        raise
+    return _closed(graph, [*own[0], *own[1]], nodes, [*new, *rows])
 
 
 def _first_row(stack: Value) -> Value:

@@ -1,5 +1,6 @@
 # A pipeline in the form that C runs.
 
+from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
 from cpython.tuple cimport PyTuple_Check
 
@@ -10,6 +11,7 @@ cdef extern from "fastops/stream.h":
         FO_MAX_WORDS
         FO_MAX_THREADS
         FO_FAULT_SLOT
+        FO_POLL
     ctypedef struct fo_argument:
         int64_t word
         int32_t size, slot
@@ -151,6 +153,8 @@ cdef int call_host(void *context, int64_t number) noexcept with gil:
     cdef HostCalls calls = <HostCalls>context
     cdef list arrays = []
     try:
+        if number == FO_POLL:
+            return PyErr_CheckSignals()
         function, places = calls.hosts[number]
         for cursor, layout in places:
             arrays.append((<Layout>layout).at(calls.sizes).view(calls.cursors[<Py_ssize_t>cursor]))
@@ -273,7 +277,7 @@ cdef class Executable:
             at += 1
         self.copy_restored(<char *>(slots + slot_count), False)
         cdef HostCalls calls = None
-        if code.hosts:
+        if code.is_controlled:
             calls = HostCalls.__new__(HostCalls)
             calls.hosts, calls.cursors, calls.sizes = code.hosts, slots + at, sizes
         cdef fo_job job = fo_job(code.pipeline, code.count, slots, sizes, self.threads, self.most_threads, self.cycles,

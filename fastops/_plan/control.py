@@ -10,7 +10,7 @@ from typing import Any
 from fastops._plan.buffer import CURSOR, FAULT, Buffer, Storage
 from fastops._plan.builder import Builder
 from fastops._plan.pipeline import Planned
-from fastops._plan.program import Call, HostCall
+from fastops._plan.program import ENDLESS, Call, HostCall
 from fastops._plan.registry import Kernel, Kind
 from fastops._support.arrays import FLOAT32, FLOAT64, INT64
 
@@ -53,11 +53,12 @@ def call_host(b: Builder, name: str, function: Callable[..., object], buffers: S
 
 
 class Loop:
-    """All that is emitted until `close` runs `count` times, or not at all if the int64 `when` is 0."""
+    """All that is emitted until `close` runs `count` times, or without end, while the int64 `when` is not 0."""
 
-    def __init__(self, b: Builder, count: int, when: Buffer | None, reverse: bool) -> None:
-        self._b, self._count, self._reverse = b, count, reverse
-        self._head = _call(b, Kind.LOOP, "loop", ("{} if taken" if when else "{}", count), count=count, when=when)
+    def __init__(self, b: Builder, count: int | None, when: Buffer | None, reverse: bool = False) -> None:
+        self._b, self._count, self._reverse = b, 1 if count is None else count, reverse
+        detail = ("while it goes on",) if count is None else ("{} if taken" if when else "{}", count)
+        self._head = _call(b, Kind.LOOP, "loop", detail, count=ENDLESS if count is None else count, when=when)
         self._first, self._cursors = len(b.calls), list[Call]()
 
     def row(self, stack: Buffer, alternates: bool = False, storage: Storage | None = None) -> Buffer:

@@ -32,6 +32,9 @@ class HostCall(NamedTuple):
     buffers: Sequence[Buffer]
 
 
+ENDLESS = 2**63 - 1  # the count of a loop that only its flag ends
+
+
 class Call:
     """A primitive whose temporaries have no place yet. `scratch` is for all threads, `scratch_stride` bytes each."""
 
@@ -89,6 +92,7 @@ class Program(native.Executable):
         self._arrays: list[np.ndarray] = []  # it holds their addresses, so it keeps them alive
         self.written: list[np.ndarray] = []  # those of them that it changes
         written_before_check, loops, is_checking = 0, list[int](), False  # the waves at which open loops began
+        may_stop = False
         for wave, call in zip(waves, calls):
             for storage, writes in call.uses:
                 if storage.slot is None:
@@ -107,6 +111,8 @@ class Program(native.Executable):
                 lifetimes[call.scratch] = wave, wave
             if call.kernel.kind is Kind.LOOP:
                 loops.append(wave)
+                if call.arguments["count"] is ENDLESS:  # Ctrl-C may stop it
+                    written_before_check, is_checking, may_stop = len(self.written), True, True
             elif call.kernel.kind is Kind.REPEAT:  # what a loop takes from before, each of its iterations needs
                 begin = loops.pop()
                 lifetimes.update({x: (first, wave) for x, (first, last) in lifetimes.items() if first <= begin <= last})
@@ -125,7 +131,7 @@ class Program(native.Executable):
         called = tuple((call, tuple((places[x.storage], _layout(x, tape)) for x in xs)) for call, xs in hosts)
         restored = tuple({id(array): array for array in self.written[:written_before_check]}.values())
         super().__init__(encoded, figures, input_count, layouts, restored, tape, len(cursors), called)
-        self.may_fail = bool(checks or hosts)
+        self.may_fail = bool(checks or hosts or may_stop)
         self.planned, self.checks = [call.primitive for call in calls], checks
         self._described: tuple[bytes, Pipeline] | None = None  # for the words that were last asked about
         tables = sum(array.nbytes for array in self._arrays if array.flags.owndata and array.dtype.kind == "i")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastops._compile.loops import loop
+from fastops._compile.loops import loop, while_loop
 from fastops._graph.schema import MOST_NESTED_LOOPS
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
@@ -98,6 +98,18 @@ def scan(body: Callable[[Any, Any], Any], carry: Any, xs: Any, length: Any, reve
 
     last, ys = loop(step, first.values, stacks.values, length, reverse)
     return first.around(last), results[0].around(ys)
+
+
+def repeat(body: Callable[[list[Any]], list[Any]], carries: list[Any]) -> list[Traced]:
+    """Runs `carries = body(carries)` while the first of them, an int64, is not 0."""
+    first = Tree(carries)
+
+    def step(own: Sequence[Value], _: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
+        with in_body():
+            (new := Tree(body(first.around(own)))).check_like(first, "a loop's carries before and after its body")
+            return new.values, []
+
+    return first.around(while_loop(step, first.values))
 
 
 def length_of(shapes: Sequence[tuple[int, ...]], length: Any) -> int:

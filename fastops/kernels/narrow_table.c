@@ -36,6 +36,7 @@ static const fo_kernel KERNELS[] = {
     ENTRY(quantise),
     ENTRY(quantise_filter),
     ENTRY(sample_ranges),
+    ENTRY(take_rows),
 #else
     ENTRY(conv_filter_grad),   ENTRY(round_pairs),
 #endif

@@ -173,3 +173,22 @@ KERNEL(quantise_filter, {
     }
     vstore(p->scales + column, scale + scale * (lane_sums(along) / vmax(lane_sums(squares), vset(1))));
 }
+
+// y = table[indices], for a table whose rows are a filter's columns, each in a panel of its own.
+KERNEL(take_rows, {
+    const word *words;
+    const real *scales, *balance; // for each row; and absent, or for each of its `width` elements
+    const dim *indices;
+    real *y;
+    dim count, width, block;
+}) {
+    const span s = block_of(task, p->block, p->count);
+    const dim width = p->width, pitch = round_up(width, GROUP_STEPS);
+    for (dim i = s.start; i < s.end; i++) {
+        const int8_t *restrict row = (const int8_t *)p->words + p->indices[i] * pitch;
+        const real scale = p->scales[p->indices[i]];
+        real *restrict y = p->y + i * width;
+        for (dim j = 0; j < width; j++) y[j] = row[j] * scale;
+        for (dim j = 0; p->balance && j < width; j++) y[j] *= p->balance[j];
+    }
+}

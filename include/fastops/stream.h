@@ -39,6 +39,8 @@ typedef struct {
     double skipped; // see fo_skipped
 } fo_measure;
 
+#define FO_POLL (-1) // the number with which an endless loop calls the host, for its signal handlers
+
 // One run of a pipeline.
 typedef struct {
     const fo_primitive *pipeline;
