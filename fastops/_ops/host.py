@@ -3,6 +3,8 @@
 Only running some of them tells the shapes of their results. A plan is made for the shapes that were seen, and such a
 node *checks* them: if they differ it raises `Unforeseen`, which undoes the run. `_run/learning.py` then finds another
 plan, and runs that from the start. The call's `Log` keeps each result, so that no node's Python runs twice.
+
+A node that is a *cut* also gives all values that later code reads, so no kernel runs twice: see files/onnx/cuts.py.
 """
 
 from collections.abc import Hashable, Sequence
@@ -67,6 +69,7 @@ class Log:
     def __init__(self, arguments: Sequence[Any]) -> None:
         self.arguments = arguments
         self.results: dict[int, Results] = {}  # by each node's number
+        self.is_cut = False  # so later calls gain nothing from a forecast
         self.handovers: dict[int, Any] = {}  # what a NumPy layer's forward leaves for its backward, by the same
         self.accumulates = False  # the backward that is running
         self.unreached: set[object] = set()  # the Parameters that a NumPy layer has left without a gradient
@@ -85,6 +88,7 @@ class Callee:
     name = ""  # in messages
     number = 0  # among the trace's nodes of this kind
     kinds: Kinds | None = None  # that the plan is made for; None if the trace ends here, to find them out
+    is_cut = False  # only a probe runs it; in later plans it has no inputs, and gives what the log has
     repeats = False  # it is in a loop or a branch, so its logged results serve only for their shapes
 
     @property
@@ -151,6 +155,7 @@ def _run(callee: Callee, count: int, *arrays: np.ndarray) -> None:
     earlier = log.results.get(callee.number)
     results = callee(*arrays[:count]) if earlier is None or callee.repeats else callee.replay(earlier)
     log.results.setdefault(callee.number, results)
+    log.is_cut |= callee.is_cut
     if results.kinds != callee.kinds or any([x.shape != y.shape for x, y in zip(results.arrays, outputs)]):
         if earlier is None or (results.kinds, results.sizes) == (earlier.kinds, earlier.sizes):
             raise Unforeseen

@@ -97,7 +97,7 @@ class Probe(Plan):
         finally:
             LOG.reset(token)
         forecast.was_right = outcome == first_guess or not first_guess
-        forecast.note(words, outcome)
+        forecast.note(words, [] if log.is_cut else outcome)
         log.arguments, log.results = (), {}
         return plan, outputs, log
 

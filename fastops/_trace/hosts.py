@@ -1,6 +1,7 @@
 """Adds the host nodes whose shapes must be learned; see _ops/host.py."""
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from fastops._support.symbolic import Size
 from fastops._trace import structure, traced
 from fastops._trace.traced import Operand, Traced, active
 
+LARGEST_LEARNED = 2**31 - 1  # from here on a number mostly stands for "to the end"
+
 
 class EndOfTrace(BaseException):
     """The trace has come to a node whose shapes nobody knows yet. Users' `except Exception` lets it pass."""
@@ -23,6 +26,9 @@ class EndOfTrace(BaseException):
 def learn(callee: Callee, inputs: Sequence[Value]) -> list[Traced]:
     """The node's results. A trace that is told nothing of them ends here."""
     tracer = active()
+    if cut := tracer.next_cut:
+        tracer.next_cut = None
+        return cut(callee, inputs)
     callee.number, callee.repeats = tracer.learned_count, tracer.bodies > 0
     tracer.learned_count += 1
     if callee.number >= len(tracer.foreseen):
@@ -51,6 +57,38 @@ def size_of(count: Value, example: int) -> int:
         host.size_of(count, size=(size := tracer.graph.new_size(example)))
         return size
     return learn(_Count(), [count])[0].shape[0]
+
+
+class _Numbers(Callee):
+    """Whole numbers become sizes, which a plan may take as symbolic. Their signs, and all others, are its form."""
+
+    name = "a shape"
+
+    def __call__(self, *arrays: np.ndarray) -> Results:
+        numbers = arrays[0].reshape(-1).tolist()
+        are_sizes = [abs(x) < LARGEST_LEARNED and x % 1 == 0 for x in numbers]
+        form = tuple([(x < 0) if is_size else repr(x) for x, is_size in zip(numbers, are_sizes)])
+        return Results(form, [np.empty((int(abs(x)), 0), INT64) for x in compress(numbers, are_sizes)])
+
+
+class _Flag(Callee):
+    name = "a condition"
+
+    def __call__(self, *arrays: np.ndarray) -> Results:
+        return Results(bool(arrays[0].item()), [])
+
+
+def flag_of(x: Traced) -> bool:
+    """The truth of a single number. Each outcome has plans of its own."""
+    learn(callee := _Flag(), [x.value])
+    return bool(callee.kinds and callee.kinds.form)
+
+
+def numbers_of(x: Traced) -> list[Any]:
+    """Its elements, in C's order."""
+    sizes, kind = iter(learn(callee := _Numbers(), [x.value])), float if x.dtype.kind == "f" else int
+    assert callee.kinds and isinstance(form := callee.kinds.form, tuple)
+    return [kind(each) if isinstance(each, str) else next(sizes).shape[0] * kind(1 - 2 * each) for each in form]
 
 
 class UsersCall(Callee):

@@ -66,6 +66,8 @@ class Tracer:
         self.made_here: dict[int, Any] = {}  # the layers that the traced code has constructed, by id
         self.foreseen: Sequence[tuple[Kinds, tuple[Shape, ...]]] = ()  # of each host node whose results are learned
         self.learned_count = 0  # of those nodes, so far
+        self.cuts: object = None  # the model that may cut the trace at them: a predictor's own, if it has no taps
+        self.next_cut: Callable[..., Any] | None = None  # what stands in for `learn` at the next one
 
     @property
     def bodies(self) -> int:

@@ -12,16 +12,8 @@ from fastops._ops import activations
 from fastops._support import checks, symbolic
 from fastops._trace.traced import Traced, floats
 from fastops.files.listing import Step
-from fastops.files.onnx.table import Array, Facts, lifted, operator, sizes
-
-# By ONNX's numbers for them. int32 is computed as int64.
-DTYPES: dict[int, np.dtype] = {
-    1: np.dtype("float32"),
-    11: np.dtype("float64"),
-    6: np.dtype("int32"),
-    7: np.dtype("int64"),
-    9: np.dtype(bool),
-}
+from fastops.files.onnx.elements import BOUNDS, DTYPES, MINIFLOATS, STRING, SUB_BYTE, UINT64
+from fastops.files.onnx.table import Array, Facts, arange, lifted, operator, sizes
 
 # fmt: off
 PLAIN: dict[str, Callable[..., Array]] = {
@@ -106,17 +98,38 @@ def power(base: Array, exponent: Array) -> Array:
 
 
 # `saturate` and `round_mode` are for 8-bit floats alone, to which nothing is cast.
-@operator("Cast", choices={"to": DTYPES})
+@operator("Cast", choices={"to": DTYPES.keys() - {*MINIFLOATS, *SUB_BYTE, STRING}})
 def cast(x: Array, to: Any, saturate: int = 1, round_mode: str = "up") -> Array:
-    dtype = DTYPES.get(to, to)
-    if x.dtype == np.int64 and dtype == np.int32:
-        return (x + 2**31) % 2**32 - 2**31
-    return x.astype(dtype)
+    """To an element type, or to a dtype. A narrow integer wraps around, and stays an int64."""
+    if to not in BOUNDS:
+        return x.astype(np.int64 if to == UINT64 else DTYPES.get(to, to))
+    (low, high), whole = BOUNDS[to], x.astype(np.int64)
+    return whole if x.dtype == bool or (x.dtype.kind == "f" and high > 2**16) else ((whole - low) & (high - low)) + low
 
 
-@operator("CastLike")
+@operator("CastLike")  # the reader makes it a Cast where it knows the type
 def cast_like(x: Array, like: Array, saturate: int = 1, round_mode: str = "up") -> Array:
-    return x if x.dtype == like.dtype else cast(x, like.dtype)
+    return x if x.dtype == like.dtype else cast(x, np.int64 if like.dtype.kind in "iu" else like.dtype)
+
+
+@operator("BitShift", choices={"direction": ("LEFT", "RIGHT")})
+def shift(x: Array, bits: Array, *, direction: str) -> Array:
+    return (np.left_shift if direction == "LEFT" else np.right_shift)(x.astype(np.int64), bits.astype(np.int64))
+
+
+@operator("Hardmax")
+def hardmax(x: Array, axis: int | None = None, *, opset: int) -> Array:
+    def first_largest(x: Array, axis: int) -> Array:
+        rows = np.moveaxis(x, axis, -1)
+        return np.moveaxis(arange(rows.shape[-1]) == np.argmax(rows, -1, keepdims=True), -1, axis).astype(x.dtype)
+
+    return _softmax(first_largest, x, axis, opset=opset)
+
+
+@operator("LpNormalization", choices={"p": (1, 2)})
+def normalised(x: Array, axis: int = -1, p: int = 2) -> Array:
+    norm = REDUCTIONS[f"ReduceL{p}"](x, (axis,), True)
+    return x / np.where(norm == 0, 1, norm)
 
 
 def _training(step: Step, facts: Facts) -> Iterator[str]:

@@ -121,14 +121,14 @@ class Emitter:
 
 
 class Loop:
-    """What is emitted until `close` is the body of ONNX's Loop."""
+    """What is emitted until `close` is the body of ONNX's Loop. Without a length, its first carry is its condition."""
 
     def __init__(
-        self, o: Emitter, when: str | None, firsts: list[str], dtypes: list[np.dtype], length: int, reverse: bool
+        self, o: Emitter, when: str | None, firsts: list[str], dtypes: list[np.dtype], length: Any, reverse: bool
     ) -> None:
         self._o, self._dtypes, self._length, self._reverse = o, dtypes, length, reverse
         taken = o.Cast(o.Reshape(when, (), allowzero=1), to=BOOL) if when else o.Constant(value=np.array(True))
-        self._inputs = [o.number(length, INT64), taken, *firsts]
+        self._inputs = [None if length is None else o.number(length, INT64), taken, *firsts]
         self._outside = len(o.nodes), dict(o._known)
         self._turn, self._goes_on, *self.carries = (unique("loop", o.taken) for _ in self._inputs)
 
@@ -139,7 +139,8 @@ class Loop:
     def close(self, carries: list[str], rows: list[tuple[str, tuple[Any, ...], np.dtype]]) -> list[str]:
         """Takes each row with its shape and dtype. Gives the last carries, and then the stacks."""
         o, (first, known) = self._o, self._outside
-        results = [(self._goes_on, BOOL), *zip(carries, self._dtypes), *((name, dtype) for name, _, dtype in rows)]
+        goes_on = self._goes_on if self._length is not None else o.Cast(o.Reshape(carries[0], (), allowzero=1), to=BOOL)
+        results = [(goes_on, BOOL), *zip(carries, self._dtypes), *((name, dtype) for name, _, dtype in rows)]
         outputs = [(o.Identity(name), dtype) for name, dtype in results]
         body, o._known = [o.nodes.pop(name) for name in list(o.nodes)[first:]], known
         inputs = [(self._turn, INT64), (self._goes_on, BOOL), *zip(self.carries, self._dtypes)]

@@ -1,295 +1,400 @@
 """Reads an ONNX file into a listing, and refuses in one message all that the table does not support."""
 
 import json
-import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
-from inspect import signature
-from math import prod
+from inspect import Parameter, Signature, signature
 from typing import Any
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from fastops._core import native
 from fastops._disk.source import Source
-from fastops._graph.schema import MOST_AXES
-from fastops._support.arrays import FLOAT32, aligned_copy, aligned_empty
+from fastops._plan.stored import StandIn, StoredWeights
+from fastops._support.arrays import FLOAT32, aligned_copy
 from fastops.files.listing import ROLES, Listing, Name, Port, Step, Tensor, unique
-from fastops.files.onnx import wire
-from fastops.files.onnx.arithmetic import DTYPES
-from fastops.files.onnx.functions import STANDARD, inlined, standard_opset
-from fastops.files.onnx.model import OF_SHAPES, OnnxModel
-from fastops.files.onnx.table import NEWEST_OPSET, OLDEST_OPSET, ROLES_KEY, RULES, Facts
+from fastops.files.onnx import interface, scopes, subgraphs, wire
+from fastops.files.onnx.dequantising import FOREIGN, REWRITES, Dequantiser
+from fastops.files.onnx.elements import BOUNDS, DTYPES, FLOAT, INT32, INT64, STRING
+from fastops.files.onnx.flow import Flow
+from fastops.files.onnx.ml import OF_STRINGS
+from fastops.files.onnx.model import OnnxModel, Strings
+from fastops.files.onnx.scopes import Graph, Node
+from fastops.files.onnx.table import ML, NEWEST_OPSET, OLDEST_OPSET, ROLES_KEY, RULES, Body, Facts, with_bodies
+from fastops.files.onnx.tensors import ArrayReader
 
 LARGEST_FILLED_BYTES = 1 << 30  # of all arrays that ConstantOfShape nodes make from constants; VGG-19's are 575 MB
 EARLY_OPERATORS = {"LayerNormalization": 17}  # ONNX Runtime's optimiser writes these in opsets before their first
+WITHOUT_SCHEMA = ("SimplifiedLayerNormalization",)  # and these in ONNX's own domain
+BLOCKED = "com.microsoft.nchwc"
 FIRST_IR_WITH_DEFAULTS = 4  # before it, every initializer was listed as an input
-# float16 and the small integers, by ONNX's numbers. Only a Cast may read them, since we would not round as they do.
-CAST_ONLY = {2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 10: "float16", 12: "uint32"}
-CONSTANT_FORMS = {"value": None, "value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
-DAMAGE = DecodeError, onnx.checker.ValidationError, EOFError, TypeError, LookupError, AttributeError, RuntimeError
+CONSTANT_FORMS = {"value": 0, "value_float": FLOAT, "value_floats": FLOAT, "value_int": INT64, "value_ints": INT64}
+CONSTANT_FORMS |= {"value_string": STRING, "value_strings": STRING}
+# On integers narrower than int32, the results of these wrap around.
+WRAPPING = {"Abs", "Add", "BitShift", "BitwiseNot", "Div", "Mul", "Neg", "Pow", "Sub"}
+ONLY_TYPES = {f"tensor({name.lower()})": number for name, number in onnx.TensorProto.DataType.items()}
+EMPTY_GRAPH = onnx.helper.make_attribute("", onnx.GraphProto(name="checked apart"))
+DAMAGE = (
+    DecodeError,
+    onnx.checker.ValidationError,
+    EOFError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    RuntimeError,
+    ArithmeticError,
+)
 
 
-def read(file: Source, path: str) -> OnnxModel:
+def read(file: Source | bytes, path: str | None) -> tuple[OnnxModel, interface.Interface]:
     try:
         return _Reader(file, path).model()
     except DAMAGE as error:
+        if isinstance(error, DecodeError) and "depth" in str(error).lower():
+            raise ValueError(scopes.TOO_DEEP) from None
         raise ValueError(f"it is not an ONNX model, or it is truncated or damaged: {error}") from None
     finally:
-        file.check_unchanged()
+        if isinstance(file, Source):
+            file.check_unchanged()
 
 
 @cache
-def _parameters(operator: str) -> frozenset[str]:
-    return frozenset(signature(RULES[operator].function).parameters)
+def _signature(operator: str) -> Signature:
+    return signature(RULES[operator].function)
+
+
+@cache
+def _result_sources(operator: str, opset: int) -> list[int | str]:
+    """For each output, the place of an input that has its element type; or else its one possible type's name."""
+    domain = ML[:-1] if operator.startswith(ML) else ""
+    if not onnx.defs.has(name := operator.removeprefix(ML), domain):
+        return []
+    schema = onnx.defs.get_schema(name, opset if onnx.defs.has(name, opset, domain) else NEWEST_OPSET, domain)
+    inputs = [each.type_str for each in schema.inputs]
+    return [inputs.index(y.type_str) if y.type_str in inputs else "".join(y.types) for y in schema.outputs]
+
+
+def _element_name(number: int) -> str:
+    return onnx.TensorProto.DataType.Name(number).lower()
 
 
 class _Reader:
-    def __init__(self, file: Source, path: str) -> None:
-        proto, self.left_out = wire.parse(file)
+    def __init__(self, file: Source | bytes, path: str | None) -> None:
+        proto, self.left_out = (onnx.ModelProto.FromString(file), {}) if isinstance(file, bytes) else wire.parse(file)
         if not proto.HasField("graph") or not proto.opset_import:
             raise DecodeError("it has no graph, or no opset")
-        self.graph, self.file, self.path = proto.graph, file, path
-        self.aligned: dict[int, np.ndarray] = {}  # by their ids, the arrays that a Parameter can take over
-        self.nodes = inlined(proto, standard_opset(proto, OLDEST_OPSET))
-        self.has_defaults = proto.ir_version >= FIRST_IR_WITH_DEFAULTS
+        self.proto, self.graph = proto, scopes.flattened(proto)
+        self.arrays = ArrayReader(None if isinstance(file, bytes) else file, path)
         roles = next((each.value for each in proto.metadata_props if each.key == ROLES_KEY), None)
         self.roles = None if roles is None else {name: x for name, x in json.loads(roles).items() if x in ROLES[:-1]}
-        self.folded: set[str] = set()  # the arrays whose values have been used while reading
         self.facts = Facts({}, {})
+        self.folded: set[str] = set()  # the arrays whose values have been used while reading
         self.learned: set[str] = set()  # the arrays that come from initializers
+        self.keys: dict[str, tuple[Any, ...]] = {}  # of the values that are a dict for each row
+        self.sequences: set[str] = set()  # the inputs and outputs that are lists
         self.unsupported: dict[str, None] = {}
-        self.readers: dict[str, set[str]] = {each.name: {"an output"} for each in self.graph.output}
-        for node, _ in self.nodes:
-            for name in node.input:
-                self.readers.setdefault(name, set()).add(node.op_type)
+        self.steps: list[Step] = []  # of the graph that is being read
+        self.opset = 0  # of the node that is
+        self.read, self.taken = set[str](), {"__metadata__"}
+        self.note_names(self.graph)
+        self.dequantiser = Dequantiser(self)
+
+    def note_names(self, graph: Graph) -> None:
+        self.read.update(graph.outputs)
+        self.taken.update(name for name, _ in (*graph.inputs, *graph.initializers))
+        for node in graph.nodes:
+            self.read.update(node.inputs)
+            self.taken.update(node.outputs)
+            for each in node.attributes.values():
+                if isinstance(each, Graph):
+                    self.note_names(each)
 
     def refuse(self, what: str) -> None:
         self.unsupported[what] = None
 
-    def model(self) -> OnnxModel:
-        graph = self.graph
-        if graph.sparse_initializer:
-            self.refuse("sparse initializers")
-        for each in *graph.value_info, *graph.input:
-            self.facts.ranks[each.name] = len(each.type.tensor_type.shape.dim)
-        for place, tensor in enumerate(graph.initializer):
-            self.keep(tensor.name, self.array(tensor, tensor.name, self.left_out.get(place)), learned=True)
-        inputs = [(each.name, self.port(each)) for each in graph.input if each.name not in self.learned]
-        outputs = [(each.name, self.port(each)) for each in graph.output]
-        steps = [step for node, opset in self.nodes if (step := self.step(node, opset))]
-        shaping = self.shaping(steps, dict(inputs))
+    def new_name(self, like: str) -> str:
+        return unique(like, self.taken)
+
+    def model(self) -> tuple[OnnxModel, interface.Interface]:
+        graph = self.proto.graph
+        steps = self.body(self.graph, self.left_out).steps
+        given = [each for each in graph.input if each.name not in self.learned]
+        inputs, outputs = ([(each.name, self.port(each)) for each in ports] for ports in (given, graph.output))
         if self.unsupported:
             raise ValueError(f"fastops does not support {'; '.join(self.unsupported)}. docs/onnx.md lists what it does")
-        tensors = self.tensors(steps, shaping)
+        listing = Listing(graph.name or "OnnxModel", FLOAT32, inputs, [*steps], outputs, {})
+        listing.check_references(self.facts.arrays)
+        tensors = self.tensors(listing, Flow(listing).shaping)
+        replaceable = self.learned - self.folded if self.proto.ir_version >= FIRST_IR_WITH_DEFAULTS else set()
+        optional = [
+            each
+            for each in graph.input
+            if each.name in replaceable and (each.name in tensors or each.name not in self.read)
+        ]
         floats = [*(port.dtype for _, port in inputs), *(each.array.dtype for each in tensors.values() if each.keys)]
-        dtype = max([FLOAT32, *(dtype for dtype in floats if dtype.kind == "f")])
+        listing.dtype = max([FLOAT32, *(dtype for dtype in floats if dtype.kind == "f")])
         names = [*(name for name, _ in inputs), *(name for step in steps for name in step.outputs if name)]
-        listing = Listing(graph.name or "OnnxModel", dtype, inputs, steps, outputs, dict(zip(names, names)))
-        optional = [each for each in graph.input if self.has_defaults and each.name in self.learned - self.folded]
-        ports = {each.name: self.port(each) for each in optional}
-        model = OnnxModel(listing, tensors, shaping, ports)
+        listing.taps.update(zip(names, names))
+        elements = {each.name: interface.element_of(each) for each in (*graph.input, *graph.output)}
+        strings = Strings((*self.arrays.strings,), frozenset(name for name in elements if elements[name] == STRING))
+        model = OnnxModel(listing, tensors, {each.name: self.port(each) for each in optional}, strings, self.sequences)
         shapes: list[Any] = [port.shape for _, port in inputs]
-        if not model._shaping_inputs and all(shape is not None and None not in shape for shape in shapes):
-            model._try_out(shapes)
-        return model
+        model._finish_loading(
+            shapes if not self.sequences and all(shape is not None and None not in shape for shape in shapes) else None
+        )
+        dtypes = {name: onnx.helper.tensor_dtype_to_np_dtype(element or FLOAT) for name, element in elements.items()}
+        takes, replaces, gives = ([*map(interface.node_arg, each)] for each in (given, optional, graph.output))
+        keys = {name: self.keys[name] for name, _ in outputs if name in self.keys}
+        return model, interface.Interface(takes, replaces, gives, dtypes, keys, interface.metadata_of(self.proto))
 
-    def dtype(self, number: int, name: str) -> np.dtype:
-        if number in CAST_ONLY and self.readers.get(name, set()) <= {"Cast"}:
-            return np.dtype(CAST_ONLY[number])
-        if number not in DTYPES:
-            self.refuse(f"tensors of {onnx.TensorProto.DataType.Name(number).lower()}")
-        return DTYPES.get(number, FLOAT32)
+    def dtype(self, element: int) -> np.dtype:
+        if element not in DTYPES:
+            self.refuse(f"tensors of {_element_name(element)}")
+        return DTYPES.get(element, FLOAT32)
 
     def port(self, info: onnx.ValueInfoProto) -> Port:
         kind, tensor = info.type.WhichOneof("value"), info.type.tensor_type
+        if kind == "sequence_type" and info.type.sequence_type.elem_type.HasField("tensor_type"):
+            self.sequences.add(info.name)
+            return Port(info.name, self.dtype(interface.element_of(info)), None)
         if kind != "tensor_type":
-            self.refuse(f"inputs and outputs of {kind or 'no stated type'}")
+            if info.name not in self.keys:
+                self.refuse(f"inputs and outputs of {kind or 'no stated type'}")
             return Port(info.name, FLOAT32, None)
         sizes = tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in tensor.shape.dim)
-        return Port(info.name, self.dtype(tensor.elem_type, info.name), sizes if tensor.HasField("shape") else None)
+        return Port(info.name, self.dtype(tensor.elem_type), sizes if tensor.HasField("shape") else None)
 
     def array(self, tensor: onnx.TensorProto, name: str, span: range | None = None) -> np.ndarray:
-        """`span` is where its raw data lie in the file, if it lacks them."""
-        dtype, shape = self.dtype(tensor.data_type, name), tuple(tensor.dims)
-        if len(shape) > MOST_AXES or min(shape, default=0) < 0:
-            raise ValueError(f"the file is damaged: tensor {name!r} has the shape {shape}")
-        if tensor.data_type not in DTYPES and tensor.data_type not in CAST_ONLY:
-            return np.zeros((), dtype)  # it has been refused
-        if tensor.data_location == tensor.EXTERNAL:
-            return self.external({entry.key: entry.value for entry in tensor.external_data}, dtype, shape)
-        if span is None:
-            return onnx.numpy_helper.to_array(tensor)
-        if len(span) != prod(shape) * dtype.itemsize:
-            raise ValueError(f"the file is damaged: tensor {name!r} has the shape {shape}, but {len(span):,} bytes")
-        return self.read_array(self.file, span.start, dtype, shape)
+        dtype = self.dtype(tensor.data_type)
+        return self.arrays.read(tensor, name, span) if tensor.data_type in DTYPES else np.zeros((), dtype)
 
-    def read_array(self, file: Source, start: int, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-        array = aligned_empty(shape, dtype).view()
-        native.read(file.fileno(), start, array.nbytes, array.reshape(-1).view(np.uint8), None)
-        self.aligned[id(array)] = array
-        return array
-
-    def external(self, entries: dict[str, str], dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-        """If the model is a link, as in Hugging Face's cache, the weights may link into the folder that it leads to."""
-        location, folder, offset = entries["location"], os.path.dirname(self.path), int(entries.get("offset", 0))
-        target, nbytes = os.path.realpath(os.path.join(folder, location)), prod(shape) * dtype.itemsize
-        homes = os.path.realpath(folder), os.path.dirname(os.path.realpath(self.path))
-        inside = any(os.path.commonpath([home, target]) == home for home in homes)
-        if os.path.isabs(location) or os.pardir in location.split("/") or not inside:
-            raise ValueError(f"its weight file {location!r} lies outside the model's folder")
-        if not os.path.isfile(target):
-            raise ValueError(f"its weight file {location!r} is missing")
-        if not 0 <= offset <= os.path.getsize(target) - nbytes or int(entries.get("length", nbytes)) != nbytes:
-            raise ValueError(f"its weight file {location!r} is truncated, or belongs to another model")
-        with Source(target) as file:
-            array = self.read_array(file, offset, dtype, shape)
-            file.check_unchanged()
-        return array
-
-    def keep(self, name: str, array: np.ndarray, learned: bool = False) -> None:
+    def keep(self, name: str, array: np.ndarray, element: int, learned: bool = False) -> None:
         if name in self.facts.arrays:
             raise ValueError(f"the file is damaged: the value {name!r} is made twice")
-        self.facts.arrays[name], self.facts.ranks[name] = array, array.ndim
+        self.facts.arrays[name], self.facts.types[name] = array, element
         if learned:
             self.learned.add(name)
 
-    def step(self, node: onnx.NodeProto, opset: int) -> Step | None:
-        """None if it is refused, or is only an array."""
-        name = node.op_type
-        if node.domain not in STANDARD or (name not in RULES and name != "Constant"):
-            self.refuse(name if node.domain in STANDARD else f"{node.domain}.{name}")
+    # Nodes.
+
+    def body(self, graph: Graph, left_out: dict[int, range]) -> Body:
+        if graph.is_sparse:
+            self.refuse("sparse initializers")
+        self.facts.types.update((name, info.type.tensor_type.elem_type) for name, info in graph.inputs)
+        for place, (name, tensor) in enumerate(graph.initializers):
+            self.keep(name, self.array(tensor, name, left_out.get(place)), tensor.data_type, learned=True)
+        outer, self.steps = self.steps, []
+        for node in graph.nodes:
+            self.add(node)
+        steps, self.steps = subgraphs.without_unread(self.steps, self.dequantiser.replaced, graph.outputs), outer
+        return Body(tuple([name for name, _ in graph.inputs]), tuple(steps), tuple(graph.outputs))
+
+    def add(self, node: Node) -> None:
+        name = f"{node.domain}.{node.operator}" if node.domain else node.operator
+        attributes = {key: self.attribute(key, each, node) for key, each in node.attributes.items()}
+        self.opset = max(node.opset, EARLY_OPERATORS.get(name, 0))
+        if node.domain == BLOCKED:
+            return self.refuse(
+                f"{BLOCKED}, whose weights ONNX Runtime laid out for one CPU, and which it does not write at the level "
+                "ORT_ENABLE_EXTENDED"
+            )
+        if name.startswith("fastops.") or (name not in RULES and name not in REWRITES and name != "Constant"):
+            return self.refuse(name)
+        if node.domain in ("", ML[:-1]) and name not in WITHOUT_SCHEMA and not self.fits_schema(node):
             return None
-        if not self.fits_schema(node, opset := max(opset, EARLY_OPERATORS.get(name, 0))):
-            return None
-        attributes = {each.name: self.attribute(each, node) for each in node.attribute}
-        outputs = tuple(each if each and each in self.readers else None for each in node.output)
-        step = Step(name, tuple(each or None for each in node.input), attributes, outputs, node.name or node.output[0])
-        if (is_array := self.is_array(step, node.output[0])) or name == "Dropout":
-            self.folded.update(node.input[0 if is_array else 2 :])
+        outputs = (
+            node.outputs[0] or None,
+            *(each if each and each in self.read else None for each in node.outputs[1:]),
+        )
+        step = Step(
+            name, tuple([each or None for each in node.inputs]), attributes, outputs, node.name or node.outputs[0]
+        )
+        if (is_array := self.is_array(step, node)) or name == "Dropout":
+            self.folded.update(node.inputs[0 if is_array else 2 :])
         if is_array:
             return None
-        for what in self.refusals(step, opset):
-            self.refuse(f"{name} with {what}")
-        asked = {"opset": opset, "outputs": len(outputs)}
-        attributes.update((key, each) for key, each in asked.items() if key in _parameters(name))
-        return step._replace(outputs=(node.output[0] or None, *outputs[1:]))
+        if unknown := [key for key in attributes if name in FOREIGN and key not in FOREIGN[name]]:
+            return self.refuse(f"{name} with {' and '.join(unknown)}")
+        if name == ML + "LabelEncoder":
+            attributes.setdefault("default_string", self.arrays.number_of("_Unused"))
+            attributes["tensor_types"] = {key: x.t.data_type for key, x in node.attributes.items()}
+        self.dequantiser.add(step)
+        return None
 
-    def fits_schema(self, node: onnx.NodeProto, opset: int) -> bool:
+    def append(self, step: Step) -> None:
+        """Of an operator that has a rule."""
+        name, types, asked = step.operator, self.facts.types, _signature(step.operator).parameters
+        inputs = [types.get(x, 0) for x in step.inputs]
+        if name == "Cast" and inputs == [STRING] == [step.attributes["to"]]:
+            return self.append(step._replace(operator="Identity", attributes={}))
+        if name == "NonZero":  # PyTorch's exports repeat it for each array that a mask indexes
+            earlier = next((each for each in self.steps if (each.operator, each.inputs) == (name, step.inputs)), None)
+            if earlier:
+                return self.append(step._replace(operator="Identity", inputs=earlier.outputs))
+        if name == "CastLike" and inputs[1] and inputs[0] != inputs[1]:
+            return self.append(step._replace(operator="Cast", inputs=step.inputs[:1], attributes={"to": inputs[1]}))
+        results = self.result_types(step, inputs)
+        types.update((y, element) for y, element in zip(step.outputs, results) if y)
+        known = {"opset": self.opset, "outputs": len(step.outputs), "types": (*inputs, results[0])}
+        step = step._replace(attributes={key: x for key, x in known.items() if key in asked} | step.attributes)
+        for what in self.refusals(step, inputs):
+            self.refuse(f"{name} with {what}")
+        if name == ML + "ZipMap":
+            texts, numbers = [*self.arrays.strings], step.attributes.get("classlabels_int64s")
+            self.keys[step.outputs[0]] = numbers or tuple([texts[at] for at in step.attributes["classlabels_strings"]])
+        elif name == "Identity" and step.inputs[0] in self.keys:
+            self.keys[step.outputs[0]] = self.keys[step.inputs[0]]
+        if name in WRAPPING and results[0] in BOUNDS and (results[0] != INT32 or name == "BitShift"):
+            self.steps.append(step._replace(outputs=(wide := self.new_name(step.label),)))
+            step = Step("Cast", (wide,), {"to": results[0]}, step.outputs, step.label)
+        self.steps += subgraphs.closed(step, self.facts.arrays, self.new_name)
+        return None
+
+    def result_types(self, step: Step, inputs: Sequence[int]) -> list[int]:
+        """0 where it is not known, which does for all but narrow integers and strings."""
+        bodies = [each for each in step.attributes.values() if isinstance(each, Body)]
+        if bodies:
+            return [*(self.facts.types.get(y, 0) for y in bodies[0].outputs[step.operator == "Loop" :]), 0]
+        gives = RULES[step.operator].gives
+        named = next((step.attributes[key] for key in ("to", "dtype", "output_datatype") if key in step.attributes), 0)
+        sources = _result_sources(step.operator, self.opset * (step.operator not in REWRITES)) or [""]
+        found = [[*inputs, 0, 0, 0][at] if isinstance(at, int) else ONLY_TYPES.get(at, 0) for at in sources]
+        found[0] = (named if "." not in step.operator else 0) or found[0] or (gives(step) if gives else 0)
+        return found + found[-1:] * len(step.outputs)
+
+    def fits_schema(self, node: Node) -> bool:
         """An older opset will do for an operator that has not changed since."""
-        name = node.op_type
-        if opset > onnx.defs.onnx_opset_version():
+        name, domain, opset = node.operator, node.domain, self.opset
+        if not domain and opset > onnx.defs.onnx_opset_version():
             self.refuse(f"opset {opset}, which is newer than the installed onnx package; upgrade that")
             return False
-        if not onnx.defs.has(name, opset):
+        if not onnx.defs.has(name, opset, domain):
             raise ValueError(f"the file is damaged: opset {opset} has no operator {name}")
-        schema = onnx.defs.get_schema(name, opset)
-        oldest = onnx.defs.get_schema(name, max(opset, OLDEST_OPSET)).since_version
-        faults = [f"{name} with {each.name}" for each in node.attribute if each.name not in schema.attributes]
+        schema = onnx.defs.get_schema(name, opset, domain)
+        oldest = 0 if domain or name == "Scan" else onnx.defs.get_schema(name, max(opset, OLDEST_OPSET)).since_version
+        faults = [f"{name} with {key}" for key in node.attributes if key not in schema.attributes]
         if not oldest <= schema.since_version <= NEWEST_OPSET:
             faults = [f"{name} of opset {opset}, which is not among opsets {OLDEST_OPSET} to {NEWEST_OPSET}"]
         self.unsupported.update(dict.fromkeys(faults))
         # A Constant's tensor may be large, or in another file. The checker refuses a form that has been deprecated.
         if not faults and name != "Constant" and not schema.deprecated:
-            node.domain, context = "", onnx.checker.C.CheckerContext()
-            context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
-            onnx.checker.check_node(node, context)
+            bare = onnx.NodeProto(op_type=name, domain=domain, input=node.inputs, output=node.outputs)
+            for key, each in node.attributes.items():
+                bare.attribute.append(EMPTY_GRAPH if isinstance(each, Graph) else each)
+                bare.attribute[-1].name = key
+            context = onnx.checker.C.CheckerContext()
+            context.ir_version, context.opset_imports = onnx.IR_VERSION, {domain: opset}
+            onnx.checker.check_node(bare, context)
         return not faults
 
-    def attribute(self, attribute: onnx.AttributeProto, node: onnx.NodeProto) -> Any:
+    def attribute(self, key: str, attribute: onnx.AttributeProto | Graph, node: Node) -> Any:
+        if isinstance(attribute, Graph):
+            with self.dequantiser.in_subgraph():
+                return self.body(attribute, {})
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto):
-            return self.array(value, node.output[0])
-        if isinstance(value, list):
-            return tuple(each.decode() if isinstance(each, bytes) else each for each in value)
-        return value.decode() if isinstance(value, bytes) else value
+            return self.array(value, node.outputs[0])
 
-    def is_array(self, step: Step, name: str) -> bool:
+        def plain(x: Any) -> Any:
+            x = x.decode() if isinstance(x, bytes) else x
+            return self.arrays.number_of(x) if key.endswith(("_string", "_strings")) else x
+
+        return tuple(map(plain, value)) if isinstance(value, list) else plain(value)
+
+    def is_array(self, step: Step, node: Node) -> bool:
         """Keeps the weights that exporters write as nodes. An Identity stands for weights that happened to be equal."""
-        arrays = self.facts.arrays
+        arrays, name = self.facts.arrays, node.outputs[0]
+        element = node.attributes["value"].t.data_type if "value" in node.attributes else FLOAT
         if step.operator == "Constant":
             ((form, value),) = step.attributes.items()
             if form not in CONSTANT_FORMS:
                 self.refuse(f"Constant with {form}")
-            self.keep(name, np.asarray(value, CONSTANT_FORMS[form]) if form in CONSTANT_FORMS else np.zeros(()))
-        elif step.operator == "ConstantOfShape" and step.inputs[0] in arrays:
+                value = 0
+            element = CONSTANT_FORMS.get(form) or element
+            self.keep(name, np.asarray(value, DTYPES.get(element)), element)
+        elif not step.inputs or step.inputs[0] not in arrays or step.inputs[0] in self.dequantiser.weights:
+            return False
+        elif step.operator == "ConstantOfShape":
             fill = step.attributes.get("value", np.zeros((), FLOAT32))
-            self.keep(name, np.broadcast_to(fill.reshape(()), arrays[step.inputs[0]].tolist()))
-        elif step.operator == "Identity" and step.inputs[0] in arrays:
-            self.keep(name, arrays[step.inputs[0]], step.inputs[0] in self.learned)
+            self.keep(name, np.broadcast_to(fill.reshape(()), arrays[step.inputs[0]].tolist()), element)
+        elif step.operator == "Identity":
+            self.keep(name, arrays[step.inputs[0]], self.facts.types[step.inputs[0]], step.inputs[0] in self.learned)
         else:
             return False
         return True
 
-    def refusals(self, step: Step, opset: int) -> Iterator[str]:
-        rule = RULES[step.operator]
+    def refusals(self, step: Step, types: Sequence[int]) -> Iterator[str]:
+        rule, takes = RULES[step.operator], _signature(step.operator).parameters
         for name, value in step.attributes.items():
-            if name not in _parameters(step.operator):
+            if name not in takes:
                 yield name
             elif name in rule.choices and value not in rule.choices[name]:
-                yield f"{name}={onnx.TensorProto.DataType.Name(value).lower() if name == 'to' else value}"
+                yield f"{name}={_element_name(value) if name in ('to', 'dtype') else value}"
+        is_standard = onnx.defs.has(step.operator)
         for place, output in enumerate(step.outputs):
             if output and place >= rule.outputs:
-                yield f"its output {onnx.defs.get_schema(step.operator, opset).outputs[place].name}"
+                yield f"its output {onnx.defs.get_schema(step.operator).outputs[place].name if is_standard else place}"
+        kinds = [each.kind for each in takes.values()]
+        if Parameter.VAR_POSITIONAL not in kinds and any(
+            step.inputs[(most := kinds.count(Parameter.POSITIONAL_OR_KEYWORD)) :]
+        ):
+            yield f"more than {most} inputs"
+        if STRING in types and step.operator not in OF_STRINGS:
+            yield "strings"
         yield from rule.refusals(step, self.facts)
 
-    def shaping(self, steps: list[Step], inputs: dict[str, Port]) -> set[Name]:
-        """The values that must be known when a plan is made."""
-        found: set[Name] = set()
-        for step in reversed(steps):
-            rule = RULES[step.operator]
-            found.update(name for place, name in enumerate(step.inputs) if name and place in rule.known)
-            if not found.isdisjoint(step.outputs) and step.operator not in OF_SHAPES:
-                found.update(filter(None, step.inputs[:1] if step.operator == "CastLike" else step.inputs))
-                if not rule.folds:
-                    self.refuse(f"a shape that depends on the result of {step.operator}")
-        for name, port in inputs.items():
-            if name in found and len(port.shape or ()) > 1:  # each new value makes a plan
-                self.refuse(f"a shape that depends on the values of the input {name!r}")
-        return found
+    # Arrays.
 
-    def tensors(self, steps: list[Step], shaping: set[Name]) -> dict[Name, Tensor]:
+    def tensors(self, listing: Listing, shaping: set[Name]) -> dict[Name, Tensor]:
         """Initializers and weights are Parameters, and statistics buffers, if they are floats and have an axis.
 
         Our own exports say what each array is.
         """
-        arrays, weights, taken = self.facts.arrays, set(self.learned), {"__metadata__", *self.readers}
-        statistics, uses = set(), Counter(name for step in steps for name in step.inputs)
-        for index, step in enumerate(steps):
-            rule, inputs = RULES[step.operator], list(step.inputs)
-            weights.update(name for place, name in enumerate(inputs) if place in rule.weights)
-            for place in (place for place in rule.statistics if inputs[place] in arrays):
-                if uses[inputs[place]] > 1 and self.roles is None:
+        arrays, steps = self.facts.arrays, [*with_bodies(listing.steps)]
+        weights = self.learned | {
+            x for step in steps for at, x in enumerate(step.inputs) if at in RULES[step.operator].weights
+        }
+        uses = Counter(name for step in steps for name in step.inputs)
+        for index, step in enumerate(listing.steps):
+            inputs = list(step.inputs)
+            for place in RULES[step.operator].statistics:
+                if inputs[place] in arrays and uses[inputs[place]] > 1 and self.roles is None:
                     # An exporter has merged it with an equal array, which training would change.
-                    arrays[twin := unique(f"{inputs[place]}.statistic", taken)] = arrays[inputs[place]]
+                    arrays[twin := self.new_name(f"{inputs[place]}.statistic")] = arrays[inputs[place]]
                     self.folded.add(inputs[place])
                     inputs[place] = twin
-                statistics.add(inputs[place])
-            steps[index] = step._replace(inputs=tuple(inputs))
-        read = {*(name for step in steps for name in step.inputs), *(each.name for each in self.graph.output)}
+                    listing.steps[index] = step._replace(inputs=tuple(inputs))
+        statistics = {step.inputs[at] for step in with_bodies(listing.steps) for at in RULES[step.operator].statistics}
+        read = {*(name for step in listing.steps for name in step.inputs), *self.graph.outputs}
         arrays = {name: array for name, array in arrays.items() if name in read}
-        if sum(array.nbytes for array in arrays.values() if 0 in array.strides) > LARGEST_FILLED_BYTES:
+        filled = [
+            array for name, array in arrays.items() if 0 in array.strides and name not in self.dequantiser.weights
+        ]
+        if sum(array.nbytes for array in filled) > LARGEST_FILLED_BYTES:
             raise ValueError(
                 f"its ConstantOfShape nodes make more than {LARGEST_FILLED_BYTES:,} bytes, which is the limit"
             )
         self.facts.arrays.clear()
         tensors, names = dict[Name, Tensor](), Counter(map(id, arrays.values()))
         for name in list(arrays):
-            array = arrays.pop(name)
-            is_own = self.aligned.pop(id(array), None) is array and names[id(array)] == 1
+            array, (pieces, is_exact) = arrays.pop(name), self.dequantiser.pieces(name)
+            is_own = self.arrays.aligned.pop(id(array), None) is array and names[id(array)] == 1
             role = None
             if self.roles is not None:
                 role = self.roles.get(name)
             elif array.dtype.kind == "f" and array.ndim:
                 role = "buffer" if name in statistics else "parameter" if name in weights else None
-            if role and name not in shaping and (role == "buffer" or array.dtype.kind == "f"):
-                key = unique(name.lstrip("."), taken) if name.startswith(".") or name == "__metadata__" else name
-                dtype = np.promote_types(array.dtype, FLOAT32) if array.dtype.kind == "f" else array.dtype
-                own = array if is_own and array.dtype == dtype else aligned_copy(array, dtype)
-                tensors[name] = Tensor(own, role, (key,))
+            is_state = role and name not in shaping and (role == "buffer" or array.dtype.kind == "f")
+            key = self.new_name(name.lstrip(".")) if name.startswith(".") or name == "__metadata__" else name
+            if is_state and role == "parameter" and pieces and is_exact:
+                tensors[name] = Tensor(StandIn.of(StoredWeights(array.shape, None, pieces)), role, (key,), pieces)
+                continue
+            array = self.dequantiser.weights[name].floats() if name in self.dequantiser.weights else array
+            if role and is_state:
+                own = array if is_own else aligned_copy(array, array.dtype)
+                tensors[name] = Tensor(own, role, (key,), pieces if role == "parameter" else None)
             else:
                 tensors[name] = Tensor(array, "constant")
         return tensors

@@ -1,15 +1,19 @@
 """ONNX's operators of shapes and indices."""
 
-from math import ceil, prod
+from math import ceil, floor, prod
 from typing import Any
 
 import numpy as np
 
+import fastops.functional as F
 from fastops._ops import indexing, sums
 from fastops._support import checks, symbolic
 from fastops._support.symbolic import is_symbolic
 from fastops._trace.traced import Traced
-from fastops.files.onnx.table import Array, lifted, operator, sizes
+from fastops.files.listing import check_node_count
+from fastops.files.onnx.arithmetic import cast
+from fastops.files.onnx.elements import DTYPES
+from fastops.files.onnx.table import Array, Arrays, along, arange, lifted, number, operator, sizes
 
 ENDLESS = 2**62  # a slice's bound from here on stands for none
 LARGEST_FOLDED = 1 << 16  # elements; a larger array that repeats a small one is left to the graph, as a view
@@ -17,10 +21,6 @@ LARGEST_FOLDED = 1 << 16  # elements; a larger array that repeats a small one is
 
 def _vector(numbers: Any) -> np.ndarray:
     return np.fromiter(numbers, object if is_symbolic(*numbers) else np.int64)
-
-
-def _arange(count: int) -> Array:
-    return Traced(indexing.places(count)) if is_symbolic(count) else np.arange(count)
 
 
 def _spread(x: Array, shape: Any) -> Array:
@@ -54,7 +54,7 @@ def tile(x: Array, repeats: Array) -> Array:
 
 
 @operator("Range", known=[0, 1, 2])
-def arange(start: Array, limit: Array, delta: Array, stash_type: int = 1) -> Array:
+def range_of(start: Array, limit: Array, delta: Array, stash_type: int = 1) -> Array:
     (first,), (end,), (step,) = map(sizes, (start, limit, delta))
     count = symbolic.maximum(-((first - end) // step) if symbolic.is_whole(step) else ceil((end - first) / step), 0)
     is_traced = object in (start.dtype, limit.dtype, delta.dtype)
@@ -77,10 +77,6 @@ def flatten(x: Array, axis: int = 1) -> Array:
     return x.reshape(prod(x.shape[:axis]), prod(x.shape[axis:]))
 
 
-def _along(x: Array, axis: int, item: Any) -> Array:
-    return x[(*[slice(None)] * checks.axis(axis, x.shape), item)]
-
-
 @operator("Slice", known=[1, 2, 3, 4])
 def take_slice(x: Array, starts: Array, ends: Array, axes: Array = None, steps: Array = None) -> Array:
     starts, ends = sizes(starts), sizes(ends)
@@ -90,7 +86,7 @@ def take_slice(x: Array, starts: Array, ends: Array, axes: Array = None, steps: 
         axes, starts, ends, [1] * len(axes) if steps is None else sizes(steps), strict=True
     ):
         start = symbolic.maximum(start, -x.shape[axis]) if step < 0 else start  # ONNX never begins before the axis
-        x = _along(x, axis, slice(start, None if symbolic.holds((end if step > 0 else -end) >= ENDLESS) else end, step))
+        x = along(x, axis, slice(start, None if symbolic.holds((end if step > 0 else -end) >= ENDLESS) else end, step))
     return x
 
 
@@ -105,7 +101,7 @@ def split(x: Array, split: Array = None, axis: int = 0, num_outputs: int = 0, *,
         or len(lengths) != count
     ):
         raise ValueError(f"axis {axis} of shape {x.shape} does not split into {count} parts of {lengths}")
-    return [_along(x, axis, slice(sum(lengths[:part]), sum(lengths[: part + 1]))) for part in range(count)]
+    return [along(x, axis, slice(sum(lengths[:part]), sum(lengths[: part + 1]))) for part in range(count)]
 
 
 @operator("Pad", known=[1, 3], choices={"mode": ("constant", "reflect", "edge", "wrap")})
@@ -131,7 +127,7 @@ def _indexed(x: Array, indices: Array) -> Array:
 @operator("Gather")
 def gather(x: Array, indices: Array, axis: int = 0) -> Array:
     if isinstance(indices, np.ndarray) and not indices.ndim:
-        return _along(x, axis, indices.item())
+        return along(x, axis, indices.item())
     return np.take(_indexed(x, indices), indices, axis)
 
 
@@ -142,30 +138,59 @@ def gather_elements(x: Array, indices: Array, axis: int = 0) -> Array:
     return np.take_along_axis(x, indices, axis)
 
 
+def _multiply_at(y: Array, key: tuple[Array, ...], factors: Array) -> None:
+    """One at a time, since a place may come twice."""
+
+    def multiplied(y: Array, item: tuple[Array, ...]) -> tuple[Array, None]:
+        (y := y.copy())[item[1:]] = y[item[1:]] * item[0]
+        return y, None
+
+    key = tuple(np.broadcast_arrays(*map(lifted, key)))
+    items = [each.reshape(key[0].size, *each.shape[key[0].ndim :]) for each in (lifted(factors), *key)]
+    y[...] = F.scan(multiplied, y, tuple(items))[0]
+
+
+def _average_at(y: Array, key: tuple[Array, ...], terms: Array) -> None:
+    np.add.at(counts := np.ones_like(y), key, 1)
+    np.add.at(y, key, terms)
+    y[...] = y / counts if y.dtype.kind == "f" else y // counts
+
+
 COMBINATIONS = dict(
-    none=lambda y, key, new: y.__setitem__(key, new), add=np.add.at, max=np.maximum.at, min=np.minimum.at
-)
+    none=lambda y, key, new: y.__setitem__(key, new), add=np.add.at, max=np.maximum.at, min=np.minimum.at,
+    mul=lambda y, *others: (_multiply_at if isinstance(y, Traced) else np.multiply.at)(y, *others), mean=_average_at,
+)  # fmt: skip
 
 
-@operator("ScatterElements", choices={"reduction": COMBINATIONS})
-def scatter_elements(x: Array, indices: Array, updates: Array, axis: int = 0, reduction: str = "none") -> Array:
-    y = (lifted(x) if any(isinstance(each, Traced) for each in (indices, updates)) else x).copy()
-    places = [_arange(size).reshape(-1, *[1] * (x.ndim - each - 1)) for each, size in enumerate(indices.shape)]
-    places[checks.axis(axis, x.shape)] = indices
+def _scattered(x: Array, places: list[Array], updates: Array, reduction: str) -> Array:
+    y = (lifted(x) if any(isinstance(each, Traced) for each in (*places, updates)) else x).copy()
     COMBINATIONS[reduction](y, tuple(places), updates)
     return y
+
+
+@operator("Scatter", "ScatterElements", choices={"reduction": COMBINATIONS})
+def scatter_elements(x: Array, indices: Array, updates: Array, axis: int = 0, reduction: str = "none") -> Array:
+    places = [arange(size).reshape(size, *[1] * (x.ndim - each - 1)) for each, size in enumerate(indices.shape)]
+    places[checks.axis(axis, x.shape)] = indices
+    return _scattered(x, places, updates, reduction)
+
+
+@operator("ScatterND", choices={"reduction": COMBINATIONS})
+def scatter_points(x: Array, indices: Array, updates: Array, reduction: str = "none") -> Array:
+    checks.same_shape("updates", updates.shape, (*indices.shape[:-1], *x.shape[indices.shape[-1] :]))
+    return _scattered(x, [indices[..., axis] for axis in range(indices.shape[-1])], updates, reduction)
 
 
 @operator("GatherND")
 def gather_points(x: Array, indices: Array, batch_dims: int = 0) -> Array:
     rank = indices.ndim - 1
-    batch = [_arange(x.shape[axis]).reshape(-1, *[1] * (rank - axis - 1)) for axis in range(batch_dims)]
+    batch = [arange(x.shape[axis]).reshape(-1, *[1] * (rank - axis - 1)) for axis in range(batch_dims)]
     return _indexed(x, indices)[(*batch, *(indices[..., axis] for axis in range(indices.shape[-1])))]
 
 
 @operator("Trilu")
 def triangle(x: Array, k: Array = None, upper: int = 1) -> Array:
-    above = _arange(x.shape[-1]) - _arange(x.shape[-2])[:, None] - (0 if k is None else k)
+    above = arange(x.shape[-1]) - arange(x.shape[-2])[:, None] - (0 if k is None else k)
     return np.where(above >= 0 if upper else above <= 0, x, np.zeros((), x.dtype))
 
 
@@ -185,3 +210,67 @@ def space_to_depth(x: Array, blocksize: int, mode: str = "DCR") -> Array:
     x = x.reshape(images, channels, height // side, side, width // side, side)
     x = x.transpose(0, 3, 5, 1, 2, 4) if mode == "DCR" else x.transpose(0, 1, 3, 5, 2, 4)
     return x.reshape(images, channels * side**2, height // side, width // side)
+
+
+@operator("OneHot", known=[1])
+def one_hot(indices: Array, depth: Array, values: Array, axis: int = -1) -> Array:
+    count, chosen = floor(number(depth)), indices.astype(np.int64)[..., None]
+    return np.moveaxis(
+        np.where(arange(count) == np.where(chosen < 0, chosen + count, chosen), values[1], values[0]), -1, axis
+    )
+
+
+@operator("EyeLike", choices={"dtype": DTYPES})
+def eye(x: Array, k: int = 0, dtype: int = 0) -> Array:
+    rows, columns = x.shape
+    return cast(arange(columns) - arange(rows)[:, None] == k, dtype or x.dtype)
+
+
+@operator("ReverseSequence", choices={"batch_axis": (0, 1), "time_axis": (0, 1)})
+def reverse_sequence(x: Array, lengths: Array, batch_axis: int = 1, time_axis: int = 0) -> Array:
+    x = np.moveaxis(x, (time_axis, batch_axis), (0, 1))
+    steps = arange(x.shape[0])[:, None]
+    sources = np.where(steps < lengths, lengths - 1 - steps, steps)
+    return np.moveaxis(_indexed(x, sources)[sources, arange(x.shape[1])], (0, 1), (time_axis, batch_axis))
+
+
+# Sequences, which exist only while a plan is made.
+
+
+def _place_in(sequence: Arrays, position: Array, spare: int = 0) -> int:
+    """By default the last."""
+    place = int(number(position, len(sequence) - 1 + spare))
+    if not -len(sequence) <= place < len(sequence) + spare:
+        raise ValueError(f"position {place} is out of range for a sequence of {len(sequence)}")
+    return place + len(sequence) * (place < 0)
+
+
+operator("SequenceEmpty", folds=False)(lambda dtype=1: Arrays())
+operator("SequenceConstruct", folds=False)(lambda *parts: Arrays(map(lifted, parts)))
+operator("SequenceLength")(lambda sequence: np.array(len(sequence)))
+operator("SequenceAt", folds=False, known=[1])(lambda sequence, position: sequence[_place_in(sequence, position)])
+operator("ConcatFromSequence", folds=False)(
+    lambda sequence, axis, new_axis=0: (np.stack if new_axis else np.concatenate)([*sequence], axis)
+)
+
+
+@operator("SequenceInsert", folds=False, known=[2])
+def insert(sequence: Arrays, x: Array, position: Array = None) -> Arrays:
+    place = _place_in(sequence, position, 1)
+    return Arrays([*sequence[:place], lifted(x), *sequence[place:]])
+
+
+@operator("SequenceErase", folds=False, known=[1])
+def erase(sequence: Arrays, position: Array = None) -> Arrays:
+    place = _place_in(sequence, position)
+    return Arrays(sequence[:place] + sequence[place + 1 :])
+
+
+@operator("SplitToSequence", folds=False, known=[1])
+def split_to_sequence(x: Array, lengths: Array = None, axis: int = 0, keepdims: int = 1) -> Arrays:
+    x, size = lifted(x), x.shape[axis]
+    if lengths is not None and lengths.ndim:
+        return Arrays(split(x, lengths, axis, outputs=lengths.size))
+    step = checks.count("split", int(number(lengths, 1)))
+    check_node_count(len(starts := range(0, size, step)))
+    return Arrays(along(x, axis, slice(at, at + step) if keepdims or lengths is not None else at) for at in starts)

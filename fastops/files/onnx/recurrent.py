@@ -1,4 +1,4 @@
-"""ONNX's LSTM and GRU, in both directions. Our kernel takes PyTorch's forms; the others are traced step by step."""
+"""ONNX's LSTM and GRU, in both directions. Our kernel takes PyTorch's forms; the others are loops."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,12 +13,12 @@ from fastops._support import symbolic
 from fastops._trace.traced import Traced
 from fastops.files.listing import Step
 from fastops.files.onnx.emitter import Emitter
-from fastops.files.onnx.table import Array, Facts, lifted, operator, values
+from fastops.files.onnx.table import Array, Facts, arange, lifted, operator, values
 from fastops.files.onnx.translations import Named, translates
 
-OUR_GATES = {"lstm": (0, 2, 3, 1), "gru": (1, 0, 2)}  # their places among ONNX's: i, o, f, c and z, r, h
-ACTIVATIONS = {"LSTM": ("Sigmoid", "Tanh", "Tanh"), "GRU": ("Sigmoid", "Tanh")}
-MOST_UNROLLED_STEPS = 10_000
+OUR_GATES = {"lstm": (0, 2, 3, 1), "gru": (1, 0, 2), "rnn": (0,)}  # their places among ONNX's: i, o, f, c and z, r, h
+Activation = Callable[[Array], Array]
+ACTIVATIONS: dict[str, Activation] = {"relu": F.relu, "sigmoid": F.sigmoid, "softplus": F.softplus, "tanh": np.tanh}
 CHOICES = {"direction": ("forward", "reverse", "bidirectional"), "input_forget": [0], "layout": [0, 1]}
 Cell = Callable[[Array, list[Array]], list[Array]]  # from the input's part of the gates and the states to the next
 
@@ -29,41 +29,71 @@ def gate_rows(kind: str, hidden: int) -> np.ndarray:
 
 
 def _other_activations(step: Step, _: Facts) -> Iterator[str]:
-    usual = ACTIVATIONS[step.operator]
-    if (given := step.attributes.get("activations", usual)) not in (usual, usual * 2):
-        yield f"activations={given}"
+    if unknown := [name for name in step.attributes.get("activations", ()) if name.lower() not in ACTIVATIONS]:
+        yield f"activations={tuple(unknown)}"
+
+
+def _activations(given: tuple[str, ...], usual: tuple[str, ...], clip: float | None) -> list[list[Activation]]:
+    """For each direction."""
+
+    def bounded(function: Activation) -> Activation:
+        return function if clip is None else lambda x: function(np.clip(x, -clip, clip))
+
+    names = (given or usual) * 2
+    return [[bounded(ACTIVATIONS[name.lower()]) for name in names[way * len(usual) :][: len(usual)]] for way in (0, 1)]
+
+
+def _is_usual(given: tuple[str, ...], usual: tuple[str, ...], *others: Any) -> bool:
+    return given in ((), usual, usual * 2) and all(each is None for each in others)
 
 
 @operator("LSTM", folds=False, weights=[1, 2, 3, 7], outputs=3, choices=CHOICES, refusals=_other_activations)
 def lstm(
     x: Array, w: Array, r: Array, bias: Array = None, lengths: Array = None, h: Array = None, c: Array = None,
-    peepholes: Array = None, *, activations: Any = (), direction: str = "forward", hidden_size: int = 0,
-    input_forget: int = 0, layout: int = 0,
+    peepholes: Array = None, *, activations: Any = (), clip: float | None = None, direction: str = "forward",
+    hidden_size: int = 0, input_forget: int = 0, layout: int = 0,
 ) -> list[Array]:  # fmt: skip
     def cell(way: int, r: Array, bias: Array, gates: Array, states: list[Array]) -> list[Array]:
         (h, c), looks = states, [0] * 3 if peepholes is None else np.split(peepholes[way], 3)
-        i, f, g, o = np.split(gates + F.linear(h, r, bias), 4, 1)
-        c = F.sigmoid(f + looks[2] * c) * c + F.sigmoid(i + looks[0] * c) * np.tanh(g)
-        return [F.sigmoid(o + looks[1] * c) * np.tanh(c), c]
+        (i, f, g, o), (gate, new, _) = (
+            np.split(gates + F.linear(h, r, bias), 4, 1),
+            _activations(activations, usual, clip)[way],
+        )
+        c = gate(f + looks[2] * c) * c + gate(i + looks[0] * c) * new(g)
+        return [gate(o + looks[1] * c) * _activations(activations, usual, None)[way][2](c), c]
 
-    usual = peepholes is None and lengths is None
-    return _layer("lstm", None if usual else cell, x, w, r, bias, lengths, [h, c], direction, layout)
+    usual = "Sigmoid", "Tanh", "Tanh"
+    has_kernel = _is_usual(activations, usual, clip, peepholes, lengths)
+    return _layer("lstm", None if has_kernel else cell, x, w, r, bias, lengths, [h, c], direction, layout)
 
 
 @operator("GRU", folds=False, weights=[1, 2, 3], outputs=2, choices=CHOICES, refusals=_other_activations)
 def gru(
     x: Array, w: Array, r: Array, bias: Array = None, lengths: Array = None, h: Array = None, *, activations: Any = (),
-    direction: str = "forward", hidden_size: int = 0, layout: int = 0, linear_before_reset: int = 0,
+    clip: float | None = None, direction: str = "forward", hidden_size: int = 0, layout: int = 0,
+    linear_before_reset: int = 0,
 ) -> list[Array]:  # fmt: skip
     def cell(way: int, r: Array, bias: Array, gates: Array, states: list[Array]) -> list[Array]:
-        (h,), cut = states, 2 * r.shape[1]
-        reset, update = np.split(F.sigmoid(gates[:, :cut] + F.linear(h, r[:cut], bias[:cut])), 2, 1)
+        (h,), cut, (gate, squash) = states, 2 * r.shape[1], _activations(activations, usual, clip)[way]
+        reset, update = np.split(gate(gates[:, :cut] + F.linear(h, r[:cut], bias[:cut])), 2, 1)
         linear = partial(F.linear, w=r[cut:], bias=bias[cut:])
-        new = np.tanh(gates[:, cut:] + (reset * linear(h) if linear_before_reset else linear(reset * h)))
+        new = squash(gates[:, cut:] + (reset * linear(h) if linear_before_reset else linear(reset * h)))
         return [new + update * (h - new)]
 
-    usual = linear_before_reset and lengths is None
-    return _layer("gru", None if usual else cell, x, w, r, bias, lengths, [h], direction, layout)
+    usual = "Sigmoid", "Tanh"
+    has_kernel = _is_usual(activations, usual, clip, lengths) and linear_before_reset
+    return _layer("gru", None if has_kernel else cell, x, w, r, bias, lengths, [h], direction, layout)
+
+
+@operator("RNN", folds=False, weights=[1, 2, 3], outputs=2, choices=CHOICES, refusals=_other_activations)
+def rnn(
+    x: Array, w: Array, r: Array, bias: Array = None, lengths: Array = None, h: Array = None, *, activations: Any = (),
+    clip: float | None = None, direction: str = "forward", hidden_size: int = 0, layout: int = 0,
+) -> list[Array]:  # fmt: skip
+    def cell(way: int, r: Array, bias: Array, gates: Array, states: list[Array]) -> list[Array]:
+        return [_activations(activations, ("Tanh",), clip)[way][0](gates + F.linear(states[0], r, bias))]
+
+    return _layer("rnn", cell, x, w, r, bias, lengths, [h], direction, layout)
 
 
 def _layer(
@@ -86,7 +116,7 @@ def _layer(
         else:
             zeros = np.zeros_like(gates, shape=(gates.shape[1 - layout], hidden))
             states = [zeros if state is None else lifted(state) for state in states]
-            y, *last = _unrolled(
+            y, *last = _scanned(
                 partial(cell, way, weight_hh, bias_hh), gates.swapaxes(0, layout), states, lengths, reverse
             )
             found.append([y.swapaxes(0, layout), *last])
@@ -94,22 +124,23 @@ def _layer(
     return [np.stack(every, 1 + layout), *(np.stack(state, layout) for state in last)]
 
 
-def _unrolled(cell: Cell, gates: Array, states: list[Array], lengths: Array, reverse: bool) -> list[Array]:
+def _scanned(cell: Cell, gates: Array, states: list[Array], lengths: Array, reverse: bool) -> list[Array]:
     """Past a sample's length its outputs are zeros, and its states stay. An empty one's are zeros, as ORT's."""
-    if len(gates) > MOST_UNROLLED_STEPS:
-        raise ValueError(
-            f"this form is traced step by step, for at most {MOST_UNROLLED_STEPS:,} steps; got {len(gates):,}"
-        )
-    outputs = []
+    steps = gates.shape[0]
     if lengths is not None:
         culprit = "sequence_lens, as a place among the possible lengths"
-        lengths = Traced(indexing.check_indices(lifted(lengths).value, axis=None, size=len(gates) + 1, culprit=culprit))
+        lengths = Traced(indexing.check_indices(lifted(lengths).value, axis=None, size=steps + 1, culprit=culprit))
         states = [np.where((lengths > 0)[:, None], state, 0) for state in states]
-    for step in range(len(gates))[:: -1 if reverse else 1]:
-        new, running = cell(gates[step], states), True if lengths is None else (lengths > step)[:, None]
-        states = new if lengths is None else [np.where(running, *pair) for pair in zip(new, states)]
-        outputs.append(states[0] if lengths is None else np.where(running, states[0], 0))
-    return [np.stack(outputs[:: -1 if reverse else 1]), *states]
+
+    def step(states: list[Array], row: list[Array]) -> tuple[list[Array], Array]:
+        if lengths is None:
+            return (new := cell(row[0], states)), new[0]
+        running = (lengths > row[1])[:, None]
+        new = [np.where(running, *pair) for pair in zip(cell(row[0], states), states)]
+        return new, np.where(running, new[0], 0)
+
+    states, outputs = F.scan(step, states, [gates, None if lengths is None else arange(steps)], reverse=reverse)
+    return [outputs, *states]
 
 
 # Writing.

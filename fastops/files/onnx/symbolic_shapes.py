@@ -22,6 +22,7 @@ from fastops._support.symbolic import (
     minimum,
     single,
 )
+from fastops.files.onnx.elements import DTYPES
 
 # These only move elements, add or multiply, so their usual rules hold.
 USUAL = {"Add", "Concat", "ConstantOfShape", "Expand", "Flatten", "Gather", "Identity", "Mul", "Neg", "Pad", "Range"}
@@ -36,8 +37,9 @@ def _truncated(x: Any) -> Any:
     return floor(maximum(x, 0)) + ceil(minimum(x, 0))
 
 
-def _cast(x: Any, to: np.dtype, **_: Any) -> Any:
-    return _less(0, maximum(x, -x)) if to.kind == "b" else x * 1.0 if to.kind == "f" else _truncated(x)
+def _cast(x: Any, to: Any, **_: Any) -> Any:
+    kind = DTYPES.get(to, to).kind
+    return _less(0, maximum(x, -x)) if kind == "b" else x * 1.0 if kind == "f" else _truncated(x)
 
 
 def _divide(a: Any, b: Any) -> Any:

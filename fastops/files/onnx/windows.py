@@ -5,6 +5,8 @@ from functools import partial
 from math import inf, prod
 from typing import Any
 
+import numpy as np
+
 from fastops._graph.graph import current
 from fastops._graph.value import Value
 from fastops._ops import convolution, pooling, shapes
@@ -53,12 +55,6 @@ def _as_images(x: Value, weight: Value, windows: list[Sliding]) -> tuple[Value, 
     return x, weight, dict(stride=stride, before=before, after=after, dilation=dilation)
 
 
-def _three_axes(step: Step, facts: Facts) -> Iterator[str]:
-    ranks = [facts.ranks.get(name, 0) - 2 for name in step.inputs[:2]]
-    if max(*ranks, len(step.attributes.get("kernel_shape", ()))) > 2:
-        yield "more than two spatial axes"
-
-
 def _kernel(weight: Array, kernel_shape: Any) -> Sequence[int]:
     checks.same_shape("the kernel", weight.shape[2:], kernel_shape or weight.shape[2:])
     return weight.shape[2:]
@@ -76,19 +72,61 @@ def _without_zeros(x: Value, windows: list[Sliding]) -> Value:
     return x
 
 
-@operator("Conv", folds=False, weights=[1, 2], choices=AUTO_PAD, refusals=_three_axes)
+def _planes_as_images(x: Array) -> Array:
+    """(N, C, D, ...) as (N * D, C, ...)."""
+    return x.swapaxes(1, 2).reshape(x.shape[0] * x.shape[2], x.shape[1], *x.shape[3:])
+
+
+def _convolved(x: Array, weight: Array, bias: Array, windows: list[Sliding], groups: int) -> Array:
+    """Of more than two axes, the first one's taps become further channels, and its places further images."""
+    if x.ndim <= 4:
+        x, weight, bias = values(x, weight, bias)
+        images, weight, window = _as_images(_without_zeros(x, windows), weight, windows)
+        y = convolution.conv2d.checked(images, weight, bias, groups=groups, **window)
+        return Traced(y if x.ndim == 4 else shapes.as_sequences(y))
+    (first, *others), (images, channels, _, *sides) = windows, x.shape
+    last = np.moveaxis(lifted(x), 1, -1)  # as the kernel reads them
+    padded = np.pad(last, [(0, 0), (first.before, first.after), *[(0, 0)] * (x.ndim - 2)])
+    if not symbolic.holds((depth := (padded.shape[1] - first.span) // first.stride + 1) > 0):
+        raise ValueError(
+            f"the kernel spans {first.span} planes, but x of shape {x.shape} has {padded.shape[1]}, padded"
+        )
+    taps = [padded[:, tap * first.dilation :: first.stride][:, :depth] for tap in range(first.kernel)]
+    planes = np.stack(taps, -1).reshape(images * depth, *sides, channels * first.kernel)
+    flat = weight.reshape(weight.shape[0], weight.shape[1] * first.kernel, *weight.shape[3:])
+    y = _convolved(np.moveaxis(planes, -1, 1), flat, bias, others, groups)
+    return y.reshape(images, depth, *y.shape[1:]).swapaxes(1, 2)
+
+
+def _spread_out(x: Array, weight: Array, windows: list[Sliding], groups: int) -> Array:
+    """Of more than two axes, each plane of x gives one for each tap along the first, and those are added up."""
+    if x.ndim <= 4:
+        x, weight = values(x, weight)
+        images, weight, attributes = _as_images(x, weight, windows)
+        y = convolution.conv_transpose2d.checked(images, weight, groups=groups, **attributes)
+        return Traced(y if x.ndim == 4 else shapes.as_sequences(y))
+    (first, *others), (images, _, depth, *_) = windows, x.shape
+    flat = weight.reshape(weight.shape[0], weight.shape[1] * first.kernel, *weight.shape[3:])
+    planes = _spread_out(_planes_as_images(lifted(x)), flat, others, groups)
+    planes = planes.reshape(images, depth, planes.shape[1] // first.kernel, first.kernel, *planes.shape[2:])
+    reach = (depth - 1) * first.stride + 1
+    end = reach + first.span - 1 - first.after
+    total = np.zeros((images, end + symbolic.maximum(first.after, 0), planes.shape[2], *planes.shape[4:]), like=planes)
+    for tap, start in enumerate(range(0, first.span, first.dilation)):
+        total[:, start : start + reach : first.stride] += planes[:, :, :, tap]
+    return total[:, first.before : end].swapaxes(1, 2)
+
+
+@operator("Conv", folds=False, weights=[1, 2], choices=AUTO_PAD)
 def convolve(
     x: Array, weight: Array, bias: Array = None, *, auto_pad: str = "NOTSET", dilations: Any = (), group: int = 1,
     kernel_shape: Any = (), pads: Any = (), strides: Any = (),
 ) -> Traced:  # fmt: skip
     windows = _windows(x, _kernel(weight, kernel_shape), strides, dilations, pads, auto_pad)
-    x, weight, bias = values(x, weight, bias)
-    images, weight, window = _as_images(_without_zeros(x, windows), weight, windows)
-    y = convolution.conv2d.checked(images, weight, bias, groups=group, **window)
-    return Traced(y if x.ndim == 4 else shapes.as_sequences(y))
+    return _convolved(x, weight, bias, windows, group)
 
 
-@operator("ConvTranspose", folds=False, weights=[1, 2], choices=AUTO_PAD, refusals=_three_axes)
+@operator("ConvTranspose", folds=False, weights=[1, 2], choices=AUTO_PAD)
 def convolve_transposed(
     x: Array, weight: Array, bias: Array = None, *, auto_pad: str = "NOTSET", dilations: Any = (), group: int = 1,
     kernel_shape: Any = (), output_padding: Any = (), output_shape: Any = (), pads: Any = (), strides: Any = (),
@@ -103,11 +141,8 @@ def convolve_transposed(
             window = _with_padding(window, symbolic.maximum(total, 0), auto_pad == "SAME_UPPER")
             extra -= symbolic.minimum(total, 0)
         windows[axis] = window._replace(after=window.after - extra)
-    x, weight = values(x, weight)
-    images, weight, attributes = _as_images(x, weight, windows)
-    y = convolution.conv_transpose2d.checked(images, weight, groups=group, **attributes)
-    result = Traced(y if x.ndim == 4 else shapes.as_sequences(y))
-    return result if bias is None else result + bias.reshape(y.shape[1], *[1] * (x.ndim - 2))
+    y = _spread_out(x, weight, windows, group)
+    return y if bias is None else y + bias.reshape(y.shape[1], *[1] * (x.ndim - 2))
 
 
 def separably(x: Array, axes: dict[int, Any], same: Callable[[int], Any], function: Callable[..., Any]) -> Traced:
@@ -147,7 +182,10 @@ def max_pool(
     x: Array, *, kernel_shape: Any, auto_pad: str = "NOTSET", ceil_mode: int = 0, dilations: Any = (), pads: Any = (),
     storage_order: int = 0, strides: Any = (),
 ) -> Traced:  # fmt: skip
-    return _pool(x, _windows(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode), "max", False)
+    windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    if x.dtype.kind == "f":
+        return _pool(x, windows, "max", False)
+    return _pool(x.astype(np.float32), windows, "max", False).astype(np.int64)  # they are bytes
 
 
 @operator("AveragePool", folds=False, choices=AUTO_PAD, refusals=_odd_windows)

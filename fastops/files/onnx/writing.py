@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from fastops._graph.value import Value
 from fastops._support import symbolic
 from fastops._support.version import __version__
-from fastops.files.listing import END_LOOP, LOOP, SIZE_OF, Capture, Port, unique
+from fastops.files.listing import END_LOOP, LOOP, SIZE_OF, WHILE, Capture, Port, unique
 from fastops.files.onnx import losses, norms, recurrent, resizing, windows  # noqa: F401 - they add to TRANSLATIONS
 from fastops.files.onnx.emitter import Emitter, Loop, OnnxNode, Subgraph, reads
 from fastops.files.onnx.table import ROLES_KEY
@@ -72,7 +72,7 @@ class _Writer:
                 self.define(x, o.as_float(port.name, x.dtype))
             else:
                 self.define(x, port.name if port.dtype == x.dtype else o.Cast(port.name, to=x.dtype))
-        for x, (array, _, keys) in self.tensors.items():
+        for x, (array, _, keys, _) in self.tensors.items():
             if keys:
                 self.initializers[self.keys[x]] = array.astype(x.dtype, copy=False)
             self.define(x, self.keys[x] if keys else o.Constant(value=array))
@@ -88,6 +88,9 @@ class _Writer:
                 when, firsts, stacks = inputs[0], inputs[1 : 1 + count], inputs[1 + count :]
                 loops.append(loop := Loop(o, when, firsts, [x.dtype for x in firsts], length, reverse))
                 made = [*loop.carries, *map(loop.row, stacks)]
+            elif step.operator == WHILE:
+                loops.append(loop := Loop(o, inputs[0], inputs, [x.dtype for x in inputs], None, False))
+                made = loop.carries
             elif step.operator == END_LOOP:
                 count = len((loop := loops.pop()).carries)
                 made = loop.close(inputs[:count], [(x, x.shape, x.dtype) for x in inputs[count:]])
