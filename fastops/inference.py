@@ -17,11 +17,10 @@ from fastops._support.arrays import FLOAT32, Prepared
 from fastops._support.symbolic import even_block
 from fastops._trace.tracer import Frozen
 from fastops.layers.base import Layer
-from fastops.layers.embedding import Embedding
 from fastops.layers.snapshot import evaluate_unregistered, held, snapshot
 from fastops.parameter import Parameter
 
-PRECISIONS = None, "bfloat16", "int8"
+PRECISIONS = None, "float32", "bfloat16", "int8"
 LARGEST_VALUE = 16 << 20  # bytes; a batch that would have a larger array between two layers is run in parts
 
 
@@ -30,7 +29,8 @@ def freeze(model: Layer, *, winograd: bool = True, precision: str | None = None)
 
     Batch norm is folded into the weights, which are packed once. With `winograd`, 3x3 convolutions take
     Winograd's form where that is faster; it rounds a little more (docs/serving.md). `precision`, "int8" or "bfloat16",
-    allows products and convolutions to round their operands where that is faster (docs/precision.md).
+    allows products and convolutions to round their operands where that is faster (docs/precision.md). By default only a
+    quantised file's products do, and with "float32" not even those.
     """
     if not isinstance(model, Layer) or model._input_count != 1:
         raise TypeError(f"freeze: model must be a Module, or a Layer with one input; got {type(model).__name__}")
@@ -40,7 +40,17 @@ def freeze(model: Layer, *, winograd: bool = True, precision: str | None = None)
     parameters = [thing for _, thing in held(model) if isinstance(thing, Parameter)]
     known: dict[int, Any] = {id(p._storage): None for p in parameters}  # so deepcopy leaves the gradients out
     known.update((id(p._data), p._data) for p in parameters)  # and the data to the constructor, which copies it
-    return Predictor(snapshot(model, known).eval(), winograd, precision)
+    return take_over(snapshot(model, known), winograd, precision)
+
+
+def take_over(model: Layer, winograd: bool = True, precision: str | None = None) -> "Predictor":
+    """As `freeze`, for a model that nothing else will use."""
+    if precision in (None, "int8"):
+        for layer in [thing for _, thing in held(model) if isinstance(thing, Layer)]:
+            layer._hold_integers()
+    if precision == "int8":
+        _store_weights(model)
+    return Predictor(model.eval(), winograd, precision)
 
 
 class Predictor:
@@ -49,8 +59,6 @@ class Predictor:
     def __init__(self, model: Layer, winograd: bool, precision: str | None = None) -> None:
         """The model becomes its own."""
         evaluate_unregistered(model)
-        if precision == "int8":
-            _store_weights(model)
         prepared: Prepared = {}
         plain_arrays = frozenset(id(thing) for _, thing in held(model) if type(thing) is np.ndarray)
         self._model = model
@@ -88,6 +96,12 @@ class Predictor:
         self._last_stage = stage
         return stage.results.pack(outputs, taps is not None)
 
+    def _round_weights(self, examples: Arrays) -> None:
+        """It finds out which of them become integers by planning a call."""
+        arrays = self._model._live_state().values()
+        if any(isinstance(x, StandIn) and not x.stored.whole_pieces() for x in arrays):
+            self(*examples)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Predictor, (self._model, self._frozen.winograd, self._frozen.precision)
 
@@ -124,14 +138,10 @@ class Predictor:
 
 
 def _store_weights(model: Layer) -> None:
-    """Lets matrices and filters give up their floats, but for those that are sure to be read as such."""
+    """Lets matrices, tables and filters give up their floats, but for those that NumPy layers read."""
     layers = [layer for _, layer in model._walk()]
     read = {
-        thing
-        for layer in layers
-        if layer._is_custom or isinstance(layer, Embedding)
-        for _, thing in layer._reachable()
-        if isinstance(thing, Parameter)
+        thing for layer in layers if layer._is_custom for _, thing in layer._reachable() if isinstance(thing, Parameter)
     }
     for p in {p for layer in layers for p in layer._own_parameters().values()} - read:
         if p.dtype == FLOAT32 and sum(size > 1 for size in p.shape) > 1 and not isinstance(p._data, StandIn):

@@ -11,7 +11,7 @@ from fastops._ops import indexing
 from fastops._ops.lowering import Lowering
 from fastops._ops.shapes import concatenate, reshape
 from fastops._ops.updates import Gradient
-from fastops._plan import moves
+from fastops._plan import int8_filter, moves
 from fastops._plan.buffer import Buffer
 from fastops._support import checks
 from fastops._support.arrays import INT64
@@ -41,7 +41,8 @@ class LookUp(Op):
 
     def lower(self, b: Lowering, node: Node, table: Buffer, indices: Buffer) -> Buffer:
         y = b.output(node.outputs[0])
-        indexing.emit_take(b, table.reshape(1, *table.shape), indices, y.reshape(1, indices.size, table.shape[1]))
+        if not int8_filter.looks_up(b, table, indices, y):
+            indexing.emit_take(b, table.reshape(1, *table.shape), indices, y.reshape(1, indices.size, table.shape[1]))
         return y
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:

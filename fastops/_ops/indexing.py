@@ -10,7 +10,7 @@ from fastops._graph.schema import ANY, INTEGER
 from fastops._graph.value import Value
 from fastops._ops import shapes, weights
 from fastops._ops.lowering import Lowering
-from fastops._plan import moves, reduce
+from fastops._plan import int8_filter, moves, reduce
 from fastops._plan.buffer import CHANNELS_LAST, Buffer
 from fastops._plan.builder import Builder
 from fastops._plan.target import Target
@@ -165,7 +165,9 @@ class Take(Op):
             y = b.prepared(source, form, x, lambda b, y: emit_take(b, x, indices, y))
             y.storage.prepared = source.prepared
             return y
-        emit_take(b, x, indices, y := b.output(node.outputs[0]))
+        y, is_table = b.output(node.outputs[0]), x.storage.stored and symbolic.same(x.shape[0], 1)
+        if not (is_table and int8_filter.looks_up(b, x.reshape(*x.shape[1:]), indices, y)):
+            emit_take(b, x, indices, y)
         return y
 
 

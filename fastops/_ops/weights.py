@@ -9,6 +9,7 @@ from fastops._graph.value import Value
 from fastops._plan.buffer import Buffer
 from fastops._plan.builder import Builder, Unchanging
 from fastops._plan.quantisation import Quantisation
+from fastops._plan.stored import StandIn
 from fastops._support.arrays import FLOAT32
 
 
@@ -37,12 +38,16 @@ def allowed_quantisation(
 ) -> dict[str, Any]:
     """The attribute of a new product, if it may round. Only weights count, since their shape is not the batch's."""
     graph = current()
-    if graph.precision is None or graph.for_file or weights.dtype != FLOAT32:
+    if (graph.precision is None and not graph.is_serving) or graph.for_file or weights.dtype != FLOAT32:
         return {}
     while (node := graph.producers.get(weights)) and len(node.operands) == 1:
         (weights,) = node.operands
-    quantisation = Quantisation(graph.precision, channels, columns, taps, winograd, inputs_per_output)
-    return {"quantisation": quantisation} if weights in graph.held else {}
+    if weights not in graph.held:
+        return {}
+    precision = "int8" if isinstance(graph.held[weights].array, StandIn) else graph.precision  # as in a quantised file
+    if precision in (None, "float32"):
+        return {}
+    return {"quantisation": Quantisation(precision, channels, columns, taps, winograd, inputs_per_output)}
 
 
 def for_gradients(node: Node) -> dict[str, Any]:

@@ -5,16 +5,18 @@ from typing import Any
 import numpy as np
 
 from fastops._core import native
-from fastops._plan import gemm, quantisation
+from fastops._plan import gemm, moves, quantisation
 from fastops._plan.buffer import INT32, Buffer
 from fastops._plan.builder import Builder
 from fastops._plan.forms import INT8_WORD
 from fastops._plan.stored import Quantised, View
 from fastops._plan.target import Target
+from fastops._support import symbolic
 from fastops._support.arrays import FLOAT32, aligned_empty
 from fastops._support.symbolic import ceil_div, round_up
 
 FEWEST_WEIGHTS = 16  # of a channel; fewer could be small by chance
+SMALLEST_TABLE = 1 << 20  # elements; rounding a smaller one would save little
 LEAST_IMBALANCE = 3  # in doublings from the median channel; less does not repay a pass over the inputs
 
 
@@ -26,13 +28,15 @@ def operands(
     x is (rows, channels, ...). w is (1, taps, channels, columns), and is to be multiplied by a factor for each column.
     """
     storage, columns = w.storage, w.shape[3]
-    view = View(w.offset, w.shape[1:], w.strides[1:])
+    view = View(w.offset, w.shape[1:], w.strides[1:]).plain()
     pieces: Any = storage.stored.pieces if storage.stored else storage.prepared
     key = view if storage.stored else (storage.offset, view)
     if (piece := pieces.get(key)) is None:
         floats = storage.stored.floats() if storage.stored else storage.contents()
         piece = pieces.setdefault(key, _quantise(view.of(floats), panel))
-    if piece.panels.shape[2] != panel or native.address_of(piece.panels) % 64:  # from another CPU, or from a pickle
+    if not piece.fits_int16 and b.table(INT8_WORD).group_words > 1:
+        piece = pieces[key] = _narrowed(piece, view, panel)
+    if piece.panels.shape[2] != panel or native.address_of(piece.panels) % 64:  # from a file, another CPU or a pickle
         piece = pieces[key] = _repacked(piece, columns, panel)
     scales = piece.scales
     if factor is not None:
@@ -42,6 +46,32 @@ def operands(
     x, sample_scales = quantisation.quantised(b, x, piece.balance)
     scaling = dict(sample_scales=sample_scales, column_scales=b.fixed(scales), column_sums=b.fixed(piece.sums))
     return x, b.fixed(piece.panels), scaling
+
+
+def looks_up(b: Builder, table: Buffer, indices: Buffer, y: Buffer) -> bool:
+    """Emits y = table[indices] if the matrix is, or may be, held as int8. Its rows are a filter's columns."""
+    (rows, width), stored, prepared = table.shape, table.storage.stored, table.storage.prepared
+    if stored is None or prepared is None or INT8_WORD not in b.forms or not symbolic.same(table.shape, stored.shape):
+        return False
+    view = View(table.offset, (1, width, rows), (0, *table.strides[::-1])).plain()
+    if view not in stored.pieces:
+        if width < FEWEST_WEIGHTS or table.size < SMALLEST_TABLE:
+            return False
+        stored.pieces.setdefault(view, _by_rows(_quantise(view.of(stored.floats()), b.table(INT8_WORD).lanes), rows))
+    if (piece := stored.pieces[view]).panels.shape[2] > 1:  # a product reads it too
+        key: Any = id(stored), view
+        piece = piece._replace(
+            panels=prepared[key] if key in prepared else prepared.setdefault(key, _by_rows(piece, rows).panels)
+        )
+    cycles = y.size / b.table(INT8_WORD).lanes * Target.QUANTISE_CYCLES
+    block = b.block(indices.size, cycles)
+    b.emit(
+        "take_rows", INT8_WORD, ceil_div(indices.size, block), cycles, words=b.fixed(piece.panels.view(INT8_WORD)),
+        scales=b.fixed(piece.scales), balance=None if piece.balance is None else b.fixed(piece.balance),
+        indices=moves.dense(b, indices), y=y, count=indices.size, width=width, block=block,
+        detail=("{} of {}x{}", indices.size, rows, width),
+    )  # fmt: skip
+    return True
 
 
 def balance_of(weights: np.ndarray) -> np.ndarray | None:
@@ -66,8 +96,9 @@ def _room(taps: int, words: int, columns: int, panel: int) -> Quantised:
     return Quantised(panels, np.zeros(lanes, FLOAT32), np.zeros((taps, lanes), INT32))
 
 
-def _quantise(weights: np.ndarray, panel: int) -> Quantised:
-    (taps, channels, columns), workspace, balance = weights.shape, native.Workspace(), balance_of(weights)
+def _quantise(weights: np.ndarray, panel: int, balances: bool = True) -> Quantised:
+    (taps, channels, columns), workspace = weights.shape, native.Workspace()
+    balance = balance_of(weights) if balances else None
     piece = _room(taps, taps * quantisation.int8_words(channels), columns, panel)._replace(balance=balance)
     # So many columns' floats stay in the cache.
     at_once = max(Target.QUANTISED_BYTES // (weights.nbytes // columns * panel), 1) * panel
@@ -89,10 +120,28 @@ def _emit(b: Builder, w: Buffer, piece: Quantised, start: int) -> None:
     )  # fmt: skip
 
 
+def _by_rows(piece: Quantised, columns: int) -> Quantised:
+    return Quantised.of(piece.integers(columns), piece.scales[:columns], piece.balance, piece.fits_int16)
+
+
 def _repacked(piece: Quantised, columns: int, panel: int) -> Quantised:
-    words = piece.words(columns)
-    other = _room(len(piece.sums), len(words), columns, panel)
+    integers = piece.integers(columns)
+    words = integers.reshape(columns, -1).view(np.int32)
+    other = _room(len(piece.sums), words.shape[1], columns, panel)
     for index, start in enumerate(range(0, columns, panel)):
-        other.panels.view(np.int32)[index, :, : columns - start] = words[:, start : start + panel]
-    other.scales[:columns], other.sums[:, :columns] = piece.scales[:columns], piece.sums[:, :columns]
-    return other._replace(balance=piece.balance)
+        other.panels.view(np.int32)[index, :, : columns - start] = words[start : start + panel].T
+    other.scales[:columns], other.sums[:, :columns] = piece.scales[:columns], integers.sum(2, np.int32).T
+    return other._replace(balance=piece.balance, fits_int16=piece.fits_int16)
+
+
+def _narrowed(piece: Quantised, view: View, panel: int) -> Quantised:
+    """Rounds those columns again whose products could overflow int16; see `quantise_filter`."""
+    _, channels, columns = view.shape
+    integers, scales = piece.integers(columns).copy(), piece.scales[:columns].copy()
+    fours = integers.reshape(columns, -1, 2, 2, 2).astype(np.int16)  # steps {0, 1, 4, 5}, and {2, 3, 6, 7}
+    parts = [fours[:, :, first, :, second] for first in (0, 1) for second in (0, 1)]
+    (wide,) = np.nonzero((sum(map(np.abs, parts)) + np.abs(sum(parts))).max((1, 2)) > 2 * 128)
+    if wide.size:
+        again = _quantise(integers[wide, :, :channels].transpose(1, 2, 0).astype(FLOAT32), panel, balances=False)
+        integers[wide], scales[wide] = again.integers(len(wide)), scales[wide] * again.scales[: len(wide)]
+    return Quantised.of(integers, scales, piece.balance, fits_int16=True)

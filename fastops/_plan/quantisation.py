@@ -11,12 +11,12 @@ from fastops._plan.buffer import SAMPLE_SCALE, Buffer
 from fastops._plan.builder import Builder
 from fastops._plan.forms import BFLOAT16_WORD, INT8_WORD, INT16_WORD, WORDS
 from fastops._plan.pipeline import dimensions
+from fastops._plan.stored import GROUP_STEPS
 from fastops._plan.target import Target
 from fastops._support import symbolic
 from fastops._support.arrays import FLOAT32, Shape
 from fastops._support.symbolic import ceil_div, even_block, maximum, minimum, round_up, select
 
-GROUP_STEPS = 8  # as in fastops/kernels/quantise.c
 DEEPEST_INT8_SUM = 1 << 17  # steps; a sum, less its zero point's share, then fits int32
 
 

@@ -28,7 +28,6 @@ from fastops.files.free_sizes import FreeSizes, last_count
 from fastops.files.graph_file import LOOP_ATTRIBUTES
 from fastops.files.listing import (
     END_LOOP,
-    LOOP,
     SIZE_OF,
     Capture,
     Listing,
@@ -54,8 +53,6 @@ def capture(
     if any(map(checks.is_sparse, examples)):
         raise TypeError("export: a file takes no sparse matrix as an input. A constant one can be stored")
     arrays, static = model._clean_arguments(examples, {})
-    if isinstance(model, LoadedModel) and model._shaping_inputs:
-        raise ValueError(f"export: the values of {model.name}'s inputs decide its shapes, which our graph cannot hold")
     with checks.blaming("export"):
         names, free_axes = _inputs(model, examples, dynamic)
 
@@ -154,22 +151,17 @@ def _steps(nodes: Sequence[Node], wanted: Sequence[Value], outer: dict[Value, Va
     steps = []
     for node in prune([node for node in nodes if node.op is not NEXT_KEY], wanted):
         node = node._replace(inputs=tuple([outer.get(x, x) for x in node.inputs]))
-        if node.op is not loops.loop:
+        if not isinstance(node.op, loops.Loop):
             node = node.op.as_stored(node)
             steps.append(Step(node.op.name, node.inputs, node.attributes, node.outputs, node.layers[0]))
             continue
         body, attributes = node.attributes["body"], {name: node.attributes[name] for name in LOOP_ATTRIBUTES}
         inputs, own = loops.parts_of(node, node.inputs[1:]), loops.parts_of(node, body.parameters)
         shared = dict(zip(own.shared, inputs.shared))
-        steps.append(
-            Step(
-                LOOP,
-                (node.inputs[0], *inputs.carries, *inputs.stacks),
-                attributes,
-                (*own.carries, *own.stacks),
-                node.layers[0],
-            )
-        )
+        given = (node.inputs[0], *inputs.carries, *inputs.stacks)
+        if node.op is loops.while_loop:
+            given, attributes = given[1:], {}
+        steps.append(Step(node.op.name, given, attributes, (*own.carries, *own.stacks), node.layers[0]))
         steps += _steps(body.nodes, body.results, shared)
         steps.append(Step(END_LOOP, tuple([shared.get(y, y) for y in body.results]), {}, node.outputs))
     return steps
@@ -197,11 +189,13 @@ def _tensors(model: Layer, made: Trace, read: list[Value]) -> dict[Value, Tensor
     """The whole state dict, whether the graph reads it or not, and then all other arrays that it reads."""
     roles = {id(p._data): "parameter" if p.requires_grad else "fixed parameter" for p in model.parameters()}
     values = {**{id(held.array): value for value, held in made.graph.held.items()}, **made.tracer.buffers}
+    integers = {id(p._data): pieces for _, layer in model._walk() for p, pieces in layer._given_integers().items()}
     tensors: dict[Value, Tensor] = {}
     for key, array in model._live_state().items():
+        pieces = array.stored.whole_pieces() if isinstance(array, stored.StandIn) else integers.get(id(array))
         value = values.setdefault(id(array), Value(array.shape, array.dtype))
         earlier = tensors[value].keys if value in tensors else ()
-        tensors[value] = Tensor(stored.contents(array), roles.get(id(array), "buffer"), (*earlier, key))
+        tensors[value] = Tensor(stored.contents(array), roles.get(id(array), "buffer"), (*earlier, key), pieces)
     return tensors | {
         x: Tensor(stored.contents(made.graph.held[x].array), "constant") for x in read if x not in tensors
     }

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastops import _ops
-from fastops._compile.loops import loop
+from fastops._compile.loops import loop, while_loop
 from fastops._disk import tensor_file
 from fastops._disk.source import Source
 from fastops._disk.tensor_file import StoredTensor
@@ -18,18 +18,21 @@ from fastops._graph.graph import OPS, Op
 from fastops._graph.schema import ANY, MOST_AXES, checked_attributes
 from fastops._graph.value import Value
 from fastops._ops.elementwise import Comparison, cast
+from fastops._plan.stored import StandIn, StoredWeights
 from fastops._run.randomness import NoiseStream
 from fastops._support import checks, symbolic
 from fastops._support.arrays import BOOL, FLOAT32, FLOAT64, INT64, aligned_empty
 from fastops._trace import control, hosts
 from fastops._trace.traced import Traced, active
 from fastops._trace.tracer import Tracer
+from fastops.files import int8_weights
 from fastops.files.free_sizes import STORED_OPERATORS, last_count, parts
 from fastops.files.listing import (
     END_LOOP,
-    LOOP,
+    LOOPS,
     ROLES,
     SIZE_OF,
+    WHILE,
     Capture,
     Listing,
     Name,
@@ -39,10 +42,10 @@ from fastops.files.listing import (
     check_node_count,
     describe,
 )
-from fastops.files.loaded import LoadedModel, check_shape
+from fastops.files.loaded import LoadedModel, Pass, check_shape
 from fastops.files.metadata import CONSTANT_PREFIX, VERSION_METADATA, check_version, parse_json
 
-GRAPH_KEY, GRAPH_VERSION = "fastops_graph", 1
+GRAPH_KEY, GRAPH_VERSION = "fastops_graph", 2  # which a file has only if it has int8 weights
 MOST_NESTING = 16  # of the JSON's lists and objects; the format itself takes 6
 MOST_NESTED_GRADS = 8  # each one may triple the graph
 SIZE_OPERATIONS = ("axis", "require", SIZE_OF, *STORED_OPERATORS)  # their values are numbers, known when a plan is made
@@ -60,8 +63,8 @@ class StoredModel(LoadedModel):
         if any(step.operator == "uniform" for step in listing.steps):
             self._stream = NoiseStream()
 
-    def _apply_step(self, step: Step, inputs: list[Any], values: dict[Name, Any]) -> Sequence[Any]:
-        attributes = {name: _decoded(each, values) for name, each in step.attributes.items()}
+    def _apply_step(self, step: Step, inputs: list[Any], run: Pass) -> Sequence[Any]:
+        attributes = {name: _decoded(each, run.values) for name, each in step.attributes.items()}
         if step.operator in SIZE_OPERATIONS or not (op := _ops.find(step.operator)):
             return _size_step(step.operator, *inputs, **attributes)
         if "dtype" in attributes:
@@ -77,9 +80,10 @@ class StoredModel(LoadedModel):
     def _apply_loop(
         self, step: Step, inputs: list[Any], values: dict[Name, Any], trace_body: Callable[[], Step | None]
     ) -> tuple[Sequence[Name], Sequence[Any]]:
-        attributes = checked_attributes(
-            LOOP_ATTRIBUTES, {name: _decoded(x, values) for name, x in step.attributes.items()}
-        )
+        attributes = {name: _decoded(x, values) for name, x in step.attributes.items()}
+        if is_while := step.operator == WHILE:  # its first carry is its flag
+            attributes, inputs = dict(carries=len(inputs), length=0, reverse=False), [inputs[0], *inputs]
+        attributes = checked_attributes(LOOP_ATTRIBUTES, attributes)
         count, ends = attributes["carries"], list[Any]()
         when = None if inputs[0] is None else _as_number(_value(inputs[0]), self.dtype)
         operands = [_as_number(_value(x), self.dtype) for x in inputs[1:]]
@@ -100,6 +104,9 @@ class StoredModel(LoadedModel):
             floats = [cast(y, x.dtype) if x.dtype.kind == y.dtype.kind else y for x, y in zip(carries, results)]
             return floats, results[count:]
 
+        if is_while:
+            last = while_loop(body, operands)
+            return ends[0].outputs, last
         last, stacks = loop(body, operands[:count], operands[count:], attributes["length"], attributes["reverse"], when)
         return ends[0].outputs, [*last, *stacks]
 
@@ -180,10 +187,12 @@ def encode(captured: Capture) -> Iterable[bytes | memoryview]:
         {**writer.port(x, port), "example": [symbolic.example(size) for size in x.shape]} for x, port in listing.inputs
     ]
     arrays, tensors = dict[str, np.ndarray](), []
-    for x, (array, role, keys) in captured.tensors.items():
+    for x, (array, role, keys, pieces) in captured.tensors.items():
         keys = keys or (f"{CONSTANT_PREFIX}{writer.number(x)}",)
-        arrays.update(dict.fromkeys(keys, array))
+        arrays.update({} if pieces else dict.fromkeys(keys, array))
         tensors.append({"value": writer.number(x), "role": role, "keys": keys})
+        if pieces is not None:
+            tensors[-1].update(shape=array.shape, int8=int8_weights.encode(writer.number(x), pieces, arrays))
     required = [(Step("require", (), {"a": a, "b": b}), last_count(a, b) >= 0) for a, b in captured.requirements]
     steps = [
         *(step for step, is_late in required if not is_late),
@@ -191,14 +200,14 @@ def encode(captured: Capture) -> Iterable[bytes | memoryview]:
         *(step for step, is_late in required if is_late),
     ]
     for place, step in enumerate(steps):
-        if step.operator == LOOP:  # the sizes that its body calculates may be read again after it
+        if step.operator in LOOPS:  # the sizes that its body calculates may be read again after it
             for inner in _body_of(steps[place:]):
                 writer.attribute(tuple(inner.attributes.values()))
         writer.add(step)
     check_node_count(len(writer.nodes))
     _check_grads(listing.steps)
     graph = {
-        "version": GRAPH_VERSION,
+        "version": GRAPH_VERSION if any("int8" in each for each in tensors) else 1,
         "name": listing.name,
         "dtype": listing.dtype.name,
         "inputs": inputs,
@@ -213,7 +222,7 @@ def encode(captured: Capture) -> Iterable[bytes | memoryview]:
 
 def _body_of(steps: Sequence[Step]) -> Sequence[Step]:
     """Of the loop that the first step begins."""
-    depths = accumulate((step.operator == LOOP) - (step.operator == END_LOOP) for step in steps)
+    depths = accumulate((step.operator in LOOPS) - (step.operator == END_LOOP) for step in steps)
     return steps[: next(place for place, depth in enumerate(depths) if not depth)]
 
 
@@ -277,7 +286,7 @@ def read(file: Source) -> StoredModel:
             known = f"this fastops reads up to {GRAPH_VERSION}"
             raise ValueError(f"its graph has the newer version {version}, and {known}; upgrade fastops")
         case {
-            "version": 1, "name": str(name), "dtype": "float32" | "float64" as dtype, "inputs": list(inputs),
+            "version": 1 | 2, "name": str(name), "dtype": "float32" | "float64" as dtype, "inputs": list(inputs),
             "tensors": list(tensors), "nodes": list(nodes), "outputs": list(outputs), "taps": dict(taps),
         } if _are_values(taps.values()):  # fmt: skip
             check_node_count(len(nodes))
@@ -289,7 +298,7 @@ def read(file: Source) -> StoredModel:
     listing = Listing(name, np.dtype(dtype), [*map(_port, inputs)], steps, [*map(_port, outputs)], taps)
     examples = [_example(each) for each in inputs]
     model = StoredModel(listing, _tensors(tensors, stored))
-    model._try_out(examples)
+    model._finish_loading(examples)
     return model
 
 
@@ -335,7 +344,7 @@ def _step(index: int, node: Any) -> Step:
             _are_values([*(x for x in inputs if x is not None), *outputs]) and isinstance(node.get("layer", ""), str)
         ):
             step = Step(name, tuple(inputs), attributes, tuple(outputs), node.get("layer", ""))
-            if name not in (*SIZE_OPERATIONS, LOOP, END_LOOP) and not _ops.find(name):
+            if name not in (*SIZE_OPERATIONS, *LOOPS, END_LOOP) and not _ops.find(name):
                 raise ValueError(f"{describe(index, step)} is unknown: the file is damaged, or from a newer fastops")
             return step
     raise _damaged(f"node {index}", "an op, inputs, attributes and outputs")
@@ -349,8 +358,12 @@ def _tensors(entries: list[Any], stored: dict[str, StoredTensor]) -> dict[Name, 
             case {"value": int(value), "role": str(role), "keys": [*keys]} if (
                 keys and role in ROLES and value not in tensors and all(isinstance(key, str) for key in keys)
             ):
-                array = _array([_taken(stored, key) for key in keys], role)
-                tensors[value] = Tensor(array, role, () if role == "constant" else tuple(keys))
+                pieces = int8_weights.decode(entry, lambda key: _taken(stored, key)) if "int8" in entry else None
+                if pieces:
+                    array: np.ndarray = StandIn.of(StoredWeights(tuple(entry["shape"]), None, pieces))
+                else:
+                    array = _array([_taken(stored, key) for key in keys], role)
+                tensors[value] = Tensor(array, role, () if role == "constant" else tuple(keys), pieces)
             case _:
                 raise _damaged("each tensor", "a value of its own, a role and keys")
     return tensors

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastops._graph.schema import MOST_NESTED_LOOPS
+from fastops._plan.stored import Pieces
 
 MOST_NODES = 200_000  # of a file; a transformer of a hundred layers has some 20,000
 ROLES = ("parameter", "fixed parameter", "buffer", "constant")  # a fixed one has requires_grad=False
 
 # A loop's body lies between two steps. The first gives its carries and rows, and the second takes its results.
-LOOP, END_LOOP = "loop", "end_loop"
+LOOP, WHILE, END_LOOP = "loop", "while", "end_loop"
+LOOPS = LOOP, WHILE
 SIZE_OF = "size_of"  # takes an int64, and gives it as a size
 
 Name = Hashable  # of a value: a number in our file, text in ONNX, and the graph's Value on the way out
@@ -37,6 +39,7 @@ class Tensor(NamedTuple):
     array: np.ndarray
     role: str
     keys: tuple[str, ...] = ()
+    pieces: Pieces | None = None  # if it may be int8: the integers that it is, as far as they are given
 
 
 class Step(NamedTuple):
@@ -90,11 +93,11 @@ class Listing:
         outside: list[set[Name]] = []  # what was known as each open loop began
         for index, step in enumerate(self.steps):
             read(step.inputs, describe(index, step))
-            if step.operator == LOOP and len(outside) < MOST_NESTED_LOOPS:
+            if step.operator in LOOPS and len(outside) < MOST_NESTED_LOOPS:
                 outside.append(set(known))
             elif step.operator == END_LOOP and outside:
                 known.intersection_update(outside.pop())
-            elif step.operator in (LOOP, END_LOOP):
+            elif step.operator in (*LOOPS, END_LOOP):
                 raise ValueError(f"the file is damaged: {describe(index, step)} is unmatched, or nests too deep")
             make(step.outputs)
         if outside:

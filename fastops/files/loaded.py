@@ -2,43 +2,47 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import count
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastops._core import native
 from fastops._graph.graph import OPS
 from fastops._graph.schema import MOST_AXES
 from fastops._graph.value import Value
 from fastops._ops.elementwise import cast
+from fastops._plan.stored import Pieces, StandIn, StoredWeights
 from fastops._run import arguments
 from fastops._run.arguments import Arrays, StaticArguments
 from fastops._run.calls import CALLS, Calls
 from fastops._run.randomness import MaskStream
 from fastops._run.trace import trace
 from fastops._support import checks, symbolic
-from fastops._support.arrays import BOOL, INT64, Shape
+from fastops._support.arrays import BOOL, FLOAT32, INT64, Shape
 from fastops._support.changes import Change
 from fastops._support.keys import child_path
 from fastops._trace import structure, traced
 from fastops._trace.traced import Traced, active
 from fastops._trace.tracer import ACTIVE, Tracer
-from fastops.files.listing import END_LOOP, LOOP, MOST_NODES, Listing, Name, Port, Step, Tensor, describe
+from fastops.files.listing import END_LOOP, LOOPS, MOST_NODES, Listing, Name, Port, Step, Tensor, describe
 from fastops.layers.base import Layer
 from fastops.layers.module import Module
 from fastops.parameter import Parameter
 
 MOST_TRACED_NODES = 5 * MOST_NODES  # that the steps come to: a gradient or an unrolled recurrence makes many
+_RESTORING = Lock()
 
 
-class _TooCostly(Exception):
-    pass
+class TrialOver(Exception):
+    """The check of a file as it loads can go no further. The first call checks the rest."""
 
 
-class _Pass(NamedTuple):
+class Pass(NamedTuple):
     """One trace's way through the steps."""
 
     steps: Iterator[tuple[int, Step]]  # those that are left
@@ -46,6 +50,7 @@ class _Pass(NamedTuple):
     path: str
     is_trial: bool
     earlier_values: int  # of the graph
+    taken: Iterator[int]  # counts its steps
 
 
 class LoadedModel(Module):
@@ -54,15 +59,17 @@ class LoadedModel(Module):
     Its state has the file's keys, which are any text, so they are not attributes.
     """
 
-    _shaping: frozenset[Name] = frozenset()  # the values that decide shapes
-    _shaping_inputs: Collection[Name] = ()  # those among its inputs, which are so part of a plan's signature
+    # Weights that a file has as int8 are stand-ins until anything but `freeze` asks for them. From then on, these are
+    # the checksums of their floats, and their integers.
+    _awaits_floats = False
+    _integers: dict[str, tuple[int, Pieces]] = {}
     _optional_inputs: dict[str, Port] = {}  # each has a tensor as its default, and can be given by name
 
     def __init__(self, listing: Listing, tensors: dict[Name, Tensor]) -> None:
         """The arrays of parameters and buffers must be aligned and contiguous, and become its own."""
         listing.check_references(tensors)
         parameters, arrays = dict[str, Parameter](), dict[str, np.ndarray]()
-        for array, role, keys in tensors.values():
+        for array, role, keys, _ in tensors.values():
             if role == "buffer":
                 arrays.update(dict.fromkeys(keys, array))
             elif keys:
@@ -70,6 +77,11 @@ class LoadedModel(Module):
         self._parameters, self._arrays, self._listing = parameters, arrays, listing
         self._keys = {name: each.keys[0] for name, each in tensors.items() if each.keys}
         self._constants = {name: each.array for name, each in tensors.items() if not each.keys}
+        self._integers = {
+            keys[0]: (native.checksum(array), pieces)
+            for array, _, keys, pieces in tensors.values()
+            if pieces is not None and not isinstance(array, StandIn)
+        }
         Layer.__init__(self, name=listing.name)  # without a stream of noise, whose generator is slow to import
 
     @property
@@ -99,7 +111,7 @@ class LoadedModel(Module):
 
     # What each kind of file defines.
 
-    def _apply_step(self, step: Step, inputs: list[Any], values: dict[Name, Any]) -> Sequence[Any]:
+    def _apply_step(self, step: Step, inputs: list[Any], run: Pass) -> Sequence[Any]:
         """The step's outputs. Raises ValueError for what does not fit."""
         raise NotImplementedError
 
@@ -112,6 +124,9 @@ class LoadedModel(Module):
     def _handed_out(self, value: Any) -> Traced:
         """A step's output as a traced value, for a result or a tap."""
         raise NotImplementedError
+
+    def _steps_to_trace(self, tracer: Tracer, values: dict[Name, Any]) -> Iterator[tuple[int, Step]]:
+        return enumerate(self._listing.steps)
 
     def _is_cheap_to_try(self, step: Step, inputs: list[Any]) -> bool:
         return True
@@ -137,8 +152,8 @@ class LoadedModel(Module):
                 values[name] = self._argument(x, port)
         return values
 
-    def _argument(self, given: Any, port: Port) -> Traced | np.ndarray:
-        x = np.array(json.loads(given)) if isinstance(given, _Known) else traced.lift(given)
+    def _argument(self, given: Any, port: Port) -> Traced:
+        x = traced.lift(given)
         check_shape(x.shape, port)
         if x.dtype.kind == "f" and port.dtype.kind in "iu" and not symbolic.is_empty(x.shape):
             raise TypeError(f"it must hold integers, got dtype {x.dtype}; convert it with astype(int)")
@@ -149,13 +164,12 @@ class LoadedModel(Module):
     def _trace_steps(self, tracer: Tracer, given: Sequence[Any], is_trial: bool = False) -> dict[Name, Any]:
         """Adds the steps to the graph, and returns every value by its name."""
         values, (path,) = self._sources(tracer, given), tracer.graph.layers
-        self._trace_until_end(
-            _Pass(enumerate(self._listing.steps), values, path, is_trial, len(tracer.graph.producers))
-        )
+        steps, earlier = self._steps_to_trace(tracer, values), len(tracer.graph.producers)
+        self._trace_until_end(Pass(steps, values, path, is_trial, earlier, count()))
         tracer.graph.layers = (path,)
         return values
 
-    def _trace_until_end(self, run: _Pass) -> Step | None:
+    def _trace_until_end(self, run: Pass) -> Step | None:
         """Of the listing, or of the loop that it is in, whose last step it then returns."""
         graph, values = active().graph, run.values
         for index, step in run.steps:
@@ -165,17 +179,17 @@ class LoadedModel(Module):
             inputs = [values[name] for name in step.inputs]
             names: Sequence[Name] = step.outputs
             if run.is_trial and not self._is_cheap_to_try(step, inputs):
-                raise _TooCostly
+                raise TrialOver
             try:
-                if step.operator == LOOP:
+                if step.operator in LOOPS:
                     names, outputs = self._apply_loop(step, inputs, values, partial(self._trace_until_end, run))
                 else:
-                    outputs = self._apply_step(step, inputs, values)
+                    outputs = self._apply_step(step, inputs, run)
                 if any(name is not None for name in names[len(outputs) :]):
                     raise ValueError(f"it has {len(outputs)} outputs, but {len(names)} are listed")
                 if any(getattr(y, "ndim", 0) > MOST_AXES for y in outputs):
                     raise ValueError(f"a value may have at most {MOST_AXES} axes")
-                if len(graph.producers) - run.earlier_values > MOST_TRACED_NODES:
+                if max(len(graph.producers) - run.earlier_values, next(run.taken)) > MOST_TRACED_NODES:
                     raise ValueError(f"the graph comes to more than {MOST_TRACED_NODES:,} operations")
             except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
                 raise ValueError(f"{self.name}: {describe(index, step)}: {error}") from None
@@ -193,6 +207,11 @@ class LoadedModel(Module):
             return Traced(cast(y.value, self._float_dtype(port.dtype)))
         return Traced(cast(cast(y.value, INT64), port.dtype))
 
+    def _finish_loading(self, shapes: Sequence[Shape] | None) -> None:
+        if shapes is not None:
+            self._try_out(shapes)
+        vars(self)["_awaits_floats"] = any(isinstance(p._data, StandIn) for p in self._parameters.values())
+
     def _try_out(self, shapes: Sequence[Shape]) -> None:
         """Traces it for inputs of these shapes, so that every step is checked now. Nothing is planned."""
         dtype = self.dtype
@@ -204,7 +223,7 @@ class LoadedModel(Module):
         try:
             dtypes = [dtype if port.dtype.kind == "f" else INT64 for port in self.inputs]
             trace(run, [*map(Value, shapes, dtypes)], dtype, file_ops=OPS)
-        except _TooCostly:  # the first call checks the rest
+        except TrialOver:
             return
         except (TypeError, ValueError) as error:
             raise ValueError(f"its graph is damaged or not supported: {error}") from None
@@ -224,11 +243,11 @@ class LoadedModel(Module):
             raise TypeError(f"{self.name}: it takes the inputs {names}, got {got}")
         given += [kwargs[name] for name in names[len(given) :]]
         with checks.blaming(self.name):
-            bound = tuple(self._bound(name, port.name, x) for (name, port), x in zip(ports, given))
-            return (*bound, {name: self._bound(name, name, x) for name, x in optional.items()}) if optional else bound
+            bound = tuple(self._bound(port.name, x) for (_, port), x in zip(ports, given))
+            return (*bound, {name: self._bound(name, x) for name, x in optional.items()}) if optional else bound
 
-    def _bound(self, name: Name, label: str, x: Any) -> Any:
-        return _Known.of(label, x) if name in self._shaping else _as_data(label, x)
+    def _bound(self, name: str, x: Any) -> Any:
+        return x if isinstance(x, float) or traced.holds_operands(x) else arguments.native_array(f"input {name!r}", x)
 
     def _clean_arguments(self, args: Arrays, kwargs: dict[str, Any]) -> tuple[Arrays, StaticArguments | None]:
         return super()._clean_arguments(self._bind(args, kwargs), {})
@@ -240,7 +259,31 @@ class LoadedModel(Module):
         return self.value_names
 
     def _registered_parts(self) -> dict[str, Any]:
+        if self._awaits_floats:
+            self._restore_floats()
         return self._parameters
+
+    def _restore_floats(self) -> None:
+        with _RESTORING:
+            integers = dict(self._integers)
+            for key, p in self._parameters.items():
+                if isinstance(stand_in := p._data, StandIn):
+                    p._hold(floats := stand_in.stored.floats())
+                    integers[key] = native.checksum(floats), stand_in.stored.pieces
+            vars(self).update(_integers=integers, _awaits_floats=False)
+
+    def _hold_integers(self) -> None:
+        for p, pieces in self._given_integers().items():
+            p._hold(StandIn.of(StoredWeights(p.shape, None if pieces else p._data, pieces)))
+        vars(self).update(_integers={}, _awaits_floats=False)
+
+    def _given_integers(self) -> dict[Parameter, Pieces]:
+        found = [(self._parameters[key], *known) for key, known in self._integers.items()]
+        return {
+            p: pieces if native.checksum(p._data) == checksum else {}  # it has been trained since
+            for p, checksum, pieces in found
+            if p.dtype == FLOAT32
+        }
 
     def _own_buffers(self) -> dict[str, np.ndarray]:
         return self._arrays
@@ -263,20 +306,6 @@ class LoadedModel(Module):
     def __repr__(self) -> str:
         lines = [*(f"input {port}" for port in self.inputs), *(f"output {port}" for port in self.outputs)]
         return "\n  ".join([f"LoadedModel(name={self.name!r}, nodes={len(self._listing.steps)})", *lines])
-
-
-class _Known(str):
-    """An argument's values as JSON. Text is part of a call's signature, so other values make another plan."""
-
-    @classmethod
-    def of(cls, name: str, x: Any) -> _Known:
-        if traced.holds_operands(x):
-            raise TypeError(f"input {name!r} decides a shape, so it must be a constant, not a traced value")
-        return x if isinstance(x, cls) else cls(json.dumps(checks.real_array(name, x).tolist()))
-
-
-def _as_data(name: str, x: Any) -> Any:
-    return x if isinstance(x, float) or traced.holds_operands(x) else arguments.native_array(f"input {name!r}", x)
 
 
 def check_shape(shape: Shape, port: Port) -> None:

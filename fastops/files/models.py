@@ -36,10 +36,12 @@ def export(
             raise TypeError(f"model must be a Layer, got {type(model).__name__}")
     encode, operations = graph_file.encode, graph_file.OPERATIONS
     if path.lower().endswith(ONNX_SUFFIX):
-        _check_onnx_is_there(path)
+        check_onnx_is_there(path)
         from fastops.files.onnx import writing
 
         encode, operations = writing.encode, writing.OPERATIONS
+    elif isinstance(model, Predictor):
+        model._round_weights(examples)
     captured = capture.capture(model._model if isinstance(model, Predictor) else model, examples, dynamic, operations)
     with checks.blaming("export"):
         parts = encode(captured)
@@ -52,10 +54,10 @@ def load_model(path: str | os.PathLike[str]) -> LoadedModel:
         path = checks.path(path)
     with checks.blaming(f"load_model: {path}"), Source(path) as file:
         if _holds_onnx(os.pread(file.fileno(), 9, 0), path):
-            _check_onnx_is_there(path)
+            check_onnx_is_there(path)
             from fastops.files.onnx import reading
 
-            return reading.read(file, path)
+            return reading.read(file, path)[0]
         from fastops.files import graph_file
 
         return graph_file.read(file)
@@ -66,6 +68,6 @@ def _holds_onnx(start: bytes, path: str) -> bool:
     return start[6:] != b"\0\0{" and (start.startswith(ONNX_START) or path.lower().endswith(ONNX_SUFFIX))
 
 
-def _check_onnx_is_there(path: str) -> None:
+def check_onnx_is_there(path: str) -> None:
     if find_spec("onnx") is None:
         raise ImportError(f"{path}: ONNX files need the onnx package; install that, or fastops with its extra 'onnx'")

@@ -17,6 +17,7 @@ from fastops._graph.value import Value
 from fastops._guards import kinds
 from fastops._ops.host import Log
 from fastops._plan.pipeline import Pipeline
+from fastops._plan.stored import Pieces
 from fastops._run import arguments, randomness
 from fastops._run.arguments import Arrays, StaticArguments
 from fastops._run.calls import CALLS, Calls, Tap, TracedCalls, chosen_taps, every_tap, tap_keys, tracing
@@ -385,6 +386,13 @@ class Layer:
         """The shapes that its settings ask of its parameters and buffers."""
         return {}
 
+    def _given_integers(self) -> dict[Parameter, Pieces]:
+        """Its weights that came from a file as int8, with those integers; or with none, if they must be rounded."""
+        return {}
+
+    def _hold_integers(self) -> None:
+        """Has those stand for their floats, in a model that becomes a predictor's."""
+
     def _sizes_for(self, x: Shape, y: Shape) -> dict[str, int]:
         return sizes(x, y)
 
@@ -655,6 +663,7 @@ class Layer:
         calls = tracing()
         if not self._is_module:
             calls.tracer.dtype = FLOAT64  # the function rule, for integers
+        calls.tracer.cuts = self if frozen is not None and not taps else None
         is_opaque = frozen is not None and self._is_custom  # a predictor runs its forward; a runner is run by that
         with calls.tracer.serving(frozen):
             self._add_guards(calls, "")

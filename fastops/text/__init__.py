@@ -24,8 +24,8 @@ def freeze(model: str | os.PathLike[str] | TextModel, *, precision: str | None =
     A model is copied, and `precision` allows rounding, as in `fo.freeze`.
     """
     if not (precision is None or isinstance(precision, str)) or precision not in inference.PRECISIONS:
-        raise ValueError(f"text.freeze: precision must be None, 'bfloat16' or 'int8', got {precision!r}")
+        raise ValueError(f"text.freeze: precision must be None, 'float32', 'bfloat16' or 'int8', got {precision!r}")
     if isinstance(model, TextModel):
         return TextPredictor(model, inference.freeze(model, precision=precision))
     own = load(model)  # no one else has it, so it needs no copy
-    return TextPredictor(own, inference.Predictor(own, False, precision))
+    return TextPredictor(own, inference.take_over(own, False, precision))

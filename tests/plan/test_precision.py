@@ -242,7 +242,7 @@ def test_a_teacher_and_products_of_activations_stay_float32(bfloat16, any_size):
 @pytest.mark.parametrize("precision", ["float16", "INT8", 8, np.int8, True, ["int8"]])
 def test_other_precisions_are_refused(precision):
     layer = fo.FC(2, 2)
-    with pytest.raises(ValueError, match="freeze: precision must be one of None, 'bfloat16', 'int8'"):
+    with pytest.raises(ValueError, match="freeze: precision must be one of None, 'float32', 'bfloat16', 'int8'"):
         fo.freeze(layer, precision=precision)
     for wrong in precision, "int8":
         with pytest.raises(ValueError, match="train_step: precision must be one of None, 'bfloat16', got"):
