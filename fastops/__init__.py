@@ -95,7 +95,7 @@ _HOMES = {
     "training": ["train_step"],
     "transforms": ["custom_op", "grad", "jit", "value_and_grad"],
 }  # fmt: skip
-_SUBMODULES = ("distributed", "functional", "reference", "schedules", "sklearn", "text")
+_SUBMODULES = ("distributed", "functional", "onnxruntime", "reference", "schedules", "sklearn", "text")
 
 
 def __getattr__(name: str) -> Any:
