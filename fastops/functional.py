@@ -240,14 +240,17 @@ def attention(
     scale: float | None = None,
     dropout_p: float = 0.0,
     offsets: Array | None = None,
+    window: int | None = None,
+    relative_bias: Array | None = None,
 ) -> Array:
     """softmax(scale * q k^T + mask) v, on (N, heads, L, d); or with `offsets` on a ragged batch, (rows, heads, d).
 
-    In a mask of bools, True lets a query see a key. A query that sees none gives zeros.
+    In a mask of bools, True lets a query see a key. A query that sees none gives zeros. With a `window`, it sees only
+    the keys that are at most so far away. `relative_bias`, (heads, 2 R + 1), has a term for each distance from -R to R.
     """
     with checks.blaming("attention"):
         rate = dropout_rate("dropout_p", dropout_p)
-    return attend(q, k, v, mask, offsets, rate, scale, is_causal)[0]
+    return attend(q, k, v, mask, offsets, rate, scale, is_causal, False, window, relative_bias)[0]
 
 
 def sequence_pool(x: Array, offsets: Array, mode: str = "mean") -> Array:

@@ -397,15 +397,26 @@ def attention(
     is_causal: bool = False,
     scale: float | None = None,
     offsets: Any = None,
+    window: int | None = None,
+    relative_bias: Any = None,
 ) -> Array:
     q, k, v = _f64(q), _f64(k), _f64(v)
     if offsets is not None:
         sequences = zip(*(np.split(x.swapaxes(0, 1), offsets[1:-1], 1) for x in (q, k, v)))
-        results = [attention(*each, is_causal=is_causal, scale=scale) for each in sequences]
+        results = [
+            attention(*each, is_causal=is_causal, scale=scale, window=window, relative_bias=relative_bias)
+            for each in sequences
+        ]
         return np.concatenate(results, 1).swapaxes(0, 1)
     scores = q @ k.swapaxes(-1, -2) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if mask is not None:
         scores = scores + (np.where(mask, 0, -np.inf) if np.asarray(mask).dtype == bool else mask)
+    ahead = np.arange(k.shape[-2]) - np.arange(q.shape[-2])[:, None]
+    if relative_bias is not None:
+        most = np.shape(relative_bias)[1] // 2
+        scores = scores + _f64(relative_bias)[:, ahead.clip(-most, most) + most]
+    if window is not None:
+        scores = np.where(abs(ahead) <= window, scores, -np.inf)
     if is_causal:
         scores = np.where(np.tri(scores.shape[-2], scores.shape[-1]) == 1, scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(float).min))

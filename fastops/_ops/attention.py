@@ -48,7 +48,8 @@ class Attention(Op):
     def infer(
         self, q: Value, k: Value, v: Value, mask: Value | None, offsets: Value | None, *dropping: Any, **settings: Any
     ) -> Sequence[Value]:
-        if mask and offsets:
+        is_relative = settings.get("is_relative")
+        if mask and offsets and not is_relative:
             raise ValueError("it takes a mask or offsets, not both: a ragged batch has no matrix of scores to mask")
         for name, x in ("q", q), ("k", k), ("v", v), ("the mask", mask or q):
             schema.check_rank(name, x, 4)
@@ -56,7 +57,9 @@ class Attention(Op):
         schema.check_shape("q", q, (*keys[:2], q.shape[2], 1 if symbolic.same(q.shape[3], 0) else q.shape[3]))
         schema.check_shape("k", k, (*keys, q.shape[3]))
         schema.check_shape("v", v, (*keys, v.shape[3]))
-        if mask:
+        if is_relative:
+            _check_distances(mask, q.shape[1])
+        elif mask:
             _check_mask(mask.shape, (*q.shape[:3], k.shape[2]))
         return [Value(shape, q.dtype) for shape in ((*q.shape[:3], v.shape[3]), q.shape[:3], q.shape[:3])]
 
@@ -67,20 +70,22 @@ class Attention(Op):
 
     def unfused(
         self, q: Value, k: Value, v: Value, mask: Value | None, offsets: Value | None, *dropping: Any, scale: float,
-        causal: bool, **_: Any,
+        causal: bool, window: int | None = None, is_relative: bool = False, **_: Any,
     ) -> Value:  # fmt: skip
+        mask = _whole_mask(q, k, mask, window, is_relative)
         if offsets is not None:
             if dropping[0] is not None:
                 raise no_second_derivative("attention with both offsets and dropout")
             _, owners = sequences.sequence_positions.node(offsets, rows=q.shape[2])
-            mask = as_terms(ew.cast(ew.equal(shapes.reshape(owners, (owners.size, 1)), owners), q.dtype))
+            apart = as_terms(ew.cast(ew.equal(shapes.reshape(owners, (owners.size, 1)), owners), q.dtype))
+            mask = ew.add(mask, apart) if mask else apart
         return products.matmul(weights(q, k, mask, dropping, causal, scale), v)
 
     def lower(self, b: Lowering, node: Node, *inputs: Any) -> list[Buffer | None]:
-        x, (result, *statistics) = plan.Operands(*inputs), node.outputs
+        (x, settings), (result, *statistics) = _operands(inputs, node), node.outputs
         y = b.output(result, plan.order_like(x.q))
         largest, inverse = (None, None) if b.needed.isdisjoint(statistics) else map(b.output, statistics)
-        plan.forward(b, x, y, largest, inverse, **node.attributes)
+        plan.forward(b, x, y, largest, inverse, **settings)
         return [y, largest, inverse]
 
     def as_stored(self, node: Node) -> Node:
@@ -97,21 +102,81 @@ class Attention(Op):
         return all(batched[:3]) and (not mask or batched[3] or mask.shape[0] == 1) and not offsets and not key
 
 
+class LocalAttention(Attention):
+    """A query sees only the keys that are at most `window` from it, if that is given.
+
+    With `is_relative`, the mask is (1, heads, 1, 2 R + 1): a term for each distance from -R to R by which a key follows
+    its query. Further keys take the outermost ones.
+    """
+
+    name = "local_attention"
+    attributes = {**Attention.attributes, "window": checks.optional(schema.at_least(0)), "is_relative": checks.flag}
+
+    def decompose(
+        self, q: Value, k: Value, v: Value, mask: Value | None, *others: Any, window: int | None, is_relative: bool,
+        **settings: Any,
+    ) -> Value:  # fmt: skip
+        terms = _whole_mask(q, k, mask, window, is_relative)
+        return attend.node(q, k, v, terms and _fitted_mask(terms, (*q.shape[:3], k.shape[2])), *others, **settings)
+
+
+def _operands(inputs: Sequence[Any], node: Node) -> tuple[plan.Operands, dict[str, Any]]:
+    """And the node's other settings."""
+    settings = dict(node.attributes)
+    window, is_relative = settings.pop("window", None), settings.pop("is_relative", False)
+    return plan.Operands(*inputs)._replace(reach=0 if window is None else window + 1, is_relative=is_relative), settings
+
+
+def _check_distances(terms: Value | None, heads: int) -> None:
+    if (
+        terms is None
+        or not symbolic.agree(terms.shape[:3], (1, heads, 1))
+        or not symbolic.holds(terms.shape[3] % 2 == 1)
+    ):
+        raise ValueError(f"relative_bias must have shape ({heads}, 2 R + 1), got {terms and terms.shape[1::2]}")
+
+
+def _whole_mask(q: Value, k: Value, mask: Value | None, window: int | None, is_relative: bool) -> Value | None:
+    """A term for each query and key."""
+    if window is None and not is_relative:
+        return mask
+    ahead = ew.subtract(indexing.places(k.shape[2]), shapes.reshape(indexing.places(q.shape[2]), (q.shape[2], 1)))
+    if is_relative and mask:
+        most = mask.shape[3] // 2
+        mask = indexing.gather(mask, 2, 4, ew.add(ew.maximum(ew.minimum(ahead, most), -most), most))
+    if window is None:
+        return mask
+    near = as_terms(ew.cast(ew.less_equal(ew.absolute(ahead), window), q.dtype))
+    return ew.add(mask, near) if mask else near
+
+
 class AttentionGrad(Op):
     """Takes attention's inputs, dy and its outputs. Gives the gradients for q, k, v and each head's mask."""
 
     name = "attention_grad"
 
-    def infer(self, q: Value, k: Value, v: Value, mask: Value | None, *others: Any, **_: Any) -> Sequence[Value]:
+    def infer(
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        mask: Value | None,
+        offsets: Value | None,
+        *others: Any,
+        is_relative: bool = False,
+        **_: Any,
+    ) -> Sequence[Value]:
         of_mask = (*q.shape[:2], mask.shape[2] if mask else 1, k.shape[2])
+        if is_relative and mask:  # each sequence has sums of its own
+            of_mask = (offsets.size - 1 if offsets else q.shape[0], *mask.shape[1:])
         return [Value(shape, q.dtype) for shape in (q.shape, k.shape, v.shape, of_mask)]
 
     def lower(self, b: Lowering, node: Node, *inputs: Any) -> list[Buffer | None]:
-        x, (dy, y, largest, inverse) = plan.Operands(*inputs[:-4]), inputs[-4:]
+        (x, settings), (dy, y, largest, inverse) = _operands(inputs[:-4], node), inputs[-4:]
         made = [*map(b.output_if_needed, node.outputs, [*map(plan.order_like, x[:3]), None])]
         gradients = {name: each for name, each in zip(("dq", "dk", "dv", "d_mask"), made) if each}
         kept = dict(y=y, dy=moves.conform(b, dy, y), largest=largest, inverse=inverse)
-        plan.backward(b, x, gradients, **kept, **node.attributes)
+        plan.backward(b, x, gradients, **kept, **settings)
         return made
 
 
@@ -128,7 +193,12 @@ class DropoutFactors(Op):
         return y
 
 
-attend, ATTENTION_GRAD, DROPOUT_FACTORS = Attention(), AttentionGrad(), DropoutFactors()
+attend, attend_locally, ATTENTION_GRAD, DROPOUT_FACTORS = (
+    Attention(),
+    LocalAttention(),
+    AttentionGrad(),
+    DropoutFactors(),
+)
 
 
 def as_terms(allowed: Value) -> Value:
@@ -140,7 +210,7 @@ def as_terms(allowed: Value) -> Value:
 def attention(
     q: Value, k: Value, v: Value, mask: Value | None = None, offsets: Value | None = None,
     dropping: Dropping = (None, None), scale: Value | float | None = None, causal: bool = False,
-    replaces: bool = False,
+    replaces: bool = False, window: int | None = None, relative_bias: Value | None = None,
 ) -> Value:  # fmt: skip
     """On (..., rows, features), whose leading axes broadcast; or with `offsets` on (rows, heads, features).
 
@@ -152,14 +222,24 @@ def attention(
     ):
         q, scale = ew.multiply(q, _default_scale(q) if scale is None else scale), 1.0
     scale = _default_scale(q) if scale is None else checks.real("scale", scale)
+    op, settings = attend, dict[str, Any](scale=scale, causal=causal)
+    if window is not None or relative_bias:
+        op = attend_locally
+        settings.update(window=attend_locally.attributes["window"]("window", window), is_relative=bool(relative_bias))
+    if relative_bias:
+        if mask or relative_bias.ndim != 2 or q.ndim != 4 - bool(offsets):
+            raise ValueError(
+                "relative_bias must be (heads, 2 R + 1). It goes with one axis of heads, and without a mask"
+            )
+        mask = shapes.reshape(relative_bias, (1, relative_bias.shape[0], 1, relative_bias.shape[1]))
     if offsets is not None:
         q, k, v = (shapes.transpose(shapes.reshape(x, (1, *x.shape)), (0, 2, 1, 3)) for x in (q, k, v))
-        y = shapes.transpose(attend(q, k, v, mask, offsets, dropping, scale=scale, causal=causal), (0, 2, 1, 3))
+        y = shapes.transpose(op(q, k, v, mask, offsets, dropping, **settings), (0, 2, 1, 3))
         return shapes.reshape(y, y.shape[1:])
     leading = sums.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     q, k, v = (_with_four_axes(sums.broadcast(x, leading + x.shape[-2:])) for x in (q, k, v))
-    mask = mask and _fitted_mask(mask, (*leading, q.shape[2], k.shape[2]))
-    y = attend(q, k, v, mask, None, dropping, scale=scale, causal=causal, replaces=replaces)
+    mask = mask if relative_bias else mask and _fitted_mask(mask, (*leading, q.shape[2], k.shape[2]))
+    y = op(q, k, v, mask, None, dropping, **settings, replaces=replaces)
     return shapes.reshape(y, leading + y.shape[2:])
 
 

@@ -25,6 +25,8 @@ class Operands(NamedTuple):
     offsets: Buffer | None
     key: Buffer | None
     rate: Buffer | None
+    reach: int = 0  # unless it is 0, a query sees only the keys that are nearer than this
+    is_relative: bool = False  # the mask is (1, heads, 1, distances)
 
     @property
     def sequences(self) -> int:
@@ -52,7 +54,11 @@ def forward(
         return
     x, arguments = _with_contiguous_features(b, x), dict(settings, y=y, **_strides(y=y))
     # The kernel for one query adds in another order, and only a predictor's bits may differ from those of training.
-    if is_served and not (largest or x.offsets or x.key or settings["causal"]) and x.q.shape[2] == 1:
+    if (
+        is_served
+        and not (largest or x.offsets or x.key or x.reach or x.is_relative or settings["causal"])
+        and x.q.shape[2] == 1
+    ):
         _single_queries(b, x, **arguments)
     else:
         _emit(b, "attention", x, QUERY_BLOCKS, FORWARD_PRODUCTS, largest=largest, inverse=inverse, **arguments)
@@ -83,7 +89,9 @@ def backward(b: Builder, x: Operands, gradients: dict[str, Buffer], **arguments:
     arguments.update(mask_rows=gradients["d_mask"].shape[2] if "d_mask" in gradients else 0)
     # Both forms give the same bits, so the choice may follow the threads.
     idle = round_up(heads, b.threads) * BACKWARD_PRODUCTS > heads * TWO_PASS_PRODUCTS
-    for takes_two_passes in b.cases(idle & (x.q.shape[2] > QUERY_BLOCK)):
+    if sums_distances := x.is_relative and "d_mask" in gradients:  # to which every block of a head adds
+        moves.combine(b, None, gradients["d_mask"])
+    for takes_two_passes in b.cases(idle & (x.q.shape[2] > QUERY_BLOCK) & (not sums_distances)):
         if not takes_two_passes:
             _emit(b, "attention_grad", x, WHOLE_HEADS, BACKWARD_PRODUCTS, part=WHOLE_HEADS, **gradients, **arguments)
             continue
@@ -117,7 +125,9 @@ def _operands(x: Operands) -> dict[str, Any]:
     """Their part of the kernels' `attending`."""
     sizes = zip(("sequences", "heads", "queries", "keys"), (x.sequences, *x.scores[1:]))
     found = dict(sizes, depth=x.q.shape[3], width=x.v.shape[3], **x._asdict(), **_strides(q=x.q, k=x.k, v=x.v))
-    if x.mask:
+    if found.pop("is_relative") and x.mask:
+        found.update(distances=x.mask.shape[3], mask_strides1=x.mask.strides[1], mask_strides3=x.mask.strides[3])
+    elif x.mask:
         mask = x.mask.broadcast_to(x.scores)
         found.update(_strides(mask=mask), mask_strides3=mask.strides[3])
     return found
@@ -128,12 +138,12 @@ def _emit(b: Builder, kernel: str, x: Operands, pieces: int, products: int, /, *
     (_, heads, queries, keys), depth, width = x.scores, x.q.shape[3], x.v.shape[3]
     table, sequences = b.table(x.q.dtype), x.sequences
     length, seen = (ceil_div(queries, sequences),) * 2 if x.offsets else (queries, keys)
+    own, seen = seen if pieces == KEY_BLOCKS else length, minimum(seen, 2 * x.reach + QUERY_BLOCK) if x.reach else seen
     share = sequences * heads / (1 + arguments["causal"])
     softmax = seen * ceil_div(length, table.lanes) * Target.COSTLY_CYCLES
     cycles = share * (products * (gemm.tile_cycles(table, seen, length, depth) + Target.HEAD_CYCLES) + softmax)
 
     # Rows are cut first: a row's heads lie side by side in a projection.
-    own = seen if pieces == KEY_BLOCKS else length
     rows = queries if x.offsets else sequences * own
     unit = minimum(own, {WHOLE_HEADS: own, QUERY_BLOCKS: QUERY_BLOCK, KEY_BLOCKS: KEY_BLOCK}[pieces])
     goal = b.task_goal(cycles) * (Target.UNEVEN_TASKS if x.offsets or arguments["causal"] else 1)
@@ -146,7 +156,9 @@ def _emit(b: Builder, kernel: str, x: Operands, pieces: int, products: int, /, *
     room, scores = KEY_BLOCK * round_up(features, panel) * table.itemsize, KEY_BLOCK * QUERY_BLOCK * table.itemsize
     further = [room] if kernel == "attention" else [room] * 4 + [scores]
     size = ("{} rows", queries) if x.offsets else ("{}x{}", queries, keys)
-    notes = "".join(compress([" causal", " +mask", " +dropout"], [arguments["causal"], x.mask, x.key]))
+    notes = "".join(
+        compress([" causal", " local", " +mask", " +dropout"], [arguments["causal"], x.reach, x.mask, x.key])
+    )
     b.emit(
         kernel, x.q.dtype, ceil_div(rows, row_block) * ceil_div(heads, head_block), cycles,
         detail=("{}x{} of " + size[0] + "x{}" + notes, sequences, heads, *size[1:], depth),

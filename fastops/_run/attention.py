@@ -14,15 +14,18 @@ from fastops._trace import traced
 
 
 def attend(
-    q: Any, k: Any, v: Any, mask: Any, offsets: Any, rate: Any, scale: Any, causal: Any, with_weights: bool = False
-) -> tuple[Any, ...]:
+    q: Any, k: Any, v: Any, mask: Any, offsets: Any, rate: Any, scale: Any, causal: Any, with_weights: bool = False,
+    window: Any = None, relative_bias: Any = None,
+) -> tuple[Any, ...]:  # fmt: skip
     """The result, and perhaps the weights. `rate` is dropout's, as a float64 array or traced value; or None."""
     of_bools = False
     if mask is not None:
         with checks.blaming("attention"):
             mask, of_bools = checked_mask("mask", mask, "lets a query see a key")
     state = None if rate is None else noise_state()
-    return _ATTENTION.run((of_bools, scale, causal, with_weights), (q, k, v, mask, offsets, state, rate))
+    return _ATTENTION.run(
+        (of_bools, scale, causal, with_weights, window), (q, k, v, mask, offsets, state, rate, relative_bias)
+    )
 
 
 def checked_mask(name: str, mask: Any, meaning: str) -> tuple[Any, bool]:
@@ -40,11 +43,11 @@ def checked_mask(name: str, mask: Any, meaning: str) -> tuple[Any, bool]:
 
 def _formula(
     q: Value, k: Value, v: Value, mask: Value | None, offsets: Value | None, state: Value | None, rate: Any,
-    of_bools: bool, scale: Any, causal: Any, with_weights: bool,
+    relative_bias: Value | None, of_bools: bool, scale: Any, causal: Any, with_weights: bool, window: Any,
 ) -> list[Value | None]:  # fmt: skip
     mask, causal = attention.as_terms(mask) if mask and of_bools else mask, checks.flag("is_causal", causal)
     dropping: attention.Dropping = (noise.NEXT_KEY(state, rate), rate) if state else (None, None)
-    y = attention.attention(q, k, v, mask, offsets, dropping, scale, causal)
+    y = attention.attention(q, k, v, mask, offsets, dropping, scale, causal, False, window, relative_bias)
     return [y, attention.weights(q, k, mask, dropping, causal) if with_weights else None]
 
 
@@ -58,6 +61,7 @@ def dropout_rate(name: str, given: Any) -> Any:
 
 
 _OPERANDS = dict(
-    q=FLOAT, k=FLOAT, v=FLOAT, mask=optional(FLOAT), offsets=optional(INTEGER), state=INTERNAL, rate=INTERNAL
-)
+    q=FLOAT, k=FLOAT, v=FLOAT, mask=optional(FLOAT), offsets=optional(INTEGER), state=INTERNAL, rate=INTERNAL,
+    relative_bias=optional(FLOAT),
+)  # fmt: skip
 _ATTENTION = Function("attention", _formula, _OPERANDS)

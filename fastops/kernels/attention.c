@@ -3,11 +3,11 @@
 
 // Turns a block's scores into exponentials, below each query's largest score so far. `shrink` is what that
 // does to the earlier ones.
-static void add_to_softmax(const score_block *b, real *largest, real *sums, real *shrink) {
+static void add_to_softmax(const score_block *b, int is_first, real *largest, real *sums, real *shrink) {
     const int N = BUNCH;
     for (dim i = 0; i < b->lanes; i += LANES) {
         real *const start = b->scores + i, *const end = start + b->keys * QUERY_BLOCK;
-        const vec before = b->key ? vload(largest + i) : vset(-REAL_MAX); // finite, even if all are hidden
+        const vec before = !is_first ? vload(largest + i) : vset(-REAL_MAX); // finite, even if all are hidden
         vec top[BUNCH], e[BUNCH], sum = vzero();
         EACH(top[v] = before);
         for (real *s = start; s < end; s += N * QUERY_BLOCK)
@@ -18,7 +18,7 @@ static void add_to_softmax(const score_block *b, real *largest, real *sums, real
             EACH(vstore(s + v * QUERY_BLOCK, e[v]));
             sum += (e[0] + e[1]) + (e[2] + e[3]);
         }
-        if (b->key) {
+        if (!is_first) {
             const vec factor = vexp(before - now);
             vstore(shrink + i, factor), sum = vfma(vload(sums + i), factor, sum);
         }
@@ -60,12 +60,14 @@ KERNEL(attention, {
     for (span own; next_head(a, &work, &b.h, &own);) {
         if (b.h.keys <= KEY_BLOCK && work.next_head < work.heads.end) fetch_next_head(a, b.h, own, p->y);
         for (dim query = own.start; query < own.end; query += QUERY_BLOCK) {
-            const dim seen = begin_queries(a, &b, query), y_row = a->y_strides[2];
+            const span seen = keys_in_sight(a, b.h, query);
+            const dim y_row = a->y_strides[2];
+            begin_queries(a, &b, query);
             real *y = p->y + row_of(a->y_strides, b.h, query);
-            for (dim key = 0; key < seen; key += KEY_BLOCK) {
-                score_keys(a, &b, key, seen);
-                add_to_softmax(&b, largest, sums, factors);
-                if (key) scale_rows(y, y_row, factors, b.queries, a->width);
+            for (dim key = seen.start; key < seen.end; key += KEY_BLOCK) {
+                score_keys(a, &b, key, seen.end);
+                add_to_softmax(&b, key == seen.start, largest, sums, factors);
+                if (key != seen.start) scale_rows(y, y_row, factors, b.queries, a->width);
                 for (dim j = 0; drops(a) && j < b.keys; j++) {
                     real *e = b.scores + j * QUERY_BLOCK;
                     draw_key_factors(a, &b, key + j, factors);
@@ -73,7 +75,8 @@ KERNEL(attention, {
                 }
                 const real *v = a->v + row_of(a->v_strides, b.h, key);
                 multiply_block(a, &b, y, y_row, by_queries(&b, b.scores),
-                               as_steps(a, v_room, v, a->v_strides[2], b.keys, a->width), 1, key != 0);
+                               as_steps(a, v_room, v, a->v_strides[2], b.keys, a->width), 1,
+                               key != seen.start);
             }
             for (dim i = 0; i < b.lanes; i += LANES) {
                 const vec sum = vload(sums + i); // 0 for a query that sees no key
@@ -162,6 +165,17 @@ static void store_mask_gradient(const score_block *b, real *d_mask, const real *
     }
 }
 
+// `d_terms` has one for each distance.
+static void add_up_diagonals(const attending *a, const score_block *b, real *d_terms, const real *d) {
+    real sums[KEY_BLOCK + QUERY_BLOCK] = {0};
+    for (dim j = 0; j < b->keys; j++) {
+        real *own = sums + b->keys - 1 - j;
+        FOR_VECTORS (i, n, 0, b->queries)
+            vstore_n(own + i, vload_n(own + i, n) + vload_n(d + j * QUERY_BLOCK + i, n), n);
+    }
+    for (dim at = 0; at < b->keys - 1 + b->queries; at++) d_terms[term_of_diagonal(a, b, at)] += sums[at];
+}
+
 enum { WHOLE_HEADS, QUERY_BLOCKS, KEY_BLOCKS }; // as in fastops/_plan/attention.py
 
 // Any gradient may be absent. If there are too few heads to share out, it runs twice: on blocks of queries
@@ -169,7 +183,7 @@ enum { WHOLE_HEADS, QUERY_BLOCKS, KEY_BLOCKS }; // as in fastops/_plan/attention
 KERNEL(attention_grad, {
     attending a;
     const real *y, *dy, *largest, *inverse; // dy is laid out like y
-    real *dq, *dk, *dv, *d_mask;            // d_mask is a dense (sequences, heads, mask_rows, keys)
+    real *dq, *dk, *dv, *d_mask; // d_mask is a dense (sequences, heads, mask_rows, keys or distances)
     dim dq_strides[3], dk_strides[3], dv_strides[3], mask_rows, part;
 }) {
     const attending *a = &p->a;
@@ -185,23 +199,27 @@ KERNEL(attention_grad, {
         const span queries = p->part == QUERY_BLOCKS ? own : (span){0, h.queries},
                    keys = p->part == KEY_BLOCKS ? own : (span){0, h.keys};
         const dim dk_row = p->dk_strides[2], dv_row = p->dv_strides[2], count = keys.end - keys.start;
-        real *d_mask =
-            p->d_mask ? p->d_mask + (h.sequence * a->heads + h.head) * p->mask_rows * h.keys : NULL;
+        real *d_mask = p->d_mask ? p->d_mask + (h.number * a->heads + h.head) *
+                                                   (a->distances ? a->distances : p->mask_rows * h.keys)
+                                 : NULL;
         if (p->dk) zero_rows(p->dk + row_of(p->dk_strides, h, keys.start), dk_row, count, a->depth);
         if (p->dv) zero_rows(p->dv + row_of(p->dv_strides, h, keys.start), dv_row, count, a->width);
-        if (d_mask) zero_rows(d_mask + keys.start, h.keys, p->mask_rows, count);
+        if (d_mask && !a->distances) zero_rows(d_mask + keys.start, h.keys, p->mask_rows, count);
 
         for (dim query = queries.start; query < queries.end; query += QUERY_BLOCK) {
-            if (a->causal && query + QUERY_BLOCK <= keys.start) continue;
-            const dim seen = begin_queries(a, &b, query), at = row_of(a->y_strides, h, query),
-                      y_row = a->y_strides[2];
+            const span seen = keys_in_sight(a, h, query);
+            const dim first = max_dim(keys.start, seen.start / KEY_BLOCK * KEY_BLOCK),
+                      end = min_dim(keys.end, seen.end);
+            if (first >= end) continue;
+            begin_queries(a, &b, query);
+            const dim at = row_of(a->y_strides, h, query), y_row = a->y_strides[2];
             sum_products_of_rows(along, p->y + at, p->dy + at, y_row, b.queries, a->width);
             const right_matrix transposed_dy = as_lanes(a, rooms[0], p->dy + at, y_row, b.queries, a->width),
                                dy = as_steps(a, rooms[1], p->dy + at, y_row, b.queries, a->width),
                                q = as_steps(a, rooms[2], a->q + row_of(a->q_strides, h, query),
                                             a->q_strides[2], b.queries, a->depth);
-            for (dim key = keys.start; key < min_dim(keys.end, seen); key += KEY_BLOCK) {
-                score_keys(a, &b, key, seen);
+            for (dim key = first; key < end; key += KEY_BLOCK) {
+                score_keys(a, &b, key, seen.end);
                 const left_matrix v = {a->v + row_of(a->v_strides, h, key), b.keys, a->v_strides[2], a->width,
                                        1};
                 multiply_block(a, &b, d, QUERY_BLOCK, v, transposed_dy, 1, 0);
@@ -213,12 +231,13 @@ KERNEL(attention_grad, {
                 if (p->dk)
                     multiply_block(a, &b, p->dk + row_of(p->dk_strides, h, key), dk_row, by_keys(&b, d), q,
                                    scale, 1);
-                if (d_mask) store_mask_gradient(&b, d_mask, d, p->mask_rows == 1);
+                if (d_mask && a->distances) add_up_diagonals(a, &b, d_mask, d);
+                if (d_mask && !a->distances) store_mask_gradient(&b, d_mask, d, p->mask_rows == 1);
                 if (!p->dq) continue;
                 const right_matrix k = as_steps(a, rooms[3], a->k + row_of(a->k_strides, h, key),
                                                 a->k_strides[2], b.keys, a->depth);
                 multiply_block(a, &b, p->dq + row_of(p->dq_strides, h, query), p->dq_strides[2],
-                               by_queries(&b, d), k, scale, key != 0);
+                               by_queries(&b, d), k, scale, key != first);
             }
         }
     }

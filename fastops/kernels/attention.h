@@ -24,6 +24,10 @@ RECORD(attending, {
     const double *rate;
     dim sequences, heads, queries, keys, depth, width; // `depth` features in q and k, and `width` in v and y
     dim replaces; // a term of HIDING or less takes its score's place, as after a `where`
+    // With `distances`, the mask has so many terms for each head: for how far a key lies after its query,
+    // with 0 in the middle. Further keys take the outermost ones.
+    dim distances;
+    dim reach; // unless it is 0, a query sees only the keys that are nearer than this
     dim causal, row_block, head_block, panel;
     double scale;
 });
@@ -32,7 +36,7 @@ RECORD(attending, {
 typedef struct {
     dim sequence, head, first_row; // `sequence` is 0 with offsets, and `first_row` is 0 without
     dim queries, keys;
-    dim first_query; // among all queries of all heads
+    dim first_query, number; // among all queries of all heads; and the sequence's, with offsets too
 } head;
 
 INLINE dim row_of(const dim *strides, head h, dim row) {
@@ -73,8 +77,8 @@ static int next_head(const attending *a, pieces *p, head *h, span *own) {
         *own = (span){round_up(max_dim(p->rows.start - start, 0), p->unit),
                       min_dim(round_up(p->rows.end - start, p->unit), length)};
         if (own->start >= own->end || p->next_head == p->heads.end) continue;
-        *h = a->offsets ? (head){0, p->next_head++, start, length, length, 0}
-                        : (head){p->sequence, p->next_head++, 0, a->queries, a->keys, 0};
+        *h = a->offsets ? (head){0, p->next_head++, start, length, length, 0, p->sequence}
+                        : (head){p->sequence, p->next_head++, 0, a->queries, a->keys, 0, p->sequence};
         h->first_query = (h->sequence * a->heads + h->head) * a->queries + h->first_row;
         return 1;
     }
@@ -154,13 +158,20 @@ INLINE left_matrix by_queries(const score_block *b, const real *scores) {
     return (left_matrix){scores, b->queries, 1, b->keys, QUERY_BLOCK};
 }
 
-// Moves to the queries from `query` on, and returns how many keys those can see.
-INLINE dim begin_queries(const attending *a, score_block *b, dim query) {
+// The keys that a block of queries can see. There is at least one, even if it is then hidden.
+INLINE span keys_in_sight(const attending *a, head h, dim query) {
+    const dim end = min_dim(query + QUERY_BLOCK, h.queries);
+    const dim last = a->causal ? end : a->reach ? end + a->reach - 1 : h.keys;
+    return (span){a->reach ? min_dim(max_dim(query - a->reach + 1, 0), h.keys - 1) : 0,
+                  min_dim(last, h.keys)};
+}
+
+// Moves to the queries from `query` on.
+INLINE void begin_queries(const attending *a, score_block *b, dim query) {
     b->query = query, b->queries = min_dim(QUERY_BLOCK, b->h.queries - query);
     b->lanes = round_up(b->queries, LANES);
     const real *q = a->q + row_of(a->q_strides, b->h, query);
     b->transposed_q = as_lanes(a, b->q_room, q, a->q_strides[2], b->queries, a->depth);
-    return a->causal ? min_dim(b->h.keys, query + b->queries) : b->h.keys;
 }
 
 // The sum has done that already, except where a score was NaN or infinite.
@@ -179,11 +190,37 @@ static void replace_hidden_scores(const attending *a, const score_block *b) {
     }
 }
 
+// A block's scores have the same distance along each diagonal. Key j and query i lie on number keys - 1 - j +
+// i.
+INLINE dim term_of_diagonal(const attending *a, const score_block *b, dim diagonal) {
+    return min_dim(max_dim(b->key + b->keys - 1 - diagonal - b->query + a->distances / 2, 0),
+                   a->distances - 1);
+}
+
+static void fill_by_distance(const attending *a, const score_block *b) {
+    const real *terms = a->mask + b->h.head * a->mask_strides[1];
+    real diagonals[KEY_BLOCK + QUERY_BLOCK];
+    for (dim at = 0; at < b->keys - 1 + b->lanes; at++)
+        diagonals[at] = terms[term_of_diagonal(a, b, at) * a->mask_strides[3]];
+    for (dim j = 0; j < b->keys; j++) {
+        for (dim i = 0; i < b->lanes; i += LANES)
+            vstore(b->scores + j * QUERY_BLOCK + i, vload(diagonals + b->keys - 1 - j + i));
+    }
+}
+
+// Hides a key from some of the block's queries.
+INLINE void hide(const score_block *b, dim j, dim first, dim end) {
+    FOR_VECTORS (i, n, max_dim(first, 0), min_dim(end, b->queries))
+        vstore_n(b->scores + j * QUERY_BLOCK + i, vset(-INFINITY), n);
+}
+
 // Moves to the keys from `key` on, and makes their scores. Hidden ones are -infinity, as are the rows that
 // fill the last bunch.
 static void score_keys(const attending *a, score_block *b, dim key, dim seen) {
     b->key = key, b->keys = min_dim(KEY_BLOCK, seen - key);
-    if (a->mask) {
+    if (a->distances) {
+        fill_by_distance(a, b);
+    } else if (a->mask) {
         const dim *strides = a->mask_strides;
         copy_matrix(b->scores, QUERY_BLOCK, a->mask + row_of(strides, b->h, b->query) + key * strides[3],
                     strides[3], strides[2], b->keys, strides[2] ? b->queries : b->lanes, strides[2] != 0);
@@ -191,9 +228,10 @@ static void score_keys(const attending *a, score_block *b, dim key, dim seen) {
     const left_matrix keys = {a->k + row_of(a->k_strides, b->h, key), b->keys, a->k_strides[2], a->depth, 1};
     multiply_block(a, b, b->scores, QUERY_BLOCK, keys, b->transposed_q, (real)a->scale, a->mask != NULL);
     if (a->replaces) replace_hidden_scores(a, b);
-    for (dim j = max_dim(b->query + 1 - key, 0); a->causal && j < b->keys; j++) {
-        FOR_VECTORS (i, n, 0, key + j - b->query) // the queries before this key
-            vstore_n(b->scores + j * QUERY_BLOCK + i, vset(-INFINITY), n);
+    for (dim j = 0; (a->causal || a->reach) && j < b->keys; j++) {
+        const dim level = key + j - b->query; // the query at this key's own place
+        hide(b, j, 0, a->causal ? level : level - a->reach + 1);
+        if (a->reach) hide(b, j, level + a->reach, b->queries);
     }
     for (dim j = b->keys; j % BUNCH; j++) {
         for (dim i = 0; i < b->lanes; i += LANES) vstore(b->scores + j * QUERY_BLOCK + i, vset(-INFINITY));
