@@ -8,16 +8,19 @@ import numpy as np
 from fastops._support import migrations
 from fastops.text._tokenizer import Tokens
 
-Batch = tuple[np.ndarray, np.ndarray, np.ndarray]  # ids, offsets and type ids
+Batch = tuple[
+    np.ndarray, ...
+]  # ids, offsets and type ids; and each text's tokens that are not pooled, if there are any
 Padding = migrations.Dropped  # 85bf80b's pickles of text predictors name it
 
 MOST_ROWS = 1536  # enough to repay reading the weights, while the values between layers stay in the cache
 
 
-def joined(texts: Sequence[Tokens]) -> Batch:
+def joined(texts: Sequence[Tokens], prompted: int = 0) -> Batch:
     offsets = np.array([0, *accumulate(len(text.ids) for text in texts)], np.int64)
     ids = np.fromiter(chain.from_iterable(text.ids for text in texts), np.int64, offsets[-1])
-    return ids, offsets, np.fromiter(chain.from_iterable(text.types for text in texts), np.int64, offsets[-1])
+    types = np.fromiter(chain.from_iterable(text.types for text in texts), np.int64, offsets[-1])
+    return (ids, offsets, types, np.full(len(texts), prompted)) if prompted else (ids, offsets, types)
 
 
 def groups(texts: Iterable[Tokens]) -> Iterator[list[Tokens]]:

@@ -31,10 +31,20 @@ def own_files(read: Read) -> dict[str, bytes]:
     tokenizer = str(_parsed(read, "tokenizer_config.json", {}).get("tokenizer_class") or "").removesuffix("Fast")
     family = str(_parsed(read, "config.json", {}).get("model_type"))
     vocabulary = VOCABULARIES.get(tokenizer.lower().removesuffix("tokenizer") or family, WORD_PIECES)
-    paths = [module.get("path") for module in _parsed(read, "modules.json", []) if isinstance(module, dict)]
-    modules = [f"{path}/config.json" for path in paths if _is_plain_name(path)]
+    modules = [f"{path}/config.json" for path in _module_folders(read)]
     found = {name: read(name) for name in (*SETTINGS, *vocabulary, *modules)}
     return {name: contents for name, contents in found.items() if contents is not None}
+
+
+def _module_folders(read: Read, kind: str = "") -> list[str]:
+    modules = [module for module in _parsed(read, "modules.json", []) if isinstance(module, dict)]
+    return [
+        each["path"] for each in modules if _is_plain_name(each.get("path")) and str(each.get("type")).endswith(kind)
+    ]
+
+
+def _dense_weights(read: Read) -> list[str]:
+    return [f"{path}/{WEIGHTS}" for path in _module_folders(read, ".Dense")]
 
 
 def reader(folder: Path) -> Read:
@@ -60,12 +70,16 @@ def replacing_checkpoint(folder: Path, files: dict[str, bytes]) -> Iterator[Path
     old = set(own_files(read))
     if "model_type" in _parsed(read, "config.json", {}):
         shards = _parsed(read, INDEX, {}).get("weight_map", {}).values()
-        old |= {name for name in (WEIGHTS, INDEX, *filter(_is_plain_name, shards)) if os.path.lexists(folder / name)}
+        old |= {
+            name
+            for name in (WEIGHTS, INDEX, *filter(_is_plain_name, shards), *_dense_weights(read))
+            if os.path.lexists(folder / name)
+        }
     else:  # at most a tokenizer has been saved there
         old = {
             name for name in old if "tokenizer_config.json" in old and name not in set(SETTINGS) - {*TOKENIZER_FILES}
         }
-    for name in sorted({*files, *SETTINGS, WEIGHTS, INDEX, ADAPTER} - old):
+    for name in sorted({*files, *SETTINGS, WEIGHTS, INDEX, ADAPTER, *_dense_weights(files.get)} - old):
         if (folder / name).exists() and (name not in files or read(name) != files[name]):
             raise FileExistsError(
                 f"save_pretrained: {folder / name} is no part of a checkpoint there, but would be overwritten or read "
@@ -104,4 +118,6 @@ def download_settings(name: str) -> Path:
 def download_weights(name: str, revision: str) -> Path:
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(name, revision=revision, allow_patterns=[WEIGHTS, INDEX, SHARDS]))
+    return Path(
+        snapshot_download(name, revision=revision, allow_patterns=[WEIGHTS, INDEX, SHARDS, f"[0-9]_*/{WEIGHTS}"])
+    )

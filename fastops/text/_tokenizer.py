@@ -9,7 +9,8 @@ from __future__ import annotations
 import json
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -23,7 +24,7 @@ except ImportError as error:
     raise ImportError("fastops.text needs the extra 'text': in a checkout, run pip install '.[text]'") from error
 
 Text = str | Sequence[str]  # one, or a pair
-Cut = TypeVar("Cut", str, list[int])
+Cut = TypeVar("Cut", str, list[Any])
 
 CHARACTERS_PER_TOKEN = 8  # so much of a long text is read at first, which is nearly always enough
 LONGEST_WORD = 128  # in tokens; cutting a text changes only those of its last word
@@ -35,6 +36,15 @@ LONG_RUN = 256  # characters; WordPiece makes one unknown token of a word of mor
 class Tokens(NamedTuple):
     ids: list[int]
     types: list[int]
+    spans: list[tuple[int, int]] | None = None  # each token's characters in its text, if they were asked for
+
+
+class Prompt(NamedTuple):
+    text: str = ""
+    tokens: int = 0  # that it has in a text, with the special ones before it
+
+
+NO_PROMPT = Prompt()
 
 
 class Tokenizer:
@@ -55,6 +65,10 @@ class Tokenizer:
             self._frames = {count: self._frame(count, typed=has_types and design.types > 1) for count in (1, 2)}
             self._added = [token["content"].lower() for token in spec["added_tokens"]]
             self._has_word_pieces = "max_input_chars_per_word" in spec["model"]
+            settings = checkpoint.model_settings()
+            # sentence-transformers gives every model these two.
+            self._prompts = {"query": "", "document": "", **(settings.get("prompts") or {})}
+            self._default_prompt = settings.get("default_prompt_name") or None
 
     def cutting_at(self, tokens: int) -> Tokenizer:
         least = sum(len(each.ids) for each in self._frames[2][0])
@@ -72,21 +86,39 @@ class Tokenizer:
     def __deepcopy__(self, _: object) -> Tokenizer:
         return self
 
-    def each(self, texts: Iterable[Text], ahead: bool = False) -> Iterator[Tokens]:
+    def prompt(self, text: str | None, name: str | None) -> Prompt:
+        """As sentence-transformers chooses it: the text, or else the named one, or else the checkpoint's default."""
+        if text is None:
+            name = self._default_prompt if name is None else name
+            if name is not None and name not in self._prompts:
+                raise ValueError(f"prompt_name {name!r} is none of the checkpoint's, which has {[*self._prompts]}")
+            text = self._prompts.get(name)
+        if not isinstance(text := "" if text is None else text, str):
+            raise TypeError(f"prompt must be a string, got {text!r:.80}")
+        return (
+            Prompt(text, len(self._frames[1][0][0].ids) + len(self._ids(_checked(0, text)[0]))) if text else NO_PROMPT
+        )
+
+    def each(
+        self, texts: Iterable[Text], ahead: bool = False, prompt: Prompt = NO_PROMPT, spans: bool = False
+    ) -> Iterator[Tokens]:
         """With `ahead`, another thread works on later texts whenever the caller lets go of the GIL."""
         if isinstance(texts, (bytes, Mapping, Set)) or hasattr(texts, "columns") or not isinstance(texts, Iterable):
             raise TypeError(f"texts must be a list of strings, or of pairs of strings; got {type(texts).__name__}")
         checked = (_checked(index, text) for index, text in enumerate(texts))
-        return self._each_ahead(checked) if ahead else map(self._tokens, checked)
+        tokens = partial(self._tokens, prompt=prompt.text, with_spans=spans)
+        return self._each_ahead(checked, tokens) if ahead else map(tokens, checked)
 
-    def _each_ahead(self, texts: Iterable[Sequence[str]]) -> Iterator[Tokens]:
+    def _each_ahead(
+        self, texts: Iterable[Sequence[str]], tokens: Callable[[Sequence[str]], Tokens]
+    ) -> Iterator[Tokens]:
         """Only the caller's thread takes from `texts`, which may be a database's cursor."""
         from concurrent.futures import ThreadPoolExecutor
 
         with ThreadPoolExecutor(1) as helper:
             waiting: deque[Any] = deque()
             for chunk in _chunks(texts):
-                waiting.append(helper.submit(lambda texts: [*map(self._tokens, texts)], chunk))
+                waiting.append(helper.submit(lambda texts: [*map(tokens, texts)], chunk))
                 if len(waiting) > CHUNKS_AHEAD:
                     yield from waiting.popleft().result()
             for future in waiting:
@@ -115,13 +147,17 @@ class Tokenizer:
     def _cut(self, whole: Cut, length: int) -> Cut:
         return whole[max(len(whole) - length, 0) :] if self._cuts_left else whole[:length]
 
-    def _enough_ids(self, text: str, characters: int) -> tuple[list[int], float]:
-        """At least as many ids as can be kept, and about how many the whole text has."""
+    def _enough_ids(
+        self, text: str, characters: int, with_spans: bool
+    ) -> tuple[list[int], float, list[tuple[int, int]]]:
+        """At least as many ids as can be kept, about how many the whole text has, and perhaps their spans."""
         while True:
-            ids = self._ids(self._cut(text, characters))
-            if len(text) <= characters or len(ids) >= self.max_length + LONGEST_WORD:
-                return ids, len(ids) * max(len(text) / characters, 1)
-            if len(text) > 4 * characters:
+            found = self._library.encode(self._cut(text, characters), add_special_tokens=False)
+            if len(text) <= characters or len(found.ids) >= self.max_length + LONGEST_WORD:
+                ids, skipped = found.ids, max(len(text) - characters, 0) * self._cuts_left
+                spans = [(skipped + start, skipped + end) for start, end in found.offsets] if with_spans else []
+                return ids, len(ids) * max(len(text) / characters, 1), spans
+            if len(text) > 4 * characters and not with_spans:
                 text = self._without_long_runs(text, set(self._cut(text, characters)))
             characters *= 4
 
@@ -141,22 +177,27 @@ class Tokenizer:
             text = _shortened(text, counted, dropped - counted)
         return text
 
-    def _tokens(self, texts: Sequence[str]) -> Tokens:
-        specials, types = self._frames[len(texts)]
+    def _tokens(self, texts: Sequence[str], prompt: str = "", with_spans: bool = False) -> Tokens:
+        (specials, types), texts = self._frames[len(texts)], [prompt + texts[0], *texts[1:]]
         room = max(self.max_length - sum(len(each.ids) for each in specials), 0)
         characters = (self.max_length + LONGEST_WORD) * CHARACTERS_PER_TOKEN
-        parts = [self._enough_ids(text, characters) for text in texts]
+        parts = [self._enough_ids(text, characters, with_spans) for text in texts]
         kept = [room]
         if len(parts) == 2:  # the longer one is cut first
-            if min(len(ids) for ids, _ in parts) > room // 2 and max(map(len, texts)) > characters:
-                parts = [self._enough_ids(text, PAIR_CHARACTERS) for text in texts]
+            if min(len(ids) for ids, _, _ in parts) > room // 2 and max(map(len, texts)) > characters:
+                parts = [self._enough_ids(text, PAIR_CHARACTERS, with_spans) for text in texts]
             shorter = min(len(parts[0][0]), len(parts[1][0]), room // 2)
             kept = [shorter, room - shorter] if parts[0][1] <= parts[1][1] else [room - shorter, shorter]
-        tokens = Tokens([*specials[0].ids], [*specials[0].types])
-        for (ids, _), length, kind, after in zip(parts, kept, types, specials[1:]):
+        tokens = Tokens(
+            [*specials[0].ids], [*specials[0].types], [(0, 0)] * len(specials[0].ids) if with_spans else None
+        )
+        for (ids, _, spans), length, kind, after, shift in zip(parts, kept, types, specials[1:], (len(prompt), 0)):
             ids = self._cut(ids, length)
             tokens.ids.extend(ids + after.ids)
             tokens.types.extend([kind] * len(ids) + after.types)
+            if tokens.spans is not None:
+                own = [(max(start - shift, 0), max(end - shift, 0)) for start, end in self._cut(spans, length)]
+                tokens.spans.extend(own + [(0, 0)] * len(after.ids))
         return tokens
 
 

@@ -19,15 +19,17 @@ class Kind(NamedTuple):
 _BERT_TOKENS = {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"}
 _ROBERTA_TOKENS = dict(bos="<s>", eos="</s>", unk="<unk>", sep="</s>", pad="<pad>", cls="<s>", mask="<mask>")
 GENERIC, UNIGRAM = Kind(None, {}), Kind("Unigram", _ROBERTA_TOKENS)
+MPNET = Kind("WordPiece", {**_ROBERTA_TOKENS, "unk": "[UNK]"})
 KINDS = {  # by class, without "Tokenizer" and "Fast"
     **dict.fromkeys(
         ["Bert", "Electra", "LayoutLM", "MobileBert", "SqueezeBert"], Kind("WordPiece", _BERT_TOKENS, True)
     ),
     "DistilBert": Kind("WordPiece", _BERT_TOKENS),
+    "MPNet": MPNET,
     **dict.fromkeys(["Roberta", "Bart", "Longformer"], Kind("BPE", _ROBERTA_TOKENS)),
     "XLMRoberta": UNIGRAM,
     "Camembert": UNIGRAM,
-    **dict.fromkeys(["PreTrained", "PythonBackend", "TokenizersBackend"], GENERIC),
+    **dict.fromkeys(["PreTrained", "PythonBackend", "TokenizersBackend", "ModernBert"], GENERIC),
 }
 CAMEMBERT_EXTRAS = ["<s>NOTUSED", "</s>NOTUSED", "<unk>NOTUSED"]
 # These would change the tokens. transformers takes no notice of any other setting that is not read below.
@@ -122,7 +124,7 @@ def _added_tokens(
 ) -> dict[str, Config]:
     """By their texts. As in `tokenizers`, one outside the vocabulary takes the next id, whatever its file says."""
     named: Config = {f"{role}_token": text for role, text in kind.special_tokens.items()}
-    if name == "Camembert":
+    if name in ("Camembert", "MPNet"):
         named["mask_token"] = {"content": named["mask_token"], "lstrip": True}
     named |= {key: x for key, x in settings.items() if key.endswith("_token") and not isinstance(x, bool)}
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
@@ -155,7 +157,7 @@ def _pipeline(kind: Kind, settings: Config, file: Config, added: dict[str, Confi
             type="BertNormalizer", clean_text=True, handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
             strip_accents=settings.get("strip_accents"), lowercase=settings.get("do_lower_case", True),
         )  # fmt: skip
-        splitter, frame = {"type": "BertPreTokenizer"}, dict(ends, type="BertProcessing")
+        splitter, frame = {"type": "BertPreTokenizer"}, frame if kind is MPNET else dict(ends, type="BertProcessing")
     elif kind is UNIGRAM:
         normalizer = next((each for each in _normalizers(file) if each["type"] == "Precompiled"), None)
         scheme = "always" if spaces["add_prefix_space"] else "never"

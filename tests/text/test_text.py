@@ -186,7 +186,9 @@ def test_lower_precision_keeps_the_vectors(use_form, precision, least):
     vectors, exact = embed(texts), text.freeze(MINILM)(texts)
     assert (vectors * exact).sum(1).mean() >= least and precision in str(embed.pipeline)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(embed))(texts[3]), vectors[3])
-    with pytest.raises(ValueError, match="text.freeze: precision must be None, 'bfloat16' or 'int8', got 'int4'"):
+    with pytest.raises(
+        ValueError, match="text.freeze: precision must be None, 'float32', 'bfloat16' or 'int8', got 'int4'"
+    ):
         text.freeze("no such model", precision="int4")
 
 

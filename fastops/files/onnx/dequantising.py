@@ -192,8 +192,12 @@ class Dequantiser:
                 (columns, channels), taps = weight.shape[:2], prod(weight.shape[2:])
                 view = View(0, (taps, channels, columns), (1, taps, taps * channels))
             elif step.operator != "Conv" and len(weight.shape) == 2 and not step.attributes.get("axis"):
-                order = slice(None, None, -1 if is_transposed else 1)
-                view = View(0, (1, *weight.shape[order]), (0, *(weight.shape[1], 1)[order]))
+                rows, width = weight.shape
+                view = (
+                    View(0, (1, width, rows), (0, 1, width))
+                    if is_transposed
+                    else View(0, (1, rows, width), (0, width, 1))
+                )
             else:
                 continue
             if step.operator in TABLES or weight.is_coarse or self._is_rounded(step.inputs[0]):
