@@ -318,7 +318,7 @@ def allowing(precision: str, cases: list[Case]) -> list[Case]:
 
 
 SUITES["precision"] = [
-    *allowing("int8", SUITES["text"] + SUITES["serve"][:4] + SUITES["trained"][0:5:4]),
+    *allowing("int8", SUITES["text"][:6] + SUITES["serve"][:4] + SUITES["trained"][0:5:4]),
     *allowing("bfloat16", SUITES["text"][:4] + SUITES["serve"][:4] + SUITES["step"][1::5]),
 ]
 

@@ -81,8 +81,7 @@ def _ocr_file(kind: str) -> str:
 def _distilgpt2_file() -> str:
     if not (path := texts.CACHE / "distilgpt2-with-past.onnx").exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        code = f"from libraries import jobs_torch; jobs_torch.export_distilgpt2({str(path)!r})"
-        subprocess.run([sys.executable, "-W", "ignore", "-c", code], cwd=Path(__file__).parent, check=True)
+        texts.in_own_process("export_distilgpt2", str(path))
     return str(path)
 
 

@@ -8,7 +8,7 @@ import re
 from contextlib import ExitStack
 from pathlib import Path
 
-EXTRA_SUITES = ["jobs", "threads", "cores", "footprint", "text-footprint", "guest", "mpi"]
+EXTRA_SUITES = ["jobs", "clients", "threads", "cores", "footprint", "text-footprint", "guest", "mpi"]
 SPEED_SUITES = [
     "fc",
     "products",
@@ -75,6 +75,7 @@ def main() -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: arguments.threads])
 
     import cases
+    import clients
     import compare
     import footprint
     import guest
@@ -128,6 +129,7 @@ def main() -> None:
             "jobs": lambda: jobs.table(
                 arguments.peers, arguments.threads, arguments.rounds, arguments.seed, arguments.match
             ),
+            "clients": lambda: clients.tables(arguments.threads, arguments.rounds, arguments.match),
             "threads": lambda: guest.scaling_table(arguments.threads),
             "cores": lambda: simulator.table(arguments.threads),
             "footprint": lambda: footprint.tables(workers, arguments.threads),

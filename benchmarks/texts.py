@@ -1,6 +1,9 @@
-"""MiniLM-L6 from text to vectors, on the glosses of WordNet 3.0 (Princeton University; Debian's wordnet-base)."""
+"""Encoders from text to vectors, on the glosses of WordNet 3.0 (Princeton University; Debian's wordnet-base)."""
 
 import random
+import shutil
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
@@ -9,7 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-CHECKPOINT, ONNX_EXPORT = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
+CHECKPOINTS = {
+    "MiniLM": "sentence-transformers/all-MiniLM-L6-v2",
+    "MPNet": "sentence-transformers/all-mpnet-base-v2",
+    "ModernBERT": "nomic-ai/modernbert-embed-base",
+}
+ONNX_EXPORT = "Xenova/all-MiniLM-L6-v2"  # the others are exported here
 WORDNET, CACHE = Path("/usr/share/wordnet"), Path.home() / ".cache/fastops"
 MAX_LENGTH, PEERS_BATCH = 256, 32
 Embed = Callable[[list[str]], np.ndarray]
@@ -20,6 +28,7 @@ class Load(NamedTuple):
     at_once: int
     glosses_each: int = 1
     is_fresh: bool = False  # each turn has a model that has only just given its first vector
+    model: str = "MiniLM"
 
     def calls(self) -> list[list[str]]:
         chosen = random.Random(0).sample(glosses(), self.texts * self.glosses_each)
@@ -51,6 +60,9 @@ LOADS = {
     "20 requests of 16 glosses, just after loading": Load(320, 16, is_fresh=True),
     "300 glosses, one at a time, just after loading": Load(300, 1, is_fresh=True),
 }
+for _model in "MPNet", "ModernBERT":
+    LOADS[f"{_model}: 300 glosses in one call"] = Load(300, 300, model=_model)
+    LOADS[f"{_model}: 32 paragraphs of 8 glosses in one call"] = Load(32, 32, 8, model=_model)
 
 
 @cache
@@ -61,21 +73,32 @@ def glosses() -> list[str]:
     return [line.partition("|")[2].strip() for line in lines if not line.startswith(" ")]
 
 
-def checkpoint_folder() -> str:
+def checkpoint_folder(model: str = "MiniLM") -> str:
     from huggingface_hub import snapshot_download
 
-    return snapshot_download(
-        CHECKPOINT, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="o*/*"
-    )
+    patterns = ["*.json", "*.txt", "model.safetensors"]
+    return snapshot_download(CHECKPOINTS[model], allow_patterns=patterns, ignore_patterns="o*/*")
 
 
-def onnx_folder() -> str:
+def onnx_folder(model: str = "MiniLM") -> str:
     from huggingface_hub import snapshot_download
 
-    return snapshot_download(ONNX_EXPORT, allow_patterns=["tokenizer.json", "onnx/model.onnx"])
+    if model == "MiniLM":
+        return snapshot_download(ONNX_EXPORT, allow_patterns=["*.json", "onnx/model.onnx", "onnx/model_quantized.onnx"])
+    if not (folder := CACHE / model).joinpath("tokenizer.json").exists():
+        (folder / "onnx").mkdir(parents=True, exist_ok=True)
+        in_own_process("export_encoder", checkpoint_folder(model), str(folder / "onnx/model.onnx"))
+        shutil.copy(f"{checkpoint_folder(model)}/tokenizer.json", folder)
+    return str(folder)
 
 
-def padding(folder: str, run: Callable[[dict[str, np.ndarray]], np.ndarray]) -> Embed:
+def in_own_process(function: str, *arguments: str) -> None:
+    """One of libraries/jobs_torch.py, so that no library under test shares a process with PyTorch."""
+    code = f"from libraries import jobs_torch; jobs_torch.{function}(*{arguments!r})"
+    subprocess.run([sys.executable, "-W", "ignore", "-c", code], cwd=Path(__file__).parent, check=True)
+
+
+def padding(folder: str, inputs: list[str], run: Callable[[dict[str, np.ndarray]], np.ndarray]) -> Embed:
     """A peer's whole job around `run`: it sorts a call's texts by their tokens, and pads each batch to its longest."""
     from tokenizers import Tokenizer
 
@@ -89,11 +112,11 @@ def padding(folder: str, run: Callable[[dict[str, np.ndarray]], np.ndarray]) -> 
         order, vectors = sorted(range(len(texts)), key=lambda index: len(tokens[index])), [None] * len(texts)
         for start in range(0, len(order), PEERS_BATCH):
             members = order[start : start + PEERS_BATCH]
-            ids = np.zeros((len(members), len(tokens[members[-1]])), np.int64)
-            for row, index in zip(ids, members):
-                row[: len(tokens[index])] = tokens[index]
-            mask = (ids != 0).astype(np.int64)
-            hidden = run({"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)})
+            ids, mask, types = np.zeros((3, len(members), len(tokens[members[-1]])), np.int64)
+            for row, index in enumerate(members):
+                ids[row, : len(tokens[index])], mask[row, : len(tokens[index])] = tokens[index], 1
+            feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
+            hidden = run({name: feed[name] for name in inputs})
             sums = (mask[:, None].astype(np.float32) @ hidden)[:, 0]
             for index, vector in zip(members, sums / np.linalg.norm(sums, axis=1, keepdims=True)):
                 vectors[index] = vector

@@ -148,3 +148,33 @@ def export_distilgpt2(path: str) -> None:
         [{2: torch.export.Dim("past", min=0, max=1023)}] * len(past),
     )
     torch.onnx.export(WithPast().eval(), example, path, dynamic_shapes=(None, None, free), external_data=False)
+
+
+def _export(model: nn.Module, result: str, path: str, free: dict[int, str], **examples: Any) -> None:
+    """With the exporter whose graphs ONNX Runtime's own tools know best."""
+
+    class Plain(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, *inputs: Any) -> Any:
+            return self.model(**dict(zip(examples, inputs)))[result]
+
+    settings = dict(input_names=[*examples], dynamic_axes=dict.fromkeys(examples, free), opset_version=17)
+    torch.onnx.export(Plain().eval(), tuple(examples.values()), path, dynamo=False, **settings)
+
+
+def export_encoder(folder: str, path: str) -> None:
+    import transformers
+
+    model, ids = transformers.AutoModel.from_pretrained(folder, attn_implementation="eager"), torch.full((2, 200), 9)
+    mask = (torch.arange(200) < torch.tensor([[200], [150]])).long()
+    _export(model, "last_hidden_state", path, {0: "batch", 1: "tokens"}, input_ids=ids, attention_mask=mask)
+
+
+def export_resnet(path: str) -> None:
+    import transformers
+
+    model = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    _export(model, "logits", path, {0: "batch"}, pixel_values=torch.zeros(1, 3, 224, 224))

@@ -347,11 +347,11 @@ def attention(case: Case) -> Modes:
     yield "", step, step
 
 
-def embedders(folder: str | None = None, precision: str | None = None) -> dict[str, Any]:
+def embedders(folder: str | None = None, precision: str | None = None, model: str = "MiniLM") -> dict[str, Any]:
     from fastops.text import freeze
 
-    return {"": partial(freeze, folder or texts.checkpoint_folder(), precision=precision)}
+    return {"": partial(freeze, folder or texts.checkpoint_folder(model), precision=precision)}
 
 
 def text(case: Case) -> Modes:
-    return case.sizes[0].modes(embedders(precision=case.precision) if case.dtype == "float32" else {})
+    return case.sizes[0].modes(embedders(None, case.precision, case.sizes[0].model) if case.dtype == "float32" else {})

@@ -32,23 +32,25 @@ def imported(case: Case) -> Modes:
 
 def _embedder(folder: str, path: str) -> texts.Embed:
     session = onnxruntime.InferenceSession(path, OPTIONS)
-    return texts.padding(folder, lambda feed: session.run(None, feed)[0])
+    return texts.padding(folder, [each.name for each in session.get_inputs()], lambda feed: session.run(None, feed)[0])
 
 
-def _with_fused_attention(folder: str) -> str:
+def _with_fused_attention(folder: str, model: str) -> str:
     """By ONNX Runtime's own optimiser for transformers."""
-    path = texts.CACHE / f"minilm-fused-{onnxruntime.__version__}.onnx"
+    path = texts.CACHE / f"{model}-fused-{onnxruntime.__version__}.onnx"
     if not path.exists():
         from onnxruntime.transformers.optimizer import optimize_model
 
         path.parent.mkdir(parents=True, exist_ok=True)
-        optimize_model(f"{folder}/onnx/model.onnx", "bert", 12, 384).save_model_to_file(str(path))
+        optimize_model(f"{folder}/onnx/model.onnx", "bert", 12, 384 if model == "MiniLM" else 768).save_model_to_file(
+            str(path)
+        )
     return str(path)
 
 
 def _in_int8(name: str, plain: str) -> str:
     """By its dynamic quantiser, which it recommends for transformers."""
-    path = texts.CACHE / f"minilm-int8-{name.replace(' ', '-')}-{onnxruntime.__version__}.onnx"
+    path = texts.CACHE / f"{name.replace(' ', '-')}-{onnxruntime.__version__}.onnx"
     if not path.exists():
         from onnx import TensorProto
         from onnxruntime.quantization import quantize_dynamic
@@ -57,13 +59,14 @@ def _in_int8(name: str, plain: str) -> str:
     return str(path)
 
 
-def embedders(folder: str | None = None, precision: str | None = None) -> dict[str, Any]:
-    folder = folder or texts.onnx_folder()
-    paths = {"as exported": f"{folder}/onnx/model.onnx", "optimised": _with_fused_attention(folder)}
+def embedders(folder: str | None = None, precision: str | None = None, model: str = "MiniLM") -> dict[str, Any]:
+    folder = folder or texts.onnx_folder(model)
+    paths = {"as exported": f"{folder}/onnx/model.onnx", "optimised": _with_fused_attention(folder, model)}
     return {
-        name: partial(_embedder, folder, _in_int8(name, path) if precision else path) for name, path in paths.items()
+        name: partial(_embedder, folder, _in_int8(f"{model} int8 {name}", path) if precision else path)
+        for name, path in paths.items()
     }
 
 
 def text(case: Case) -> Modes:
-    return case.sizes[0].modes(embedders(precision=case.precision) if case.dtype == "float32" else {})
+    return case.sizes[0].modes(embedders(None, case.precision, case.sizes[0].model) if case.dtype == "float32" else {})

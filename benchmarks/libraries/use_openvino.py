@@ -53,13 +53,14 @@ def imported(case: Case) -> Modes:
 
 def _embedder(folder: str, settings: dict[str, Any]) -> texts.Embed:
     request = CORE.compile_model(f"{folder}/onnx/model.onnx", "CPU", settings).create_infer_request()
-    return texts.padding(folder, lambda feed: request.infer(feed, share_inputs=True, share_outputs=True)[0])
+    inputs = [each.any_name for each in request.model_inputs]
+    return texts.padding(folder, inputs, lambda feed: request.infer(feed, share_inputs=True, share_outputs=True)[0])
 
 
-def embedders(folder: str | None = None, precision: str | None = None) -> dict[str, Any]:
-    folder = folder or texts.onnx_folder()
+def embedders(folder: str | None = None, precision: str | None = None, model: str = "MiniLM") -> dict[str, Any]:
+    folder = folder or texts.onnx_folder(model)
     return {name: partial(_embedder, folder, settings) for name, settings in _settings(precision).items()}
 
 
 def text(case: Case) -> Modes:
-    return case.sizes[0].modes(embedders(precision=case.precision) if case.dtype == "float32" else {})
+    return case.sizes[0].modes(embedders(None, case.precision, case.sizes[0].model) if case.dtype == "float32" else {})

@@ -14,6 +14,7 @@ from fastops._graph.pattern import Is
 from fastops._graph.value import Value
 from fastops._ops import activations
 from fastops._ops.batch_norm import ARRANGE_FOR_NORM, batch_norm
+from fastops._ops.convolution import conv2d
 from fastops._ops.elementwise import add, at_least, at_most, multiply
 from fastops._ops.products import product
 from fastops._plan.moves import Activation
@@ -81,7 +82,7 @@ def _bias_or_residual(schedule: Schedule, producer: Node, last: Node, term: Valu
     if producer.attributes.keys() & {"fused", "activation"} or schedule.ends_chain(term):
         return None
     is_row = term.shape[-1:] == (term.size,) == producer.outputs[0].shape[-1:]
-    if is_row and _is_of_matrices(producer) and producer.input("bias") is None:
+    if is_row and _is_of_matrices(producer) and producer.input("bias") is None and "low" not in producer.attributes:
         return producer.with_inputs(bias=term)
     return _with_operand(producer, "addend", term) or _each_channel(schedule, producer, last, term)
 
@@ -103,6 +104,18 @@ def _activation(schedule: Schedule, producer: Node, last: Node) -> Node | None:
     if "activation" in producer.attributes:
         return None
     return producer.with_attributes(activation=ACTIVATIONS.get(last.op, Activation.RELU))
+
+
+@_epilogue(Is(at_most, Is(at_least, PRODUCER, "low", name="raised", readers=1), "high", name="last"))
+def _bounds(schedule: Schedule, producer: Node, last: Node, raised: Node, low: Value, high: Value) -> Node | None:
+    """The range to which a quantised file clips a product, even before a residual."""
+    attributes, (lowest, highest) = producer.attributes, map(schedule.graph.numbers.get, (low, high))
+    is_int8 = "quantisation" in attributes and attributes["quantisation"].precision == "int8"
+    takes = is_int8 and (producer.op is conv2d or _is_of_matrices(producer)) and not producer.outputs[1:]
+    fits = takes and type(lowest) is type(highest) is float and lowest < highest
+    if not fits or attributes.keys() & {"fused", "activation", "low"}:
+        return None
+    return producer.with_attributes(low=lowest, high=highest)
 
 
 @_epilogue(Is((at_most, activations.capped), PRODUCER, "bound", name="last"))
@@ -136,7 +149,7 @@ def _gate(schedule: Schedule, producer: Node, last: Node, activated: Value) -> N
 @fuse.of(Is(activations.gelu, Is(product, name="producer"), name="gelu"))
 def _gelu_as_output(schedule: Schedule, producer: Node, gelu: Node) -> bool:
     """Where backward reads a GELU's input too, a product stores both."""
-    if not _is_of_matrices(producer) or producer.outputs[1:] or "activation" in producer.attributes:
+    if not _is_of_matrices(producer) or producer.outputs[1:] or producer.attributes.keys() & {"activation", "low"}:
         return False
     both = producer._replace(outputs=producer.outputs + gelu.outputs, layers=layers_of(producer, gelu))
     schedule.replace((gelu, []), (producer, [both]))

@@ -79,7 +79,7 @@ def _scaled(graph: Graph, producer: Node, scale: np.ndarray, shift: np.ndarray) 
     gain = "weight" if producer.op is batch_norm else "factor"  # the input that multiplies each channel
     held = _fixed(graph, producer.input("right" if producer.op is product else "weight"))
     own = _vectors(graph, producer.input("bias"), producer.input(gain))
-    if not held or held.prepared is None or not own or producer.attributes.keys() & {"fused", "activation"}:
+    if not held or held.prepared is None or not own or producer.attributes.keys() & {"fused", "activation", "low"}:
         return None
     (own_bias, own_gain), dtype = own, producer.outputs[0].dtype
     with np.errstate(all="ignore"):

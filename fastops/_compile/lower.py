@@ -118,7 +118,7 @@ class Compilation:
         b, inputs = self.b, [value and self.buffer(value) for value in node.inputs]
         fused = node.attributes.get("fused", ())
         b.layers, b.fused = node.layers, {name: inputs.pop() for name in reversed(fused)} if fused else {}
-        for name in "activation", "ceiling", "stretch", "lift":
+        for name in "activation", "ceiling", "stretch", "lift", "low", "high":
             if name in node.attributes:
                 b.fused[name] = node.attributes[name]
         made = node.op.lower(b, node, *inputs)

@@ -33,7 +33,7 @@ class Attention(Op):
     inputs = dict(
         q=FLOAT, k=FLOAT, v=FLOAT, mask=optional(FLOAT), offsets=optional(INTEGER), key=INTERNAL, rate=INTERNAL
     )
-    attributes = dict(scale=checks.real, causal=checks.flag)
+    attributes: dict[str, checks.Check] = dict(scale=checks.real, causal=checks.flag)
     saved_outputs = 2
 
     def __call__(

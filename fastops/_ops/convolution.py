@@ -121,13 +121,20 @@ class Convolution(Op):
     def lower(
         self, b: Lowering, node: Node, x: Buffer, weight: Buffer, bias: Buffer | None, factor: Buffer | None
     ) -> Buffer:
+        source = weights.unchanging(weight, factor)
+        in_place = source and not node.attributes.keys() & {"fused", "low"} and b.joined.get(node.outputs[0])
+        y, word = in_place or b.output(node.outputs[0], CHANNELS_LAST), weights.word_for(b, node, source is not None)
+        with weights.bounded(b, y, b.epilogue(y), word == INT8_WORD) as (made, post):
+            if bias is not None:
+                post["bias"] = moves.dense(b, bias)
+            self._emit(b, node, x, weight, factor, made, word, post)
+        return y
+
+    def _emit(
+        self, b: Lowering, node: Node, x: Buffer, weight: Buffer, factor: Buffer | None, y: Buffer,
+        word: np.dtype | None, post: dict[str, Any],
+    ) -> None:  # fmt: skip
         g, source = node.attributes["geometry"], weights.unchanging(weight, factor)
-        in_place = source and not node.attributes.get("fused") and b.joined.get(node.outputs[0])
-        y = in_place or b.output(node.outputs[0], CHANNELS_LAST)
-        post = b.epilogue(y)
-        if bias is not None:
-            post["bias"] = moves.dense(b, bias)
-        word = weights.word_for(b, node, source is not None)
         int16_side = 0
         if word == INT16_WORD:  # only Winograd's form has it, and that rounds a filter of floats
             int16_side, word = winograd.best_side(b.table(word), x.shape, y.shape, g, True), None
@@ -150,7 +157,6 @@ class Convolution(Op):
         else:
             x = x if word is None else quantisation.in_pairs(b, x, 1, CHANNELS_LAST)
             conv.forward(b, x, y, g, source, make_filter, **post)
-        return y
 
     def as_stored(self, node: Node) -> Node:
         g = node.attributes["geometry"]

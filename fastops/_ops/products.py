@@ -67,10 +67,11 @@ class Product(Op):
             return y
         (depth, columns), rows = right.shape, prod(left.shape[:-1])
         left, matrix = _operands(b, node, moves.reshape(b, left, rows, depth), right, factor)
-        if bias is not None:
-            post["bias"] = moves.dense(b, bias)
         gelu = b.output(node.outputs[1]) if node.outputs[1:] else None
-        gemm.matmul(b, left, matrix, y.reshape(rows, columns), scale, gelu, **post)
+        with weights.bounded(b, y, post, left.dtype == INT8_WORD) as (made, post):
+            if bias is not None:
+                post["bias"] = moves.dense(b, bias)
+            gemm.matmul(b, left, matrix, made.reshape(rows, columns), scale, gelu, **post)
         return [y, gelu] if gelu else y
 
     def keeps_samples_apart(self, node: Node, batched: Sequence[bool]) -> bool:

@@ -1,11 +1,14 @@
 """How products and convolutions read their weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from fastops._graph.graph import Node, current
 from fastops._graph.value import Value
+from fastops._plan import moves
 from fastops._plan.buffer import Buffer
 from fastops._plan.builder import Builder, Unchanging
 from fastops._plan.quantisation import Quantisation
@@ -58,3 +61,13 @@ def for_gradients(node: Node) -> dict[str, Any]:
 def word_for(b: Builder, node: Node, unchanging: bool = False) -> np.dtype | None:
     """What the node's operands are rounded to, if anything."""
     return node.attributes["quantisation"].word(b, unchanging) if "quantisation" in node.attributes else None
+
+
+@contextmanager
+def bounded(b: Builder, y: Buffer, post: dict[str, Any], is_int8: bool) -> Iterator[tuple[Buffer, dict[str, Any]]]:
+    """Where a product writes, and its epilogue. Only int8's tiles clip, so for others that is a pass of its own."""
+    if is_int8 or "low" not in post:
+        yield y, post
+        return
+    with moves.before_epilogue(b, y, **post) as plain:
+        yield plain, {}

@@ -217,6 +217,8 @@ class Builder:
         for name in "bias", "addend", "gate", "gelu":
             if arguments.get(name) is not None:
                 text += f" +{name}"
+        if "low" in arguments:
+            text += " +clip"
         if arguments.get("activation"):
             text += f" +{arguments['activation'].name.lower()}"
         if "ceiling" in arguments:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
+from itertools import accumulate
 from math import prod
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,7 +110,11 @@ class StoredWeights:
         return StoredWeights, (self.shape, exact, self.pieces.copy() if exact is None else {})
 
 
-def cover(views: Iterable[View], size: int) -> bool:
+def cover(views: Collection[View], size: int) -> bool:
+    for view in views:  # mostly one is the whole array
+        axes = sorted((stride, count) for count, stride in zip(view.shape, view.strides) if count > 1)
+        if [*accumulate((count for _, count in axes), mul, initial=1)] == [*(stride for stride, _ in axes), size]:
+            return True
     covered = np.zeros(size, bool)
     for view in views:
         view.of(covered)[...] = True

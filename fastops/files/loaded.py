@@ -140,8 +140,8 @@ class LoadedModel(Module):
     def _sources(self, tracer: Tracer, given: Sequence[Any]) -> dict[Name, Any]:
         values: dict[Name, Any] = {None: None, **self._constants}
         for name, key in self._keys.items():
-            if key in self._parameters:
-                values[name] = Traced(tracer.parameter(self._parameters[key]))
+            if key in (parameters := self._registered_parts()):
+                values[name] = Traced(tracer.parameter(parameters[key]))
             else:
                 buffer = tracer.buffer(self._arrays[key])
                 values[name] = Traced(cast(buffer, BOOL) if self._arrays[key].dtype == BOOL else buffer)
@@ -257,6 +257,12 @@ class LoadedModel(Module):
 
     def _value_names(self) -> Collection[str]:
         return self.value_names
+
+    def __getstate__(self) -> dict[str, Any]:
+        return Layer.__getstate__(self)  # a Module's would ask for the floats
+
+    def _children(self) -> dict[str, Any]:
+        return {}
 
     def _registered_parts(self) -> dict[str, Any]:
         if self._awaits_floats:

@@ -32,7 +32,7 @@ static void scale_part(product *block, const window *g, const pixel_block *b, co
                        const scaling *whole, dim sums_tap, void *scratch) {
     int32_t *sums = carve(&scratch, sums_tap, sizeof(int32_t));
     sample_scale *pixels = scratch;
-    block->scales = (scaling){pixels, whole->column_scales, sums};
+    block->scales = (scaling){pixels, whole->column_scales, sums, whole->low, whole->high};
     const dim each = part->count / length(b->images), first = block->column,
               end = round_up(first + block->columns, LANES);
     for (dim image = b->images.start; image < b->images.end; image++) {

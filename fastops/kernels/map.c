@@ -184,10 +184,14 @@ KERNEL(combine, {
     const real *x;
     item *y; // int64 only for zeros
     dim size, block;
+    double low, high; // unless they are equal, x is first clipped to these
     epilogue post;
 }) {
     const combine_args q = *p;
     span s = block_of(task, q.block, q.size);
-    FOR_VECTORS (i, n, s.start, s.end)
-        vstore_n(q.y + i, finish(&q.post, q.x ? vload_n(q.x + i, n) : vzero(), i, 0, n), n);
+    FOR_VECTORS (i, n, s.start, s.end) {
+        vec x = q.x ? vload_n(q.x + i, n) : vzero();
+        if (q.low != q.high) x = vmin(vset((real)q.high), vmax(vset((real)q.low), x));
+        vstore_n(q.y + i, finish(&q.post, x, i, 0, n), n);
+    }
 }

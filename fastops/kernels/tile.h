@@ -26,6 +26,7 @@ RECORD(scaling, {
     const sample_scale *sample_scales;
     const real *column_scales;
     const int32_t *column_sums; // of B's bytes
+    double low, high; // unless they are equal, a sum and its bias are clipped to these, before any addend
 });
 
 // C[i, column + j] = finish(scale * sum over k of A[i, k] * B[k, j]).
@@ -102,10 +103,11 @@ INLINE void store_tile(const int ROWS, const int VECTORS, vec sum[][TILE_VECTORS
 }
 
 // Turns the exact sums of integers into those of the numbers that they stand for.
-INLINE void scale_tile(const int ROWS, const int VECTORS, vec sum[][TILE_VECTORS], const scaling *s, dim row,
-                       dim column) {
+INLINE void scale_tile(const int ROWS, const int VECTORS, vec sum[][TILE_VECTORS], const product *p, dim row,
+                       dim column, dim columns) {
 #if QUANTISED || IS_INT16
     typedef int32_t vints __attribute__((vector_size(VECTOR_BYTES)));
+    const scaling *s = &p->scales;
     const sample_scale *rows = s->sample_scales + row;
     FOR_UNROLLED (j, VECTORS) {
         vints bytes = {0};
@@ -114,6 +116,13 @@ INLINE void scale_tile(const int ROWS, const int VECTORS, vec sum[][TILE_VECTORS
         FOR_UNROLLED (i, ROWS)
             sum[i][j] = __builtin_convertvector((vints)sum[i][j] - bytes * rows[i].zero, vec) * scales *
                         vset(rows[i].scale);
+    }
+    if (!QUANTISED || s->low == s->high) return;
+    const dim n = columns - (VECTORS - 1) * LANES;
+    FOR_UNROLLED (j, VECTORS) {
+        const vec bias = p->post.bias ? TILE_LOAD(p->post.bias + column) : vzero();
+        const vec low = vset((real)s->low) - bias, high = vset((real)s->high) - bias;
+        FOR_UNROLLED (i, ROWS) sum[i][j] = vmin(high, vmax(low, sum[i][j]));
     }
 #endif
 }
@@ -200,7 +209,7 @@ INLINE void tile(const int ROWS, const int VECTORS, const int PAIRS, product *p,
         }
         store_tile(ROWS, (VECTORS + 1) / 2, sum, p, row, column, columns / 2);
     } else {
-        scale_tile(ROWS, VECTORS, sum, &p->scales, row, column);
+        scale_tile(ROWS, VECTORS, sum, p, row, column, columns);
         store_tile(ROWS, VECTORS, sum, p, row, column, columns);
     }
 }

@@ -239,7 +239,7 @@ KERNEL(winograd, {
             if (panel == panels.start)
                 round_rows(inputs.at + point * inputs.point, count, inputs.tile, g->channels, p->balance,
                            scales);
-            block.scales = (scaling){scales, block.b + depth * g->panel, NULL};
+            block.scales = (scaling){.sample_scales = scales, .column_scales = block.b + depth * g->panel};
 #endif
             if (p->fetch_filter) {
                 block.ahead = (lookahead){.count = 0};

@@ -117,6 +117,11 @@ class Cuts:
         return own
 
     def _needs(self, place: int) -> _Needs | None:
+        if place not in self._flow.cuts:
+            self._flow.cuts[place] = self._find_needs(place)
+        return self._flow.cuts[place]
+
+    def _find_needs(self, place: int) -> _Needs | None:
         """None if a subgraph would have to be traced again."""
         data, needs = self._flow.data, _Needs([], [], [])
         read, measured = set(self._outputs), set[Name]()

@@ -21,6 +21,7 @@ class Flow:
         steps = [*with_bodies(listing.steps)]
         self.unrolled = {step.outputs for step in steps if step.operator == "Loop" and _counts_shape(step)}
         self.data: set[Name] = {*given, *(name for name, _ in listing.inputs)}
+        self.cuts: dict[int, Any] = {}  # what cuts.py has found out, by the places of steps
         self._follow_data(listing.steps)
         self.shaping = _needed(listing.steps, set(), self.data, conditions=True)
         learned = {x for step in steps for x in _known_inputs(step) if x in self.data}
