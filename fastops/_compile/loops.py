@@ -12,7 +12,7 @@ from fastops._compile import liveness
 from fastops._compile.gradient import gradient
 from fastops._compile.legalise import KERNEL_DTYPES, legal_result, legalise_nodes
 from fastops._compile.lower import Compilation
-from fastops._graph.graph import Body, Gradients, Graph, Node, Op, current
+from fastops._graph.graph import Body, Gradients, Graph, Node, NoDerivative, Op, current
 from fastops._graph.value import Value
 from fastops._ops import elementwise as ew
 from fastops._ops import shapes, sums
@@ -104,14 +104,12 @@ class While(Loop):
         return graph.add(self, (None, *carries, *shared), attributes)
 
     def vjp(self, node: Node, wanted: Sequence[bool], *gradients: Value | None) -> Gradients:
-        raise TypeError("a loop that ends on a condition has no gradient inside another loop, or from a model file")
+        raise NoDerivative("a loop that ends on a condition has no gradient inside another loop, or from a model file")
 
     def lower(self, b: Lowering, node: Node, when: Buffer | None, *inputs: Buffer) -> list[Buffer | None]:
         body, given, layers = node.attributes["body"], parts_of(node, inputs), b.layers
-        parameters, (nodes, live) = (
-            parts_of(node, body.parameters),
-            _live_part(node, [True, *map(b.needed.__contains__, node.outputs[1:])]),
-        )
+        parameters = parts_of(node, body.parameters)
+        nodes, live = _live_part(node, [True, *(y in b.needed for y in node.outputs[1:])])
         with b.inside():
             carries = {place: b.temp_like(given.carries[place]) for place in live}
             for place, x in carries.items():
@@ -341,7 +339,8 @@ def _lower(b: Lowering, node: Node, when: Buffer | None, inputs: Parts, needed: 
     inside = Compilation(b.graph, buffers, b=b)
     inside.lower(nodes, kept)
 
-    # Each result is made where it belongs: its temporary moves under a cursor.
+    # Each result is made where it belongs: its temporary moves under a cursor. What was made before the loop cannot.
+    b.taken.update(x.storage for x in buffers.values())
     b.layers = layers
     for place in live:
         is_stacked, x = parameters.carries[place] in stacked, buffers[parameters.carries[place]]

@@ -1,11 +1,13 @@
 """F.scan and F.cond, against Python's own loops and branches."""
 
 import copy
+import random
 from functools import partial
 
 import numpy as np
 import pytest
 from helpers import Formula, assert_close, assert_same_state, needs
+from strategies import EXAMPLES
 
 import fastops as fo
 import fastops.functional as F
@@ -66,6 +68,34 @@ def test_the_gradients_of_weights_that_each_iteration_uses_several_times(rng, ro
     for ours, theirs in [*zip(looped(w, v, xs), plain(w, v, xs)), twice]:
         assert_close(ours, theirs, slack=9)
     assert not looped(w, v, xs[:0])[0].any()
+
+
+def tangle(scan, cond, seed, values, depth=2):
+    """Three square matrices. A body may give back anything that it sees: as it is, twice, or in another place."""
+    draw, values = random.Random(seed), [*values]
+    for _ in range(draw.randrange(4)):
+        (a, b), inner = draw.choices(values, k=2), partial(tangle, scan, cond, depth=depth - 1)
+        first, second = (partial(lambda seed, *own: inner(seed, [*values, *own]), draw.random()) for _ in range(2))
+        kind, reverse = draw.randrange(7 if depth else 4), draw.random() < 0.5
+        if kind < 4:
+            values.append([np.sin(a), a.T, a @ b / 3, a + b][kind])
+        elif kind == 4:
+            values.append(cond(a.sum() > 0, lambda: first()[0], lambda: second()[0]))  # noqa: B023
+        else:
+            body = lambda carries, row: ((new := first(*carries, row))[:2], new[2])  # noqa: B023, E731
+            last, rows = scan(body, (a, b), np.stack(draw.choices(values, k=draw.randint(1, 3))), reverse=reverse)
+            values += [*last, rows.mean(0)]
+    return tuple(draw.choices(values[-3:] + values, k=3))
+
+
+@pytest.mark.parametrize("seed", range(EXAMPLES // 6))
+def test_bodies_give_back_whatever_they_see(rng, seed):
+    def total(scan, cond, x):
+        return sum((k + 1) * y * x for k, y in enumerate(tangle(scan, cond, seed, [x, np.cos(x)]))).sum()
+
+    x, looped, plain = rng.normal(size=(3, 3)), partial(total, F.scan, F.cond), partial(total, unrolled, chosen)
+    assert_close(fo.jit(looped)(x), plain(x), slack=9, scale=1)
+    assert_close(fo.grad(looped)(x), fo.grad(plain)(x), slack=9, scale=1)
 
 
 def test_a_second_derivative(rng):

@@ -101,14 +101,8 @@ class _Rolled:
     def __init__(
         self, o: Tracing, body: Body, trips: Array, flag: Array, firsts: Sequence[Array], is_counted: bool
     ) -> None:
-        self.o, self.body, self.trips, self.flag, self.firsts, self.is_counted = (
-            o,
-            body,
-            trips,
-            flag,
-            firsts,
-            is_counted,
-        )
+        self.o, self.body, self.firsts = o, body, firsts
+        self.trips, self.flag, self.is_counted = trips, flag, is_counted
         self.has_stacks = len(body.outputs) > 1 + len(firsts)
 
     def trace(self) -> list[Array] | None:

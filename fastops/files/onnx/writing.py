@@ -18,7 +18,7 @@ from fastops.files.onnx.table import ROLES_KEY
 from fastops.files.onnx.translations import OPSET, REFUSED, TRANSLATIONS, Named
 
 IR_VERSION = 9  # the oldest that has the opset
-STRUCTURE = (LOOP, END_LOOP, SIZE_OF)
+STRUCTURE = (LOOP, WHILE, END_LOOP, SIZE_OF)
 OPERATIONS = {*TRANSLATIONS, *REFUSED}  # those that stay whole in an export
 
 
