@@ -85,7 +85,7 @@ def write(tmp_path):
     import onnx
 
     def written(text, opset=20, functions="", **arrays):
-        header = f'<ir_version: 10, opset_import: ["": {opset}, "own": 1]>'
+        header = f'<ir_version: 10, opset_import: ["": {opset}, "own": 1, "com.microsoft": 1, "ai.onnx.ml": 3]>'
         model = onnx.parser.parse_model(f"{header} model {text} {functions}")
         model.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in arrays.items())
         onnx.save(model, tmp_path / "model.onnx")

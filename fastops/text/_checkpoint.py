@@ -172,11 +172,8 @@ class Checkpoint:
     @staticmethod
     def _check_model_settings(settings: Config) -> None:
         _one_of("model_type", settings.get("model_type", "CrossEncoder"), ["SentenceTransformer", "CrossEncoder"])
-        name, prompts, kept = (
-            settings.get("default_prompt_name"),
-            settings.get("prompts") or {},
-            settings.get("truncate_dim"),
-        )
+        name, kept = settings.get("default_prompt_name"), settings.get("truncate_dim")
+        prompts = settings.get("prompts") or {}
         if name and name not in prompts:
             raise ValueError(f"default_prompt_name = {name!r} is none of its prompts")
         if not all(isinstance(prompt or "", str) for prompt in prompts.values()):

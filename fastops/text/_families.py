@@ -116,10 +116,8 @@ def _modernbert(config: Config, task: str) -> dict[str, Any]:
     kinds = config.get("layer_types") or [LAYER_TYPES[index % period > 0] for index in range(blocks)]
     if len(kinds) != blocks or not set(kinds) <= set(LAYER_TYPES):
         raise ValueError(f"layer_types = {kinds!r:.200} is not supported for {blocks} layers")
-    if (features := config["hidden_size"] / config["num_attention_heads"]) % 2 or config.get("head_dim") not in (
-        None,
-        features,
-    ):
+    features = config["hidden_size"] / config["num_attention_heads"]
+    if features % 2 or config.get("head_dim") not in (None, features):
         raise ValueError(f"a head must have hidden_size / num_attention_heads features, an even number; got {features}")
     modern = Modern(
         are_local=tuple([kind == LAYER_TYPES[1] for kind in kinds]),

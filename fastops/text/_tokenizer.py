@@ -17,6 +17,7 @@ import numpy as np
 
 from fastops.text import _vocabulary
 from fastops.text._checkpoint import Checkpoint, blaming
+from fastops.text._spans import Aligner, Span
 
 try:
     import tokenizers
@@ -36,7 +37,7 @@ LONG_RUN = 256  # characters; WordPiece makes one unknown token of a word of mor
 class Tokens(NamedTuple):
     ids: list[int]
     types: list[int]
-    spans: list[tuple[int, int]] | None = None  # each token's characters in its text, if they were asked for
+    spans: list[Span] | None = None  # each token's characters in its text, if they were asked for
 
 
 class Prompt(NamedTuple):
@@ -64,6 +65,7 @@ class Tokenizer:
             self.max_length = int(min(length, self._room))
             self._frames = {count: self._frame(count, typed=has_types and design.types > 1) for count in (1, 2)}
             self._added = [token["content"].lower() for token in spec["added_tokens"]]
+            self._aligner = Aligner(spec, self._library.id_to_token, self._ids)
             self._has_word_pieces = "max_input_chars_per_word" in spec["model"]
             settings = checkpoint.model_settings()
             # sentence-transformers gives every model these two.
@@ -95,9 +97,8 @@ class Tokenizer:
             text = self._prompts.get(name)
         if not isinstance(text := "" if text is None else text, str):
             raise TypeError(f"prompt must be a string, got {text!r:.80}")
-        return (
-            Prompt(text, len(self._frames[1][0][0].ids) + len(self._ids(_checked(0, text)[0]))) if text else NO_PROMPT
-        )
+        specials, _ = self._frames[1]
+        return Prompt(text, len(specials[0].ids + self._ids(_checked(0, text)[0]))) if text else NO_PROMPT
 
     def each(
         self, texts: Iterable[Text], ahead: bool = False, prompt: Prompt = NO_PROMPT, spans: bool = False
@@ -141,22 +142,23 @@ class Tokenizer:
         as_one = count == 2 and not isinstance(self._library, tokenizers.Tokenizer)  # as 1.x takes a pair
         return self._library.encode(("a", "a")) if as_one else self._library.encode(*"a" * count)
 
+    def _encode(self, text: str) -> Any:
+        return self._library.encode(text, add_special_tokens=False)
+
     def _ids(self, text: str) -> list[int]:
-        return self._library.encode(text, add_special_tokens=False).ids
+        return self._encode(text).ids
 
     def _cut(self, whole: Cut, length: int) -> Cut:
         return whole[max(len(whole) - length, 0) :] if self._cuts_left else whole[:length]
 
-    def _enough_ids(
-        self, text: str, characters: int, with_spans: bool
-    ) -> tuple[list[int], float, list[tuple[int, int]]]:
+    def _enough_ids(self, text: str, characters: int, with_spans: bool) -> tuple[list[int], float, list[Span]]:
         """At least as many ids as can be kept, about how many the whole text has, and perhaps their spans."""
         while True:
-            found = self._library.encode(self._cut(text, characters), add_special_tokens=False)
+            found = self._encode(part := self._cut(text, characters))
             if len(text) <= characters or len(found.ids) >= self.max_length + LONGEST_WORD:
                 ids, skipped = found.ids, max(len(text) - characters, 0) * self._cuts_left
-                spans = [(skipped + start, skipped + end) for start, end in found.offsets] if with_spans else []
-                return ids, len(ids) * max(len(text) / characters, 1), spans
+                spans = (getattr(found, "offsets", None) or self._aligner.spans(part, ids)) if with_spans else []
+                return ids, len(ids) * max(len(text) / characters, 1), [(skipped + a, skipped + b) for a, b in spans]
             if len(text) > 4 * characters and not with_spans:
                 text = self._without_long_runs(text, set(self._cut(text, characters)))
             characters *= 4

@@ -5,7 +5,7 @@
 #include "fastops/pace.h"
 #include "fastops/table.h"
 
-#define FO_MAX_WORDS 56
+#define FO_MAX_WORDS 60
 #define FO_MAX_THREADS 1024
 // This slot holds the address of three words: the number of the check that failed or 0, a position and a
 // value.

@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 import safetensors.numpy
-from checkpoints import MINILM, RERANKER, by_transformers, from_hub
+from checkpoints import MINILM, RERANKER, by_transformers, from_hub, large, write_tiny
 from helpers import PATIENCE, ROOT, assert_close, mpiexec, needs, run_python, small_cnn, unavailable
 
 import fastops as fo
@@ -117,6 +117,29 @@ def test_search(run_example, tmp_path):
     (tmp_path / "notes/old.txt").write_bytes("café".encode("cp1252"))
     assert re.search("old.txt.*--encoding", run_example("search.py", "coffee", "notes", status=1))
     assert "Traceback" not in run_example("search.py", "coffee", "absent.txt", status=1)
+
+
+@large
+def test_entities(run_example, tmp_path):
+    needs("tokenizers"), from_hub("dslim/bert-base-NER")
+    (tmp_path / "news.txt").write_bytes("\ufeffAngela\r\nMerkel flew to Paris.\r\n\r\nSiemens paid.".encode())
+    assert "[Angela\nMerkel|PER] flew to [Paris|LOC].\n\n[Siemens|ORG] paid." in run_example("entities.py", "news.txt")
+
+
+def test_entities_reads_every_token_and_keeps_the_text(run_example, example_module, tmp_path):
+    needs("tokenizers")
+    from fastops import text
+
+    labels = dict(enumerate(["O", "B-PER", "I-PER"]))
+    folder = write_tiny(tmp_path / "tagger", "BertForTokenClassification", id2label=labels)
+    content = "one a, bc " * 150 + "\n \nd e\n"  # several passages, of which the model takes 40 tokens at a time
+    spans = sorted(example_module("entities").tagged_tokens(text.freeze(folder), content))
+    assert "".join(content[start:end] for start, end, _ in spans) == "".join(content.split())
+    (tmp_path / "text.txt").write_text(content)
+    output = run_example("entities.py", "text.txt", "--model", folder)
+    assert "|PER]" in output and content in re.sub(r"\[|\|PER]", "", output)
+    (tmp_path / "text.txt").write_bytes("café".encode("cp1252"))
+    assert "--encoding" in run_example("entities.py", "text.txt", "--model", folder, status=1)
 
 
 def test_distill_text_quickly(run_example, tmp_path):

@@ -7,6 +7,7 @@ import graph_oracle
 import numpy as np
 import pytest
 from helpers import Formula, leaves, needs
+from mutants import load_and_run
 from stored_models import (
     export_attending,
     export_everything,
@@ -72,7 +73,7 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda graph: graph.update(version=2), "newer version 2.*upgrade"),
+        (lambda graph: graph.update(version=3), "newer version 3.*upgrade"),
         (lambda graph: graph.pop("outputs"), "damaged: the graph must have"),
         (lambda graph: graph.update(outputs=[]), "no output"),
         (lambda graph: node(graph, "sin").update(op="eval"), r"\(eval\) is unknown"),
@@ -176,21 +177,6 @@ def mutate(graph, rng):
             container[key] += rng.choice([-2, -1, 1, 2])
         else:
             container[key] = copy.deepcopy(rng.choice(ODD_VALUES))
-
-
-def load_and_run(path, inputs):
-    """Whether it loaded."""
-    try:
-        model = fo.load_model(path)
-    except ValueError:
-        return False
-    try:
-        fo.freeze(model)(*inputs)
-        results = model(*inputs)
-        model.backward(results)
-    except (ValueError, TypeError, IndexError, MemoryError):
-        pass
-    return True
 
 
 def agrees_with_the_oracle(path, graph, inputs):

@@ -8,50 +8,60 @@ import warnings
 import numpy as np
 import pytest
 from changing import check_series
-from helpers import ROOT, assert_close, kernels_of, run_python
+from helpers import ROOT, assert_close, kernels_of, leaves, run_python
 from onnx_graphs import check, normal, onnx, onnxruntime
 
 import fastops as fo
+from fastops.files.onnx.dequantising import REWRITES
 from fastops.files.onnx.model import RULES
+from fastops.onnxruntime import InferenceSession
 
 
 def as_array(x):
+    if isinstance(x, list):
+        return [*map(as_array, x)]
     return onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
 
 
-def test_the_node_cases(tmp_path):
-    """None is wrong. One that does not run is refused, nearly always at load."""
+def test_the_node_cases():
+    """None is wrong. One that does not run is refused, nearly always at load. docs/onnx.md has the counts."""
     from onnx.backend.test.loader import load_model_tests
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cases = load_model_tests(kind="node")
-    passed, tested = [], set()
+    passed, tested = 0, set()
     for case in cases:
-        graph = case.model.graph
-        onnx.save(case.model, tmp_path / "case.onnx")
         try:
-            model = fo.load_model(tmp_path / "case.onnx")
-            results = [model(*map(as_array, inputs)) for inputs, _ in case.data_sets]
+            session, names = InferenceSession(case.model.SerializeToString()), [x.name for x in case.model.graph.input]
+            results = [session.run(None, dict(zip(names, as_array(inputs)))) for inputs, _ in case.data_sets]
         except ValueError as error:
             assert "fastops does not support" in str(error) or "runtimes disagree" in str(error), case.name
-            results = []
+            continue
         for result, (_, expected) in zip(results, case.data_sets):
-            for y, wanted in zip(
-                result if isinstance(result, tuple) else [result], map(as_array, expected), strict=True
-            ):
+            for y, wanted in zip(leaves(result), leaves(as_array(expected)), strict=True):
                 assert (y.dtype, y.shape) == (wanted.dtype, wanted.shape), case.name
-                np.testing.assert_allclose(y, wanted, case.rtol, case.atol, err_msg=case.name)
-            tested.update(node.op_type for node in graph.node)
-        dtypes = {port.type.tensor_type.elem_type for port in (*graph.input, *graph.output)}
-        if dtypes <= {1, 6, 7, 9, 11} and {node.op_type for node in graph.node} <= {*RULES, "Constant"}:
-            passed.append(bool(results))
-    assert len(passed) > 600 and np.mean(passed) > 0.9 and tested > set(filter(onnx.defs.has, RULES))
+                if y.dtype.kind in "Oiub":
+                    np.testing.assert_array_equal(y, wanted, case.name)
+                elif "bernoulli" not in case.name:  # which are one runtime's draws
+                    rtol = 2**-6 if y.dtype.name == "bfloat16" else case.rtol  # as in ONNX's own runner
+                    np.testing.assert_allclose(
+                        y.astype(float), wanted.astype(float), rtol, case.atol, err_msg=case.name
+                    )
+        passed += 1
+        tested.update(node.op_type for node in case.model.graph.node)
+    untested = {"ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SequenceErase"}  # ONNX has no case for these
+    untested |= {"Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"}
+    assert tested | untested > set(filter(onnx.defs.has, RULES))
+    if onnx.__version__.startswith("1.24."):
+        assert f"{passed:,} of all {len(cases):,}" in (ROOT / "docs/onnx.md").read_text(encoding="utf-8")
 
 
 def test_the_docs_list_the_table():
     listed = re.findall(r"\| `([\w ]+)` \|$", (ROOT / "docs/onnx.md").read_text(encoding="utf-8"), re.MULTILINE)
-    assert sorted(" ".join(listed).split()) == sorted([*RULES, "Constant"])
+    assert sorted(" ".join(listed).split()) == sorted(
+        name.rpartition(".")[2] for name in {*RULES, *REWRITES, "Constant"} if "fastops" not in name
+    )
 
 
 WINDOWS = [
@@ -127,7 +137,7 @@ def test_a_cumulative_sum_of_integers_along_a_free_axis(write, settings):
     check(path, np.arange(-3, 7).reshape(2, 5))
 
 
-def test_an_input_that_decides_a_shape_makes_a_plan_for_each_value(write):
+def test_an_input_may_decide_a_shape(write):
     model = fo.load_model(write("(float[6] x, int64[2] shape) => (float[?, ?] y) { y = Reshape(x, shape) }"))
     for run in model, fo.freeze(model):
         assert [run(normal(6), shape=np.array(shape)).shape for shape in ([2, 3], [-1, 1])] == [(2, 3), (6, 1)]
@@ -207,17 +217,17 @@ def test_integers_keep_their_dtype_and_round_towards_zero(write):
 
 
 def test_all_that_is_not_supported_comes_in_one_message(write):
-    path = write("""(float[1, 1, 4, 4, 4] x, float16[2] half, bool flag, int64[2, 1] grid) => (float[?] y, int64[?] i) {
-        a = NonZero(x)  b = own.Special(x)  c = NonZero(x)  d = Conv<kernel_shape=[1, 1, 1]>(x, x)
-        e, i = MaxPool<kernel_shape=[1, 1, 1]>(x)  f = Resize<antialias=1>(x, , , a)  g = Relu<slope=1.0>(half)
-        h = Cast<to=16>(x)  j = Dropout(x, , flag)  k = LSTM<clip=1.0, activations=["Relu", "Tanh", "Tanh"]>(x, x, x)
-        y = Reshape(x, grid) }""")
+    path = write("""(float[1, 1, 4, 4] x, complex64[2] z, bool flag, string[2] s) => (float[?] y, int64[?] i) {
+        a = Shrink(x)  b = own.Special(x)  c = Shrink(x)  e, i = MaxPool<kernel_shape=[1, 1]>(x)
+        f = Resize<antialias=1>(x, , , a)  g = Relu<slope=1.0>(x)  h = Cast<to=17>(x)  j = Dropout(x, , flag)
+        k = LSTM<input_forget=1, activations=["Elu", "Tanh", "Tanh"]>(x, x, x)  y = Cast<to=1>(s)
+        l = com.microsoft.QGemm<beta=2.0>(x)  m = com.microsoft.Gelu(x, x) }""")
     with pytest.raises(ValueError) as caught:
         fo.load_model(path)
     for part in [
-        "NonZero;", "own.Special", "Conv with more than two spatial axes", "MaxPool with its output Indices",
-        "of float16", "Resize with antialias=1", "Relu with slope", "Cast with to=bfloat16",
-        "Dropout with a training_mode", "LSTM with clip", "LSTM with activations", "the values of the input 'grid'",
+        "Shrink;", "own.Special", "MaxPool with its output Indices", "of complex64", "Resize with antialias=1",
+        "Relu with slope", "Cast with to=float8e4m3fn", "Dropout with a training_mode", "LSTM with input_forget",
+        "LSTM with activations", "Cast with strings", "QGemm with beta", "Gelu with more than 1 inputs",
     ]:  # fmt: skip
         assert str(caught.value).count(part) == 1, part
 

@@ -63,7 +63,9 @@ def test_any_layout_gives_the_same_bits(isa, rng, name, layout):
 
 
 @threaded
-@pytest.mark.parametrize("name", ["blocks", "causal", "learned_mask", "learned_key_mask", "ragged", "ragged_causal"])
+@pytest.mark.parametrize(
+    "name", ["blocks", "causal", "learned_mask", "learned_key_mask", "ragged", "ragged_causal", "window"]
+)
 def test_any_thread_count_gives_the_same_bits(rng, name):
     (model, arrays), results, passes = build(name, np.float32, rng, dropout_p=0.3), [], set()
     for threads in 1, 2, 7, 64:

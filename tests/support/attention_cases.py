@@ -4,7 +4,7 @@ from helpers import Formula
 
 import fastops.functional as F
 
-# name: (the shapes of q, k, v and perhaps a learned mask; options, where a shape stands for a mask of bools)
+# name: (the shapes of q, k, v and perhaps a mask, or what is `learned`; options, where a shape stands for bools)
 CASES = {
     "one": ([(1, 1, 1, 1)] * 3, {}),
     "one_query": ([(2, 3, 1, 21), (2, 3, 203, 21), (2, 3, 203, 70)], {"mask": (2, 1, 1, 203)}),
@@ -30,6 +30,14 @@ CASES = {
     "ragged": ([(240, 3, 9), (240, 3, 9), (240, 3, 20)], {"offsets": [0, 0, 1, 8, 8, 8, 25, 176, 240, 240]}),
     "ragged_causal": ([(300, 1, 4)] * 3, {"offsets": [0, 300], "is_causal": True}),
     "ragged_and_short": ([(600, 2, 16)] * 3, {"offsets": list(range(0, 601, 3))}),
+    "window": ([(2, 2, 270, 5)] * 3, {"window": 40}),
+    "window_of_itself": ([(1, 2, 150, 5), (1, 2, 70, 5), (1, 2, 70, 3)], {"window": 0}),
+    "window_causal_and_masked": ([(1, 1, 230, 5)] * 3, {"window": 100, "is_causal": True, "mask": (230,)}),
+    "relative": ([(2, 3, 70, 6), (2, 3, 131, 6), (2, 3, 131, 4), (3, 41)], {"learned": "relative_bias"}),
+    "ragged_relative_window": (
+        [*[(240, 2, 9)] * 3, (2, 7)],
+        {"offsets": [0, 0, 1, 8, 230, 240], "window": 70, "learned": "relative_bias"},
+    ),
     "no_rows": ([(0, 2, 4)] * 3, {"offsets": [0, 0, 0]}),
 }
 
@@ -40,7 +48,9 @@ def build(name, dtype, rng, **more):
     if "mask" in options:
         options = {**options, "mask": rng.random(options["mask"]) < 0.6}
 
+    learned, options = options.get("learned", "mask"), {key: x for key, x in options.items() if key != "learned"}
+
     def using(module):
-        return lambda q, k, v, mask=None: module.attention(q, k, v, **{"mask": mask, **options, **more})
+        return lambda q, k, v, terms=None: module.attention(q, k, v, **{learned: terms, **options, **more})
 
     return Formula(using(F), dtype, using=using), [rng.normal(size=shape).astype(dtype) for shape in shapes]

@@ -1,12 +1,15 @@
 """Tiny checkpoints of each family, as transformers writes them, and what it makes of texts."""
 
 import json
+import os
 import string
 
 import numpy as np
+import pytest
 from helpers import needs, unavailable
 
 MINILM, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+FAMILIES = ["Bert", "DistilBert", "Roberta", "XLMRoberta", "Camembert", "MPNet", "ModernBert"]
 TEXTS = [
     "A man is playing the guitar.",
     "",
@@ -22,6 +25,7 @@ PAIRS += [("a " * first, "b " * second) for first, second in [(700, 800), (800, 
 SIZES = dict(
     hidden_size=24, num_hidden_layers=2, num_attention_heads=3, max_position_embeddings=42, initializer_range=0.4
 )
+large = pytest.mark.skipif(not os.environ.get("FASTOPS_TEST_HUGE"), reason="a large download; set FASTOPS_TEST_HUGE=1")
 
 
 def write_tiny(folder, architecture, **settings):
@@ -34,14 +38,23 @@ def write_tiny(folder, architecture, **settings):
         tokenizer = maker(vocab=[(word, -1.0) for word in words])
         tokenizer.save_pretrained(folder)
         words = tokenizer.get_vocab()  # with the special tokens that it adds
-    elif "Roberta" in architecture:
+    elif "Roberta" in architecture or "Modern" in architecture:
         merges = ["o n", "on e", "Ġ a", "o r"]
         letters = sorted(needs("tokenizers").pre_tokenizers.ByteLevel.alphabet())
         words = ["<s>", "<pad>", "</s>", "<unk>", *letters, *(pair.replace(" ", "") for pair in merges), "<mask>"]
         (folder / "vocab.json").write_text(json.dumps({word: index for index, word in enumerate(words)}))
         (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *merges, ""]), "utf-8")
+        if "Modern" in architecture:
+            tokenizer = transformers.RobertaTokenizer.from_pretrained(folder).backend_tokenizer
+            named = dict(cls_token="<s>", pad_token="<pad>", sep_token="</s>")
+            transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **named).save_pretrained(folder)
+            edit(folder / "tokenizer_config.json", model_input_names=["input_ids", "attention_mask"])
+            specials = dict(bos_token_id=0, cls_token_id=0, pad_token_id=1, eos_token_id=2, sep_token_id=2)
+            settings = dict(specials, local_attention=8, global_attn_every_n_layers=2, num_hidden_layers=3) | settings
     else:
-        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "one", "東", ",", *string.ascii_letters]
+        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+        words = ["<s>", "<pad>", "</s>", "[UNK]", "<mask>"] if "MPNet" in architecture else words
+        words += ["one", "東", ",", *string.ascii_letters]
         words += [f"##{letter}" for letter in string.ascii_lowercase]
         (folder / "vocab.txt").write_text("\n".join([*words, ""]), "utf-8")
     edit(folder / "tokenizer_config.json", model_max_length=40)
@@ -84,3 +97,16 @@ def by_transformers(folder, texts, classifies=False, pooling="mean", normalises=
         y = y if classifies else y[0] if pooling == "first" else getattr(y, pooling)(0)
         results.append(y / np.linalg.norm(y) if normalises else y)
     return np.array(results)
+
+
+def tokens_by_transformers(folder, texts, head=""):
+    """Each text's rows and their spans."""
+    transformers, torch = needs("transformers"), needs("torch")
+    model = getattr(transformers, f"AutoModel{head}").from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    for text in texts:
+        batch = tokenizer([text], truncation=True, return_offsets_mapping=True, return_tensors="pt")
+        spans = batch.pop("offset_mapping")[0].numpy()
+        with torch.no_grad():
+            y = model(**batch)
+        yield (torch.stack(y[:2], 2) if head == "ForQuestionAnswering" else y[0])[0].numpy(), spans

@@ -205,8 +205,8 @@ class Formula(fo.Module):
 
 
 def leaves(thing):
-    """What is in nested tuples, in order."""
-    return [leaf for part in thing for leaf in leaves(part)] if isinstance(thing, tuple) else [thing]
+    """What is in nested tuples and lists, in order."""
+    return [leaf for part in thing for leaf in leaves(part)] if isinstance(thing, (tuple, list)) else [thing]
 
 
 def kernels_of(pipeline):

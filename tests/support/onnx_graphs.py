@@ -29,3 +29,18 @@ def check(path, *inputs):
     with fo.profile() as report:
         predict(*inputs)
     return [timing.primitive for timing in report.timings]
+
+
+def check_calls(path, *calls, slack=5):
+    """One loaded model and one predictor, on each tuple of inputs in turn. Returns the predictor."""
+    session, model = onnxruntime.InferenceSession(path), fo.load_model(path)
+    predict = fo.freeze(model)
+    for inputs in calls:
+        expected = session.run(None, {port.name: x for port, x in zip(model.inputs, inputs)})
+        for outputs in model(*inputs), predict(*inputs):
+            for y, wanted in zip(outputs if isinstance(outputs, tuple) else [outputs], expected, strict=True):
+                assert (y.dtype, y.shape) == (wanted.dtype, wanted.shape)
+                assert_close(y, wanted, slack=slack) if y.dtype.kind == "f" else np.testing.assert_array_equal(
+                    y, wanted
+                )
+    return predict

@@ -14,7 +14,19 @@ import narrow_forms
 import numpy as np
 import pytest
 from changing import plans_in
-from checkpoints import MINILM, PAIRS, RERANKER, TEXTS, add_modules, by_transformers, edit, from_hub, write_tiny
+from checkpoints import (
+    FAMILIES,
+    MINILM,
+    PAIRS,
+    RERANKER,
+    TEXTS,
+    add_modules,
+    by_transformers,
+    edit,
+    from_hub,
+    large,
+    write_tiny,
+)
 from helpers import assert_close, needs, run_python, threaded, unavailable
 
 import fastops as fo
@@ -22,8 +34,6 @@ import fastops.functional as F
 
 needs("tokenizers")
 from fastops import text  # noqa: E402
-
-large = pytest.mark.skipif(not os.environ.get("FASTOPS_TEST_HUGE"), reason="a large download; set FASTOPS_TEST_HUGE=1")
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +66,7 @@ def test_real_checkpoints_match_transformers(name, settings):
 
 
 @pytest.mark.parametrize("head", ["Model", "ForMaskedLM", "ForSequenceClassification"])
-@pytest.mark.parametrize("family", ["Bert", "DistilBert", "Roberta", "XLMRoberta", "Camembert"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_loads_and_saves_as_transformers_does(tmp_path, family, head):
     folder, classifies = write_tiny(tmp_path / "first", family + head, num_labels=3), "Classification" in head
     model, expected = text.load(folder), by_transformers(folder, TEXTS + PAIRS, classifies)
@@ -64,7 +74,7 @@ def test_each_family_loads_and_saves_as_transformers_does(tmp_path, family, head
     assert_close(text.freeze(str(folder))(TEXTS + PAIRS), expected, slack=3)
     assert model.labels == ["LABEL_0", "LABEL_1", "LABEL_2"] * classifies
 
-    del model.blocks[0]
+    del model.blocks[1]
     model.classifier = fo.FC(24, 5) if classifies else None
     model.save_pretrained(saved := tmp_path / "second/nested")
     changed = model(*model.tokenize(TEXTS))
@@ -72,8 +82,9 @@ def test_each_family_loads_and_saves_as_transformers_does(tmp_path, family, head
     np.testing.assert_array_equal(text.freeze(saved)(TEXTS), text.freeze(model)(TEXTS))
 
 
-def test_gradients_are_those_of_transformers(tmp_path):
-    folder = write_tiny(tmp_path / "first", "BertForSequenceClassification")
+@pytest.mark.parametrize("family", ["Bert", "MPNet", "ModernBert"])
+def test_gradients_are_those_of_transformers(tmp_path, family):
+    folder = write_tiny(tmp_path / "first", f"{family}ForSequenceClassification")
     transformers, model = needs("transformers"), text.load(folder)
     theirs = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
     batch = transformers.AutoTokenizer.from_pretrained(folder)(
@@ -149,9 +160,11 @@ def test_the_other_version_of_tokenizers_gives_the_same_tokens(original, tmp_pat
         assert tokenizers.__version__.startswith("1.")
         folders, texts = pickle.load(open({str(tmp_path / "job")!r}, "rb"))
         print(json.dumps([[x.tolist() for x in text.load(folder).tokenize(texts)] for folder in folders]))
+        print(json.dumps([[x.tolist() for _, x in text.freeze(folder).tokens(texts)] for folder in folders[:3]]))
     """
-    expected = [[x.tolist() for x in text.load(folder).tokenize(TEXTS + PAIRS)] for folder in folders]
-    assert json.loads(run_python(code, env={"PYTHONPATH": other}).stdout) == expected
+    ids = [[x.tolist() for x in text.load(folder).tokenize(TEXTS + PAIRS)] for folder in folders]
+    spans = [[x.tolist() for _, x in text.freeze(folder).tokens(TEXTS + PAIRS)] for folder in folders[:3]]
+    assert [*map(json.loads, run_python(code, env={"PYTHONPATH": other}).stdout.splitlines())] == [ids, spans]
 
 
 @threaded
@@ -259,8 +272,8 @@ def test_a_predictor_is_a_snapshot_and_a_model_copies_and_exports(original, tmp_
 @pytest.mark.parametrize(
     ("file", "settings", "message"),
     [
-        ("config.json", {"model_type": "mpnet"}, "model_type 'mpnet' is not supported"),
-        ("config.json", {"architectures": ["BertForTokenClassification"]}, "'BertForTokenClassification' is not"),
+        ("config.json", {"model_type": "deberta"}, "model_type 'deberta' is not supported"),
+        ("config.json", {"architectures": ["BertForMultipleChoice"]}, "'BertForMultipleChoice' is not"),
         ("config.json", {"position_embedding_type": "relative_key"}, "'relative_key' is not supported"),
         ("config.json", {"is_decoder": True}, "is_decoder"),
         ("config.json", {"auto_map": {"AutoModel": "modeling.Mine"}}, "auto_map"),
@@ -284,7 +297,8 @@ def test_other_models_are_refused_by_name(folder, file, settings, message):
 @pytest.mark.parametrize(
     ("modules", "settings", "message"),
     [
-        (["Pooling", "Dense"], {"pooling_mode": "mean"}, "models.Dense is not supported"),
+        (["Pooling", "LayerNorm"], {"pooling_mode": "mean"}, "models.LayerNorm is not supported"),
+        (["Pooling", "Dense"], {"pooling_mode": "mean"}, "2_Dense/config.json: 'in_features' is missing"),
         (["Pooling", "Normalize", "Normalize"], {"pooling_mode": "mean"}, "Normalize is not supported"),
         (["Pooling"], {"package": "their_own_code"}, "their_own_code.Transformer is not supported"),
         (["Pooling"], {"pooling_mode_lasttoken": True}, "pooling 'lasttoken' is not supported"),

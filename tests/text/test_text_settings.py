@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from checkpoints import MINILM, PAIRS, TEXTS, add_modules, by_transformers, edit, from_hub, write_tiny
+from checkpoints import FAMILIES, MINILM, PAIRS, TEXTS, add_modules, by_transformers, edit, from_hub, write_tiny
 from helpers import assert_close, needs, run_python
 
 import fastops as fo
@@ -22,7 +22,7 @@ ODD_TEXTS = [*TEXTS[:5], "One [SEP] one,oneOne [NEW] <x> <s>NOTUSED a  <mask> b"
 @pytest.fixture(scope="module")
 def originals(tmp_path_factory):
     transformers, folders = needs("transformers"), {}
-    for family in "Bert", "DistilBert", "Roberta", "XLMRoberta", "Camembert":
+    for family in FAMILIES:
         folders[family] = folder = write_tiny(tmp_path_factory.mktemp(family), f"{family}Model")
         if not (folder / "tokenizer.json").exists():
             transformers.AutoTokenizer.from_pretrained(folder).backend_tokenizer.save(str(folder / "tokenizer.json"))
@@ -66,7 +66,7 @@ SETTINGS = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("family", ["Bert", "DistilBert", "Roberta", "XLMRoberta", "Camembert"])
+@pytest.mark.parametrize("family", FAMILIES[:-1])  # ModernBERT's tokenizer has no class of its own
 @pytest.mark.parametrize("files", SETTINGS, ids=map(str, range(len(SETTINGS))))
 def test_tokens_are_those_of_transformers(originals, tmp_path, family, files):
     folder = shutil.copytree(originals[family], tmp_path / "copy")
@@ -86,7 +86,6 @@ def test_lowering_for_sentence_transformers_leaves_special_tokens(folder):
 @pytest.mark.parametrize(
     ("file", "settings"),
     [
-        ("1_Pooling/config.json", {"include_prompt": False}),
         ("1_Pooling/config.json", {"output_dimension": 3}),
         ("2_Normalize/config.json", {"module_output_name": "other"}),
         ("2_Normalize/config.json", {"module_input_name": "token_embeddings"}),
@@ -97,10 +96,10 @@ def test_lowering_for_sentence_transformers_leaves_special_tokens(folder):
         ("sentence_bert_config.json", {"modality_config": {"text": {"method_output_name": "pooler_output"}}}),
         ("sentence_roberta_config.json", {"a_future_setting": 1}),
         ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}),
-        ("config_sentence_transformers.json", {"truncate_dim": 8}),
-        ("config_sentence_transformers.json", {"default_prompt_name": "query", "prompts": {"query": "q: "}}),
+        ("config_sentence_transformers.json", {"truncate_dim": 0}),
+        ("config_sentence_transformers.json", {"default_prompt_name": "other", "prompts": {"query": "q: "}}),
         ("tokenizer_config.json", {"split_special_tokens": True}),
-        ("tokenizer_config.json", {"tokenizer_class": "MPNetTokenizer"}),
+        ("tokenizer_config.json", {"tokenizer_class": "DebertaTokenizer"}),
         ("tokenizer_config.json", {"tokenizer_class": "RobertaTokenizer"}),
         ("config.json", {"is_causal": True}),
         ("adapter_config.json", {"adapter_config": 1}),
@@ -152,8 +151,8 @@ def test_a_long_run_is_not_read_to_its_end(originals, tmp_path, monkeypatch, fam
     )
     model, lengths = text.load(folder), []
     texts = [f"a {run * 50_000} one{run * 50_000}, b" for run in ("x", "xyZ", " ", " \n", "\0", "e\u0301")]
-    ids = type(model._tokenizer)._ids
-    monkeypatch.setattr(type(model._tokenizer), "_ids", lambda self, part: lengths.append(len(part)) or ids(self, part))
+    encode = (kind := type(model._tokenizer))._encode
+    monkeypatch.setattr(kind, "_encode", lambda self, part: lengths.append(len(part)) or encode(self, part))
     theirs = needs("transformers").AutoTokenizer.from_pretrained(folder)
     assert_tokens_are(theirs, model, texts if family == "Bert" else texts[2:4])
     assert max(lengths) < 10_000

@@ -70,12 +70,12 @@ def test_the_gradients_of_weights_that_each_iteration_uses_several_times(rng, ro
     assert not looped(w, v, xs[:0])[0].any()
 
 
-def tangle(scan, cond, seed, values, depth=2):
+def tangle(scan, cond, seed, outer, *own, depth=2):
     """Three square matrices. A body may give back anything that it sees: as it is, twice, or in another place."""
-    draw, values = random.Random(seed), [*values]
+    draw, values = random.Random(seed), [*outer, *own]
     for _ in range(draw.randrange(4)):
         (a, b), inner = draw.choices(values, k=2), partial(tangle, scan, cond, depth=depth - 1)
-        first, second = (partial(lambda seed, *own: inner(seed, [*values, *own]), draw.random()) for _ in range(2))
+        first, second = (partial(inner, draw.random(), [*values]) for _ in range(2))
         kind, reverse = draw.randrange(7 if depth else 4), draw.random() < 0.5
         if kind < 4:
             values.append([np.sin(a), a.T, a @ b / 3, a + b][kind])
