@@ -156,7 +156,7 @@ def test_a_checkpoint_of_format_1():
 
 
 def test_a_model_file_of_graph_version_1():
-    """It is `stored_models.Everything`, and with the next two holds every operation."""
+    """It is `stored_models.Everything`, and with the next three holds every operation."""
     model, expected = fo.load_model(FIXTURES / "graph_1.safetensors"), np.load(FIXTURES / "graph_1.npz")
     for actual, wanted in zip(model(expected["x"], expected["ids"]), ("terms", "flat", "loss", "flags"), strict=True):
         assert_alike(actual * 1, expected[wanted] * 1)
@@ -177,6 +177,15 @@ def test_a_model_file_with_loops_and_solvers():
     terms, parts = fo.load_model(FIXTURES / "graph_1_solving.safetensors")(expected["x"], expected["ids"])
     assert_close(terms, expected["terms"], slack=1e3)
     np.testing.assert_allclose(parts, expected["parts"], 1e-6, 1e-9)
+
+
+def test_a_model_file_of_graph_version_2(isa):
+    """It is `stored_models.Deployed` in int8. The expected values are NumPy's, and those of the floats."""
+    model, expected = fo.load_model(FIXTURES / "graph_2.safetensors"), np.load(FIXTURES / "graph_2.npz")
+    for run in model, fo.freeze(model):
+        attended, rows = run(expected["x"], expected["ids"])
+        assert_close(attended, expected["attended"], slack=5)
+        assert 0 < np.linalg.norm(rows - expected["rows"]) < 0.02 * np.linalg.norm(expected["rows"])
 
 
 def test_pickles_of_loaded_models():

@@ -53,7 +53,7 @@ def test_the_fixtures_and_the_docs_have_every_operation():
     graphs = [split(path.read_bytes())[1] for path in ROOT.glob("tests/fixtures/graph_*.safetensors")]
     assert _ops.find("no such operation") is None  # so all families have been imported
     names = {*graph_file.OPERATIONS, *graph_file.SIZE_OPERATIONS}
-    names |= {listing.LOOP, listing.END_LOOP}
+    names |= {*listing.LOOPS, listing.END_LOOP}
     assert names == {node["op"] for graph in graphs for node in graph["nodes"]}
     documented = " ".join(re.findall("`([^`\n]+)`", (ROOT / "docs/model-files.md").read_text(encoding="utf-8"))).split()
     assert names <= set(documented)

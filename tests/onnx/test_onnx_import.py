@@ -48,7 +48,7 @@ def test_the_node_cases():
                     np.testing.assert_allclose(
                         y.astype(float), wanted.astype(float), rtol, case.atol, err_msg=case.name
                     )
-        passed += 1
+        passed += "bernoulli" not in case.name
         tested.update(node.op_type for node in case.model.graph.node)
     untested = {"ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SequenceErase"}  # ONNX has no case for these
     untested |= {"Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"}

@@ -128,6 +128,25 @@ def export_solving(path):
     fo.export(path, Solving(dtype=np.float64), *inputs_for_solving())
 
 
+HEARING = """<ir_version: 10, opset_import: ["": 20]> hearing (float[n, 6, 2] x) => (float[n, 6, 2] y)
+    <bool yes = {1}, float bound = {900}> { spectrum = DFT(x)
+    y = Loop(, yes, spectrum) <body = b (int64 i, bool c, float[n, 6, 2] h) => (bool d, float[n, 6, 2] new) {
+        new = Add(h, h)  size = ReduceL1<keepdims=0>(new)  d = Less(size, bound) }> }"""
+
+
+class Deployed(fo.Module):
+    """Of (rows, 6, 2) and (rows,). `path` is the file of HEARING. Its weights are large enough for int8."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.hearing, self.words, self.fc = fo.load_model(path), fo.Embedding(9, 128), fo.FC(128, 128)
+        self.fc.weight.data[:, 5] /= 100
+
+    def forward(self, x, ids):
+        y = self.hearing(x)[None] / 100
+        return F.attention(y, y, y, window=2, relative_bias=x[:, :3, 0]), self.fc(self.words(ids))
+
+
 def split(content):
     """A model file's header, its graph, and the tensors' bytes."""
     end = 8 + int.from_bytes(content[:8], "little")
