@@ -49,14 +49,11 @@ def decode(entry: dict[str, Any], take: Callable[[str], StoredTensor]) -> Pieces
             } if _are_sizes(sides, 1) and _are_sizes([offset, *strides], 0):  # fmt: skip
                 if offset + sum((size - 1) * stride for size, stride in zip(sides, strides)) >= prod(entry["shape"]):
                     raise damaged
-                integers, scales = (
-                    read(number, "integers", "I8", (columns, taps, channels)),
-                    read(number, "scales", "F32", (columns,)),
-                )
+                integers = read(number, "integers", "I8", (columns, taps, channels))
+                scales = read(number, "scales", "F32", (columns,))
                 balance = read(number, "balance", "F32", (channels,)) if is_balanced else None
-                pieces[View(offset, tuple(sides), tuple(strides)).plain()] = Quantised.of(
-                    integers, scales, balance, fits
-                )
+                view = View(offset, tuple(sides), tuple(strides)).plain()
+                pieces[view] = Quantised.of(integers, scales, balance, fits)
             case _:
                 raise damaged
     size = prod(entry["shape"])

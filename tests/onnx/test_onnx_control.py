@@ -143,6 +143,12 @@ def test_a_list_that_a_loop_fills(graph):
     check_calls(path, *((normal(t, 2),) for t in (3, 1, 4)))
 
 
+def test_a_list_is_built_read_and_shortened(graph):
+    path = graph("""(float[n] x) => (float[n] y, float[?] rest) { a = Neg(x)  b = Exp(x)  l = SequenceConstruct(x, a, b)
+        shorter = SequenceErase(l, one)  y = SequenceAt(shorter, one)  rest = ConcatFromSequence<axis=0>(shorter) }""")
+    check_calls(path, (normal(3),), (normal(5),))
+
+
 def test_scan_follows_its_axes_and_directions(graph):
     path = graph("""(float[2, t, 3] x, float[t] g) => (float[2, 3] y, float[2, 3, t] all) {
         s = ReduceMean<keepdims=0>(x, second)

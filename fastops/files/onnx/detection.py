@@ -63,8 +63,9 @@ def unique(x: Array, axis: int | None = None, sorted: int = 1) -> list[Array]:
 
 def _overlaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The intersection over the union of each of a with each of b. They are (5, boxes): two corners and the area."""
+    a, b = np.ascontiguousarray(a), np.ascontiguousarray(b)  # or NumPy's inner loops would run over the corners
     sides = np.minimum(a[2:4, :, None], b[2:4, None]) - np.maximum(a[:2, :, None], b[:2, None])
-    shared = np.maximum(sides, 0).prod(0)
+    shared = np.multiply(*np.maximum(sides, 0, out=sides))
     return shared / (a[4, :, None] + b[4] - shared)
 
 
@@ -172,10 +173,8 @@ def _taps(at: Array, mode: str) -> list[tuple[Array, Array]]:
     part = at - (below := np.floor(at))
     if mode.endswith("linear"):
         return [(below, 1 - part), (below + 1, part)]
-    near, far = (
-        lambda d: (1.25 * d - 2.25) * d * d + 1,
-        lambda d: ((3.75 - 0.75 * d) * d - 6) * d + 3,
-    )  # Keys's, at -0.75
+    # Keys's cubic, at -0.75.
+    near, far = lambda d: (1.25 * d - 2.25) * d * d + 1, lambda d: ((3.75 - 0.75 * d) * d - 6) * d + 3
     return [(below - 1, far(part + 1)), (below, near(part)), (below + 1, near(1 - part)), (below + 2, far(2 - part))]
 
 

@@ -59,10 +59,8 @@ def short_time_transform(
     x: Array, step: Array, window: Array = None, length: Array = None, *, onesided: int = 1
 ) -> Array:
     x = lifted(x) if x.ndim == 3 else lifted(x)[..., None]
-    step, length = (
-        checks.size("frame_step", number(step), 1),
-        number(length, (x[0] if window is None else window).shape[0]),
-    )
+    step = checks.size("frame_step", number(step), 1)
+    length = number(length, (x[0] if window is None else window).shape[0])
     if not symbolic.holds((length > 0) & (length <= x.shape[1])):
         raise ValueError(f"a signal of {x.shape[1]} samples has no frame of {length}")
     frames = np.take(x, arange((x.shape[1] - length) // step + 1)[:, None] * step + arange(length), 1)

@@ -104,11 +104,8 @@ def attention(
     scale: float | None = None, softcap: float = 0, softmax_precision: int = 1, left_window_size: int = -1,
     right_window_size: int = -1, outputs: int,
 ) -> list[Array]:  # fmt: skip
-    queries, keys, values = (
-        _heads(q, q_num_heads),
-        _after(past_k, _heads(k, kv_num_heads)),
-        _after(past_v, _heads(v, kv_num_heads)),
-    )
+    queries = _heads(q, q_num_heads)
+    keys, values = _after(past_k, _heads(k, kv_num_heads)), _after(past_v, _heads(v, kv_num_heads))
     rows, columns, terms = queries.shape[2], keys.shape[2], []
     if mask is not None:
         mask = _hiding(mask) if mask.dtype == bool else lifted(mask)
@@ -128,10 +125,8 @@ def attention(
     else:
         masked = plus(capped := _scores(queries, keys, scale, softcap), *terms)
         shares = np.where(masked.max(3, keepdims=True) == -np.inf, 0, F.softmax(masked))
-        y, shown = (
-            shares @ _repeated(values, queries.shape[1]),
-            [_scores(queries, keys, scale), capped, masked, shares][qk_matmul_output_mode],
-        )
+        y = shares @ _repeated(values, queries.shape[1])
+        shown = [_scores(queries, keys, scale), capped, masked, shares][qk_matmul_output_mode]
     return [y if q.ndim == 4 else _merged(y), keys, values, shown][:outputs]
 
 
