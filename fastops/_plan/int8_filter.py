@@ -54,9 +54,10 @@ def looks_up(b: Builder, table: Buffer, indices: Buffer, y: Buffer) -> bool:
     if stored is None or prepared is None or INT8_WORD not in b.forms or not symbolic.same(table.shape, stored.shape):
         return False
     view = View(table.offset, (1, width, rows), (0, *table.strides[::-1])).plain()
+    is_small = width < FEWEST_WEIGHTS or table.size < SMALLEST_TABLE
+    if is_small and view not in stored.whole_pieces():  # its floats are there, though a product may have rounded them
+        return False
     if view not in stored.pieces:
-        if width < FEWEST_WEIGHTS or table.size < SMALLEST_TABLE:
-            return False
         stored.pieces.setdefault(view, _by_rows(_quantise(view.of(stored.floats()), b.table(INT8_WORD).lanes), rows))
     if (piece := stored.pieces[view]).panels.shape[2] > 1:  # a product reads it too
         key: Any = id(stored), view

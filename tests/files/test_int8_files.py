@@ -5,6 +5,7 @@ import os
 import pickle
 import tracemalloc
 
+import narrow_cases
 import narrow_forms
 import numpy as np
 import pytest
@@ -109,7 +110,5 @@ def test_damage_is_named(predict, tmp_path, edit):
 @pytest.mark.parametrize("name", narrow_forms.INT8)
 @pytest.mark.parametrize("width", [16, 21, 100])
 def test_rows_of_a_table_are_those_of_the_reference(use_form, monkeypatch, rng, name, width):
-    monkeypatch.setattr(int8_filter, "SMALLEST_TABLE", 0)
     use_form(name)
-    table, ids = fo.Embedding(37, width), rng.integers(0, 37, (3, 5))
-    assert_close(fo.freeze(table, precision="int8")(ids), fo.reference.as_int8_weights(table.weight.data)[ids])
+    narrow_cases.check_table(monkeypatch, rng, width)

@@ -141,8 +141,10 @@ def test_skipping_zeros_stays_within_its_operands(isa, dtype, rng, kernels_run, 
 
 
 @threaded  # sample_ranges runs only where there are more threads than images
-def test_every_narrow_kernel_stays_within_its_operands(form, any_size, rng, kernels_run):
+def test_every_narrow_kernel_stays_within_its_operands(form, any_size, rng, kernels_run, monkeypatch):
     fo.set_num_threads(3)
+    for width in (16, 21, 99) * (form.precision == "int8"):
+        narrow_cases.check_table(monkeypatch, rng, width)
     for m, k, n in *rng.integers(1, 70, (8, 3)), (1, 1, 1), (50, 1031, 81):
         narrow_cases.check_fc(form, rng, m, k, n)
         if form.precision == "bfloat16":

@@ -175,6 +175,7 @@ def test_a_loop_that_never_ends_stops_on_ctrl_c(graph):
         import os, signal, threading, numpy as np, fastops as fo
         predict = fo.freeze(fo.load_model({path!r}))
         before = predict(np.ones(3, np.float32))
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
             predict(np.zeros(3, np.float32))

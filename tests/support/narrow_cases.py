@@ -6,7 +6,7 @@ from helpers import assert_close
 import fastops as fo
 import fastops.functional as F
 from fastops import reference
-from fastops._plan import winograd
+from fastops._plan import int8_filter, winograd
 from fastops.reference import as_bfloat16
 
 ROUNDERS = {"int8": (reference.as_int8_samples, reference.as_int8_weights), "bfloat16": (as_bfloat16, as_bfloat16)}
@@ -58,6 +58,12 @@ def check_convolution(form, rng, shape, outputs, *geometry):
     x = x * rng.uniform(0.2, 2, (len(x), 1, 1, 1)).astype(np.float32) + 0.3
     expected = reference.conv2d(samples(x), weights(layer.weight.data), layer.bias.data, *geometry[1:])
     assert_close(served(form, layer, x), expected)
+
+
+def check_table(monkeypatch, rng, width):
+    monkeypatch.setattr(int8_filter, "SMALLEST_TABLE", 0)
+    table, ids = fo.Embedding(37, width), np.array([[0, 36, 5], rng.integers(0, 37, 3)])
+    assert_close(fo.freeze(table, precision="int8")(ids), reference.as_int8_weights(table.weight.data)[ids])
 
 
 def in_int16(monkeypatch, side, layer, x):
