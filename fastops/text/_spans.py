@@ -72,9 +72,9 @@ class Aligner:
         model, self._spell, self._ids_of = spec["model"], spell, ids_of
         self._added = {token["id"]: token["content"] for token in spec["added_tokens"]}
         self._prefix = model.get("continuing_subword_prefix") or ""
-        self._unknown = model["unk_id"] if "unk_id" in model else model["vocab"].get(model.get("unk_token"))
-        self._has_bytes = '"ByteLevel"' in json.dumps(spec["pre_tokenizer"])
-        self._trims = '"trim_offsets": true' in json.dumps(spec["post_processor"])
+        self._unknown = model["vocab"].get(model["unk_token"]) if "unk_token" in model else model.get("unk_id")
+        self._has_bytes = '"ByteLevel"' in json.dumps(spec.get("pre_tokenizer"))
+        self._trims = '"trim_offsets": true' in json.dumps(spec.get("post_processor"))
 
     def spans(self, text: str, ids: Sequence[int]) -> list[Span]:
         return [*(self._of_bytes if self._has_bytes else self._of_letters)(_Reader(text), ids)]

@@ -121,6 +121,12 @@ def test_harmless_settings_and_other_names_load(folder):
     assert_close(text.freeze(folder)(TEXTS), by_transformers(folder, TEXTS), slack=3)
 
 
+def test_a_tokenizers_file_may_leave_out_its_optional_parts(originals, tmp_path):
+    path = shutil.copytree(originals["ModernBert"], tmp_path / "copy") / "tokenizer.json"
+    path.write_text(json.dumps({key: x for key, x in json.loads(path.read_bytes()).items() if "processor" not in key}))
+    assert_tokens_are(needs("transformers").AutoTokenizer.from_pretrained(path.parent), text.load(path.parent), ["a b"])
+
+
 def test_a_tuple_of_two_is_a_classifiers_pair(folder, tmp_path):
     rerank = text.freeze(write_tiny(tmp_path / "reranker", "BertForSequenceClassification", num_labels=1))
     np.testing.assert_array_equal(rerank(("a b", "c")), rerank([("a b", "c")])[0])
