@@ -210,7 +210,10 @@ class LoadedModel(Module):
     def _finish_loading(self, shapes: Sequence[Shape] | None) -> None:
         if shapes is not None:
             self._try_out(shapes)
-        vars(self)["_awaits_floats"] = any(isinstance(p._data, StandIn) for p in self._parameters.values())
+        vars(self)["_awaits_floats"] = self._has_stand_ins()
+
+    def _has_stand_ins(self) -> bool:
+        return any(isinstance(p._data, StandIn) for p in self._parameters.values())
 
     def _try_out(self, shapes: Sequence[Shape]) -> None:
         """Traces it for inputs of these shapes, so that every step is checked now. Nothing is planned."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from fastops._core import native
 from fastops._disk.source import Source
-from fastops._support import checks
+from fastops._support import checks, machine
 from fastops.files.models import check_onnx_is_there
 from fastops.inference import take_over
 from fastops.onnxruntime._errors import Fail, InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile
@@ -61,14 +61,11 @@ class InferenceSession:
         arrays, replaced = self._arguments(input_feed, further)
         limit = native.team_limit()
         try:
-            if self._threads:
-                native.set_team_limit(min(self._threads, limit))
-            made = self._predict(*arrays, replaced) if replaced else self._predict(*arrays)
+            with machine.limited_to(min(self._threads or limit, limit)):
+                made = self._predict(*arrays, replaced) if replaced else self._predict(*arrays)
         except (IndexError, TypeError, ValueError) as error:
             is_of_input = isinstance(error, IndexError) or f"{self._predict._model.name}: input " in str(error)
             raise (InvalidArgument if is_of_input else Fail)(str(error)) from None
-        finally:
-            native.set_team_limit(limit)
         made = made if type(made) is tuple else (made,)
         return [self._result(name, made[self._places[name]], further) for name in output_names or self._places]
 

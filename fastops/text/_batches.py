@@ -8,9 +8,7 @@ import numpy as np
 from fastops._support import migrations
 from fastops.text._tokenizer import Tokens
 
-Batch = tuple[
-    np.ndarray, ...
-]  # ids, offsets and type ids; and each text's tokens that are not pooled, if there are any
+Batch = tuple[np.ndarray, ...]  # ids, offsets and type ids; and perhaps each text's tokens that are not pooled
 Padding = migrations.Dropped  # 85bf80b's pickles of text predictors name it
 
 MOST_ROWS = 1536  # enough to repay reading the weights, while the values between layers stay in the cache

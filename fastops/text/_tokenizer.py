@@ -155,8 +155,9 @@ class Tokenizer:
         """At least as many ids as can be kept, about how many the whole text has, and perhaps their spans."""
         while True:
             found = self._encode(part := self._cut(text, characters))
-            if len(text) <= characters or len(found.ids) >= self.max_length + LONGEST_WORD:
-                ids, skipped = found.ids, max(len(text) - characters, 0) * self._cuts_left
+            ids = found.ids  # each read makes a new list
+            if len(text) <= characters or len(ids) >= self.max_length + LONGEST_WORD:
+                skipped = max(len(text) - characters, 0) * self._cuts_left
                 spans = (getattr(found, "offsets", None) or self._aligner.spans(part, ids)) if with_spans else []
                 return ids, len(ids) * max(len(text) / characters, 1), [(skipped + a, skipped + b) for a, b in spans]
             if len(text) > 4 * characters and not with_spans:

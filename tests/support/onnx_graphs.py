@@ -13,6 +13,15 @@ def normal(*shape):
     return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
 
 
+def _assert_outputs_are(outputs, expected, slack):
+    for y, wanted in zip(outputs if isinstance(outputs, tuple) else [outputs], expected, strict=True):
+        assert (y.dtype, y.shape) == (wanted.dtype, wanted.shape)
+        if y.dtype.kind == "f":
+            assert_close(y, wanted, slack=slack)
+        else:
+            np.testing.assert_array_equal(y, wanted)
+
+
 def check(path, *inputs):
     """Loaded, frozen, and exported again as either kind. Returns the frozen one's primitives."""
     session, model = onnxruntime.InferenceSession(path), fo.load_model(path)
@@ -22,10 +31,7 @@ def check(path, *inputs):
         fo.export(again, model, *inputs)
         runs.append(fo.load_model(again))
     for run in runs:
-        outputs = run(*inputs)
-        for y, wanted in zip(outputs if isinstance(outputs, tuple) else [outputs], expected, strict=True):
-            assert y.dtype == wanted.dtype
-            assert_close(y, wanted, slack=5)
+        _assert_outputs_are(run(*inputs), expected, slack=5)
     with fo.profile() as report:
         predict(*inputs)
     return [timing.primitive for timing in report.timings]
@@ -38,9 +44,5 @@ def check_calls(path, *calls, slack=5):
     for inputs in calls:
         expected = session.run(None, {port.name: x for port, x in zip(model.inputs, inputs)})
         for outputs in model(*inputs), predict(*inputs):
-            for y, wanted in zip(outputs if isinstance(outputs, tuple) else [outputs], expected, strict=True):
-                assert (y.dtype, y.shape) == (wanted.dtype, wanted.shape)
-                assert_close(y, wanted, slack=slack) if y.dtype.kind == "f" else np.testing.assert_array_equal(
-                    y, wanted
-                )
+            _assert_outputs_are(outputs, expected, slack)
     return predict

@@ -59,9 +59,10 @@ def _traced(arrays: Sequence[Array]) -> list[Array]:
 
 
 def _carried(old: Sequence[Array], new: Sequence[Array]) -> list[Array]:
-    if not all(symbolic.same(x.shape, y.shape) for x, y in zip(old, _traced(new))):
+    carried = _traced(new)
+    if not all(symbolic.same(x.shape, y.shape) for x, y in zip(old, carried)):
         raise NeedsShapes
-    return _traced(new)
+    return carried
 
 
 def _flag(x: Array) -> Array:

@@ -323,8 +323,7 @@ def _scaled_sums(o: Dequantiser, step: Step) -> str | None:
             ):
                 o.replaced.update([sums, scales, cast.inputs[0]])
                 operands = o.real(x, x_scale, x_zero), o.real(w, w_scale, w_zero, -1)
-                attributes = {name: each for name, each in product.attributes.items()}
-                return o.emit("Conv" if is_conv else "MatMul", *operands, **attributes)
+                return o.emit("Conv" if is_conv else "MatMul", *operands, **product.attributes)
     return None
 
 

@@ -36,13 +36,13 @@ class Interface(NamedTuple):
     metadata: ModelMetadata
 
 
-def node_arg(info: onnx.ValueInfoProto) -> NodeArg:
+def sizes_of(info: onnx.ValueInfoProto) -> list[int | str | None]:
     axes = info.type.tensor_type.shape.dim
-    sizes = [
-        each.dim_value if each.HasField("dim_value") and each.dim_value >= 0 else each.dim_param or None
-        for each in axes
-    ]
-    return NodeArg(info.name, _type_name(info.type), sizes)
+    return [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in axes]
+
+
+def node_arg(info: onnx.ValueInfoProto) -> NodeArg:
+    return NodeArg(info.name, _type_name(info.type), sizes_of(info))
 
 
 def element_of(info: onnx.ValueInfoProto) -> int:
@@ -50,13 +50,16 @@ def element_of(info: onnx.ValueInfoProto) -> int:
     return info.type.tensor_type.elem_type or info.type.sequence_type.elem_type.tensor_type.elem_type
 
 
+def element_name(number: int) -> str:
+    return onnx.TensorProto.DataType.Name(number).lower()
+
+
 def _type_name(kind: onnx.TypeProto) -> str:
-    name = onnx.TensorProto.DataType.Name
     if kind.HasField("sequence_type"):
         return f"seq({_type_name(kind.sequence_type.elem_type)})"
     if kind.HasField("map_type"):
-        return f"map({name(kind.map_type.key_type).lower()},{_type_name(kind.map_type.value_type)})"
-    return f"tensor({name(kind.tensor_type.elem_type).lower()})"
+        return f"map({element_name(kind.map_type.key_type)},{_type_name(kind.map_type.value_type)})"
+    return f"tensor({element_name(kind.tensor_type.elem_type)})"
 
 
 def metadata_of(model: onnx.ModelProto) -> ModelMetadata:

@@ -9,7 +9,6 @@ import numpy as np
 
 from fastops._graph.graph import current
 from fastops._graph.schema import MOST_AXES
-from fastops._plan.stored import StandIn
 from fastops._run.randomness import NoiseStream
 from fastops._support import symbolic
 from fastops._trace import hosts
@@ -154,16 +153,13 @@ class OnnxModel(LoadedModel):
         if step.operator == "Cast" and DTYPES[attributes["to"]].kind == "f":
             attributes = {**attributes, "to": self._float_dtype(DTYPES[attributes["to"]])}
         elif step.operator in quantised.ROUNDINGS:
-            attributes = {**attributes, "is_exact": not self._runs_in_int8()}
+            attributes = {**attributes, "is_exact": not self._has_stand_ins()}  # or it runs in int8
         if step.operator in ("If", "Loop", "Scan"):
             made = rule.function(_Tracing(self, step, run), *inputs, **attributes)
         else:
             made = self._apply_rule(step, inputs, attributes, flow, run.values)
         results = made if isinstance(made, list) else [made]
         return [_as_kind(y, name in flow.data) for y, name in zip(results, step.outputs)]
-
-    def _runs_in_int8(self) -> bool:
-        return any(isinstance(p._data, StandIn) for p in self._parameters.values())
 
     def _apply_rule(
         self, step: Step, inputs: list[Any], attributes: dict[str, Any], flow: Flow, values: dict[Name, Any]

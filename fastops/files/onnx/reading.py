@@ -19,10 +19,21 @@ from fastops.files.onnx import interface, scopes, subgraphs, wire
 from fastops.files.onnx.dequantising import FOREIGN, REWRITES, Dequantiser
 from fastops.files.onnx.elements import BOUNDS, DTYPES, FLOAT, INT32, INT64, STRING
 from fastops.files.onnx.flow import Flow
+from fastops.files.onnx.interface import element_name
 from fastops.files.onnx.ml import OF_STRINGS
 from fastops.files.onnx.model import OnnxModel, Strings
 from fastops.files.onnx.scopes import Graph, Node
-from fastops.files.onnx.table import ML, NEWEST_OPSET, OLDEST_OPSET, ROLES_KEY, RULES, Body, Facts, with_bodies
+from fastops.files.onnx.table import (
+    ML,
+    NEWEST_OPSET,
+    OLDEST_OPSET,
+    ROLES_KEY,
+    RULES,
+    Body,
+    Facts,
+    bodies_of,
+    with_bodies,
+)
 from fastops.files.onnx.tensors import ArrayReader
 
 LARGEST_FILLED_BYTES = 1 << 30  # of all arrays that ConstantOfShape nodes make from constants; VGG-19's are 575 MB
@@ -74,10 +85,6 @@ def _result_sources(operator: str, opset: int) -> list[int | str]:
     schema = onnx.defs.get_schema(name, opset if onnx.defs.has(name, opset, domain) else NEWEST_OPSET, domain)
     inputs = [each.type_str for each in schema.inputs]
     return [inputs.index(y.type_str) if y.type_str in inputs else "".join(y.types) for y in schema.outputs]
-
-
-def _element_name(number: int) -> str:
-    return onnx.TensorProto.DataType.Name(number).lower()
 
 
 class _Reader:
@@ -151,7 +158,7 @@ class _Reader:
 
     def dtype(self, element: int) -> np.dtype:
         if element not in DTYPES:
-            self.refuse(f"tensors of {_element_name(element)}")
+            self.refuse(f"tensors of {element_name(element)}")
         return DTYPES.get(element, FLOAT32)
 
     def port(self, info: onnx.ValueInfoProto) -> Port:
@@ -163,7 +170,7 @@ class _Reader:
             if info.name not in self.keys:
                 self.refuse(f"inputs and outputs of {kind or 'no stated type'}")
             return Port(info.name, FLOAT32, None)
-        sizes = tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in tensor.shape.dim)
+        sizes = tuple(size if isinstance(size, int) else None for size in interface.sizes_of(info))
         return Port(info.name, self.dtype(tensor.elem_type), sizes if tensor.HasField("shape") else None)
 
     def array(self, tensor: onnx.TensorProto, name: str, span: range | None = None) -> np.ndarray:
@@ -254,8 +261,7 @@ class _Reader:
 
     def result_types(self, step: Step, inputs: Sequence[int]) -> list[int]:
         """0 where it is not known, which does for all but narrow integers and strings."""
-        bodies = [each for each in step.attributes.values() if isinstance(each, Body)]
-        if bodies:
+        if bodies := bodies_of(step):
             return [*(self.facts.types.get(y, 0) for y in bodies[0].outputs[step.operator == "Loop" :]), 0]
         gives = RULES[step.operator].gives
         named = next((step.attributes[key] for key in ("to", "dtype", "output_datatype") if key in step.attributes), 0)
@@ -331,7 +337,7 @@ class _Reader:
             if name not in takes:
                 yield name
             elif name in rule.choices and value not in rule.choices[name]:
-                yield f"{name}={_element_name(value) if name in ('to', 'dtype') else value}"
+                yield f"{name}={element_name(value) if name in ('to', 'dtype') else value}"
         is_standard = onnx.defs.has(step.operator)
         for place, output in enumerate(step.outputs):
             if output and place >= rule.outputs:

@@ -10,6 +10,7 @@ from fastops._core import native
 from fastops._disk.source import Source
 from fastops._graph.schema import MOST_AXES
 from fastops._support.arrays import aligned_empty
+from fastops._support.symbolic import ceil_div
 from fastops.files.onnx.elements import DTYPES, STRING
 
 
@@ -69,7 +70,7 @@ class ArrayReader:
 def _bytes_of(element: int, shape: tuple[int, ...]) -> int:
     name = onnx.TensorProto.DataType.Name(element)
     bits = 4 if name.endswith(("INT4", "4E2M1")) else 2 if name.endswith("INT2") else 0
-    return -(-prod(shape) * (bits or 8 * onnx.helper.tensor_dtype_to_np_dtype(element).itemsize) // 8)
+    return ceil_div(prod(shape) * (bits or 8 * onnx.helper.tensor_dtype_to_np_dtype(element).itemsize), 8)
 
 
 def _read(file: Source, span: range) -> np.ndarray:
