@@ -13,7 +13,7 @@ import numpy as np
 from fastops import runtime
 from fastops._core import native
 from fastops._run.randomness import MaskStream
-from fastops._support import checks, machine
+from fastops._support import checks, machine, system
 from fastops.layers.base import Layer
 from fastops.parameter import Parameter
 
@@ -137,7 +137,7 @@ class DataParallel:
         # Ranks outside `comm` cannot be asked, since they need not make this call.
         ranks = max(len(known), *(int(os.environ.get(name) or 0) for name in LOCAL_RANKS))
         if ranks > 1 and not runtime._user_chose_threads():
-            launcher = machine.usable_cpus(os.getppid())
+            launcher = system.cpus_of(os.getppid())
             threads = machine.share(cpus, known, ranks, launcher, runtime._quota)
             runtime._choose_threads(threads, f"DataParallel, as one of {ranks} ranks on this machine")
         if native.bound_cpus() and len(cpus) > 1 and known.count(cpus) > 1:

@@ -7,10 +7,14 @@ from functools import cache
 
 from fastops._core import native
 from fastops._plan import forms
-from fastops._support import checks, machine
+from fastops._support import checks, machine, system
 from fastops._support.version import __version__
 
 BY_CALL, BY_VARIABLE = "set_num_threads", "OMP_NUM_THREADS"
+WITHOUT_LIBOMP = (
+    "fastops was built without libomp, so it uses one thread. For all cores, run `brew install libomp` and install "
+    "fastops again, with pip's --force-reinstall --no-cache-dir. OMP_NUM_THREADS=1 silences this"
+)
 
 
 def available_isas() -> list[str]:
@@ -91,6 +95,7 @@ def _register_with_threadpoolctl() -> None:
     """Above OpenMP's limit, a limit equal to it changes nothing that could be seen, so it must be stated to us.
 
     Raising OpenMP's limit would do too, but would give as many threads to every library that shares the runtime.
+    On Windows every limit must be stated, since the runtime is inside the extension, where threadpoolctl does not look.
     """
     try:
         from threadpoolctl import LibController, register
@@ -98,7 +103,7 @@ def _register_with_threadpoolctl() -> None:
         return
 
     def chosen() -> int:
-        return _choice[0] if _choice else native.MAX_THREADS
+        return _choice[0] if _choice else native.count_cores(machine.usable_cpus())
 
     class Controller(LibController):
         user_api, internal_api = "openmp", "fastops"
@@ -136,12 +141,16 @@ def _start() -> tuple[int, str] | None:
             forms.named = [
                 available[checks.choice("FASTOPS_FORMS", name.strip(), tuple(available))] for name in names.split(",")
             ]
-    for number, (core, speed) in machine.read_cpus().items():
+    for number, (core, speed) in machine.TOPOLOGY.cpus.items():
         native.describe_cpu(number, core, speed)
     requested = _requested_threads()
     native.init_team(requested, _quota)
+    if system.IS_WINDOWS:
+        _register_with_threadpoolctl()
+    if system.IS_MACOS and not native.openmp_version() and requested != 1:  # pip hides what the build said
+        warnings.warn(WITHOUT_LIBOMP, stacklevel=2)
     return (requested, BY_VARIABLE) if requested else None
 
 
-_quota = machine.quota_cores()
+_quota = system.quota_cores()
 _choice = _start()  # (threads, who chose them), unless they follow the cores

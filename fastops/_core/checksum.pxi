@@ -6,7 +6,7 @@ cdef extern from "fastops/checksum.h":
 
 cdef extern from "fastops/reading.h":
     int FO_TRUNCATED
-    int fo_read(int file, int64_t start, size_t count, void *target, uint32_t *checksum, int threads) nogil
+    int fo_read(intptr_t file, int64_t start, size_t count, void *target, uint32_t *checksum, int threads) nogil
 
 fo_checksum_init()
 
@@ -26,7 +26,7 @@ cpdef uint32_t checksum(cnp.ndarray array, uint32_t earlier=0) except? 0:
     return earlier
 
 
-def read(int file, int64_t start, size_t count, cnp.ndarray target, earlier):
+def read(intptr_t file, int64_t start, size_t count, cnp.ndarray target, earlier):
     cdef uint32_t total = earlier or 0
     cdef uint32_t *wanted = NULL if earlier is None else &total
     cdef void *memory = NULL

@@ -1,7 +1,7 @@
 # In C, so that neither another thread nor a KeyboardInterrupt can come between a test and a set.
 
-cdef extern from "<pthread.h>":
-    int pthread_atfork(void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil, void (*child)() noexcept nogil)
+cdef extern from "fastops/system.h":
+    void fo_at_fork(void (*before)() noexcept nogil, void (*in_child)() noexcept nogil)
 
 # A gate is shut while it holds this number. A forked child gets a new one: the threads that were inside are gone.
 cdef int64_t process_mark = 1
@@ -12,7 +12,7 @@ cdef void renew_mark() noexcept nogil:
     process_mark += 1
 
 
-pthread_atfork(NULL, NULL, renew_mark)
+fo_at_fork(NULL, renew_mark)
 
 
 cdef class Gate:

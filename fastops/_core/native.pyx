@@ -3,7 +3,7 @@
 
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport int32_t, int64_t, uint32_t
+from libc.stdint cimport int32_t, int64_t, intptr_t, uint32_t
 
 cnp.import_array()
 

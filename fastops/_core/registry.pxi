@@ -18,6 +18,7 @@ cdef extern from "fastops/table.h":
         const fo_table *float64
     const fo_isa *fo_isas
     int fo_isa_count
+    int fo_is_early_intel()
     ctypedef struct fo_form:
         const char *name
         const char *isa
@@ -26,6 +27,11 @@ cdef extern from "fastops/table.h":
         int (*gains)() noexcept
         const fo_table *table
     const fo_form *fo_forms
+
+cdef extern from "fastops/system.h":
+    enum: FO_MAX_CPUS
+    int fo_affinity(int *cpus)
+    int64_t fo_sysctl(const char *name)
 
 cdef extern from "fastops/team.h":
     ctypedef struct fo_cpu:
@@ -57,6 +63,10 @@ def choose_isa(int index):
 
 def current_isa():
     return chosen_isa
+
+
+def is_early_intel():
+    return bool(fo_is_early_intel())
 
 
 def built_forms():
@@ -126,3 +136,12 @@ def bound_cpus():
     cdef cnp.ndarray cpus = cnp.PyArray_ZEROS(1, &count, cnp.NPY_INT, 0)
     fo_bound_cpus(<int *>cnp.PyArray_DATA(cpus), count)
     return set(cpus.tolist())
+
+
+def affinity():
+    cdef int[FO_MAX_CPUS] cpus
+    return {cpus[i] for i in range(fo_affinity(cpus))}
+
+
+def sysctl(str name):
+    return fo_sysctl(name.encode())

@@ -61,7 +61,7 @@ def _open_shards(index_file: Source, folder: str, open_files: ExitStack) -> Weig
     shards, metadata = {}, {}
     for name in sorted(set(places.values())):
         with checks.blaming(f"shard {name!r}"):
-            if os.path.isabs(name) or os.pardir in name.split(os.sep):
+            if not checks.stays_inside(name):
                 raise ValueError("it must lie in the index's folder")
             if not os.path.exists(os.path.join(folder, name)):
                 raise ValueError("it is missing")

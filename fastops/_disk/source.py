@@ -1,20 +1,31 @@
 """A file that is being read, and that another program may overwrite meanwhile."""
 
-import fcntl
 import os
-import signal
 import stat
-from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from io import FileIO
+
+import numpy as np
+
+from fastops._core import native
+from fastops._support import system
 
 
 class Source(FileIO):
     def __init__(self, path: str) -> None:
-        if not stat.S_ISREG(os.stat(path).st_mode):
+        if not stat.S_ISREG(system.once_free(partial(os.stat, path)).st_mode):
             raise ValueError("it is not a regular file; copy a stream to one first")
-        super().__init__(path)
+        system.once_free(partial(super().__init__, path))
         self._stamp = self._stamp_now()
+
+    def read_span(self, span: range, target: np.ndarray | None, checksum: int | None = None) -> int | None:
+        """As `native.read`."""
+        return native.read(system.handle_of(self), span.start, len(span), target, checksum)
+
+    def bytes_at(self, start: int, count: int) -> bytes:
+        """Fewer at the file's end."""
+        self.seek(start)
+        return self.read(count)
 
     def check_unchanged(self) -> None:
         if self._stamp_now() != self._stamp:
@@ -22,21 +33,12 @@ class Source(FileIO):
 
     @cached_property
     def is_leased(self) -> bool:
-        """Asking takes a lease, if the system gives one. Until the file is closed, a writer then waits in `open`.
-
-        Linux gives leases to a local file's owner, while nobody has it open for writing.
-        """
-        try:
-            fcntl.fcntl(self, fcntl.F_SETSIG, signal.SIGURG)  # news of a writer; the usual signal would end the process
-            fcntl.fcntl(self, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-        except (AttributeError, OSError):
-            return False
-        return True
+        """Asking takes a lease, if the system gives one. Until the file is closed, a writer then waits in `open`."""
+        return system.take_lease(self)
 
     def close(self) -> None:
         if vars(self).pop("is_leased", False):
-            with suppress(OSError):  # a forked child shares the descriptor, and would keep the lease
-                fcntl.fcntl(self, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+            system.end_lease(self)  # a forked child shares the descriptor, and would keep the lease
         super().close()
 
     def _stamp_now(self) -> tuple[int, int]:

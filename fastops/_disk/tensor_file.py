@@ -72,7 +72,7 @@ class StoredTensor(NamedTuple):
         for start in range(0, size, most):
             piece = place(start, stop := min(start + most, size))
             try:
-                checksum = native.read(self.file.fileno(), self.start + start, stop - start, piece, checksum)
+                checksum = self.file.read_span(range(self.start + start, self.start + stop), piece, checksum)
             except EOFError:
                 raise ValueError(f"the file was truncated while {self.name!r} was being read") from None
             yield piece
@@ -126,8 +126,7 @@ def _unchanged(contents: dict[str, np.ndarray], checksums: dict[str, int]) -> It
 
 def read_header(file: Source) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     """The tensors and the metadata. Raises ValueError unless the header accounts for every byte of the file."""
-    file.seek(0)
-    start, size = file.read(9), os.fstat(file.fileno()).st_size
+    start, size = file.bytes_at(0, 9), os.fstat(file.fileno()).st_size
     header_end = 8 + int.from_bytes(start[:8], "little")
     if not start:
         raise ValueError("the file is empty")
@@ -138,7 +137,7 @@ def read_header(file: Source) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     try:
         if header_end > size:
             raise ValueError(f"its header claims {header_end} bytes, but it holds {size}")
-        native.read(file.fileno(), 8, header_end - 8, text := np.empty(header_end - 8, np.uint8), None)
+        file.read_span(range(8, header_end), text := np.empty(header_end - 8, np.uint8))
         header = json.loads(str(text.data, "utf-8"))
         metadata = header.pop(METADATA, None) or {}
         if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):

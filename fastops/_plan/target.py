@@ -7,10 +7,10 @@ fetch ahead, none of which changes a bit.
 
 from functools import cache
 from math import inf
-from pathlib import Path
 
 from fastops._core import native
 from fastops._support import machine
+from fastops._support.system import Cache
 
 KB, MB = 1 << 10, 1 << 20
 
@@ -172,7 +172,11 @@ class Target:
     FEWEST_STRIPS = 4  # of tiles in a block, to repay reading a filter from afar
 
     def __init__(self, l1_bytes: int, l2_bytes: int, early_intel: bool = False) -> None:
-        """The bytes are those of the data caches that fall to one hardware thread."""
+        """The bytes are those of the data caches that fall to one hardware thread.
+
+        Intel's cores from before Ice Lake have ten buffers for lines on their way to L1, and a tile's loads wait while
+        prefetches hold those. Their own prefetcher follows a matrix's rows well. A miss in their TLB costs more, too.
+        """
         self.l1_bytes, self.l2_bytes = l1_bytes, l2_bytes
         self.strip_lines = l1_bytes // 128  # the half of L1's lines that a strip of A can count on
         self.all_chunks_bytes = l1_bytes * 3 // 4  # of all places of a map together
@@ -186,41 +190,19 @@ class Target:
         self.streamed_tiles_bytes = l2_bytes  # the same if it does not, since each block then reads it from afar
 
 
-def read_caches(crowded: bool, folder: Path = Path("/sys/devices/system/cpu/cpu0")) -> tuple[int, int]:
-    """The bytes of L1 and L2 that fall to one thread. Where Linux does not say, those of the smaller CPUs in use.
+def caches_per_thread(caches: dict[int, Cache], crowded: bool) -> tuple[int, int]:
+    """The bytes of L1 and L2 that fall to one thread. Where the system does not say, those of the smaller CPUs in use.
 
     A thread has a core to itself, unless the team is `crowded` onto the cores' further hardware threads.
     """
-    sizes, siblings = {"1": 32 * KB, "2": 512 * KB}, 0
-    for index in (folder / f"cache/index{number}" for number in range(8)):
-        try:
-            kind, level, size, mask = ((index / name).read_text().strip() for name in _CACHE_FILES)
-            sharers = int(mask.replace(",", ""), 16).bit_count()
-            siblings = siblings or sharers  # the first is L1, which is one core's
-            if kind != "Instruction":
-                sizes[level] = int(size.rstrip("K")) * KB * (1 if crowded else siblings) // sharers
-        except (OSError, ValueError, ZeroDivisionError):
-            continue
+    known = {level: each for level, each in caches.items() if each.nbytes and each.sharers}
+    siblings = known[1].sharers if 1 in known and not crowded else 1
+    shares = {level: each.nbytes * siblings // each.sharers for level, each in known.items()}
     # Some virtual machines report sizes that no core has.
-    return min(max(sizes["1"], 16 * KB), 64 * KB), min(max(sizes["2"], 256 * KB), 2 * MB)
-
-
-_CACHE_FILES = "type", "level", "size", "shared_cpu_map"
-
-
-def is_early_intel(description: Path = Path("/proc/cpuinfo")) -> bool:
-    """Whether the cores are Intel's from before Ice Lake, which brought GFNI. They have ten buffers for lines on their
-    way to L1, and a tile's loads wait while prefetches hold those. Their own prefetcher follows a matrix's rows well.
-    A miss in their TLB costs more, too.
-    """
-    try:
-        with description.open("rb") as file:
-            words = file.read(4 * KB).split()  # the first core's
-    except OSError:
-        return False
-    return b"GenuineIntel" in words and b"gfni" not in words
+    return min(max(shares.get(1, 32 * KB), 16 * KB), 64 * KB), min(max(shares.get(2, 512 * KB), 256 * KB), 2 * MB)
 
 
 @cache
 def current(threads: int) -> Target:
-    return Target(*read_caches(threads > native.count_cores(machine.usable_cpus())), is_early_intel())
+    crowded = threads > native.count_cores(machine.usable_cpus())
+    return Target(*caches_per_thread(machine.TOPOLOGY.caches, crowded), native.is_early_intel())

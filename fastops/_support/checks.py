@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from math import inf, isfinite, nan
+from pathlib import PureWindowsPath
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -257,6 +258,12 @@ def path(value: Any) -> str:
     if not isinstance(value, (str, bytes, os.PathLike)):
         raise TypeError(f"path must be a str or a Path, got {type(value).__name__}")
     return os.fsdecode(value)
+
+
+def stays_inside(name: str) -> bool:
+    """Whether a path that a file gives leads to somewhere in its folder, on every system."""
+    path = PureWindowsPath(name)  # it has both separators, and drives
+    return not path.anchor and all(part.rstrip(". ") for part in path.parts)  # Windows drops dots and spaces at an end
 
 
 def flag(name: str, value: Any) -> bool:

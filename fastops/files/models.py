@@ -53,7 +53,7 @@ def load_model(path: str | os.PathLike[str]) -> LoadedModel:
     with checks.blaming("load_model"):
         path = checks.path(path)
     with checks.blaming(f"load_model: {path}"), Source(path) as file:
-        if _holds_onnx(os.pread(file.fileno(), 9, 0), path):
+        if _holds_onnx(file.bytes_at(0, 9), path):
             check_onnx_is_there(path)
             from fastops.files.onnx import reading
 

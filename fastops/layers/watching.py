@@ -4,7 +4,6 @@ So assigning one of those ends the plan, assigning any other costs nothing, and 
 The hook is in place only during such a trace, since it would slow every look-up of an attribute.
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import Lock
@@ -14,6 +13,7 @@ from weakref import WeakSet
 from fastops._core import native
 from fastops._ops.elementwise import cast
 from fastops._run.calls import tracing
+from fastops._support import system
 from fastops._support.arrays import BOOL, FLOAT32, FLOAT64, INT64
 from fastops._trace.traced import Traced
 from fastops._trace.tracer import ACTIVE, Tracer
@@ -26,7 +26,7 @@ class _Block:
 
 _watchers: WeakSet[_Block] = WeakSet()  # of all threads
 _lock = Lock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+system.hold_across_fork(_lock)
 
 
 def _report(tracer: Tracer, layer: Any, name: str) -> Any:

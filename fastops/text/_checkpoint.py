@@ -103,9 +103,11 @@ class Checkpoint:
         name, folder = os.fspath(name_or_folder), Path(name_or_folder).expanduser()
         on_hub = not folder.is_dir()
         if on_hub:
-            if name is not name_or_folder or name.startswith((".", "/", "~")) or name.count("/") > 1 or folder.exists():
+            if name is not name_or_folder or _files.looks_like_a_path(name) or folder.exists():
                 raise FileNotFoundError(f"text.load: {name} is not a folder")
             folder = _files.download_settings(name)
+        else:
+            _files.recover(folder)
         with blaming(f"text.load: {name}"):
             if (folder / ADAPTER).exists():
                 raise ValueError(f"{ADAPTER} is not supported; merge the adapter into the weights first")

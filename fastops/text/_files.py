@@ -4,10 +4,11 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from fastops._disk.folder import replacing
+from fastops._disk import folder as folders
+from fastops._support import checks
 
 SENTENCE_SETTINGS = [  # sentence-transformers reads the first that has any
     f"sentence_{name}_config.json"
@@ -20,7 +21,7 @@ VOCABULARIES = {  # by a tokenizer's class or else the model's type; all others 
     **dict.fromkeys(["bart", "gpt2", "longformer", "roberta"], BYTE_PAIRS),
     **dict.fromkeys(["camembert", "xlm-roberta", "xlmroberta"], SENTENCE_PIECES),
 }
-ADAPTER = "adapter_config.json"
+CONFIG, ADAPTER = "config.json", "adapter_config.json"
 WEIGHTS, INDEX, SHARDS = "model.safetensors", "model.safetensors.index.json", "model-*.safetensors"
 
 Read = Callable[[str], bytes | None]
@@ -60,12 +61,17 @@ def _parsed(read: Read, name: str, default: Any) -> Any:
 
 
 def _is_plain_name(name: Any) -> bool:
-    return isinstance(name, str) and name not in ("", os.curdir, os.pardir) and Path(name).name == name
+    return isinstance(name, str) and checks.stays_inside(name) and PureWindowsPath(name).parts == (name,)
+
+
+def recover(folder: Path) -> None:
+    folders.recover(folder, CONFIG)
 
 
 @contextmanager
 def replacing_checkpoint(folder: Path, files: dict[str, bytes]) -> Iterator[Path]:
     """Gives the path for the weights. Then they and the files take the place of the folder's checkpoint, as one."""
+    recover(folder)
     read = reader(folder)
     old = set(own_files(read))
     if "model_type" in _parsed(read, "config.json", {}):
@@ -88,7 +94,7 @@ def replacing_checkpoint(folder: Path, files: dict[str, bytes]) -> Iterator[Path
     for name in sorted({*files, *old}):
         if "/" in name and (folder / name).parent.is_symlink():
             raise FileExistsError(f"save_pretrained: {(folder / name).parent} links to a folder; save to another one")
-    with replacing(folder, old) as new:
+    with folders.replacing(folder, old, CONFIG) as new:
         for name, contents in files.items():
             (new / name).parent.mkdir(exist_ok=True)
             with open(new / name, "wb") as file:
@@ -96,6 +102,11 @@ def replacing_checkpoint(folder: Path, files: dict[str, bytes]) -> Iterator[Path
                 file.flush()
                 os.fsync(file.fileno())
         yield new / WEIGHTS
+
+
+def looks_like_a_path(name: str) -> bool:
+    """No model on the Hub has such a name."""
+    return name.startswith((".", "/", "~")) or name.count("/") > 1 or "\\" in name or ":" in name
 
 
 def download_settings(name: str) -> Path:

@@ -2,8 +2,6 @@
 #ifndef FASTOPS_PACE_H
 #define FASTOPS_PACE_H
 
-double fo_now(void);
-
 // What is known of one pipeline's speed; zeros at first. Races between callers only blur it.
 typedef struct {
     _Atomic double alone;       // seconds of its latest run without the team

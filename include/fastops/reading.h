@@ -8,7 +8,7 @@
 #define FO_TRUNCATED (-1)
 
 // Reads `count` bytes from `start` on. Without a `target` they are dropped. A `checksum` goes on over them.
-// Returns 0, FO_TRUNCATED or an errno.
-int fo_read(int file, int64_t start, size_t count, void *target, uint32_t *checksum, int threads);
+// Returns 0, FO_TRUNCATED or an errno. system.h says what `file` is.
+int fo_read(intptr_t file, int64_t start, size_t count, void *target, uint32_t *checksum, int threads);
 
 #endif

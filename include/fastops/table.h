@@ -39,6 +39,8 @@ typedef struct {
 extern const fo_isa fo_isas[];
 extern const int fo_isa_count;
 
+int fo_is_early_intel(void); // see Target in _plan/target.py
+
 // Products of int8, int16 or bfloat16, for use beside one instruction set's float32 kernels.
 typedef struct {
     const char *name, *isa, *precision;

@@ -2,10 +2,11 @@
 #ifndef FASTOPS_TEAM_H
 #define FASTOPS_TEAM_H
 
+#include "fastops/system.h"
+
 // The OpenMP version as yyyymm, or 0 in a build without it.
 int fo_openmp_version(void);
 
-#define FO_MAX_CPUS 1024 // as in an affinity mask
 #define FO_FULL_SPEED 1024
 
 typedef struct {
@@ -24,7 +25,7 @@ void fo_team_set_size(int threads);
 // stated here; FO_MAX_THREADS stands for none. threadpoolctl knows this library by the exported name.
 int fo_openmp_limit(void);
 int fo_team_limit(void);
-__attribute__((visibility("default"))) void fo_team_set_limit(int threads);
+FO_EXPORTED void fo_team_set_limit(int threads);
 
 // Writes the numbers of up to `capacity` CPUs that OpenMP binds threads to, and returns how many there are: 0
 // unless it binds them.

@@ -11,6 +11,7 @@ from helpers import assert_same_state, needs, train
 import fastops as fo
 from fastops._core import native
 from fastops._disk.tensor_file import StoredTensor
+from fastops._support import system
 
 
 def filled(value, width=300):
@@ -47,13 +48,13 @@ def test_threads_share_a_read(tmp_path, rng, threads):
     (data := rng.integers(0, 256, 5_000_003, np.uint8)).tofile(tmp_path / "bytes")
     with open(tmp_path / "bytes", "rb") as file:
         for target in None, np.zeros(len(data) - 5, np.uint8):
-            total = native.read(file.fileno(), 5, len(data) - 5, target, native.checksum(data[:5]))
+            total = native.read(system.handle_of(file), 5, len(data) - 5, target, native.checksum(data[:5]))
             assert total == native.checksum(data)
         assert np.array_equal(target, data[5:])
         with pytest.raises(EOFError):
-            native.read(file.fileno(), 6, len(data) - 5, target, None)
+            native.read(system.handle_of(file), 6, len(data) - 5, target, None)
     with open(tmp_path / "bytes", "ab") as file, pytest.raises(OSError, match="Bad file descriptor"):
-        native.read(file.fileno(), 0, len(data), None, 0)
+        native.read(system.handle_of(file), 0, len(data), None, 0)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -113,7 +114,7 @@ def test_a_writer_that_already_has_the_file_open(tmp_path, monkeypatch, reads_be
     def overwriting(*args):
         reads.append(args)
         if len(reads) == reads_before + 1:
-            os.pwrite(writer.fileno(), newer[-600_000:], status.st_size - 600_000)
+            writer.seek(-600_000, os.SEEK_END), writer.write(newer[-600_000:]), writer.flush()
             os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
         return read(*args)
 

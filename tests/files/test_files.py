@@ -10,12 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import SANITIZED, Several, assert_same_state, batches, on_linux, run_python, small_cnn, train
+from helpers import SANITIZED, Several, assert_same_state, batches, on_linux, on_posix, run_python, small_cnn, train
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import fastops as fo
-from fastops._disk import output, tensor_file
+from fastops._disk import tensor_file
+from fastops._support import system
 
 
 def optimizers(model):
@@ -153,6 +154,7 @@ def test_mismatched_arguments(tmp_path, trained):
     assert os.listdir(tmp_path) == ["m"]
 
 
+@on_posix
 @pytest.mark.parametrize("killed", [False, True])
 def test_an_interrupted_save_leaves_the_earlier_file(tmp_path, killed):
     """A limit on file size fails the write as a full disk does or, with its signal's default, kills mid-write."""
@@ -173,6 +175,7 @@ def test_an_interrupted_save_leaves_the_earlier_file(tmp_path, killed):
         assert "OSError" in result.stderr and os.listdir(tmp_path) == ["m"]
 
 
+@on_posix
 def test_saving_keeps_links_and_permissions(tmp_path):
     fo.save(tmp_path / "m", fo.FC(2, 2))
     (tmp_path / "m").chmod(0o640)
@@ -253,6 +256,7 @@ def test_saving_and_loading_hold_no_copy_of_the_file():
     """)
 
 
+@on_posix
 def test_a_fifo_is_written_to_and_stays(tmp_path, monkeypatch):
     model, path = fo.FC(300, 300), tmp_path / "pipe"
     os.mkfifo(path)
@@ -261,7 +265,7 @@ def test_a_fifo_is_written_to_and_stays(tmp_path, monkeypatch):
         content = pool.submit(path.read_bytes)
         fo.save(path, model)
     assert content.result() == (tmp_path / "m").read_bytes()
-    monkeypatch.setattr(output, "READER_SECONDS", 0)
+    monkeypatch.setattr(system, "PATIENCE", 0)
     with pytest.raises(OSError, match="Nothing reads"):
         fo.save(path, model)
     with pytest.raises(ValueError, match="not a regular file"):
@@ -269,6 +273,7 @@ def test_a_fifo_is_written_to_and_stays(tmp_path, monkeypatch):
     assert path.is_fifo() and sorted(os.listdir(tmp_path)) == ["m", "pipe"]
 
 
+@on_posix
 def test_a_device_is_written_to_and_stays(tmp_path):
     """A terminal of the test's own, since a fault here would replace the device."""
     reader, device = os.openpty()
@@ -280,10 +285,14 @@ def test_a_device_is_written_to_and_stays(tmp_path):
         os.close(reader), os.close(device)
 
 
-def test_a_folder_and_a_socket_are_refused_and_stay(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_a_folder_is_refused(tmp_path):
     with pytest.raises(IsADirectoryError):
         fo.save(tmp_path, fo.FC(1, 1))
+
+
+@on_posix
+def test_a_socket_is_refused_and_stays(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind("socket")
         with pytest.raises(OSError, match="Not a regular file"):

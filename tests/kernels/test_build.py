@@ -1,11 +1,13 @@
-"""The flags that setup.py chooses, against a stand-in for Apple's clang. No build on macOS itself has been tried."""
+"""The flags that setup.py chooses, against a stand-in for Apple's clang. .ci/portability links for macOS."""
 
 import json
 import platform
 import sys
 
 import pytest
-from helpers import ROOT, needs, run_python
+from helpers import ROOT, needs, on_posix, run_python
+
+pytestmark = on_posix
 
 # It compiles nothing. It refuses what Apple's clang refuses, and notes the commands that it accepts.
 COMPILER = """
@@ -19,7 +21,8 @@ if set(os.environ.get("UNKNOWN", "").split()) & set(words):
 if "-E" in words:
     if len(architectures) > 1:
         sys.exit("cannot use 'cpp-output' output with multiple -arch options")
-    print("#define __STDC__ 1\\n#define", "__aarch64__" if architectures == {"arm64"} else "__x86_64__", 1)
+    for macro in "__STDC__", "__APPLE__", "__aarch64__" if architectures == {"arm64"} else "__x86_64__":
+        print("#define", macro, 1)
     sys.exit()
 if "-fopenmp" in words and home != "found" and f"-I{home}/include" not in words:
     sys.exit("'omp.h' file not found")
@@ -52,12 +55,14 @@ def build(tmp_path):
     (tmp_path / "libomp/include").mkdir(parents=True)
     (tmp_path / "libomp/include/omp.h").touch()
     program("cc", f"#!{sys.executable} -S\n{COMPILER}")
+    program("install_name_tool", f"#!/bin/sh\necho \"$@\" >'{tmp_path}/renamed'")
     program("brew", f"#!/bin/sh\necho '{tmp_path}/libomp'")
 
     def run(libomp, flags="", **variables):
         env = dict(
             CC=f"{tmp_path}/cc", LDSHARED=f"{tmp_path}/cc -bundle {flags}", CFLAGS=flags, PATH=str(tmp_path),
             LIBOMP=libomp, LOG=str(tmp_path / "log"), FASTOPS_NO_OPENMP=None, ARCHFLAGS=None,
+            FASTOPS_LIBOMP=None,
         )  # fmt: skip
         result = run_python(BUILD, env=env | variables, check=False)
         return result, [] if result.returncode else list(map(json.loads, (tmp_path / "log").read_text().splitlines()))
@@ -77,13 +82,20 @@ def test_openmp_goes_through_the_preprocessor_and_libomp(build, tmp_path, throug
     assert "-Xpreprocessor -fopenmp" in " ".join(command_for(commands, "stream.c"))
     link = command_for(commands, "-bundle")
     assert "-lomp" in link and "-fopenmp" not in link
-    assert (f"-Wl,-rpath,{tmp_path}/libomp/lib" in link) == through_brew
+    if through_brew:
+        paths = [word.removeprefix("-Wl,-rpath,") for word in link if word.startswith("-Wl,-rpath,")]
+        assert (paths[0], paths[-1]) == ("@loader_path/../../torch/lib", f"{tmp_path}/libomp/lib")
+        assert f"{tmp_path}/libomp/lib/libomp.dylib @rpath/libomp.dylib" in (tmp_path / "renamed").read_text()
 
 
-def test_without_libomp_it_says_what_to_install(build):
-    assert "brew install libomp" in build("nowhere")[0].stderr
-    result, commands = build("nowhere", FASTOPS_NO_OPENMP="1")
-    assert result.returncode == 0 and not {"-fopenmp", "-lomp"} & {word for words in commands for word in words}
+def test_without_libomp_it_builds_for_one_thread_and_says_so(build):
+    result, commands = build("nowhere")
+    assert result.returncode == 0 and "one thread" in result.stderr and "brew install libomp" in result.stderr
+    assert not {"-fopenmp", "-lomp"} & {word for words in commands for word in words}
+
+
+def test_a_libomp_that_is_named_must_work(build, tmp_path):
+    assert "FASTOPS_LIBOMP" in build("nowhere", FASTOPS_LIBOMP=str(tmp_path))[0].stderr
 
 
 @pytest.mark.parametrize("named", [["arm64"], ["x86_64"], ["arm64", "x86_64"]])

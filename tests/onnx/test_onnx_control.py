@@ -176,7 +176,7 @@ def test_a_loop_that_never_ends_stops_on_ctrl_c(graph):
         predict = fo.freeze(fo.load_model({path!r}))
         before = predict(np.ones(3, np.float32))
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
-        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
         try:
             predict(np.zeros(3, np.float32))
         except KeyboardInterrupt:

@@ -1,6 +1,5 @@
 """ONNX's own node cases, what is refused, and small graphs against ONNX Runtime."""
 
-import os
 import pickle
 import re
 import warnings
@@ -8,7 +7,7 @@ import warnings
 import numpy as np
 import pytest
 from changing import check_series
-from helpers import ROOT, assert_close, kernels_of, leaves, run_python
+from helpers import ROOT, assert_close, kernels_of, leaves, link, run_python
 from onnx_graphs import check, normal, onnx, onnxruntime
 
 import fastops as fo
@@ -331,12 +330,7 @@ def external(write, tmp_path):
 
 def test_external_weights(external, tmp_path):
     assert_close(fo.load_model(external("weights"))([1.0, 0.0]), normal(2, 3)[0])
-    (tmp_path / "snapshot").mkdir()  # Hugging Face's cache has links to both files
-    for name in "model.onnx", "weights":
-        os.symlink(tmp_path / "folder" / name, tmp_path / "snapshot" / name)
-    assert_close(fo.load_model(tmp_path / "snapshot/model.onnx")([1.0, 0.0]), normal(2, 3)[0])
-    os.symlink(tmp_path / "weights", tmp_path / "folder/link")
-    for location in "../weights", str(tmp_path / "weights"), "link":
+    for location in "../weights", "..\\weights", "C:weights", str(tmp_path / "weights"):
         with pytest.raises(ValueError, match="outside the model's folder"):
             fo.load_model(external(location))
     for location, offset, message in (
@@ -346,6 +340,17 @@ def test_external_weights(external, tmp_path):
     ):
         with pytest.raises(ValueError, match=message):
             fo.load_model(external(location, offset))
+
+
+def test_external_weights_behind_links(external, tmp_path):
+    external("weights")
+    (tmp_path / "snapshot").mkdir()  # Hugging Face's cache has links to both files
+    for name in "model.onnx", "weights":
+        link(tmp_path / "snapshot" / name, tmp_path / "folder" / name)
+    assert_close(fo.load_model(tmp_path / "snapshot/model.onnx")([1.0, 0.0]), normal(2, 3)[0])
+    link(tmp_path / "folder/link", tmp_path / "weights")
+    with pytest.raises(ValueError, match="outside the model's folder"):
+        fo.load_model(external("link"))
 
 
 def test_a_pickle_does_not_need_the_onnx_package(write, tmp_path):

@@ -1,51 +1,37 @@
 """The machine's caches steer the blocks, and never the bits."""
 
+from pathlib import Path
+
 import numpy as np
 from convolution_cases import random_problem, step_gradients
-from helpers import Formula, assert_same_state, channels_last
+from helpers import Formula, assert_same_state, channels_last, on_linux
 
 import fastops as fo
+from fastops._core import native
 from fastops._plan import target
 from fastops._plan.target import KB, MB
+from fastops._support.system import Cache
 
 
-def describe_caches(folder, *caches):
-    for index, facts in enumerate(caches):
-        (folder / f"cache/index{index}").mkdir(parents=True)
-        for name, fact in zip(["type", "level", "size", "shared_cpu_map"], facts):
-            (folder / f"cache/index{index}" / name).write_text(f"{fact}\n")
-    return folder
+def test_a_thread_gets_its_share_of_each_data_cache():
+    caches = {1: Cache(48 * KB, 2), 2: Cache(2 * MB, 2), 3: Cache(99 * MB, 8)}
+    assert target.caches_per_thread(caches, True) == (24 * KB, MB)
+    assert target.caches_per_thread(caches, False) == (48 * KB, 2 * MB)
 
 
-def test_a_thread_gets_its_share_of_each_data_cache(tmp_path):
-    siblings = "00000001,00000001"
-    caches = ("Data", 1, "48K", siblings), ("Instruction", 1, "128K", 1), ("Unified", 2, "2048K", siblings)
-    describe_caches(tmp_path, *caches, ("Unified", 3, "99999K", "ff"))
-    assert target.read_caches(True, tmp_path) == (24 * KB, MB)
-    assert target.read_caches(False, tmp_path) == (48 * KB, 2 * MB)
+def test_cores_that_share_a_cache_divide_it():
+    assert target.caches_per_thread({1: Cache(32 * KB, 1), 2: Cache(2 * MB, 4)}, False) == (32 * KB, 512 * KB)
 
 
-def test_cores_that_share_a_cache_divide_it(tmp_path):
-    describe_caches(tmp_path, ("Data", 1, "32K", "1"), ("Unified", 2, "2048K", "f"))
-    assert target.read_caches(False, tmp_path) == (32 * KB, 512 * KB)
+def test_caches_that_are_unknown_or_absurd():
+    assert target.caches_per_thread({}, False) == (32 * KB, 512 * KB)
+    assert target.caches_per_thread({1: Cache(0, 0), 2: Cache(64 * MB, 1)}, False) == (32 * KB, 2 * MB)
 
 
-def test_caches_that_are_unknown_or_absurd(tmp_path):
-    assert target.read_caches(False, tmp_path / "none") == (32 * KB, 512 * KB)
-    caches = ("Data", 1), ("Unified", 2, "65536K", 1)
-    assert target.read_caches(False, describe_caches(tmp_path, *caches)) == (32 * KB, 2 * MB)
-
-
-def test_only_the_older_intel_cores_count_as_early(tmp_path):
-    cpuinfo = tmp_path / "cpuinfo"
-    assert not target.is_early_intel(cpuinfo)
-    for vendor, flags, stall in (
-        ("GenuineIntel", "", True),
-        ("GenuineIntel", "gfni", False),
-        ("AuthenticAMD", "", False),
-    ):
-        cpuinfo.write_text(f"vendor_id\t: {vendor}\nflags\t\t: avx2 {flags} fma\n")
-        assert target.is_early_intel(cpuinfo) == stall
+@on_linux
+def test_only_the_older_intel_cores_count_as_early():
+    words = Path("/proc/cpuinfo").read_text().split()
+    assert native.is_early_intel() == ("GenuineIntel" in words and "gfni" not in words)
 
 
 def results_and_tasks(rng):

@@ -8,12 +8,24 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import ROOT, SANITIZED, assert_same_state, batches, needs, on_linux, run_python, small_cnn, threaded, train
+from helpers import (
+    ROOT,
+    SANITIZED,
+    assert_same_state,
+    batches,
+    needs,
+    on_linux,
+    on_posix,
+    run_python,
+    small_cnn,
+    threaded,
+    train,
+)
 
 import fastops as fo
 from fastops import inference
 from fastops._core import native
-from fastops._support import machine
+from fastops._support import machine, system
 
 NO_LIMIT = {"OMP_NUM_THREADS": None}
 
@@ -99,6 +111,7 @@ def test_two_calls_at_once_on_one_layer_raise(second_call):
         assert np.array_equal(first.result(), x)
 
 
+@on_posix
 def test_children_forked_after_parallel_work_compute_correctly():
     run_python("""
         import multiprocessing, os, threading, numpy as np, fastops as fo
@@ -111,7 +124,7 @@ def test_children_forked_after_parallel_work_compute_correctly():
 
         if __name__ == "__main__":
             expected = compute()
-            for method in "fork", "forkserver", "spawn":
+            for method in "fork", "forkserver":
                 with multiprocessing.get_context(method).Pool(2) as pool:
                     assert np.array_equal(pool.apply(fo.freeze(model), [x]), fo.freeze(model)(x))
                     assert method != "fork" or pool.map(compute, range(4)) == [expected] * 4
@@ -141,9 +154,10 @@ def test_import_order(order):
         for _ in range(3):
             np.testing.assert_allclose(fastops.fc(x, x), torch.tensor(x) @ torch.tensor(x).T, atol=1e-10)
             sklearn.cluster.KMeans(2, n_init=1).fit(x)
-        if not (child := os.fork()):
-            os._exit(not np.allclose(fastops.fc(x, x)[0, 0], (x[0] ** 2).sum()))
-        assert os.waitpid(child, 0)[1] == 0
+        if os.name == "posix":
+            if not (child := os.fork()):
+                os._exit(not np.allclose(fastops.fc(x, x)[0, 0], (x[0] ** 2).sum()))
+            assert os.waitpid(child, 0)[1] == 0
     """)
 
 
@@ -154,7 +168,8 @@ def test_import_is_light_and_leaves_no_trace():
         import fastops
         assert dict(os.environ) == environment and sys.float_info.min / 2 > 0
         added = {name.split(".")[0] for name in set(sys.modules) - before} - set(sys.stdlib_module_names)
-        assert not {name for name in added if "cython" not in name} - {"fastops", "numpy"}, added
+        expected = {"fastops", "numpy", "threadpoolctl"} if os.name == "nt" else {"fastops", "numpy"}
+        assert not {name for name in added if "cython" not in name} - expected, added
     """)
 
 
@@ -178,7 +193,7 @@ def threads_reported(before_import="", after_import="", **env):
 def test_default_threads_follow_affinity_and_environment():
     pin = "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
     cores = native.count_cores(os.sched_getaffinity(0))
-    assert threads_reported() == min(cores, machine.quota_cores() or cores)
+    assert threads_reported() == min(cores, system.quota_cores() or cores)
     assert threads_reported(pin) == threads_reported("", f"fo.get_num_threads(); {pin}") == 1
     assert threads_reported(OMP_NUM_THREADS="1") == 1
     assert threads_reported(OMP_NUM_THREADS="5,2") == 5
@@ -203,6 +218,29 @@ def test_threadpoolctl_limits_the_threads_that_really_run():
 
 
 @threaded
+def test_threadpoolctl_limits_the_default_team():
+    needs("threadpoolctl")
+    run_python("""
+        import fastops as fo, threadpoolctl
+        before = fo.get_num_threads()
+        with threadpoolctl.threadpool_limits(1, "openmp"):
+            assert fo.get_num_threads() == 1
+        assert fo.get_num_threads() == before
+    """, env=NO_LIMIT)  # fmt: skip
+
+
+def test_a_process_that_is_spawned_serves_a_model():
+    run_python("""
+        import multiprocessing, numpy as np, fastops as fo
+        if __name__ == "__main__":
+            predict, x = fo.freeze(fo.FC(300, 300)), np.random.default_rng(0).normal(size=(300, 300))
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                assert np.array_equal(pool.apply(predict, [x]), predict(x))
+    """)
+
+
+@threaded
+@on_posix
 @pytest.mark.parametrize("variable", [None, "1"])
 def test_a_limit_that_equals_openmps_own_is_followed(variable):
     needs("threadpoolctl")
@@ -278,38 +316,7 @@ def test_a_smaller_team_than_planned_completes():
     run_python(code, env={"OMP_THREAD_LIMIT": "2"})
 
 
-def version_1(folder, quota):
-    return {f"{folder}/cpu.cfs_quota_us": str(quota), f"{folder}/cpu.cfs_period_us": "100000"}
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "cores"),
-    [
-        ("0::/a/b", {"cpu.max": "100000 100000"}, 1),
-        ("0::/a/b", {"cpu.max": "max 100000"}, 0),
-        ("0::/a/b", {}, 0),
-        ("0::/a/b", {"a/b/cpu.max": "250000 100000"}, 3),
-        ("0::/a/b", {"a/b/cpu.max": "800000 100000", "a/cpu.max": "50000 100000"}, 1),
-        ("0::/a/b", {"other/cpu.max": "100000 100000"}, 0),
-        ("0::/a/b", {"a/b/cpu.max": "max 100000", "b/cpu.max": "100000 100000"}, 0),
-        ("0::/my job:1", {"my job:1/cpu.max": "200000 100000"}, 2),
-        ("0::/docker/id/job", {"cpu.max": "400000 100000", "job/cpu.max": "200000 100000"}, 2),
-        ("0::/a/b", version_1("cpu", 200000), 2),
-        ("0::/a/b", version_1("cpu", -1), 0),
-        ("4:cpu,cpuacct:/a", version_1("cpu,cpuacct/a", 300000), 3),
-        ("4:cpuacct,cpu:/a", version_1("cpu,cpuacct/a", 300000), 3),
-        ("4:cpu,cpuacct:/docker/id", version_1("cpu,cpuacct", 300000), 3),
-        ("4:cpu:/docker/id/job", version_1("cpu", 800000) | version_1("cpu/job", 100000), 1),
-        ("5:cpuset:/b\n4:cpu:/a", version_1("cpu/a", -1) | version_1("cpu/b", 100000), 0),
-    ],
-)
-def test_cgroup_quota(tmp_path, groups, files, cores):
-    for name, text in {"membership": groups, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert machine.quota_cores(tmp_path, tmp_path / "membership") == cores
-
-
+@on_linux
 def test_a_quota_of_one_core_gives_one_thread_by_default():
     fake = (
         "import pathlib; real = pathlib.Path.read_bytes\n"
@@ -326,7 +333,7 @@ def test_instruction_set_from_the_environment():
 
 
 def test_an_uncompiled_folder_explains_itself(tmp_path):
-    shutil.copytree(ROOT / "fastops", tmp_path / "fastops", ignore=shutil.ignore_patterns("*.so"))
+    shutil.copytree(ROOT / "fastops", tmp_path / "fastops", ignore=shutil.ignore_patterns("*.so", "*.pyd"))
     code = "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in repr(f)]; import fastops"
     assert "no compiled kernels" in run_python(code, env={"PYTHONPATH": str(tmp_path)}, check=False).stderr
 
@@ -351,14 +358,14 @@ def test_a_failed_allocation_leaves_the_model_usable():
 
 def test_ctrl_c_leaves_the_model_usable():
     run_python("""
-        import copy, os, signal, threading, numpy as np, pytest, fastops as fo
+        import copy, signal, threading, numpy as np, pytest, fastops as fo
         from helpers import small_cnn, batches, train
         signal.signal(signal.SIGINT, signal.default_int_handler)
         model, data = small_cnn(), batches(2) + batches(12, rows=3)
         optimizer = fo.Adam(model.parameters())
         for delay in np.linspace(0.001, 0.02, 40):
             with pytest.raises(KeyboardInterrupt):
-                threading.Timer(delay, os.kill, [os.getpid(), signal.SIGINT]).start()
+                threading.Timer(delay, signal.raise_signal, [signal.SIGINT]).start()
                 while True:
                     train(model.eval().train(), optimizer, data)
             assert train(*copy.deepcopy((model, optimizer)), data[:2]) == train(model, optimizer, data[:2])

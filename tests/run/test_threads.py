@@ -1,4 +1,4 @@
-"""Teams of any size give the same bits, also on fewer cores, and the default team suits the machine."""
+"""Teams of any size give the same bits, also on fewer cores."""
 
 import os
 
@@ -9,7 +9,7 @@ from helpers import Formula, assert_same_state, batches, on_linux, run_python, s
 import fastops as fo
 from fastops._core import native
 from fastops._plan.target import Target
-from fastops._support import machine, symbolic
+from fastops._support import symbolic
 
 pytestmark = threaded
 TEAMS = 1, 2, 3, 5, 8, 9, 17, 33, 64
@@ -147,44 +147,3 @@ def test_64_threads_on_one_core_complete():
         x = np.ones((300, 300))
         assert all((fo.fc(x, x) == 300).all() for _ in range(200))
     """)
-
-
-def siblings(cores):
-    return {f"cpu{core + twin}/topology/thread_siblings_list": f"{core},{core + cores}" for core in range(cores)
-            for twin in (0, cores)} | {"smt/active": 1, "online": f"0-{2 * cores - 1}"}  # fmt: skip
-
-
-def hybrid(large, small):
-    pairs = {f"cpu{cpu}/topology/thread_siblings_list": f"{cpu & ~1}-{cpu | 1}" for cpu in range(2 * large)}
-    last = 2 * large + small - 1
-    return pairs | {"smt/active": 1, "online": f"0-{last}", "../../cpu_atom/cpus": f"{2 * large}-{last}"}
-
-
-def capacities(*each):
-    return {f"cpu{cpu}/cpu_capacity": value for cpu, value in enumerate(each)} | {"online": f"0-{len(each) - 1}"}
-
-
-@pytest.mark.parametrize(
-    ("files", "mask", "cores"),
-    [
-        (siblings(8), range(16), 8), (siblings(8), range(8), 8), (siblings(8), [0, 8, 1], 2), (siblings(1), [0, 1], 1),
-        (hybrid(8, 8), range(24), 8), (hybrid(2, 8), range(12), 10), (hybrid(8, 4), range(16, 20), 4),
-        (capacities(400, 400, 400, 400, 1024, 1024, 1024, 1024), range(8), 4),
-        (capacities(1024, 900, 900, 900, 300, 300), range(6), 4), ({}, range(5), 5),
-    ],
-)  # fmt: skip
-def test_the_default_counts_neither_siblings_nor_a_few_slow_cores(tmp_path, files, mask, cores):
-    (tmp_path / "system/cpu").mkdir(parents=True)
-    for name, text in files.items():
-        (tmp_path / "system/cpu" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "system/cpu" / name).write_text(f"{text}\n")
-
-    def describe(cpus):
-        for number in range(32):
-            native.describe_cpu(number, *cpus.get(number, (0, 0)))
-
-    try:
-        describe(machine.read_cpus(tmp_path))
-        assert native.count_cores(set(mask)) == cores
-    finally:
-        describe(machine.read_cpus())

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 
 import numpy as np
 
@@ -11,7 +12,15 @@ from fastops._plan.program import Program
 from fastops._run import cache
 from fastops._support import symbolic
 
-LIBC = ctypes.CDLL(None)
+LIBC = None if os.name == "nt" else ctypes.CDLL(None)
+
+
+def forbid(address):
+    page = ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE)
+    if os.name == "nt":
+        assert ctypes.windll.kernel32.VirtualProtect(*page, 1, ctypes.byref(ctypes.c_uint32()))  # PAGE_NOACCESS
+    else:
+        assert LIBC.mprotect(*page, 0) == 0
 
 
 def guarded(nbytes, at_end):
@@ -20,7 +29,7 @@ def guarded(nbytes, at_end):
     block = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
     block[:] = 255
     for offset in 0, mmap.PAGESIZE + size:
-        assert LIBC.mprotect(ctypes.c_void_p(block.ctypes.data + offset), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        forbid(block.ctypes.data + offset)
     return block[mmap.PAGESIZE + (size - nbytes if at_end else 0) :][:nbytes]
 
 

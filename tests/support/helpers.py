@@ -1,5 +1,6 @@
 """Comparisons, awkward arrays, small models and subprocesses that the tests share."""
 
+import contextlib
 import importlib.util
 import itertools
 import linecache
@@ -22,6 +23,8 @@ threaded = pytest.mark.skipif(not native.openmp_version(), reason="built without
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
 PATIENCE = 10 if SANITIZED else 1  # time limits only catch hangs, and sanitizers slow the kernels many times over
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc, affinity masks or Linux's resource limits")
+on_posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, FIFOs, or POSIX's signals or permissions")
+on_windows = pytest.mark.skipif(os.name != "nt", reason="needs Windows")
 
 
 def unavailable(reason):
@@ -35,6 +38,15 @@ def needs(module, in_this_process=True):
     if importlib.util.find_spec(module) is None:
         unavailable(f"needs {module}")
     return importlib.import_module(module) if in_this_process else None
+
+
+def link(path, target):
+    """Windows allows links only with a privilege, and wine pretends to make them."""
+    with contextlib.suppress(OSError):
+        path.symlink_to(target)
+    if os.name == "nt" and not path.is_symlink():
+        pytest.skip("needs symbolic links")
+    assert path.is_symlink()
 
 
 def mpiexec(ranks):
@@ -152,7 +164,7 @@ def run_python(code, *, env=None, launcher=(), check=True, timeout=180):
     """Runs code in a new interpreter that can import this module. A value of None in `env` removes the variable."""
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests/support"), **(env or {})}
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "script.py").write_text(textwrap.dedent(code))
+        Path(folder, "script.py").write_text(textwrap.dedent(code), encoding="utf-8")
         result = subprocess.run(
             [*launcher, sys.executable, "script.py"], cwd=folder, capture_output=True, text=True,
             timeout=timeout * PATIENCE, env={name: value for name, value in environment.items() if value is not None},

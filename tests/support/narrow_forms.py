@@ -1,10 +1,9 @@
 """The narrow forms for tests: natively where this CPU has them, and else built against emulated.h.
 
-FASTOPS_EMULATE=1 emulates them all. NEON's is only run natively, or under qemu by .ci/portability.
+FASTOPS_EMULATE=1 emulates them all. NEON's are only run natively, or under qemu by .ci/portability.
 """
 
 import ctypes
-import fcntl
 import os
 import shutil
 import subprocess
@@ -14,6 +13,7 @@ from pathlib import Path
 from helpers import ROOT, unavailable
 
 from fastops._plan import forms
+from fastops._support import system
 
 EMULATED_BYTES = {"avx512_vnni": 64, "avx512_int8": 64, "avx512_bf16": 64, "avx_vnni": 32, "avx2_int8": 32}
 INT16 = {"avx512_int16": "avx512_int8", "avx2_int16": "avx2_int8"}  # each with the form that it works beside
@@ -32,8 +32,7 @@ def find(name, folder):
     if not (shutil.which("gcc") and Path("/usr/include/simde").exists()):
         unavailable(f"needs a CPU with {name}, or gcc and libsimde-dev")
     library = folder / f"{name}.so"
-    with open(folder / f"{name}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with system.alone_in(folder):
         if not library.exists():
             defines = dict(
                 VECTOR_BYTES=EMULATED_BYTES[name], SIMDE_NO_INLINE=1, FO_REAL_BITS=32, FO_TABLE="table",

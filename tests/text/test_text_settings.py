@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from checkpoints import FAMILIES, MINILM, PAIRS, TEXTS, add_modules, by_transformers, edit, from_hub, write_tiny
-from helpers import assert_close, needs, run_python
+from helpers import assert_close, link, needs, on_posix, run_python
 
 import fastops as fo
+from fastops._support import system
 
 needs("tokenizers")
 from fastops import text  # noqa: E402
@@ -170,7 +171,7 @@ def test_offline_a_cache_without_modules_json_is_not_trusted(tmp_path):
     shutil.copytree(cached.parents[1] / "refs", snapshot.parents[1] / "refs")
     snapshot.mkdir(parents=True)
     for name in "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json":
-        (snapshot / name).symlink_to(cached / name)
+        link(snapshot / name, cached / name)
     code = f"from fastops import text; print(text.freeze({MINILM!r}).max_length)"
     result = run_python(code, env={"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}, check=False)
     assert "whether" in result.stderr and "modules.json" in result.stderr
@@ -207,7 +208,7 @@ def test_saving_replaces_links_and_shards(folder, tmp_path):
     needs("transformers").AutoModel.from_pretrained(folder).save_pretrained(folder, max_shard_size="10KB")
     linked.mkdir()
     for path in folder.iterdir():
-        (linked / path.name).symlink_to(os.path.relpath(path, linked))
+        link(linked / path.name, os.path.relpath(path, linked))
     before = contents(folder)
     model.norm.bias.data += 1
     model.save_pretrained(linked)
@@ -216,6 +217,22 @@ def test_saving_replaces_links_and_shards(folder, tmp_path):
     np.testing.assert_array_equal(text.freeze(linked)(TEXTS), text.freeze(model)(TEXTS))
 
 
+def test_a_save_without_links_that_was_killed_is_finished_by_the_next_load(originals, folder, tmp_path, monkeypatch):
+    new, replace = text.load(originals["Roberta"]), os.replace
+
+    def killing(source, target):
+        if target == folder / "config.json":
+            shutil.copytree(folder, tmp_path / "killed")
+        replace(source, target)
+
+    monkeypatch.setattr(system, "RENAMES_LINKS", False), monkeypatch.setattr(os, "replace", killing)
+    new.save_pretrained(folder)
+    assert not (tmp_path / "killed/config.json").exists()
+    np.testing.assert_array_equal(text.freeze(tmp_path / "killed")(TEXTS), text.freeze(new)(TEXTS))
+    assert contents(tmp_path / "killed") == contents(folder)
+
+
+@on_posix
 @pytest.mark.parametrize("killed", [False, True])
 def test_an_interrupted_save_leaves_the_old_checkpoint_or_the_new(originals, folder, tmp_path, monkeypatch, killed):
     """A kill is a copy of the folder as it is before each change of a name."""

@@ -2,13 +2,14 @@
 
 import os
 from math import prod
+from pathlib import Path
 
 import numpy as np
 import onnx
 
-from fastops._core import native
 from fastops._disk.source import Source
 from fastops._graph.schema import MOST_AXES
+from fastops._support import checks
 from fastops._support.arrays import aligned_empty
 from fastops._support.symbolic import ceil_div
 from fastops.files.onnx.elements import DTYPES, STRING
@@ -51,12 +52,14 @@ class ArrayReader:
         location, offset = entries["location"], int(entries.get("offset", 0))
         if self._path is None:
             raise ValueError(f"its weight file {location!r} cannot be found from bytes; pass the model's path")
+        outside = ValueError(f"its weight file {location!r} lies outside the model's folder")
+        if not checks.stays_inside(location):  # first, since resolving a network path would already reach its server
+            raise outside
         folder = os.path.dirname(self._path)
         target = os.path.realpath(os.path.join(folder, location))
         homes = os.path.realpath(folder), os.path.dirname(os.path.realpath(self._path))
-        inside = any(os.path.commonpath([home, target]) == home for home in homes)
-        if os.path.isabs(location) or os.pardir in location.split("/") or not inside:
-            raise ValueError(f"its weight file {location!r} lies outside the model's folder")
+        if not any(map(Path(target).is_relative_to, homes)):
+            raise outside
         if not os.path.isfile(target):
             raise ValueError(f"its weight file {location!r} is missing")
         if not 0 <= offset <= os.path.getsize(target) - nbytes or int(entries.get("length", nbytes)) != nbytes:
@@ -75,5 +78,5 @@ def _bytes_of(element: int, shape: tuple[int, ...]) -> int:
 
 def _read(file: Source, span: range) -> np.ndarray:
     raw = aligned_empty((len(span),), np.dtype(np.uint8)).view()
-    native.read(file.fileno(), span.start, len(span), raw, None)
+    file.read_span(span, raw)
     return raw

@@ -47,13 +47,13 @@ def _merging(
 
 
 def _merge(file: Source, span: range, message: Message) -> None:
-    message.MergeFromString(os.pread(file.fileno(), len(span), span.start))
+    message.MergeFromString(file.bytes_at(span.start, len(span)))
 
 
 def _fields(file: Source, span: range) -> Iterator[Field]:
     start = span.start
     while start < span.stop:
-        head = iter(os.pread(file.fileno(), 20, start))
+        head = iter(file.bytes_at(start, 20))
         tag, length = _varint(head)
         number, kind, first = tag >> 3, tag & 7, start + length
         if kind in FIXED_BYTES:

@@ -4,6 +4,8 @@
 
 #include <string.h>
 
+#include "fastops/system.h"
+
 #define POLYNOMIAL 0x82f63b78u
 #define STREAMS 8       // the instruction takes three cycles, and some cores start three in each
 #define FEWEST_WORDS 64 // of a stream, to repay the joining
@@ -49,11 +51,8 @@ static int finds_instruction(void) {
     unsigned a, b, c, d;
     return __get_cpuid(1, &a, &b, &c, &d) && c & bit_SSE4_2;
 }
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-static int finds_instruction(void) { return getauxval(AT_HWCAP) >> 7 & 1; } // HWCAP_CRC32
-#elif defined(__aarch64__) && defined(__ARM_FEATURE_CRC32)
-static int finds_instruction(void) { return 1; }
+#elif defined(__aarch64__)
+static int finds_instruction(void) { return fo_arm_has(FO_ARM_CRC32); }
 #else
 static int finds_instruction(void) { return 0; }
 #endif

@@ -1,6 +1,7 @@
 // Loops and calls of the host. Each stretch of kernels between them is a pipeline of its own, so no thread of
 // a team ever has to follow a decision. fastops/_plan/control.py writes these primitives.
 #include "fastops/stream.h"
+#include "fastops/system.h"
 
 #include <stddef.h>
 

@@ -1,5 +1,6 @@
 // Which of the built instruction sets and narrow forms this machine can run. Compiled for the baseline, like
 // all of this folder.
+#include "fastops/system.h"
 #include "fastops/table.h"
 
 #define OPTIONAL static __attribute__((unused)) // the compiler may lack the form that needs it
@@ -43,11 +44,13 @@ OPTIONAL int has_avx512_vnni(void) { return has_avx512() && has_bit(0, ECX, 11);
 OPTIONAL int has_avx_vnni(void) { return has_avx2() && has_bit(1, EAX, 4); }
 OPTIONAL int has_avx512_bf16(void) { return has_avx512() && has_bit(1, EAX, 5); }
 
-// Intel's cores run vdpbf16ps no faster than the multiply-adds that it stands for.
-OPTIONAL int is_amd(void) {
+static int is_from(unsigned wanted) {
     unsigned vendor = 0;
-    return __get_cpuid_max(0, &vendor) && vendor == signature_AMD_ebx;
+    return __get_cpuid_max(0, &vendor) && vendor == wanted;
 }
+
+// Intel's cores run vdpbf16ps no faster than the multiply-adds that it stands for.
+OPTIONAL int is_amd(void) { return is_from(signature_AMD_ebx); }
 
 // Before Zen 3, which brought VAES, AMD's cores run vpmaddwd at half the rate of their multiply-adds.
 OPTIONAL int multiplies_int16_fast(void) { return !is_amd() || has_bit(0, ECX, 9); }
@@ -55,17 +58,23 @@ OPTIONAL int multiplies_int16_fast(void) { return !is_amd() || has_bit(0, ECX, 9
 extern const fo_table fo_avx512_vnni, fo_avx512_int8, fo_avx512_int16, fo_avx512_bf16, fo_avx_vnni,
     fo_avx2_int8, fo_avx2_int16;
 #elif defined(__aarch64__)
-extern const fo_table fo_neon_32, fo_neon_64, fo_neon_dot;
+extern const fo_table fo_neon_32, fo_neon_64, fo_neon_i8mm, fo_neon_dot, fo_neon_bf16;
 
-#ifdef __linux__
-#include <sys/auxv.h>
-OPTIONAL int has_neon_dot(void) { return getauxval(AT_HWCAP) >> 20 & 1; } // HWCAP_ASIMDDP
-#elif defined(__ARM_FEATURE_DOTPROD)
-#define has_neon_dot always
+OPTIONAL int has_neon_dot(void) { return fo_arm_has(FO_ARM_DOT); }
+OPTIONAL int has_neon_i8mm(void) { return has_neon_dot() && fo_arm_has(FO_ARM_I8MM); }
+OPTIONAL int has_neon_bf16(void) { return fo_arm_has(FO_ARM_BF16); }
+
+// Apple's cores get no more done with the matrix instructions than with the dot product, or with floats.
+OPTIONAL int multiplies_squares_fast(void) { return !fo_arm_is_apple(); }
+#endif
+
+int fo_is_early_intel(void) {
+#if defined(__x86_64__)
+    return is_from(signature_INTEL_ebx) && !has_bit(0, ECX, 8); // Ice Lake brought GFNI
 #else
-OPTIONAL int has_neon_dot(void) { return 0; }
+    return 0;
 #endif
-#endif
+}
 
 const fo_isa fo_isas[] = {
 #if defined(__x86_64__)
@@ -101,8 +110,14 @@ const fo_form fo_forms[] = {
 #ifdef FO_HAS_AVX2_INT16
     {"avx2_int16", "avx2", "int16", has_avx2, multiplies_int16_fast, &fo_avx2_int16},
 #endif
+#ifdef FO_HAS_NEON_I8MM
+    {"neon_i8mm", "neon", "int8", has_neon_i8mm, multiplies_squares_fast, &fo_neon_i8mm},
+#endif
 #ifdef FO_HAS_NEON_DOT
     {"neon_dot", "neon", "int8", has_neon_dot, always, &fo_neon_dot},
+#endif
+#ifdef FO_HAS_NEON_BF16
+    {"neon_bf16", "neon", "bfloat16", has_neon_bf16, multiplies_squares_fast, &fo_neon_bf16},
 #endif
     {.name = NULL},
 };

@@ -3,7 +3,8 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
+
+#include "fastops/system.h"
 
 #define LINE 64
 #define HUGE_PAGE ((uintptr_t)2 << 20)
@@ -32,21 +33,17 @@ static size_t cached_blocks, cached_bytes;
 static header *spare;
 static size_t last_too_large;
 
-// Advises the system of the whole huge pages in a block.
-static void advise(void *block, size_t bytes, int advice) {
-    const size_t skipped = -(uintptr_t)block % HUGE_PAGE;
-    if (bytes >= 2 * HUGE_PAGE)
-        madvise((char *)block + skipped, (bytes - skipped) / HUGE_PAGE * HUGE_PAGE, advice);
+// The whole huge pages of a block that is at least two long.
+static void *first_page(void *block) { return (char *)block + -(uintptr_t)block % HUGE_PAGE; }
+static size_t page_bytes(void *block, size_t bytes) {
+    return (bytes - -(uintptr_t)block % HUGE_PAGE) / HUGE_PAGE * HUGE_PAGE;
 }
 
 static int keep_as_spare(header *h) {
     const int repeated = h->bytes == last_too_large;
     last_too_large = h->bytes;
     if (spare || !repeated || h->bytes > SPARE_BYTES) return 0;
-#ifdef MADV_FREE
-    advise(h + 1, h->bytes, MADV_FREE);
-    spare = h;
-#endif
+    if (fo_offer_pages(first_page(h + 1), page_bytes(h + 1, h->bytes))) spare = h;
     return spare != NULL;
 }
 
@@ -80,9 +77,7 @@ void *fo_allocate(size_t bytes) {
     char *block = origin + sizeof(header);
     block += -(uintptr_t)block % LINE;
     ((header *)block)[-1] = (header){origin, bytes};
-#ifdef MADV_HUGEPAGE
-    advise(block, bytes, MADV_HUGEPAGE);
-#endif
+    if (bytes >= 2 * HUGE_PAGE) fo_prefer_huge_pages(first_page(block), page_bytes(block, bytes));
     return block;
 }
 

@@ -1,15 +1,7 @@
-#define _POSIX_C_SOURCE 200809L // for clock_gettime
 #include "fastops/pace.h"
 
 #include <math.h>
 #include <stdatomic.h>
-#include <time.h>
-
-double fo_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
 
 // The team banks what its regions gain over one thread. When losses empty the account it is halved, for a
 // rest of several times the debt, so that trying again costs little. It doubles again after each such rest.

@@ -1,28 +1,27 @@
 // Copying from the page cache is bound by one core, and so are a new array's page faults. So threads share a
 // read.
-#define _DEFAULT_SOURCE
 #include "fastops/reading.h"
 
 #include <errno.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "fastops/checksum.h"
+#include "fastops/system.h"
 #include "fastops/team.h"
 
 #define PIECE_BYTES (256 << 10) // it stays in L2
 #define LEAST_SHARE (512 << 10) // bytes for which a thread is worth waking
 #define MOST_SHARES 8
 
-static int read_share(int file, int64_t start, size_t count, char *target, char *scratch,
+static int read_share(intptr_t file, int64_t start, size_t count, char *target, char *scratch,
                       uint32_t *checksum) {
     int error = 0;
     for (size_t done = 0; done < count && !error;) {
         char *piece = target ? target + done : scratch;
-        ssize_t got =
-            pread(file, piece, count - done < PIECE_BYTES ? count - done : PIECE_BYTES, start + done);
+        const int64_t got =
+            fo_read_at(file, piece, count - done < PIECE_BYTES ? count - done : PIECE_BYTES, start + done);
         if (got <= 0) {
-            error = got == 0 ? FO_TRUNCATED : errno == EINTR ? 0 : errno;
+            error = got == 0 ? FO_TRUNCATED : got == -EINTR ? 0 : (int)-got;
             continue;
         }
         if (checksum) *checksum = fo_checksum(*checksum, piece, got);
@@ -31,7 +30,7 @@ static int read_share(int file, int64_t start, size_t count, char *target, char 
     return error;
 }
 
-int fo_read(int file, int64_t start, size_t count, void *target, uint32_t *checksum, int threads) {
+int fo_read(intptr_t file, int64_t start, size_t count, void *target, uint32_t *checksum, int threads) {
     size_t shares = threads < MOST_SHARES ? threads : MOST_SHARES;
     if (shares > count / LEAST_SHARE) shares = count / LEAST_SHARE;
     if (shares <= 1 && target) return read_share(file, start, count, target, NULL, checksum);

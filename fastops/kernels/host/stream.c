@@ -6,9 +6,9 @@
 // any team completes. benchmarks/simulator.py follows the same rules.
 #include "fastops/stream.h"
 #include "fastops/simd/control.h"
+#include "fastops/system.h"
 #include "fastops/team.h"
 
-#include <sched.h>
 #include <stdatomic.h>
 #ifdef _OPENMP
 #include <omp.h>
@@ -166,7 +166,7 @@ static double share(const worker *w, const wave *v, int stride) {
             spin_pause(), spins++;
         } else {
             if (since == 0) since = fo_now();
-            sched_yield();
+            fo_yield();
         }
     }
     return since == 0 ? 0 : fo_now() - since;

@@ -1,9 +1,7 @@
-#define _GNU_SOURCE // for sched_getaffinity
 #include "fastops/team.h"
 #include "fastops/stream.h"
 
-#include <pthread.h>
-#include <sched.h>
+#include <string.h>
 
 // libgomp ends the threads that a smaller region leaves out, and starting one again costs as much as waking
 // it some dozens of times. So a region keeps the size of the last until so many in a row have wanted less.
@@ -46,19 +44,18 @@ static void before_fork(void) {
 }
 
 static int usable_cores(void) {
-    int cpus[FO_MAX_CPUS],
-        count = fo_bound_cpus(cpus, FO_MAX_CPUS); // a bound caller's mask is only its place
-#ifdef CPU_COUNT
-    static cpu_set_t counted;
-    cpu_set_t mask;
-    if (!count && sched_getaffinity(0, sizeof mask, &mask) == 0) {
-        if (CPU_EQUAL(&mask, &counted)) return cores;
-        counted = mask;
-        for (int cpu = 0; cpu < FO_MAX_CPUS; cpu++)
-            if (CPU_ISSET(cpu, &mask)) cpus[count++] = cpu;
+    static int counted[FO_MAX_CPUS], counted_count;
+    int cpus[FO_MAX_CPUS];
+    int count = fo_bound_cpus(cpus, FO_MAX_CPUS); // a bound caller's mask is only its place
+    if (!count) count = fo_affinity(cpus);
+    if (!count) {
+        count = omp_get_num_procs();
+        for (int cpu = 0; cpu < count && cpu < FO_MAX_CPUS; cpu++) cpus[cpu] = cpu;
     }
-#endif
-    return count && count <= FO_MAX_CPUS ? fo_count_cores(cpus, count) : omp_get_num_procs();
+    if (count > FO_MAX_CPUS) return omp_get_num_procs();
+    if (count == counted_count && !memcmp(cpus, counted, count * sizeof *cpus)) return cores;
+    memcpy(counted, cpus, count * sizeof *cpus), counted_count = count;
+    return fo_count_cores(cpus, count);
 }
 
 int fo_openmp_version(void) { return _OPENMP; }
@@ -66,7 +63,7 @@ int fo_openmp_version(void) { return _OPENMP; }
 void fo_team_init(int requested, int quota) {
     chosen = requested, quota_cores = quota;
     openmp_default = requested ? requested : omp_get_num_procs();
-    pthread_atfork(before_fork, NULL, NULL);
+    fo_at_fork(before_fork, NULL);
 }
 
 void fo_team_set_size(int threads) {
