@@ -159,6 +159,35 @@ INLINE void take_step(const int ROWS, const int VECTORS, const int PAIRS, vec su
     }
 }
 
+#if TAKES_SQUARES
+// Takes `count` steps, a multiple of four. Meanwhile rows 2i and 2i + 1 of `sum` hold the left and the right
+// square of those rows. An odd last row is its own partner.
+INLINE void take_square_steps(const int ROWS, const int VECTORS, vec sum[][TILE_VECTORS], const word **a,
+                              const dim *step, dim count, const word *b, dim b_step) {
+    FOR_UNROLLED (i, (ROWS + 1) / 2) {
+        FOR_UNROLLED (j, VECTORS) {
+            if (2 * i + 1 == ROWS) sum[ROWS][j] = vzero();
+            vswap_halves(&sum[2 * i][j], &sum[2 * i + 1][j]);
+        }
+    }
+    for (const dim *end = step + count; step != end; step += 2, b += 2 * b_step) {
+        vec columns[TILE_VECTORS][2];
+        FOR_UNROLLED (j, VECTORS)
+            vtwo_columns(columns[j], vload(b + j * LANES), vload(b + b_step + j * LANES));
+        FOR_UNROLLED (i, (ROWS + 1) / 2) {
+            const vec rows = vtwo_rows(a[2 * i] + *step, a[min_dim(2 * i + 1, ROWS - 1)] + *step);
+            FOR_UNROLLED (j, VECTORS) {
+                FOR_UNROLLED (half, 2)
+                    sum[2 * i + half][j] = vsquare_products(rows, columns[j][half], sum[2 * i + half][j]);
+            }
+        }
+    }
+    FOR_UNROLLED (i, (ROWS + 1) / 2) {
+        FOR_UNROLLED (j, VECTORS) vswap_halves(&sum[2 * i][j], &sum[2 * i + 1][j]);
+    }
+}
+#endif
+
 // ROWS x VECTORS sums in registers, starting at `row` and at column `column` of C.
 INLINE void tile(const int ROWS, const int VECTORS, const int PAIRS, product *p, dim row, const word *b,
                  dim column, dim columns) {
@@ -193,6 +222,13 @@ INLINE void tile(const int ROWS, const int VECTORS, const int PAIRS, product *p,
                               b + k * GROUP_WORDS * VECTORS * LANES, VECTORS * LANES);
             }
         }
+#if TAKES_SQUARES
+        if (ROWS > 1 && p->in_fours) {
+            const dim count = (pause - step) / 4 * 4;
+            take_square_steps(ROWS, VECTORS, sum, a, step, count, b, b_step);
+            step += count, b += count * b_step;
+        }
+#endif
         for (; step != pause; step += GROUP_WORDS, b += GROUP_WORDS * b_step)
             take_step(ROWS, VECTORS, PAIRS, sum, a, *step, b, b_step);
         if (step == rest.end && rest.runs) {

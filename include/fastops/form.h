@@ -11,7 +11,8 @@
 //   TILE_ROWS_1..4               anew, if it needs more registers than a multiply-add
 //
 // Integer sums are int32 in a `vec`'s bits. For int8, A's bytes count from LOWEST_BYTE, and B's are signed.
-// bfloat16 adds its packers, vround_neighbours and vround_pairs.
+// bfloat16 adds its packers, vround_neighbours and vround_pairs. One that TAKES_SQUARES adds vsquare_products
+// and what forms/neon_squares.h has.
 #ifndef FASTOPS_FORM_H
 #define FASTOPS_FORM_H
 
@@ -45,6 +46,9 @@ INLINE vec vadd_to(vec sum, vec x) {
 INLINE vec vproducts(const vec *a, const vec *b, vec sum) { return vaccumulate(*a, *b, sum); }
 #endif
 
+#ifndef TAKES_SQUARES
+#define TAKES_SQUARES 0
+#endif
 #ifndef IS_INT16
 #define IS_INT16 0
 #endif

@@ -3,6 +3,8 @@
 #define GROUP_WORDS 1
 #define LOWEST_BYTE (-128)
 
+// Assembly, since GCC copies every sum to cast it. All lanes of A's vector are alike, so the first will do.
 INLINE vec vproducts(const vec *a, const vec *b, vec sum) {
-    return (vec)vdotq_s32((int32x4_t)sum, (int8x16_t)*a, (int8x16_t)*b);
+    __asm__("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(*b), "w"((*a)[0]));
+    return sum;
 }
