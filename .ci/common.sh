@@ -21,3 +21,20 @@ fresh_environment() {
     export PATH="$work/$1/bin:$PATH"
     hash -r
 }
+
+# conda_packages NAME [OPTION | PACKAGE ...]: installs from conda-forge into $work/NAME.
+conda_packages() {
+    command -v micromamba >/dev/null || { echo "needs micromamba on the path" >&2 && return 1; }
+    micromamba create -y -q -p "$work/$1" -c conda-forge "${@:2}" >/dev/null
+}
+
+# build_wheel NAME: builds from the sdist, so that nothing of another target's is left about, and sets `wheel`.
+build_wheel() {
+    python -m build --outdir "$work/$1" . >"$work/$1.log" 2>&1 || { tail -40 "$work/$1.log" && return 1; }
+    wheel=$(echo "$work/$1"/*.whl)
+}
+
+is_small_enough() {
+    ls -l "$1"
+    [ "$(stat -c %s "$1")" -lt 4000000 ]
+}
