@@ -9,7 +9,7 @@ set_up_apple_clang() {
     local libc
     libc=$(python -c 'import ziglang; print(ziglang.__path__[0])')/lib/libc
     mkdir -p "$work/sdk/usr/lib" "$work/bin"
-    ln -s "$libc"/include/any-darwin-any "$work/sdk/usr/include"
+    ln -s "$libc"/include/any-macos-any "$work/sdk/usr/include"
     for name in libSystem libm; do ln -s "$libc/darwin/libSystem.tbd" "$work/sdk/usr/lib/$name.tbd"; done
     ln -s "$(llvm-config --bindir)/llvm-install-name-tool" "$work/bin/install_name_tool"
     cat >"$work/bin/apple-clang" <<SH
@@ -41,7 +41,7 @@ link_for_macos() {
 
 check_macos() {
     fresh_environment macos-tools
-    pip install -q build ziglang==0.17.1
+    pip install -q build ziglang==0.15.2 # later ones list an architecture that this linker does not know
     set_up_apple_clang
 
     step "macOS: with libomp"
