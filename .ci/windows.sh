@@ -1,28 +1,31 @@
 # Cross-builds the wheel for Windows, and tests it in a Windows Python under wine. It needs x86-64.
 
-# Sets `windows` to a command that runs that Python, which has the test suite's packages and PyTorch.
+# Sets `windows` to a command that runs that Python, which has the test suite's packages, PyTorch and transformers.
 set_up_wine() {
-    system_packages wine wine64
+    system_packages wine wine64 dataset-fashion-mnist
     conda_packages windows-python --platform win-64 python=3.12
     local home=$work/windows-python
     # uv, unlike pip, reads the dependencies' markers as the other system would.
     uv pip install -q --target "$home/Lib/site-packages" --python-platform windows --python-version 3.12 \
-        --only-binary :all: -r pyproject.toml --extra test pip torch==2.13.0
+        --only-binary :all: -r pyproject.toml --extra test pip torch==2.13.0 sentence-transformers transformers
 
     # Wine 8 lacks some of Windows. Microsoft's C library, which conda brings, has the functions that NumPy calls.
     # Intel's OpenMP asks about NUMA unless it binds no threads. Python does without WMI and CopyFile2.
+    # Links are only pretended, and sockets refuse a very long timeout.
     # Packages in Rust want a random number from a DLL that is not there.
     windows=$work/windows
     cat >"$windows" <<SH
 #!/bin/sh
 export WINEPREFIX=$work/wine WINEDEBUG=-all WINEPATH=Z:$home/Library/bin KMP_AFFINITY=disabled
 export WINEDLLOVERRIDES="mscoree,mshtml=;winedbg.exe=d;ucrtbase=n,b"
+export HF_HUB_DISABLE_SYMLINKS=1 HF_HUB_DOWNLOAD_TIMEOUT=900 HF_HUB_ETAG_TIMEOUT=900
 unset PYTHONDONTWRITEBYTECODE
 [ "\$1" = --set-up ] && exec wine winecfg -v win10
 exec wine $home/python.exe "\$@"
 SH
     chmod +x "$windows"
     "$windows" --set-up
+    ln -s /usr "$work/wine/drive_c/usr" # for the data set
     rm "$home/DLLs/_wmi.pyd"
     printf 'import _winapi\ndel _winapi.CopyFile2\n' >"$home/Lib/sitecustomize.py"
     "$mingw-gcc" -shared -x c - -o "$work/wine/drive_c/windows/system32/bcryptprimitives.dll" -lbcrypt <<'C'
@@ -66,7 +69,8 @@ check_windows() {
     python "$exchange" read "$work/from-windows"
 
     step "Windows: the tests, and what they skip"
-    on_windows -m pytest -q -n 2 -p no:cacheprovider "Z:$checkout/tests"
+    echo "Left out: convolutions against PyTorch, whose own backward crashes under wine, with no fastops in the process."
+    on_windows -m pytest -q -n 2 -p no:cacheprovider "Z:$checkout/tests" -k "not (layers_with_torch and convolutions)"
 
     step "Windows: the speed of training steps"
     python benchmarks/systems.py "$windows" 2> >(cat >&2)

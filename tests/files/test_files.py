@@ -31,9 +31,7 @@ def trained():
     return model, members
 
 
-NOT_TEXT = pytest.param(
-    os.fsdecode(b"\xff"), marks=pytest.mark.skipif(sys.platform == "darwin", reason="APFS refuses it")
-)
+NOT_TEXT = pytest.param("\udcff", marks=pytest.mark.skipif(sys.platform != "linux", reason="names must be text there"))
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "mödel 模型 %s.", "x" * 255, "model.json", NOT_TEXT])

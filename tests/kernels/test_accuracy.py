@@ -26,7 +26,13 @@ def worst_ulps(actual, exact):
     return (np.abs(actual - exact)[normal] / np.spacing(np.abs(exact[normal]).astype(actual.dtype))).max()
 
 
+def needs_a_wider_oracle(dtype):
+    if np.finfo(WIDE).eps == np.finfo(dtype).eps:
+        pytest.skip("needs a long double that is wider than float64")
+
+
 def test_softplus_and_its_gradient_are_within_4_ulp(isa, dtype):
+    needs_a_wider_oracle(dtype)
     x = samples(dtype)
     assert worst_ulps(fo.softplus(x), np.log1p(np.exp(x.astype(WIDE)))) <= 4
     assert worst_ulps(fo.softplus_grad(np.ones_like(x), x), 1 / (1 + np.exp(-x.astype(WIDE)))) <= 4
@@ -112,6 +118,7 @@ def test_gelu_keeps_its_precision_in_the_tail(isa, dtype):
 
 @pytest.mark.parametrize("beta", [0.3, 3.0, -7.0])
 def test_any_beta_keeps_the_tail(isa, dtype, beta):
+    needs_a_wider_oracle(dtype)
     x = (np.linspace(-80, 80, 2001) / beta).astype(dtype)
     exact = np.log1p(np.exp(x.astype(WIDE) * beta)) / beta
     assert worst_ulps(fo.softplus(x, beta), exact) <= (72 if isa == "generic" else 6)  # generic has no exact product

@@ -67,6 +67,7 @@ def test_the_array_api_standard(name):
 
 
 def test_what_the_manual_lists_is_refused():
-    table = (ROOT / "docs/tracing.md").read_text().partition("| Kind | Functions |")[2].partition("| Instead of")[0]
+    page = (ROOT / "docs/tracing.md").read_text(encoding="utf-8")
+    table = page.partition("| Kind | Functions |")[2].partition("| Instead of")[0]
     names = " ".join(each for each in table.split("`")[1::2] if " " in each).split()
     assert len(names) > 50 and not [name for name in names if traced.rule_for(attrgetter(name)(np))]
