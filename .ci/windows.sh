@@ -60,7 +60,7 @@ check_windows() {
     step "Windows: digits, and files from and to Linux"
     on_windows -c "import fastops; fastops.show_config()" | tee "$work/config"
     grep -q "forms built: avx512_vnni, avx512_int8, avx512_int16, avx512_bf16, avx_vnni, avx2_int8, avx2_int16" "$work/config"
-    on_windows "Z:$checkout/examples/digits.py" | tail -2
+    on_windows "Z:$checkout/examples/digits.py" | grep "held-out accuracy"
     pip install -q ".[onnx,sklearn]" matplotlib pytest
     local exchange=$checkout/tests/support/exchange.py
     python "$exchange" write "$work/from-linux"

@@ -27,13 +27,16 @@ jobs:
 
       # Homebrew's libomp runs only on the macOS that it was built for, and conda-forge's from 11 on.
       - if: runner.os == 'macOS'
+        id: libomp
         uses: mamba-org/setup-micromamba@v2
         with:
           environment-name: libomp
           create-args: -c conda-forge llvm-openmp
           init-shell: none
       - if: runner.os == 'macOS'
-        run: echo "FASTOPS_LIBOMP=$MAMBA_ROOT_PREFIX/envs/libomp" >>"$GITHUB_ENV"
+        env:
+          LIBOMP: ${{ steps.libomp.outputs.environment-path }}
+        run: echo "FASTOPS_LIBOMP=$LIBOMP" >>"$GITHUB_ENV"
 
       - if: runner.os == 'Windows'
         id: msys2
