@@ -37,8 +37,8 @@ __declspec(dllexport) BOOL ProcessPrng(BYTE *bytes, SIZE_T count) {
 C
 }
 
-# Python under wine starts only if its streams are pipes.
-on_windows() { (cd "$work" && true | "$windows" "$@" 2>&1 | cat); }
+# Python under wine starts only if its streams are pipes, and hangs after a crash.
+on_windows() { (cd "$work" && true | timeout 2h "$windows" "$@" 2>&1 | cat); }
 
 check_windows() {
     fresh_environment windows-tools
@@ -69,8 +69,8 @@ check_windows() {
     python "$exchange" read "$work/from-windows"
 
     step "Windows: the tests, and what they skip"
-    echo "Left out: convolutions against PyTorch, whose own backward crashes under wine, with no fastops in the process."
-    on_windows -m pytest -q -n 2 -p no:cacheprovider "Z:$checkout/tests" -k "not (layers_with_torch and convolutions)"
+    echo "Left out: test_layers_with_torch.py. On its shapes PyTorch crashes under wine, with no fastops in the process too."
+    on_windows -m pytest -q -n 2 -p no:cacheprovider "Z:$checkout/tests" --ignore-glob "*test_layers_with_torch.py"
 
     step "Windows: the speed of training steps"
     python benchmarks/systems.py "$windows" 2> >(cat >&2)
