@@ -82,14 +82,26 @@ def speed_table(title: str, results: list[Result], peak_flops: float, peak_bytes
     return markdown(title, [header[i] for i in used], [[row[i] for i in used] for row in rows], note)
 
 
-def chart(results: Sequence[Result], title: str, path: Path) -> None:
+def ratios_in(folder: Path) -> dict[str, list[float]]:
+    """By their titles, the ratios of every table that a run has left there."""
+    tables: dict[str, list[float]] = {}
+    for path in sorted(folder.glob("*.md")):
+        for section in path.read_text(encoding="utf-8").split("### ")[1:]:
+            title, *lines = section.splitlines()
+            header, _, *rows = [[cell.strip() for cell in line.split("|")] for line in lines if line.startswith("|")]
+            if "Ratio" in header:
+                cells = [row[header.index("Ratio")] for row in rows]
+                tables.setdefault(title, []).extend(float(cell) for cell in cells if cell)
+    return {title: ratios for title, ratios in tables.items() if ratios}
+
+
+def chart(tables: dict[str, list[float]], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    tables = by_table([result for result in results if result.rival])
-    figure = Figure(figsize=(9, 1.4 + 0.36 * len(tables)), layout="constrained")
+    figure = Figure(figsize=(9, 1.4 + 0.3 * len(tables)), layout="constrained")
     axes = figure.subplots()
-    for row, members in enumerate(tables.values()):
-        ratios, first = [result.ratio for result in members], row == 0
+    for row, ratios in enumerate(tables.values()):
+        first = row == 0
         axes.plot(ratios, [row] * len(ratios), "o", color="tab:blue", alpha=0.45, label="one case" if first else None)
         mean = statistics.geometric_mean(ratios)
         axes.plot(

@@ -1,4 +1,4 @@
-"""Times fastops beside its peers, and writes a table and a chart. docs/performance.md gives the method."""
+"""Times fastops beside its peers, and writes a page for each suite and a chart. docs/performance.md gives the method."""
 
 import argparse
 import dataclasses
@@ -57,7 +57,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0, help=f"of the shapes in jobs, {', '.join(SWEEPS)}")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.1, help="of one library's turn in a round")
-    parser.add_argument("--output", type=Path, default=Path("results"), help="a folder for the table and the chart")
+    parser.add_argument("--output", type=Path, default=Path("results"), help="for a page a suite, and a chart of all")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(suites):
         parser.error(f"unknown suites {sorted(unknown)}; choose from {suites}")
@@ -88,14 +88,6 @@ def main() -> None:
     from worker import Worker
 
     suites = cases.SUITES | cases.sweep_suites(arguments.seed)
-    chosen = [
-        dataclasses.replace(case, dtype=arguments.dtype)
-        for suite in arguments.suites
-        for case in suites.get(suite, [])
-        if re.search(arguments.match, case.name)
-    ]
-    if arguments.precision:
-        chosen = cases.allowing(arguments.precision, [case for case in chosen if not case.precision])
     limits = peaks.Peaks(arguments.dtype)
     with ExitStack() as stack:
         workers = {}
@@ -103,28 +95,28 @@ def main() -> None:
             workers[library] = Worker(library, arguments.threads)
             stack.callback(workers[library].close)
         stack.callback((plain := Worker("fastops", arguments.threads)).close)
-        results, disagreements = [], []
-        for case in tqdm(chosen, unit="case", disable=not chosen):
-            try:
-                results.append(
-                    compare.measure(case, {**workers, "float32": plain}, arguments.rounds, arguments.seconds)
-                )
-            except AssertionError as disagreement:  # either library may be the one that is wrong
-                tqdm.write(str(disagreement))
-                disagreements.append([f"{case.table}: {case.name}"])
-            limits.update()
-
         model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         machine = f"{model[1] if model else platform.machine()}, {arguments.threads} threads, {arguments.dtype}"
         versions = ", ".join(f"{report.NAMES[name]} {worker.version}" for name, worker in workers.items())
-        sections = [
-            f"{machine}. {versions}.\n"
-            f"Measured peaks: {limits.flops / 1e9:.0f} GFLOP/s and {limits.bytes / 1e9:.0f} GB/s.\n"
-        ]
-        for title, members in report.by_table(results).items():
-            sections.append(report.speed_table(title, members, limits.flops, limits.bytes))
-        if disagreements:
-            sections.append(report.markdown("Not timed", ["Results that disagree"], disagreements))
+        disagreements: list[str] = []
+
+        def speed_tables(suite: str) -> str:
+            chosen = [case for case in suites[suite] if re.search(arguments.match, case.name)]
+            if arguments.precision:
+                chosen = cases.allowing(arguments.precision, [case for case in chosen if not case.precision])
+            results = []
+            for case in tqdm(chosen, suite, unit="case"):
+                case = dataclasses.replace(case, dtype=arguments.dtype)
+                try:
+                    everyone = {**workers, "float32": plain}
+                    results.append(compare.measure(case, everyone, arguments.rounds, arguments.seconds))
+                except AssertionError as disagreement:  # either library may be the one that is wrong
+                    tqdm.write(str(disagreement))
+                    disagreements.append(f"{case.table}: {case.name}")
+                limits.update()
+            tables = report.by_table(results).items()
+            return "\n".join(report.speed_table(*table, limits.flops, limits.bytes) for table in tables)
+
         extras = {
             "jobs": lambda: jobs.table(
                 arguments.peers, arguments.threads, arguments.rounds, arguments.seed, arguments.match
@@ -137,16 +129,18 @@ def main() -> None:
             "guest": guest.table,
             "mpi": ranks.table,
         }
-        wanted = [suite for suite in arguments.suites if suite in extras]
-        sections += [extras[suite]() for suite in tqdm(wanted, unit="suite", disable=not wanted)]
+        arguments.output.mkdir(parents=True, exist_ok=True)
+        for suite in arguments.suites:
+            tables = extras[suite]() if suite in extras else speed_tables(suite)
+            peak = f"Measured peaks: {limits.flops / 1e9:.0f} GFLOP/s and {limits.bytes / 1e9:.0f} GB/s."
+            page = f"{machine}. {versions}.\n{peak}\n\n{tables}"
+            (arguments.output / f"{suite}.md").write_text(page, encoding="utf-8")
+            print(page, flush=True)
 
-    arguments.output.mkdir(parents=True, exist_ok=True)
-    (arguments.output / "benchmarks.md").write_text("\n".join(sections), encoding="utf-8")
-    if any(result.rival for result in results):
-        report.chart(results, machine, arguments.output / "benchmarks.png")
-    print("\n".join(sections))
+    if ratios := report.ratios_in(arguments.output):
+        report.chart(ratios, machine, arguments.output / "benchmarks.png")
     if disagreements:
-        raise SystemExit("Some results disagree; the table 'Not timed' lists them.")
+        raise SystemExit("\n".join(["These were not timed, since their results disagree:", *disagreements]))
 
 
 if __name__ == "__main__":
