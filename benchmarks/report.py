@@ -88,7 +88,9 @@ def ratios_in(folder: Path) -> dict[str, list[float]]:
     for path in sorted(folder.glob("*.md")):
         for section in path.read_text(encoding="utf-8").split("### ")[1:]:
             title, *lines = section.splitlines()
-            header, _, *rows = [[cell.strip() for cell in line.split("|")] for line in lines if line.startswith("|")]
+            header, _, *rows = [
+                [cell.strip(" *") for cell in line.split("|")] for line in lines if line.startswith("|")
+            ]
             if "Ratio" in header:
                 cells = [row[header.index("Ratio")] for row in rows]
                 tables.setdefault(title, []).extend(float(cell) for cell in cells if cell)

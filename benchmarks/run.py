@@ -1,4 +1,4 @@
-"""Times fastops beside its peers, and writes a page for each suite and a chart. docs/performance.md gives the method."""
+"""Times fastops beside its peers, and writes tables and a chart. docs/performance.md gives the method."""
 
 import argparse
 import dataclasses
