@@ -56,7 +56,8 @@ vec probe(const vec *a, const vec *b, vec sum) {
 int main(void) { return 0; }
 """
 # No contraction: a result must not depend on which of two equal code paths the compiler chose to fuse.
-C_FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
+# Python's own flags make integers wrap on Linux and macOS, but not on Windows.
+C_FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fvisibility=hidden"]
 WARNINGS = ["-Wall", "-Wextra", "-Wno-unused-parameter"]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 OPENMP_PROBE = """#include <omp.h>
