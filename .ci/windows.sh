@@ -10,14 +10,16 @@ set_up_wine() {
         --only-binary :all: -r pyproject.toml --extra test pip torch==2.13.0 sentence-transformers transformers
 
     # Wine 8 lacks some of Windows. Microsoft's C library, which conda brings, has the functions that NumPy calls.
+    # Its C++ library must go with it, or each exception in PyTorch or ONNX Runtime damages the heap.
     # Intel's OpenMP asks about NUMA unless it binds no threads. Python does without WMI and CopyFile2.
     # Links are only pretended, and sockets refuse a very long timeout.
     # Packages in Rust want a random number from a DLL that is not there.
+    local cxx=msvcp140,msvcp140_1,msvcp140_2,msvcp140_atomic_wait
     windows=$work/windows
     cat >"$windows" <<SH
 #!/bin/sh
 export WINEPREFIX=$work/wine WINEDEBUG=-all WINEPATH=Z:$home/Library/bin KMP_AFFINITY=disabled
-export WINEDLLOVERRIDES="mscoree,mshtml=;winedbg.exe=d;ucrtbase=n,b"
+export WINEDLLOVERRIDES="mscoree,mshtml=;winedbg.exe=d;ucrtbase,concrt140,vcruntime140,vcruntime140_1,$cxx=n,b"
 export HF_HUB_DISABLE_SYMLINKS=1 HF_HUB_DOWNLOAD_TIMEOUT=900 HF_HUB_ETAG_TIMEOUT=900
 unset PYTHONDONTWRITEBYTECODE
 [ "\$1" = --set-up ] && exec wine winecfg -v win10
@@ -69,8 +71,7 @@ check_windows() {
     python "$exchange" read "$work/from-windows"
 
     step "Windows: the tests, and what they skip"
-    echo "Left out: test_layers_with_torch.py. On its shapes PyTorch crashes under wine, with no fastops in the process too."
-    on_windows -m pytest -q -n 2 -p no:cacheprovider "Z:$checkout/tests" --ignore-glob "*test_layers_with_torch.py"
+    on_windows -m pytest -q -n 2 -p no:cacheprovider "Z:$checkout/tests"
 
     step "Windows: the speed of training steps"
     python benchmarks/systems.py "$windows" 2> >(cat >&2)

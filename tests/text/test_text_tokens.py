@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from checkpoints import FAMILIES, MINILM, PAIRS, TEXTS, edit, from_hub, large, tokens_by_transformers, write_tiny
-from helpers import assert_close, needs
+from helpers import assert_close, needs, unavailable
 
 import fastops as fo
 import fastops.functional as F
@@ -47,6 +47,8 @@ def test_real_checkpoints_match_transformers(name, head):
 @pytest.mark.parametrize("name", [MINILM, "BertModel", "RobertaModel", "XLMRobertaModel"])
 def test_without_the_librarys_offsets_spans_are_the_same(tmp_path, name):
     tokenizer = text.load(from_hub(name) if name == MINILM else write_tiny(tmp_path, name))._tokenizer
+    if not hasattr(tokenizer._encode("a"), "offsets"):
+        unavailable("needs tokenizers 0.23, which has offsets")
     odd = [
         "🙂abc abc ☃,☃ 龘龘 x [UNK] <unk> ## ##a",
         "ﬁne İzmir STRASSE straße ΟΔΟΣ ½ ｆｕｌｌ a\u200bb",
