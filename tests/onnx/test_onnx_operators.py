@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_close, finite_difference, kernels_of, needs
+from helpers import assert_close, finite_difference, kernels_of, needs, needs_skl2onnx
 from onnx_graphs import check, check_calls, normal, onnx, onnxruntime
 
 import fastops as fo
@@ -224,7 +224,7 @@ def test_float16_is_computed_in_float32(write):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("labels", [[3, 7, 11], ["no", "yes", "yes"]], ids=["numbers", "two strings"])
 def test_scikit_learns_pipelines(tmp_path, rng, labels):
-    skl2onnx, pandas = needs("skl2onnx"), needs("pandas")
+    skl2onnx, pandas = needs_skl2onnx(), needs("pandas")
     from sklearn import compose, impute, neural_network, pipeline, preprocessing
 
     table = pandas.DataFrame(dict(zip("abc", normal(3, 60)), town=rng.choice(["Brno", "Kyiv", "Oslo"], 60)))

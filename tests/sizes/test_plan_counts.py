@@ -120,7 +120,7 @@ FREE = {
     "arange": lambda x, n: x + np.arange(1, 2 * n, 2, like=x)[:, None] + np.arange(0.5, n, like=x)[::-1, None],
     "zeros": lambda x, n: np.concatenate([x, np.zeros((n, 8), like=x), np.ones((n, 1), like=x)], 1),
     "full": lambda x, n: np.concatenate([x, np.full((n, 2), n, like=x)], 1),
-    "masks": lambda x, n: (np.tri(n, like=x) - np.eye(n, k=1, like=x) + np.identity(n, like=x)) @ x,
+    "masks": lambda x, n: (np.tril(np.ones((n, n), like=x)) - np.eye(n, k=1, like=x) + np.identity(n, like=x)) @ x,
     "slices": lambda x, n: x[n // 2 :].sum(0) + x[: n - 1].sum(0) + x[n - 1] + x[[0, -1]].sum(0),
     "padding": lambda x, n: np.pad(x, [(n % 3 + 1, n), (0, 0)], "reflect"),
 }  # fmt: skip

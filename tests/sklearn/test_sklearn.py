@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import assert_close, needs, run_python
+from helpers import assert_close, needs, needs_skl2onnx, run_python
 
 import fastops as fo
 
@@ -337,7 +337,7 @@ def test_a_validation_set_of_ones_own():
 
 @pytest.mark.parametrize("imports", ["skl2onnx, fastops.sklearn", "fastops.sklearn, skl2onnx"])
 def test_skl2onnx_converts_them(imports):
-    needs("skl2onnx", in_this_process=False), needs("onnxruntime", in_this_process=False)
+    needs_skl2onnx(), needs("onnxruntime", in_this_process=False)
     run_python(f"""
         import {imports}, numpy as np, onnxruntime
         from fastops.sklearn import MLPClassifier, MLPRegressor

@@ -40,6 +40,14 @@ def needs(module, in_this_process=True):
     return importlib.import_module(module) if in_this_process else None
 
 
+def needs_skl2onnx():
+    """It is sometimes behind scikit-learn, as 1.20 is behind 1.10."""
+    try:
+        return needs("skl2onnx")
+    except ImportError as error:
+        unavailable(f"needs a skl2onnx for this scikit-learn: {error}".partition(" (")[0])
+
+
 def link(path, target):
     """Windows allows links only with a privilege, and wine pretends to make them."""
     with contextlib.suppress(OSError):
