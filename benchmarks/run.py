@@ -98,6 +98,7 @@ def main() -> None:
         model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         machine = f"{model[1] if model else platform.machine()}, {arguments.threads} threads, {arguments.dtype}"
         versions = ", ".join(f"{report.NAMES[name]} {worker.version}" for name, worker in workers.items())
+        everyone = {**workers, "float32": plain}
         disagreements: list[str] = []
 
         def speed_tables(suite: str) -> str:
@@ -108,7 +109,6 @@ def main() -> None:
             for case in tqdm(chosen, suite, unit="case"):
                 case = dataclasses.replace(case, dtype=arguments.dtype)
                 try:
-                    everyone = {**workers, "float32": plain}
                     results.append(compare.measure(case, everyone, arguments.rounds, arguments.seconds))
                 except AssertionError as disagreement:  # either library may be the one that is wrong
                     tqdm.write(str(disagreement))

@@ -1,6 +1,5 @@
 """How much of the machine this process may use."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -12,7 +11,7 @@ TOPOLOGY = system.topology()
 
 def usable_cpus() -> set[int]:
     """When OpenMP binds threads, the affinity mask shrinks to one of its places."""
-    return native.bound_cpus() or native.affinity() or set(range(os.cpu_count() or 1))
+    return native.bound_cpus() or native.affinity() or system.cpus_of(0)
 
 
 @contextmanager

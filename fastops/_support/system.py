@@ -101,7 +101,7 @@ def windows_topology(records: bytes) -> Topology:
 
 
 def cpus_of(pid: int) -> set[int]:
-    """Another process's affinity mask; all CPUs where the system does not say."""
+    """A process's affinity mask, or with 0 our own; all CPUs where the system does not say."""
     if sys.platform == "linux":
         return os.sched_getaffinity(pid)
     return set(range(os.cpu_count() or 1))
@@ -147,8 +147,26 @@ def _numbers(path: Path | str) -> list[int]:
     return [number for ends in ranges for number in range(int(ends[0]), int(ends[-1]) + 1)]
 
 
-# Files and processes. Both branches define the same names.
+# Files and processes.
 
+
+def take_lease(file: FileIO) -> bool:
+    """Makes writers wait in `open`. Linux allows it to a local file's owner, while nobody is writing."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # news of a writer; the usual signal ends the process
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            return True
+    return False
+
+
+def end_lease(file: FileIO) -> None:
+    if sys.platform == "linux":
+        with suppress(OSError):
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+
+
+# Both branches define the same names.
 if sys.platform != "win32":
     import fcntl
 
@@ -163,20 +181,6 @@ if sys.platform != "win32":
     def once_free(action: Callable[[], T]) -> T:
         """Opens or renames a file, which on Windows another program may hold for a moment."""
         return action()
-
-    def take_lease(file: FileIO) -> bool:
-        """Makes writers wait in `open`. Linux allows it to a local file's owner, while nobody is writing."""
-        if sys.platform == "linux":
-            with suppress(OSError):
-                fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # news of a writer; the usual signal ends the process
-                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-                return True
-        return False
-
-    def end_lease(file: FileIO) -> None:
-        if sys.platform == "linux":
-            with suppress(OSError):
-                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
     def copy_permissions(source: str, target: str) -> None:
         os.chmod(target, stat.S_IMODE(os.stat(source).st_mode))
@@ -235,12 +239,6 @@ else:
                     reason = "Access is denied, or another program has the file open"
                     raise PermissionError(errno.EACCES, reason, error.filename) from None
                 time.sleep(0.01)
-
-    def take_lease(file: FileIO) -> bool:
-        return False
-
-    def end_lease(file: FileIO) -> None:
-        pass
 
     def copy_permissions(source: str, target: str) -> None:
         """Where the file system has no access lists, there is nothing to copy."""

@@ -15,13 +15,14 @@ SENTENCE_SETTINGS = [  # sentence-transformers reads the first that has any
     for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
 TOKENIZER_FILES = ["tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"]
-SETTINGS = ["config.json", "modules.json", "config_sentence_transformers.json", *SENTENCE_SETTINGS, *TOKENIZER_FILES]
+CONFIG = "config.json"
+SETTINGS = [CONFIG, "modules.json", "config_sentence_transformers.json", *SENTENCE_SETTINGS, *TOKENIZER_FILES]
 WORD_PIECES, BYTE_PAIRS, SENTENCE_PIECES = ["vocab.txt"], ["vocab.json", "merges.txt"], ["sentencepiece.bpe.model"]
 VOCABULARIES = {  # by a tokenizer's class or else the model's type; all others have word pieces
     **dict.fromkeys(["bart", "gpt2", "longformer", "roberta"], BYTE_PAIRS),
     **dict.fromkeys(["camembert", "xlm-roberta", "xlmroberta"], SENTENCE_PIECES),
 }
-CONFIG, ADAPTER = "config.json", "adapter_config.json"
+ADAPTER = "adapter_config.json"
 WEIGHTS, INDEX, SHARDS = "model.safetensors", "model.safetensors.index.json", "model-*.safetensors"
 
 Read = Callable[[str], bytes | None]
@@ -30,7 +31,7 @@ Read = Callable[[str], bytes | None]
 def own_files(read: Read) -> dict[str, bytes]:
     """All but the weights. A vocabulary of another kind, or a folder that modules.json does not name, is the user's."""
     tokenizer = str(_parsed(read, "tokenizer_config.json", {}).get("tokenizer_class") or "").removesuffix("Fast")
-    family = str(_parsed(read, "config.json", {}).get("model_type"))
+    family = str(_parsed(read, CONFIG, {}).get("model_type"))
     vocabulary = VOCABULARIES.get(tokenizer.lower().removesuffix("tokenizer") or family, WORD_PIECES)
     modules = [f"{path}/config.json" for path in _module_folders(read)]
     found = {name: read(name) for name in (*SETTINGS, *vocabulary, *modules)}
@@ -74,7 +75,7 @@ def replacing_checkpoint(folder: Path, files: dict[str, bytes]) -> Iterator[Path
     recover(folder)
     read = reader(folder)
     old = set(own_files(read))
-    if "model_type" in _parsed(read, "config.json", {}):
+    if "model_type" in _parsed(read, CONFIG, {}):
         shards = _parsed(read, INDEX, {}).get("weight_map", {}).values()
         old |= {
             name

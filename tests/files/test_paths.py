@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import assert_same_state, needs, on_windows
+from helpers import assert_same_state, needs, on_windows, write_files
 
 import fastops as fo
 from fastops._disk import folder
@@ -85,21 +85,15 @@ def test_only_one_at_a_time_is_in_a_folder(tmp_path):
 OLD, NEW = {"key": "1", "both": "1", "old/x": "1"}, {"key": "2", "both": "2", "new/x": "2"}
 
 
-def write(place, files):
-    for name, text in files.items():
-        (place / name).parent.mkdir(parents=True, exist_ok=True)
-        (place / name).write_text(text)
-
-
 def visible(place):
     files = {path.relative_to(place).as_posix(): path for path in place.rglob("*") if path.is_file()}
-    return {name: path.read_text() for name, path in files.items() if not name.startswith(".")}
+    return {name: path.read_text().removesuffix("\n") for name, path in files.items() if not name.startswith(".")}
 
 
 @pytest.fixture
 def without_links(monkeypatch, tmp_path):
     monkeypatch.setattr(system, "RENAMES_LINKS", False)
-    write(tmp_path / "folder", OLD)
+    write_files(tmp_path / "folder", OLD)
     return tmp_path / "folder"
 
 
@@ -114,7 +108,7 @@ def test_without_links_a_kill_leaves_no_mixture(without_links, tmp_path, monkeyp
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", noting)
         with folder.replacing(without_links, OLD, "key") as new:
-            write(new, NEW)
+            write_files(new, NEW)
     assert visible(without_links) == NEW and sorted(os.listdir(without_links)) == ["both", "key", "new"]
     for moment in moments:
         assert visible(moment) in (OLD, NEW) or "key" not in visible(moment)
@@ -133,5 +127,5 @@ def test_without_links_a_file_that_is_held_keeps_all_the_old_ones(without_links,
 
     monkeypatch.setattr(os, "replace", refusing), monkeypatch.setattr(system, "PATIENCE", 0)
     with pytest.raises(PermissionError), folder.replacing(without_links, OLD, "key") as new:
-        write(new, NEW)
+        write_files(new, NEW)
     assert visible(without_links) == OLD and sorted(os.listdir(without_links)) == ["both", "key", "old"]

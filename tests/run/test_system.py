@@ -4,7 +4,7 @@ import os
 import struct
 
 import pytest
-from helpers import on_linux, run_python
+from helpers import on_linux, run_python, write_files
 
 from fastops._core import native
 from fastops._plan.target import KB, MB, caches_per_thread
@@ -22,12 +22,6 @@ def cores_of(topology, mask):
         return native.count_cores(set(mask))
     finally:
         describe(machine.TOPOLOGY.cpus)
-
-
-def write_files(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(f"{text}\n".encode())
 
 
 def test_this_machine_is_described():

@@ -57,6 +57,13 @@ def link(path, target):
     assert path.is_symlink()
 
 
+def write_files(folder, files):
+    """Each with one line."""
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(f"{text}\n".encode())
+
+
 def mpiexec(ranks):
     """The launcher for so many ranks; the mpich wheel puts it beside Python."""
     needs("mpi4py", in_this_process=False)

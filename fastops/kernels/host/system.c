@@ -127,7 +127,7 @@ int fo_affinity(int cpus[FO_MAX_CPUS]) {
 #ifdef CPU_COUNT
     cpu_set_t mask;
     if (sched_getaffinity(0, sizeof mask, &mask)) return 0;
-    for (int cpu = 0; cpu < FO_MAX_CPUS; cpu++)
+    for (int cpu = 0, all = CPU_COUNT(&mask); count < all; cpu++)
         if (CPU_ISSET(cpu, &mask)) cpus[count++] = cpu;
 #endif
     return count;
