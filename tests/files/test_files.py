@@ -31,10 +31,11 @@ def trained():
     return model, members
 
 
+DOTTED = pytest.param("mödel 模型 %s.", marks=pytest.mark.skipif(os.name == "nt", reason="Windows drops a last dot"))
 NOT_TEXT = pytest.param("\udcff", marks=pytest.mark.skipif(sys.platform != "linux", reason="names must be text there"))
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "mödel 模型. %s", "x" * 255, "model.json", NOT_TEXT])
+@pytest.mark.parametrize("name", ["model.safetensors", "mödel 模型 %s", DOTTED, "x" * 255, "model.json", NOT_TEXT])
 def test_a_resumed_run_gives_the_same_bits(tmp_path, trained, name):
     model, members = trained
     members[0].lr, extra = 0.003, {"epoch": 2, "note": "naïve \ud800", "more": [None, 1.5, True]}
@@ -147,7 +148,7 @@ def test_mismatched_arguments(tmp_path, trained):
         fo.save(tmp_path / "other", small_cnn(), members)
     with pytest.raises(TypeError, match="extra must be a JSON value"):
         fo.save(tmp_path / "other", model, extra={"x": np.ones(2)})
-    with pytest.raises(FileNotFoundError, match="nowhere.+m"):
+    with pytest.raises(FileNotFoundError, match=r"nowhere(/|\\\\)m"):
         fo.save(tmp_path / "nowhere/m", model)
     assert os.listdir(tmp_path) == ["m"]
 

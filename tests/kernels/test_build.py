@@ -77,11 +77,14 @@ def command_for(commands, source):
 
 @pytest.mark.parametrize("through_brew", [False, True])
 def test_openmp_goes_through_the_preprocessor_and_libomp(build, tmp_path, through_brew):
+    if not through_brew:  # Homebrew's would come first
+        (tmp_path / "libomp/include/omp.h").unlink()
     result, commands = build(f"{tmp_path}/libomp" if through_brew else "found")
     assert result.returncode == 0, result.stderr
     assert "-Xpreprocessor -fopenmp" in " ".join(command_for(commands, "stream.c"))
     link = command_for(commands, "-bundle")
     assert "-lomp" in link and "-fopenmp" not in link
+    assert (f"-Wl,-rpath,{tmp_path}/libomp/lib" in link) == through_brew
     if through_brew:
         paths = [word.removeprefix("-Wl,-rpath,") for word in link if word.startswith("-Wl,-rpath,")]
         assert (paths[0], paths[-1]) == ("@loader_path/../../torch/lib", f"{tmp_path}/libomp/lib")
@@ -92,6 +95,11 @@ def test_without_libomp_it_builds_for_one_thread_and_says_so(build):
     result, commands = build("nowhere")
     assert result.returncode == 0 and "one thread" in result.stderr and "brew install libomp" in result.stderr
     assert not {"-fopenmp", "-lomp"} & {word for words in commands for word in words}
+
+
+def test_openmp_can_be_waived(build):
+    result, commands = build("found", FASTOPS_NO_OPENMP="1")
+    assert result.returncode == 0 and not {"-fopenmp", "-lomp"} & {word for words in commands for word in words}
 
 
 def test_a_libomp_that_is_named_must_work(build, tmp_path):

@@ -124,6 +124,8 @@ FREE = {
     "slices": lambda x, n: x[n // 2 :].sum(0) + x[: n - 1].sum(0) + x[n - 1] + x[[0, -1]].sum(0),
     "padding": lambda x, n: np.pad(x, [(n % 3 + 1, n), (0, 0)], "reflect"),
 }  # fmt: skip
+if np.lib.NumpyVersion(np.__version__) < "2.5.0":  # later ones take the size's number before they dispatch
+    FREE["tri"] = lambda x, n: np.tri(n, like=x) @ x
 FIXING = {
     "len": lambda x, n: x / len(x),
     "arange": lambda x, n: x + np.arange(n)[:, None] + np.sin(np.arange(n))[:, None],

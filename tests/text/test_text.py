@@ -252,6 +252,8 @@ def test_memory_does_not_grow_with_the_texts(original):
         nbytes = predict(listed).nbytes
         peak = tracemalloc.get_traced_memory()[1]
         assert predict(unsized()).shape == (30_000, 24)
+        if np.lib.NumpyVersion(np.__version__) < "2.5.0":
+            assert tracemalloc.get_traced_memory()[1] < 1.25 * nbytes + 2e6
     finally:
         tracemalloc.stop()
     assert peak < nbytes + 2e6 and most < 1.25 * nbytes + 2e6

@@ -65,7 +65,7 @@ def test_dense_modules_are_fine_tuned_and_saved(tmp_path):
         assert_close(embed(TEXTS[:4], prompt_name="query"), model(*batch), slack=3)
 
     (saved / "2_Dense/model.safetensors").rename(saved / "2_Dense/pytorch_model.bin")
-    with pytest.raises(ValueError, match="2_Dense.model.safetensors is missing"):
+    with pytest.raises(ValueError, match=r"2_Dense[/\\]model.safetensors is missing"):
         text.load(saved)
     edit(saved / "2_Dense/config.json", activation_function="os.system")
     with pytest.raises(ValueError, match="activation_function = 'os.system' is not supported"):
