@@ -105,17 +105,20 @@ def main() -> None:
             chosen = [case for case in suites[suite] if re.search(arguments.match, case.name)]
             if arguments.precision:
                 chosen = cases.allowing(arguments.precision, [case for case in chosen if not case.precision])
-            results = []
+            results, untimed = [], []
             for case in tqdm(chosen, suite, unit="case"):
                 case = dataclasses.replace(case, dtype=arguments.dtype)
                 try:
                     results.append(compare.measure(case, everyone, arguments.rounds, arguments.seconds))
                 except AssertionError as disagreement:  # either library may be the one that is wrong
                     tqdm.write(str(disagreement))
-                    disagreements.append(f"{case.table}: {case.name}")
+                    untimed.append(f"{case.table}: {case.name}")
                 limits.update()
-            tables = report.by_table(results).items()
-            return "\n".join(report.speed_table(*table, limits.flops, limits.bytes) for table in tables)
+            disagreements.extend(untimed)
+            tables = [
+                report.speed_table(*table, limits.flops, limits.bytes) for table in report.by_table(results).items()
+            ]
+            return "\n".join([*tables, *(f"Not timed, since its results disagree: {name}\n" for name in untimed)])
 
         extras = {
             "jobs": lambda: jobs.table(

@@ -44,8 +44,8 @@ def main(other: str) -> None:
             rounds = [[seconds(process, step) for process in both] for _ in range(ROUNDS)]
             here, there = map(statistics.median, zip(*rounds))
             speeds.append(here / there)
-            rows.append([f"{case.table}: {case.name}", f"{here * 1e3:.3f}", f"{there * 1e3:.3f}", f"{speeds[-1]:.2f}"])
-    print(report.markdown("Steps on two systems", ["Step", "Here, ms", "There, ms", "Speed there"], rows))
+            rows.append([f"{case.table}: {case.name}", *map(report.duration, (here, there)), f"{speeds[-1]:.2f}"])
+    print(report.markdown("Steps on two systems", ["Step", "Here", "There", "Speed there"], rows))
     print(f"Geometric mean {statistics.geometric_mean(speeds):.2f}, lowest {min(speeds):.2f}")
 
 
