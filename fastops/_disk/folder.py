@@ -101,6 +101,8 @@ def _settle(folder: Path, work: Path, key: str) -> None:
     waiting = work / "chosen" if (work / "chosen").exists() else work / "aside"
     for name in sorted(_names_in(waiting), key=lambda name: name == key):
         _rename(waiting / name, folder / name)
+    for name in _names_in(work):
+        system.allow_deleting(work / name)
     with suppress(FileNotFoundError):  # before `chosen`, or a kill in between would bring the old files back
         shutil.rmtree(work / "aside")
     shutil.rmtree(work)

@@ -185,6 +185,9 @@ if sys.platform != "win32":
     def copy_permissions(source: str, target: str) -> None:
         os.chmod(target, stat.S_IMODE(os.stat(source).st_mode))
 
+    def allow_deleting(path: Path) -> None:
+        """Windows does not delete a file that is read-only."""
+
     def open_stream(path: str, is_fifo: bool) -> int:
         """A descriptor for writing to a FIFO or a character device."""
         deadline = time.monotonic() + PATIENCE
@@ -247,6 +250,10 @@ else:
         descriptor = ctypes.create_string_buffer(size.value)
         if security.GetFileSecurityW(source, ACCESS_LIST, descriptor, size, ctypes.byref(size)):
             security.SetFileSecurityW(target, ACCESS_LIST, descriptor)
+
+    def allow_deleting(path: Path) -> None:
+        if not path.is_symlink():
+            path.chmod(stat.S_IREAD | stat.S_IWRITE)
 
     def open_stream(path: str, is_fifo: bool) -> int:
         return os.open(path, os.O_WRONLY | os.O_BINARY)

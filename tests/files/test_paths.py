@@ -116,6 +116,14 @@ def test_without_links_a_kill_leaves_no_mixture(without_links, tmp_path, monkeyp
     assert [visible(moment) for moment in moments] == [OLD] * 4 + [NEW] * 3
 
 
+def test_without_links_read_only_files_are_replaced(without_links):
+    for name in OLD:
+        (without_links / name).chmod(0o444)
+    with folder.replacing(without_links, OLD, "key") as new:
+        write_files(new, NEW)
+    assert visible(without_links) == NEW and sorted(os.listdir(without_links)) == ["both", "key", "new"]
+
+
 @pytest.mark.parametrize("held", OLD)
 def test_without_links_a_file_that_is_held_keeps_all_the_old_ones(without_links, monkeypatch, held):
     replace = os.replace
