@@ -38,7 +38,8 @@ def test_sizes_and_pipelines(caplog):
 def test_pipelines_are_what_runs():
     model, ((x, _),) = small_cnn(), batches(1)
     with fo.profile() as report:
-        model.backward(model(x))
+        for _ in range(100):  # once may be less than a tick of Windows' clock
+            model.backward(model(x))
     assert [timing.primitive for timing in report.timings] == [*model.pipeline_fwd, *model.pipeline_bwd]
     assert all(timing.seconds > 0 for timing in report.timings) and "conv_filter_grad" in str(report)
     assert model["pool"].size_info() == "MaxPool2d: bs: 8, ic: 12, ih: 12, iw: 12, oc: 12, oh: 6, ow: 6"
