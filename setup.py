@@ -80,8 +80,9 @@ NO_MINGW = """On Windows fastops needs MinGW-w64's GCC on the path, since Micros
 # Windows aligns the stack to 16 bytes, and GCC may spill wider vectors there as if they were aligned.
 WINDOWS_FLAGS = ["-Wa,-muse-unaligned-vector-move"]
 # libgomp goes into the extension: it then needs no DLL, and is nothing to Intel's runtime, beside which LLVM's aborts.
-# host/system.c replaces the calls with which it waits.
-WRAPPED = ["sem_init", "sem_destroy", "sem_getvalue", "sem_post", "sem_trywait", "sem_wait", "pthread_mutex_lock"]
+# host/system.c replaces the calls with which it waits, and ends a thread's helpers.
+WRAPPED = ["sem_init", "sem_destroy", "sem_getvalue", "sem_post", "sem_trywait", "sem_wait"]
+WRAPPED += ["pthread_mutex_lock", "pthread_key_create"]
 WINDOWS_LINK_FLAGS = ["-static", "-s", *(f"-Wl,--wrap={name}" for name in WRAPPED), "-lsynchronization"]
 # Two copies of libomp in one process crash on macOS, so one that a neighbour brings comes before any other.
 NEIGHBOURS_LIBOMP = ["@loader_path/../../torch/lib", "@loader_path/../../sklearn/.dylibs", "@loader_path/../../../.."]

@@ -1,6 +1,7 @@
 """Teams of any size give the same bits, also on fewer cores."""
 
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -116,6 +117,26 @@ def test_the_team_grows_with_the_work():
         predict(np.ones((rows, 128), np.float32))
         teams.append(predict._last_stage.program.threads)
     assert teams == sorted(teams) and teams[0] == 1 < teams[2] < teams[3] == 48
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="needs a count of the threads")
+def test_a_thread_that_ends_takes_its_helpers_with_it():
+    run_python("""
+        import time, numpy as np, fastops as fo
+        from concurrent.futures import ThreadPoolExecutor
+        from helpers import count_threads
+        x = np.ones((200, 200), np.float32)
+        fo.set_num_threads(3)
+        def serve():
+            with ThreadPoolExecutor(4) as pool:
+                assert set(pool.map(lambda _: fo.fc(x, x)[0, 0], range(8))) == {200}
+        serve()
+        before = count_threads()
+        for _ in range(60):
+            serve()
+        time.sleep(0.5)
+        assert count_threads() <= before + 8  # LLVM's OpenMP keeps them for later callers
+    """)
 
 
 @on_linux

@@ -1,6 +1,7 @@
 """Comparisons, awkward arrays, small models and subprocesses that the tests share."""
 
 import contextlib
+import ctypes
 import importlib.util
 import itertools
 import linecache
@@ -62,6 +63,18 @@ def write_files(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(f"{text}\n".encode())
+
+
+def count_threads():
+    """Those of this process, on Linux or Windows."""
+    if sys.platform != "win32":
+        return len(os.listdir("/proc/self/task"))
+    system, entry = ctypes.WinDLL("kernel32"), (ctypes.c_uint32 * 7)(28)  # a THREADENTRY32, with its size
+    snapshot, owners = system.CreateToolhelp32Snapshot(4, 0), []
+    while (system.Thread32Next if owners else system.Thread32First)(snapshot, entry):
+        owners.append(entry[3])
+    system.CloseHandle(snapshot)
+    return owners.count(os.getpid())
 
 
 def mpiexec(ranks):

@@ -82,6 +82,19 @@ int __wrap_pthread_mutex_lock(pthread_mutex_t *mutex) {
     }
     return __real_pthread_mutex_lock(mutex);
 }
+
+// When a thread ends, libgomp's destructor reads its thread-local data to end its helpers. MinGW has freed
+// that by then, so the destructor moves to a TLS callback whose section sorts before MinGW's own.
+void gomp_free_thread(void *);
+int __real_pthread_key_create(pthread_key_t *key, void (*destructor)(void *));
+int __wrap_pthread_key_create(pthread_key_t *key, void (*destructor)(void *)) {
+    return __real_pthread_key_create(key, destructor == gomp_free_thread ? NULL : destructor);
+}
+
+static void NTAPI end_helpers(void *module, DWORD reason, void *reserved) {
+    if (reason == DLL_THREAD_DETACH) gomp_free_thread(NULL);
+}
+__attribute__((used, section(".CRT$XLB"))) static const PIMAGE_TLS_CALLBACK AT_THREAD_END = end_helpers;
 #endif
 #else
 #include <pthread.h>
