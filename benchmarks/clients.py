@@ -263,9 +263,8 @@ def _first_answer_row(threads: int, rounds: int) -> list[str]:
 
     def seconds(code: str, *arguments: Any) -> float:
         begin = time.perf_counter()
-        subprocess.run(
-            [sys.executable, "-c", f"{FEED}; {code}; import os; os._exit(0)", *map(str, arguments)], check=True
-        )
+        command = [sys.executable, "-c", f"{FEED}; {code}; import os; os._exit(0)", *map(str, arguments)]
+        subprocess.run(command, cwd=Path(__file__).parent, check=True)  # the checkout's root would hide the package
         return time.perf_counter() - begin
 
     paths = texts.CACHE / "minilm-int8.safetensors", Path(texts.onnx_folder(), "onnx/model_quantized.onnx")
