@@ -205,15 +205,16 @@ def test_default_threads_follow_affinity_and_environment():
 def test_threadpoolctl_limits_the_threads_that_really_run():
     needs("threadpoolctl")
     run_python("""
-        import os, numpy as np, fastops as fo
+        import numpy as np, fastops as fo
         from threadpoolctl import threadpool_limits
-        x, running = np.ones((500, 500)), len(os.listdir("/proc/self/task"))
+        from helpers import count_threads
+        x, running = np.ones((500, 500)), count_threads()
         fo.set_num_threads(4)
         with threadpool_limits(1, "openmp"):
             fo.fc(x, x)
-            assert fo.get_num_threads() == 1 and len(os.listdir("/proc/self/task")) == running
+            assert fo.get_num_threads() == 1 and count_threads() == running
         fo.fc(x, x)
-        assert fo.get_num_threads() == 4 and len(os.listdir("/proc/self/task")) == running + 3
+        assert fo.get_num_threads() == 4 and count_threads() == running + 3
     """, env=NO_LIMIT)  # fmt: skip
 
 

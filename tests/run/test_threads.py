@@ -142,11 +142,12 @@ def test_a_thread_that_ends_takes_its_helpers_with_it():
 @on_linux
 def test_threads_are_let_go_only_after_many_small_runs():
     run_python("""
-        import os, time, numpy as np, fastops as fo
-        large, small, idle = np.ones((900, 900)), np.ones((24, 96)), len(os.listdir("/proc/self/task"))
+        import time, numpy as np, fastops as fo
+        from helpers import count_threads
+        large, small, idle = np.ones((900, 900)), np.ones((24, 96)), count_threads()
         def helpers():
             time.sleep(0.1)
-            return len(os.listdir("/proc/self/task")) - idle
+            return count_threads() - idle
         fo.set_num_threads(12)
         fo.fc(large, large)
         assert helpers() == 11
