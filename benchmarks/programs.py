@@ -8,8 +8,8 @@ from math import log, pi
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy  # loads its parts on first use, so processes whose start is timed do not pay for them
 from models import Model, dense, mlp
-from scipy import sparse
 
 ROWS = 10_000  # of a likelihood's data
 
@@ -32,10 +32,10 @@ def graph_convolutions(ops: Any, w: list[Any], adjacency: Any, words: Any, chose
 
 def citations(rng: np.random.Generator) -> list[list[Any]]:
     """Cora's sizes: 2,708 papers, 5,429 links, 1,433 words of which 1.3% occur, and 140 labels of 7 classes."""
-    links = sparse.coo_array((np.ones(5429), rng.integers(0, 2708, (2, 5429))), (2708, 2708))
-    linked = ((links + links.T + sparse.eye_array(2708)) > 0).astype(float)
-    scale = sparse.diags_array(linked.sum(1) ** -0.5)
-    words = sparse.random_array((2708, 1433), density=0.0127, format="csr", rng=rng)
+    links = scipy.sparse.coo_array((np.ones(5429), rng.integers(0, 2708, (2, 5429))), (2708, 2708))
+    linked = ((links + links.T + scipy.sparse.eye_array(2708)) > 0).astype(float)
+    scale = scipy.sparse.diags_array(linked.sum(1) ** -0.5)
+    words = scipy.sparse.random_array((2708, 1433), density=0.0127, format="csr", rng=rng)
     return [[(scale @ linked @ scale).tocsr(), words, np.arange(140), rng.integers(0, 7, 140)]]
 
 
@@ -49,7 +49,7 @@ def documents(classes: int, rng: np.random.Generator) -> list[list[Any]]:
     for _ in range(8):
         rows = np.repeat(np.arange(256), rng.integers(30, 250, 256))
         words = rng.permutation(20_000)[rng.choice(20_000, len(rows), p=shares / shares.sum())]
-        counts = sparse.csr_array((np.full(len(rows), 0.1), (rows, words)), (256, 20_000))
+        counts = scipy.sparse.csr_array((np.full(len(rows), 0.1), (rows, words)), (256, 20_000))
         batches.append([counts, rng.integers(0, classes, 256)])
     return batches
 

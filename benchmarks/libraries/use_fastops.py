@@ -9,12 +9,12 @@ from typing import Any
 import functions
 import numpy as np
 import programs
+import scipy
 import texts
 import zoo
 from cases import Case, Network
 from models import MODELS
 from networks import BY_NAME, initial_state
-from scipy import special
 
 import fastops as fo
 from libraries import Modes, in_turn
@@ -222,7 +222,7 @@ def transcriber(case: Case) -> Modes:
 
 def likelihood(case: Case) -> Modes:
     model = programs.LIKELIHOODS[case.name]
-    names = SimpleNamespace(gammaln=special.gammaln, logsumexp=fo.functional.logsumexp)
+    names = SimpleNamespace(gammaln=scipy.special.gammaln, logsumexp=fo.functional.logsumexp)
     parameters, data = model.arrays(case.dtype)
     step = partial(fo.value_and_grad(partial(model.negative_log, np, names)), parameters, *data)
     yield "", step, lambda: [step()[0], *step()[1]]
