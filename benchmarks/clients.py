@@ -263,8 +263,7 @@ def _first_answer_row(threads: int, rounds: int) -> list[str]:
 
     def seconds(code: str, *arguments: Any) -> float:
         begin = time.perf_counter()
-        command = [sys.executable, "-c", f"{FEED}; {code}; import os; os._exit(0)", *map(str, arguments)]
-        subprocess.run(command, cwd=Path(__file__).parent, check=True)  # the checkout's root would hide the package
+        texts.run_python(f"{FEED}; {code}; import os; os._exit(0)", *arguments)
         return time.perf_counter() - begin
 
     paths = texts.CACHE / "minilm-int8.safetensors", Path(texts.onnx_folder(), "onnx/model_quantized.onnx")
@@ -287,8 +286,7 @@ def tables(threads: int, rounds: int, match: str = "", share: float = 1) -> str:
         ("photos.npy", "_write_resnets()"),
     ):
         if not (texts.CACHE / made).exists():
-            code = f"import clients; clients.{maker}"
-            subprocess.run([sys.executable, "-W", "ignore", "-c", code], cwd=Path(__file__).parent, check=True)
+            texts.run_python(f"import clients; clients.{maker}")
     rows = [_row(name, threads, rounds, share) for name in CLIENTS | FILES if re.search(match, name)]
     rows += [_first_answer_row(threads, rounds)] if re.search(match, "Process start") else []
     note = "The last column has each one's error against the file in floats."

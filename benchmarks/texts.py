@@ -92,10 +92,15 @@ def onnx_folder(model: str = "MiniLM") -> str:
     return str(folder)
 
 
+def run_python(code: str, *arguments: object) -> None:
+    """In a new process, and in this folder: the checkout's root would hide the installed package."""
+    command = [sys.executable, "-W", "ignore", "-c", code, *map(str, arguments)]
+    subprocess.run(command, cwd=Path(__file__).parent, check=True)
+
+
 def in_own_process(function: str, *arguments: str) -> None:
     """One of libraries/jobs_torch.py, so that no library under test shares a process with PyTorch."""
-    code = f"from libraries import jobs_torch; jobs_torch.{function}(*{arguments!r})"
-    subprocess.run([sys.executable, "-W", "ignore", "-c", code], cwd=Path(__file__).parent, check=True)
+    run_python(f"from libraries import jobs_torch; jobs_torch.{function}(*{arguments!r})")
 
 
 def padding(folder: str, inputs: list[str], run: Callable[[dict[str, np.ndarray]], np.ndarray]) -> Embed:
