@@ -1,5 +1,7 @@
 """What only a frozen model fuses. Small integers make every form exact, Winograd's with tiles of 2 too."""
 
+import copy
+
 import numpy as np
 import pytest
 from helpers import Formula, assert_close, channels_last, kernels_of, randomise, small_integers
@@ -47,7 +49,7 @@ def form(request, monkeypatch):
 def test_a_ceiling_joins_the_relu(isa, dtype, rng, form, activation, fused):
     x = channels_last(small_integers(rng, (2, 19, 5, 9), dtype))
     for layer in fo.Conv2d(19, 21, 3), fo.Conv2d(19, 19, 3, groups=19), fo.FC(19 * 45, 7), fo.GroupNorm(1, 19):
-        model = fo.Sequential(whole(layer, rng), activation, dtype=dtype)
+        model = fo.Sequential(whole(layer, rng), copy.deepcopy(activation), dtype=dtype)
         y, primitives = frozen(model, x)
         assert np.array_equal(y, apart(model, x))
         assert isinstance(layer, fo.GroupNorm) or any(each.detail.endswith(fused) for each in primitives)
